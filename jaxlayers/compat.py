@@ -1,0 +1,1 @@
+"""Differences between the supported JAX versions."""

@@ -1,0 +1,1 @@
+"""The host pipeline: sources, order, loader, queue and prefetcher."""

@@ -1,0 +1,1 @@
+"""A loss that any Python callback computes."""

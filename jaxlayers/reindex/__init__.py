@@ -1,0 +1,1 @@
+"""A gather whose gradient is a deterministic segment-sum."""
