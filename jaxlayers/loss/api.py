@@ -1,0 +1,185 @@
+"""`memory_loss`: checks the arguments, picks the source of the gradient and scales the result."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
+
+from jaxlayers.loss.derivatives import host_loss, scaled_input_loss
+from jaxlayers.loss.estimators import Estimator, EvolutionStrategy
+from jaxlayers.loss.evaluation import Callback, Evaluation
+from jaxlayers.loss.normalization import fixed_normalizer, normalize
+from jaxlayers.loss.result import as_result, aux_leaves, check_count_shape
+from jaxlayers.loss.transport import Types
+from jaxlayers.loss.trees import is_floating, leaf_name, loss_dtype
+
+_NAMED_GRADIENTS = ("callback", "autodiff", "scaled_input")
+
+
+def memory_loss(
+    callback: Callable[..., Any],
+    *inputs: Any,
+    gradient: Literal["callback", "autodiff", "scaled_input"] | Estimator = "callback",
+    normalization: Literal["valid", "full", "batch_size", "none"] = "valid",
+    class_axis: int | None = -1,
+    weight: ArrayLike = 1.0,
+    user_state: Any = None,
+    aux_like: Any = None,
+    key: jax.Array | None = None,
+    axis_name: Hashable | None = None,
+) -> Any:
+    """Computes a differentiable loss with any Python function, also inside `jax.jit`.
+
+    `value_and_grad` calls the callback once. JAX may drop a call whose result is unused, or repeat
+    it under `jax.checkpoint`, unless the policy saves the name `"memory_loss"`.
+
+    Args:
+        callback: Called on the host as `callback(*inputs)`, with read-only NumPy arrays that it
+            may keep. Floats narrower than float32 arrive as float32. It returns `(loss, grads)`
+            or a `LossResult`; with any other `gradient` than `"callback"`, no `grads`.
+        *inputs: Pytrees of arrays.
+        gradient: Where the gradient comes from. `"callback"`: its `grads`, which need not be the
+            true derivative. `"autodiff"`: the callback is JAX code, and stays on the device.
+            A `FiniteDifference` or an `EvolutionStrategy`: estimated from further calls.
+            `"scaled_input"`: `weight * input * normalized loss`, MyCaffe's rule, no derivative.
+        normalization: What the summed loss is divided by; 0 counts as 1. `"valid"`: the callback's
+            `count`, else the number of values in its loss. `"full"`: the size of the first
+            floating input without its `class_axis`. `"batch_size"`: that input's length.
+            `"none"`: 1.
+        class_axis: The axis that `"full"` leaves out, or None to count every element.
+        weight: A scalar factor, which may be traced and differentiated.
+        user_state: Any object, never traced or copied, passed on as the keyword `user_state`. The
+            callback may change it. The call is then an effect: never dropped or repeated, an error
+            under `jax.checkpoint`, and visible after `jax.effects_barrier()`.
+        aux_like: A pytree of arrays or `jax.ShapeDtypeStruct`s that describes the callback's `aux`.
+        key: The random key of an `EvolutionStrategy`.
+        axis_name: An axis of the enclosing `shard_map` or `vmap`, or a tuple of them. The callback
+            sees each device's rows; loss and normalizer are summed over the axis, `aux` is not.
+
+    Returns:
+        The scalar `weight * sum(loss) / normalizer`, in float32, or in float64 if an input is.
+        With `aux_like`, the pair `(loss, aux)`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> import jaxlayers as jl
+        >>> def squared_error(x, y):
+        ...     return (x - y) ** 2, (2 * (x - y), None)
+        >>> step = jax.jit(jax.value_and_grad(lambda x, y: jl.memory_loss(squared_error, x, y)))
+        >>> print(*step(jnp.array([1.0, 5.0]), jnp.array([0.0, 2.0])))
+        5.0 [1. 3.]
+    """
+    _check_options(callback, gradient, weight, user_state, key)
+    leaves, tree = jax.tree.flatten(inputs)
+    leaves = [_as_array(leaf, tree, index) for index, leaf in enumerate(leaves)]
+    normalizer = fixed_normalizer(normalization, leaves, class_axis)
+    aux_tree, aux_types = _describe_aux(aux_like)
+
+    if gradient == "autodiff":
+        total, count, aux = _trace(callback, tree, leaves, normalizer, aux_tree, aux_types)
+        loss = normalize(total, count, normalization, axis_name)
+    else:
+        leaves = [_for_host(leaf, tree, index) for index, leaf in enumerate(leaves)]
+        evaluation = Evaluation(
+            callback=Callback(callback, user_state, tree, may_have_grads=gradient == "callback"),
+            estimator=gradient if isinstance(gradient, Estimator) else None,
+            normalizer=normalizer,
+            divide=axis_name is None,
+            aux_tree=aux_tree,
+            aux_types=aux_types,
+        )
+        seed = [_seed(key, axis_name)] if isinstance(gradient, EvolutionStrategy) else []
+        rule = scaled_input_loss if gradient == "scaled_input" else host_loss
+        loss, aux = rule(evaluation, normalization, axis_name, *leaves, *seed)
+
+    loss = loss * jnp.asarray(weight).astype(loss.dtype)
+    return loss if aux_tree is None else (loss, aux_tree.unflatten(aux))
+
+
+def _check_options(callback: Any, gradient: Any, weight: Any, user_state: Any, key: Any) -> None:
+    if not callable(callback):
+        raise TypeError(
+            f"memory_loss needs a callback as its first argument, got {type(callback).__name__}. "
+            "Call it as memory_loss(callback, *inputs)."
+        )
+    named = isinstance(gradient, str) and gradient in _NAMED_GRADIENTS
+    if not named and not isinstance(gradient, Estimator):
+        raise ValueError(
+            f"gradient must be one of {_NAMED_GRADIENTS}, FiniteDifference() or "
+            f"EvolutionStrategy(), got {gradient!r}."
+        )
+    if isinstance(gradient, EvolutionStrategy) and key is None:
+        raise ValueError(
+            "EvolutionStrategy draws random numbers; pass key=, a new jax.random key at each step."
+        )
+    if gradient == "autodiff" and user_state is not None:
+        raise ValueError(
+            "gradient='autodiff' traces the callback, so it would see user_state once and not at "
+            "each step. Bind constants with functools.partial, and return what changes as aux."
+        )
+    if jnp.shape(weight):
+        raise ValueError(
+            f"weight must be a scalar, but has shape {jnp.shape(weight)}. Pass per-example weights "
+            "to the callback as an input."
+        )
+
+
+def _as_array(leaf: Any, tree: PyTreeDef, index: int) -> jax.Array:
+    try:
+        return jnp.asarray(leaf)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{leaf_name(tree, index)} is a {type(leaf).__name__}, not an array of numbers. Bind "
+            "it with functools.partial, or pass it as user_state."
+        ) from None
+
+
+def _for_host(leaf: jax.Array, tree: PyTreeDef, index: int) -> jax.Array:
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        raise TypeError(
+            f"{leaf_name(tree, index)} is a random key, which NumPy cannot hold. Pass "
+            "jax.random.key_data(key), and seed numpy.random.default_rng with it."
+        )
+    # NumPy sums narrow floats in their own precision, and SciPy and PyTorch refuse some.
+    return leaf.astype(jnp.float32) if is_floating(leaf) and leaf.dtype.itemsize < 4 else leaf
+
+
+def _describe_aux(aux_like: Any) -> tuple[PyTreeDef | None, Types]:
+    if aux_like is None:
+        return None, ()
+    leaves, tree = jax.tree.flatten(aux_like)
+    return tree, tuple(
+        jax.ShapeDtypeStruct(getattr(like, "shape", ()), jnp.result_type(like)) for like in leaves
+    )
+
+
+def _seed(key: Any, axis_name: Hashable | None) -> jax.Array:
+    if axis_name is not None:
+        key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+    return jax.random.bits(key, (4,), jnp.uint32)
+
+
+def _trace(
+    callback: Callable[..., Any],
+    tree: PyTreeDef,
+    leaves: Sequence[jax.Array],
+    normalizer: int | None,
+    aux_tree: PyTreeDef | None,
+    aux_types: Types,
+) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+    """Runs a callback that is JAX code; returns its summed loss, the normalizer and aux."""
+    result = as_result(callback(*tree.unflatten(leaves)), may_have_grads=False)
+    loss = jnp.asarray(result.loss)
+    if jnp.iscomplexobj(loss):
+        raise TypeError(f"The callback's loss must be real numbers, but has dtype {loss.dtype}.")
+    dtype = loss_dtype([*leaves, loss])
+    count: Any = normalizer
+    if normalizer is None:
+        count = loss.size if result.count is None else result.count
+        check_count_shape(jnp.shape(count))
+    aux = [] if aux_tree is None else aux_leaves(result.aux, aux_tree, aux_types, jnp)
+    # As on the host, the normalizer is a constant to the gradient.
+    return loss.astype(dtype).sum(), jax.lax.stop_gradient(jnp.asarray(count, dtype)), aux

@@ -1,0 +1,122 @@
+"""Tells JAX the derivative of a loss that was computed on the host.
+
+The rules are `custom_jvp`s, linear in the tangents, so reverse and forward mode both follow from
+one call. A second derivative reaches `host_call` itself, which refuses it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+
+from jaxlayers.loss.estimators import check_estimator
+from jaxlayers.loss.evaluation import Evaluation
+from jaxlayers.loss.host_call import host_call
+from jaxlayers.loss.normalization import normalize
+from jaxlayers.loss.trees import is_floating, leaf_name, loss_dtype
+
+Arrays = list[jax.Array]
+
+
+def _evaluate(
+    evaluation: Evaluation, axis_name: Hashable | None, inputs: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array, Arrays, Arrays]:
+    """Returns the host's loss, normalizer, aux and gradients."""
+    scalar = jax.ShapeDtypeStruct((), loss_dtype(inputs))
+    grads = (jax.ShapeDtypeStruct(inputs[i].shape, inputs[i].dtype) for i in evaluation.wanted)
+    outputs = host_call(
+        evaluation,
+        (scalar, scalar, *evaluation.aux_types, *grads),
+        inputs,
+        effectful=evaluation.callback.state is not None,
+        axis_name=axis_name,
+    )
+    loss, normalizer, *rest = checkpoint_name(outputs, "memory_loss")
+    return loss, normalizer, rest[: len(evaluation.aux_types)], rest[len(evaluation.aux_types) :]
+
+
+def _loss(
+    evaluation: Evaluation, normalization: str, axis_name: Hashable | None, *inputs: jax.Array
+) -> tuple[jax.Array, Arrays]:
+    """Returns the normalized loss and the leaves of aux."""
+    loss, normalizer, aux, _ = _evaluate(evaluation, axis_name, inputs)
+    if not evaluation.divide:
+        loss = normalize(loss, normalizer, normalization, axis_name)
+    return loss, aux
+
+
+host_loss = jax.custom_jvp(_loss, nondiff_argnums=(0, 1, 2))
+scaled_input_loss = jax.custom_jvp(_loss, nondiff_argnums=(0, 1, 2))
+
+
+@functools.partial(host_loss.defjvp, symbolic_zeros=True)
+def _host_loss_jvp(
+    evaluation: Evaluation,
+    normalization: str,
+    axis_name: Hashable | None,
+    inputs: Sequence[jax.Array],
+    tangents: Sequence[Any],
+) -> Any:
+    moving = _moving(evaluation, inputs, tangents)
+    evaluation = dataclasses.replace(evaluation, wanted=tuple(moving))
+    if evaluation.estimator is not None:
+        check_estimator(evaluation.estimator, evaluation.callback.tree, inputs, evaluation.wanted)
+    loss, normalizer, aux, grads = _evaluate(evaluation, axis_name, inputs)
+    slope = _dot(grads, moving, loss)
+    if not evaluation.divide:
+        loss, slope = (normalize(x, normalizer, normalization, axis_name) for x in (loss, slope))
+    return (loss, aux), (slope, zero_from_primal(aux, symbolic_zeros=True))
+
+
+@functools.partial(scaled_input_loss.defjvp, symbolic_zeros=True)
+def _scaled_input_jvp(
+    evaluation: Evaluation,
+    normalization: str,
+    axis_name: Hashable | None,
+    inputs: Sequence[jax.Array],
+    tangents: Sequence[Any],
+) -> Any:
+    moving = _moving(evaluation, inputs, tangents)
+    loss, aux = _loss(evaluation, normalization, axis_name, *inputs)
+    slope = jnp.zeros_like(loss)
+    for index, tangent in moving.items():
+        term = jnp.sum(inputs[index] * tangent).astype(loss.dtype)
+        # An input that every device holds whole counts once, not once a device.
+        spread = jax.typeof(term).manual_axis_type.varying
+        if axis_name is not None and (spread or not _tracks_variance(axis_name)):
+            term = jax.lax.psum(term, axis_name)
+        slope += loss * term
+    return (loss, aux), (slope, zero_from_primal(aux, symbolic_zeros=True))
+
+
+def _tracks_variance(axis_name: Any) -> bool:
+    """Whether types tell which values differ along the axis, as under `check_vma=True`."""
+    return bool(jax.typeof(jax.lax.axis_index(axis_name)).manual_axis_type.varying)
+
+
+def _moving(
+    evaluation: Evaluation, inputs: Sequence[jax.Array], tangents: Sequence[Any]
+) -> dict[int, jax.Array]:
+    """Returns the tangents of the leaves being differentiated, by leaf number."""
+    moving = {
+        index: tangent
+        for index, tangent in enumerate(tangents)
+        if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+    }
+    for index in moving:
+        if not is_floating(inputs[index]):
+            raise TypeError(
+                f"memory_loss cannot differentiate {leaf_name(evaluation.callback.tree, index)}, "
+                f"of dtype {inputs[index].dtype}. Pass its real and imaginary parts separately."
+            )
+    return moving
+
+
+def _dot(grads: Arrays, tangents: Mapping[int, jax.Array], like: jax.Array) -> jax.Array:
+    terms = (jnp.sum(g * t) for g, t in zip(grads, tangents.values(), strict=True))
+    return sum((term.astype(like.dtype) for term in terms), jnp.zeros_like(like))

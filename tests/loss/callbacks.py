@@ -1,0 +1,43 @@
+"""Callbacks and meshes that several test files share."""
+
+import jax
+import numpy as np
+from jax.sharding import AxisType
+
+import jaxlayers as jl
+
+
+def square(x):
+    return x**2, 2 * x
+
+
+class Counted:
+    """Wraps a callback and keeps the inputs of each call."""
+
+    def __init__(self, callback):
+        self.callback = callback
+        self.calls = []
+
+    def __call__(self, *inputs, **state):
+        self.calls.append(inputs)
+        return self.callback(*inputs, **state)
+
+
+def loss_of(callback, **options):
+    return lambda *inputs: jl.memory_loss(callback, *inputs, **options)
+
+
+def make_mesh(kind, shape=(8,), names=("data",)):
+    return jax.make_mesh(shape, names, axis_types=(getattr(AxisType, kind),) * len(shape))
+
+
+def shard(tree, mesh, *spec):
+    return jax.device_put(tree, jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
+    jax.tree.map(lambda a, e: np.testing.assert_allclose(a, e, rtol, atol), actual, expected)
