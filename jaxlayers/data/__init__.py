@@ -1,1 +1,16 @@
 """The host pipeline: sources, order, loader, queue and prefetcher."""
+
+from jaxlayers.data.concatenation import concatenate
+from jaxlayers.data.events import Event, from_events
+from jaxlayers.data.loader import DataLoader
+from jaxlayers.data.prefetch import prefetch_to_device
+from jaxlayers.data.splitting import split
+
+__all__ = [
+    "DataLoader",
+    "Event",
+    "concatenate",
+    "from_events",
+    "prefetch_to_device",
+    "split",
+]

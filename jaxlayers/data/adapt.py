@@ -1,0 +1,96 @@
+"""Turns whatever a user calls a source into a `Source`."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlayers.data import frames
+from jaxlayers.data.arrays import Arrays, Stored
+from jaxlayers.data.host_arrays import is_instance, to_numpy
+from jaxlayers.data.items import Items, stack
+from jaxlayers.data.source import Source
+
+
+def as_source(source: Any) -> Source:
+    """Wraps `source`, without reading or copying the arrays in it."""
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, str | bytes | os.PathLike):
+        raise TypeError(
+            f"Expected data but got the path {source!r}; open it with from_parquet, from_root, "
+            "numpy.load or h5py.File."
+        )
+    if type(source) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None):
+        return Arrays(_arrays(source.tensors, "source"))
+    if not isinstance(source, list) and (_is_container(source) or _is_array(source)):
+        return Arrays(_arrays(source, "source"))
+    if hasattr(source, "__len__") and hasattr(source, "__getitem__"):
+        return Items(source)
+    raise TypeError(
+        "A source is an array, a tuple or dict of arrays, a table, or an object with __len__ and "
+        f"__getitem__, but got a {type(source).__name__}. For a stream, use rebatch."
+    )
+
+
+def _is_container(value: Any) -> bool:
+    return (
+        isinstance(value, Mapping)
+        or is_instance(value, "pandas", "DataFrame")
+        or is_instance(value, "pyarrow", "Table", "RecordBatch")
+        or is_instance(value, "polars", "DataFrame")
+        or not jax.tree_util.all_leaves([value])
+    )
+
+
+def _is_array(value: Any) -> bool:
+    return all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__")) or is_instance(
+        value, "pyarrow", "Array", "ChunkedArray"
+    )
+
+
+def _arrays(value: Any, name: str) -> Any:
+    """Returns a pytree shaped like `value`, of NumPy arrays and `Stored` ones."""
+    if is_instance(value, "polars", "DataFrame"):
+        value = value.to_arrow()
+    if is_instance(value, "pandas", "DataFrame"):
+        value = frames.columns(value.columns, [column for _, column in value.items()], name)
+    elif is_instance(value, "pyarrow", "Table", "RecordBatch"):
+        value = frames.columns(value.column_names, value.columns, name)
+    elif isinstance(value, Mapping) and jax.tree_util.all_leaves([value]):
+        value = dict(value)
+    if isinstance(value, list) or jax.tree_util.all_leaves([value]):
+        return _array(value, name)
+    return jax.tree.map_with_path(
+        lambda path, child: _arrays(child, name + jax.tree_util.keystr(path)),
+        value,
+        is_leaf=lambda child: child is not value,
+    )
+
+
+def _array(value: Any, name: str) -> Any:
+    if isinstance(value, np.memmap):
+        return value
+    if is_instance(value, "pandas", "Series", "Index"):
+        return frames.from_series(value, name)
+    if is_instance(value, "pyarrow", "Array", "ChunkedArray"):
+        from jaxlayers.data import arrow
+
+        return arrow.from_column(value, name)
+    if isinstance(value, list) and value:
+        if all(type(row) in (int, float, bool) for row in value):
+            return np.array(value)
+        return stack(value, range(len(value)), name)
+    if isinstance(value, np.ndarray | jax.Array) or is_instance(value, "torch", "Tensor"):
+        return to_numpy(value)
+    if _is_array(value) and value.shape:
+        return Stored(value)
+    if hasattr(value, "__getitem__") and not isinstance(value, list | range | str | np.generic):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, but inside a tuple or dict every leaf must be an "
+            "array, a list or a table. Pass it alone, or give it `shape`, `dtype` and slicing."
+        )
+    return np.asarray(value)

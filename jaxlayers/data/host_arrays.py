@@ -1,0 +1,61 @@
+"""NumPy arrays that nobody else holds, laid out so that JAX can take them as they are."""
+
+import math
+import sys
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+# On a CPU, JAX uses an array at such an address in place, and copies any other.
+_ALIGNMENT = 64
+# Below this, finding the address costs more than the copy that it would save.
+_ALIGNED_FROM_BYTES = 1 << 17
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Returns a new array in the machine's byte order."""
+    if not dtype.isnative:
+        dtype = dtype.newbyteorder("=")
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _ALIGNED_FROM_BYTES or dtype.hasobject:
+        return np.empty(shape, dtype)
+    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
+def copy(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
+    """Returns a contiguous copy in the machine's byte order."""
+    result = empty(array.shape, array.dtype if dtype is None else dtype)
+    result[...] = array
+    return result
+
+
+def take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Returns a new array of these rows, which must be in range."""
+    result = empty((len(rows), *array.shape[1:]), array.dtype)
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        # In its default mode, `take` writes to a buffer and then copies that to `out`.
+        return array.take(rows, axis=0, out=result, mode="wrap")
+    result[...] = array[rows]  # `take` would first copy the whole array.
+    return result
+
+
+def is_instance(value: Any, module: str, *names: str) -> bool:
+    """Tests for a class of an optional library without importing the library."""
+    classes = tuple(getattr(sys.modules.get(module), name, ()) for name in names)
+    return isinstance(value, classes)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """Returns `value` as a plain NumPy array, sharing its memory where that is possible."""
+    if is_instance(value, "torch", "Tensor"):
+        torch = sys.modules["torch"]
+        if value.dtype == torch.bfloat16:
+            return to_numpy(value.detach().view(torch.int16)).view(jnp.bfloat16)
+        return value.numpy(force=True)
+    if is_instance(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
+        raise ValueError(
+            "Got a masked array, whose masked values would be read as data; call .filled(value)."
+        )
+    return np.asarray(value)

@@ -1,0 +1,194 @@
+"""The data loader."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxlayers.data import checks
+from jaxlayers.data.adapt import as_source
+from jaxlayers.data.block_order import BlockOrder
+from jaxlayers.data.host_arrays import to_numpy
+from jaxlayers.data.iterator import EpochCounter, LoaderIterator
+from jaxlayers.data.order import RowOrder
+from jaxlayers.data.read_ahead import Pace
+from jaxlayers.data.schedule import Schedule
+from jaxlayers.data.source import IN_MEMORY_BYTES, MIB
+
+# More threads than this mostly queue for the GIL and for memory.
+_MOST_WORKERS = 4
+# Enough work to hide the cost of handing it between threads, and little enough to stay in cache.
+_CHUNK_BYTES = 2 * MIB
+_MOST_CHUNK_BATCHES = 64
+
+
+class DataLoader:
+    """Shuffled batches of NumPy arrays, which worker threads make ahead of time.
+
+    The order depends on `seed`, the epoch and the source alone. Each `iter(loader)` runs `epochs`
+    epochs, and the next one goes on with the following epoch. Its iterator has `get_state()`,
+    `set_state(state)` and `close()`.
+
+    Args:
+        source: An array (NumPy, memmap, h5py, JAX or torch), a tuple or dict of arrays with one
+            length, a pandas or Arrow table, an object with `__len__` and `__getitem__`, or what
+            `split`, `concatenate`, `from_parquet` or `from_root` returns.
+        batch_size: Rows in a batch, over all shards together.
+        shuffle: Whether each epoch has a new random order.
+        seed: Fixes the order and the random numbers of `transform`.
+        epochs: How many epochs one `iter` runs. `None` means for ever.
+        last_batch: What becomes of the rows that fill no batch: `"drop"` them, `"keep"` them as a
+            short batch, or `"pad"` them with repeated rows. With `"pad"`, every batch comes as
+            `(batch, mask)`, and the mask is false for the padding.
+        sampling_weights: One weight a row. An epoch then draws `len(source)` rows with replacement.
+        transform: `transform(batch, rng)` returns a new batch, and runs in the workers. `rng` is a
+            NumPy `Generator` fixed by the seed, the epoch, the batch number and the shard.
+        workers: The number of threads; with 0, batches are made in `next`. The default is one for
+            each core, up to four, but one for a source with its own `__getitem__`, which may not
+            be safe in several threads.
+        read_ahead: The most batches to make ahead. The default is two for each worker, or a few
+            MiB of small ones.
+        shard: `(index, count)` takes one equal slice of each batch. The default, read at `iter`,
+            is this process's place in `jax.distributed`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxlayers as jl
+        >>> source = {"x": np.zeros((10, 3), np.float32), "y": np.arange(10)}
+        >>> loader = jl.DataLoader(source, batch_size=4, shuffle=False, last_batch="pad")
+        >>> for batch, mask in loader:
+        ...     print(batch["x"].shape, batch["y"], mask.sum())
+        (4, 3) [0 1 2 3] 4
+        (4, 3) [4 5 6 7] 4
+        (4, 3) [8 9 8 9] 2
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        epochs: int | None = 1,
+        last_batch: Literal["drop", "keep", "pad"] = "drop",
+        sampling_weights: Any = None,
+        transform: Callable[[Any, np.random.Generator], Any] | None = None,
+        workers: int | None = None,
+        read_ahead: int | None = None,
+        shard: tuple[int, int] | None = None,
+    ) -> None:
+        self._source = as_source(source)
+        rows = len(self._source)
+        batch_size = checks.integer("batch_size", batch_size, 1)
+        seed = checks.integer("seed", seed, 0)
+        self._epochs = None if epochs is None else checks.integer("epochs", epochs, 1)
+        self._workers = None if workers is None else checks.integer("workers", workers, 0)
+        self._ahead = None if read_ahead is None else checks.integer("read_ahead", read_ahead, 1)
+        if last_batch not in ("drop", "keep", "pad"):
+            raise ValueError(f"last_batch must be 'drop', 'keep' or 'pad', but got {last_batch!r}.")
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of (batch, rng), but got {transform!r}.")
+        if not rows:
+            raise ValueError("The source is empty; a loader needs at least one row.")
+        if rows < batch_size and last_batch == "drop":
+            hint = " (A list counts as rows: pass arrays in a tuple.)" * isinstance(source, list)
+            raise ValueError(
+                f"The source has {rows:,} rows, fewer than batch_size={batch_size}, so 'drop' "
+                f"leaves no batch; use last_batch='keep' or 'pad', or smaller batches.{hint}"
+            )
+        weights = None if sampling_weights is None else _weights(sampling_weights, rows, shuffle)
+        in_blocks = self._source.block_bytes > IN_MEMORY_BYTES
+        self._order = (BlockOrder if in_blocks else RowOrder)(self._source, seed, shuffle, weights)
+        self._schedule = Schedule(rows, batch_size, last_batch, seed, transform)
+        self._shard = None if shard is None else self._sharded(shard)
+        self._counter = EpochCounter()
+        self._settings = {
+            "rows": rows,
+            "batch_size": batch_size,
+            "seed": seed,
+            "shuffle": bool(shuffle),
+            "last_batch": last_batch,
+            "sampling_weights": None if weights is None else _digest(weights),
+            "layout": self._order.layout if shuffle else None,
+        }
+
+    def __iter__(self) -> LoaderIterator:
+        schedule = self._shard or self._schedule
+        if self._shard is None and jax.distributed.is_initialized():
+            schedule = self._sharded((jax.process_index(), jax.process_count()))
+        return LoaderIterator(
+            self._order, schedule, self._pace(schedule), self._settings, self._counter, self._epochs
+        )
+
+    def __len__(self) -> int:
+        if self._epochs is None:
+            raise TypeError("A loader with epochs=None runs for ever, so it has no length.")
+        return self._epochs * self._schedule.per_epoch
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        shown = {
+            key: self._settings[key] for key in ("batch_size", "shuffle", "seed", "last_batch")
+        }
+        shown["epochs"] = self._epochs
+        if self._shard is not None:
+            shown["shard"] = (self._shard.index, self._shard.count)
+        options = ", ".join(f"{key}={value!r}" for key, value in shown.items())
+        weighted = ", weighted" if self._settings["sampling_weights"] else ""
+        return (
+            f"DataLoader({self._source!r}, {options}; {self._schedule.per_epoch:,} batches an "
+            f"epoch{weighted}, next epoch {self._counter.next})"
+        )
+
+    def _sharded(self, shard: tuple[int, int]) -> Schedule:
+        if not isinstance(shard, tuple | list) or len(shard) != 2:
+            raise TypeError(f"shard must be a pair (index, count), but got {shard!r}.")
+        index = checks.integer("The shard's index", shard[0], 0)
+        count = checks.integer("The shard's count", shard[1], 1)
+        if index >= count:
+            raise ValueError(f"shard=(index, count) needs index < count, but got {shard!r}.")
+        return dataclasses.replace(self._schedule, index=index, count=count)
+
+    def _pace(self, schedule: Schedule) -> Pace:
+        workers = self._workers
+        if workers is None:
+            workers = 1 if self._source.opaque else min(os.cpu_count() or 1, _MOST_WORKERS)
+        chunks = 2 * max(workers, 1)
+        chunk = 1
+        # The user's code may be slow or make large batches, so it gets one at a time.
+        if not self._source.opaque and schedule.transform is None:
+            batch_bytes = self._source.row_bytes * schedule.batch_size // schedule.count
+            chunk = min(max(_CHUNK_BYTES // batch_bytes, 1), _MOST_CHUNK_BATCHES)
+        read_ahead = self._ahead or chunks * chunk
+        return Pace(workers, read_ahead, min(chunk, max(read_ahead // chunks, 1)))
+
+
+def _weights(values: Any, rows: int, shuffle: bool) -> np.ndarray:
+    if not shuffle:
+        raise ValueError("sampling_weights draws rows at random, so it needs shuffle=True.")
+    weights = to_numpy(values).astype("<f8")
+    if weights.shape != (rows,):
+        raise ValueError(
+            f"sampling_weights has shape {weights.shape} but the source has {rows:,} rows; give "
+            "one weight a row."
+        )
+    invalid = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
+    if invalid.size:
+        raise ValueError(
+            f"sampling_weights[{invalid[0]}] is {weights[invalid[0]]}, but weights must be finite "
+            "and not negative. To use signed weights, draw by their size and keep the sign as data."
+        )
+    if not weights.any():
+        raise ValueError("sampling_weights are all zero; at least one must be positive.")
+    return weights / weights.max()  # So that no sum overflows.
+
+
+def _digest(weights: np.ndarray) -> str:
+    return hashlib.blake2b(weights.data, digest_size=8).hexdigest()

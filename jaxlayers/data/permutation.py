@@ -1,0 +1,88 @@
+"""Random numbers and permutations that are functions of a key and a position.
+
+Saved states stand for the orders that these give, so no result here may ever change. That is why
+they are integer arithmetic, and use none of NumPy's generators, whose streams may change.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+
+# On fewer rows, the halves of a Feistel network are too small to look random.
+_SORTED_UP_TO = 4096
+_ROUNDS = 6
+
+
+def make_key(*parts: int | str) -> int:
+    """Returns 64 bits that depend on every part."""
+    text = "/".join(map(str, parts))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def random_bits(key: int, start: int, stop: int) -> np.ndarray:
+    """Returns numbers `start` to `stop` of the SplitMix64 stream of `key`. None repeats."""
+    x = np.arange(start + 1, stop + 1, dtype=np.uint64)
+    x *= np.uint64(0x9E3779B97F4A7C15)
+    x += np.uint64(key)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x ^= x >> np.uint64(shift)
+        x *= np.uint64(factor)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def draw(key: int, cumulative: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Returns draws `start` to `stop`, with replacement, given the running sum of the weights."""
+    uniform = (random_bits(key, start, stop) >> np.uint64(11)) * 2.0**-53
+    return np.searchsorted(cumulative, uniform * cumulative[-1], side="right")
+
+
+def permutation(key: int, size: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+    """Returns entries `start` to `stop` of a permutation of `range(size)`.
+
+    The cost is that of the entries asked for, plus tables as long as the square root of `size`.
+    """
+    stop = size if stop is None else min(stop, size)
+    if size <= _SORTED_UP_TO:
+        return np.argsort(random_bits(key, 0, size))[start:stop]
+
+    # A Feistel network on a grid that is just large enough: each round shifts the cells of every
+    # column, or of every row, by an amount of its own, which permutes the grid.
+    width = math.isqrt(size - 1) + 1
+    sides = (-(-size // width), width)
+    shifts = random_bits(key, 0, _ROUNDS * width).reshape(_ROUNDS, width)
+    for round_, row in enumerate(shifts):
+        row %= np.uint64(sides[round_ % 2])
+
+    def network(cells: np.ndarray) -> np.ndarray:
+        row = cells // np.uint64(width)
+        halves = (row, cells - row * np.uint64(width))
+        scratch = np.empty_like(cells)
+        for round_, table in enumerate(shifts):
+            moved, other = halves[round_ % 2], halves[1 - round_ % 2]
+            moved += table.take(other.view(np.int64), out=scratch, mode="wrap")
+            # The remainder, without a division: below the side, the difference wraps and is huge.
+            np.minimum(moved, np.subtract(moved, sides[round_ % 2], out=scratch), out=moved)
+        row *= np.uint64(width)
+        row += halves[1]
+        return row
+
+    entries = network(np.arange(start, stop, dtype=np.uint64))
+    # The grid has a few cells too many. Following a cycle on from there keeps the map one to one.
+    outside = np.flatnonzero(entries >= size)
+    while outside.size:
+        entries[outside] = network(entries[outside])
+        outside = outside[entries[outside] >= size]
+    return entries.view(np.int64)
+
+
+def apportion(count: int, sizes: list[int]) -> list[int]:
+    """Shares `count` items in proportion to `sizes`. No share shrinks as `count` grows."""
+    shares = []
+    rest = sum(sizes)
+    for size in sizes:
+        shares.append(count * size // rest if size else 0)
+        count -= shares[-1]
+        rest -= size
+    return shares

@@ -1,0 +1,74 @@
+"""Worker threads that make a loader's batches before they are asked for."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from jaxlayers.data.order import Positions
+from jaxlayers.data.schedule import Schedule
+from jaxlayers.data.threads import Pool, Task, Threads
+
+
+class Reader(Protocol):
+    """What `RowReader` and `BlockReader` have in common."""
+
+    def plan(self, epoch: int, positions: Positions) -> Callable[[], Any]:
+        """Returns a function that reads the rows at these positions."""
+
+
+class Pace(NamedTuple):
+    """How the work is shared out. None of it changes a batch."""
+
+    workers: int
+    read_ahead: int
+    # How many batches a worker makes at a time: waking a thread costs more than a small batch.
+    chunk: int
+
+
+class _Chunk(NamedTuple):
+    start: int
+    stop: int
+    batches: Task[list[Any]]
+
+
+class ReadAhead:
+    """Gives the batches from some number up to `end`, in order, to one thread."""
+
+    def __init__(
+        self, threads: Threads, reader: Reader, schedule: Schedule, pace: Pace, end: int | None
+    ) -> None:
+        self._reader = reader
+        self._schedule = schedule
+        self._pace = pace
+        self._end = end
+        self._pool = Pool(threads, pace.workers, "loader")
+        self._chunks: deque[_Chunk] = deque()
+
+    def take(self, number: int, most: int) -> list[Any]:
+        """Waits for batch `number`, and returns it with those after it that are ready too.
+
+        A call can be repeated after an interrupt, but `number` must never go down.
+        """
+        self._fill(number)
+        start, _, task = self._chunks[0]
+        batches = task.result()[number - start : number - start + most]
+        if self._pace.workers:
+            self._submit(number + len(batches))
+        return batches
+
+    def _fill(self, number: int) -> None:
+        while self._chunks and self._chunks[0].stop <= number:
+            self._chunks.popleft()
+        if not self._chunks:
+            self._submit(number)
+
+    def _submit(self, number: int) -> None:
+        start = self._chunks[-1].stop if self._chunks else number
+        while start + self._pace.chunk <= number + self._pace.read_ahead and start != self._end:
+            count = self._schedule.together(start, self._pace.chunk)
+            epoch = start // self._schedule.per_epoch
+            read = self._reader.plan(epoch, self._schedule.positions(start, count))
+            task = self._pool.submit(partial(self._schedule.make, start, count, read))
+            self._chunks.append(_Chunk(start, start + count, task))
+            start += count
