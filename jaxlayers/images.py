@@ -1,0 +1,246 @@
+"""Preprocessing and augmentation of image batches, after MyCaffe's DataTransformer."""
+
+import functools
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+__all__ = ["transform_images"]
+
+Range = tuple[float, float]
+
+# The share of red, green and blue in a pixel's luma (ITU-R BT.601).
+_LUMA = (0.299, 0.587, 0.114)
+
+
+def transform_images(
+    images: ArrayLike,
+    key: jax.Array | None = None,
+    *,
+    scale: ArrayLike = 1.0,
+    mean: Any = None,
+    crop: int | tuple[int, int] | None = None,
+    mirror: bool = False,
+    brightness: float = 0.0,
+    contrast: Range | None = None,
+    saturation: Range | None = None,
+    gamma: Range | None = None,
+    value_range: Range | None = None,
+) -> jax.Array:
+    """Crops, mirrors and distorts a batch of images, and returns `(x - mean) * scale`.
+
+    With a key, each image draws its own crop, mirror and colours. Without one, the crop is central
+    and nothing is random. Colours change first, in the order of the arguments and in the units of
+    `images`. White is the largest value of an 8- or 16-bit integer dtype, and distorted colours are
+    clipped to that dtype's range. For other dtypes white is 1, and nothing is clipped.
+
+    Args:
+        images: An array of shape `[batch, height, width, channels]`, of any real dtype.
+        key: A random key, or None for evaluation.
+        scale: A scalar, or one factor a channel, such as `1 / std`.
+        mean: A scalar, one value a channel, or a whole `[height, width, channels]` image, which is
+            cropped and mirrored along with each image.
+        crop: The result's `(height, width)`, or one number for both.
+        mirror: Whether to flip half of the images left to right.
+        brightness: Adds a value drawn from `[-brightness, brightness]`.
+        contrast: The range of a factor on each pixel's distance from its image's mean grey.
+        saturation: The range of a factor on each RGB pixel's distance from its own grey.
+        gamma: The range of the exponent in `white * (x / white) ** gamma`.
+        value_range: Last of all, stretches the whole batch's minimum and maximum to this
+            `(low, high)`. A constant batch gives `low`.
+
+    Returns:
+        The images, in their own dtype if that is floating, else in float32.
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> import jaxlayers as jl
+        >>> images = np.full((8, 32, 32, 3), 192, np.uint8)
+        >>> out = jl.transform_images(images, jax.random.key(0), mean=128, scale=1 / 128, crop=28)
+        >>> print(out.shape, out.dtype, out.max())
+        (8, 28, 28, 3) float32 0.5
+    """
+    if np.ndim(images) != 4:
+        raise ValueError(
+            f"images must have the shape [batch, height, width, channels], got {np.shape(images)}. "
+            "Add a missing batch axis with images[None], or channel axis with images[..., None]."
+        )
+    if jnp.iscomplexobj(images):
+        raise TypeError(f"images must be real, got dtype {jnp.result_type(images)}.")
+    _, height, width, channels = np.shape(images)
+    if saturation is not None and channels not in (1, 3):
+        raise ValueError(
+            f"saturation needs RGB or grey images, but these have {channels} channels."
+        )
+    if not brightness >= 0:
+        raise ValueError(f"brightness is the largest change, so not negative; got {brightness}.")
+    per_channel = [(), (1,), (channels,)]
+    return _transform(
+        images,
+        key,
+        _fitting(scale, "scale", per_channel),
+        _fitting(0.0 if mean is None else mean, "mean", [*per_channel, (height, width, channels)]),
+        size=_crop_size(crop, height, width),
+        mirror=bool(mirror),
+        brightness=(-float(brightness), float(brightness)) if brightness else None,
+        contrast=_factors(contrast, "contrast"),
+        saturation=_factors(saturation, "saturation"),
+        gamma=_factors(gamma, "gamma"),
+        value_range=None if value_range is None else _pair(value_range, "value_range"),
+    )
+
+
+def _fitting(value: Any, name: str, shapes: list[tuple[int, ...]]) -> Any:
+    if isinstance(value, list | tuple):
+        value = jnp.asarray(value)
+    if np.shape(value) not in shapes:
+        raise ValueError(
+            f"{name} has shape {np.shape(value)}, but for these images it must be one of "
+            f"{list(dict.fromkeys(shapes))}. Channels come last."
+        )
+    return value
+
+
+def _crop_size(crop: Any, height: int, width: int) -> tuple[int, int]:
+    if crop is None:
+        return height, width
+    size = tuple(crop) if np.ndim(crop) else (crop, crop)
+    if len(size) != 2 or not all(isinstance(n, numbers.Integral) for n in size):
+        raise TypeError(f"crop must be an integer or a (height, width) of integers, got {crop!r}.")
+    if not (0 < size[0] <= height and 0 < size[1] <= width):
+        raise ValueError(
+            f"crop={crop} does not fit in images of height {height} and width {width}. Images are "
+            "[batch, height, width, channels]; pad them first for a larger crop."
+        )
+    return int(size[0]), int(size[1])
+
+
+def _pair(value: Any, name: str) -> Range:
+    if np.shape(value) != (2,) or not -np.inf < value[0] <= value[1] < np.inf:
+        raise ValueError(f"{name} must be a pair (low, high) with low <= high, got {value!r}.")
+    return float(value[0]), float(value[1])
+
+
+def _factors(value: Any, name: str) -> Range | None:
+    if value is None:
+        return None
+    low, high = _pair(value, name)
+    if low < 0:
+        raise ValueError(f"{name} is a range of factors around 1, such as (0.8, 1.2); got {value}.")
+    return low, high
+
+
+@functools.partial(
+    jax.jit,
+    static_argnames=(
+        *("size", "mirror", "value_range"),
+        *("brightness", "contrast", "saturation", "gamma"),
+    ),
+)
+def _transform(
+    images: jax.Array,
+    key: jax.Array | None,
+    scale: jax.Array,
+    mean: jax.Array,
+    *,
+    size: tuple[int, int],
+    mirror: bool,
+    brightness: Range | None,
+    contrast: Range | None,
+    saturation: Range | None,
+    gamma: Range | None,
+    value_range: Range | None,
+) -> jax.Array:
+    result_dtype = images.dtype if jnp.issubdtype(images.dtype, jnp.floating) else jnp.float32
+    dtype = jnp.float64 if result_dtype == jnp.float64 else jnp.float32
+    scale, mean = scale.astype(dtype), mean.astype(dtype)
+
+    def transform_one(image: jax.Array, key: jax.Array | None) -> jax.Array:
+        # Each choice has a key of its own, so that turning one on leaves the others as they were.
+        keys = [None] * 3 if key is None else list(jax.random.split(key, 3))
+        window = functools.partial(
+            _window, size=size, key=keys[0], flip=keys[1] if mirror else None
+        )
+        # Cropped before the cast, while the pixels are still narrow.
+        x = window(image).astype(dtype)
+        if keys[2] is not None and any((brightness, contrast, saturation, gamma)):
+            x = _distort(x, keys[2], image.dtype, brightness, contrast, saturation, gamma)
+        offset = window(mean) if mean.ndim == 3 else mean.reshape(1, 1, -1)
+        return (x - offset) * scale.reshape(1, 1, -1)
+
+    transform_all = jax.vmap(transform_one)
+    sharding = jax.typeof(images).sharding
+    if any(sharding.spec):
+        # An Explicit mesh has no rule for cropping one mean image at sharded places.
+        transform_all = jax.sharding.auto_axes(transform_all, out_sharding=sharding)
+    x = transform_all(images, None if key is None else jax.random.split(key, len(images)))
+    if value_range is not None and x.size:
+        low, high = value_range
+        least, span = x.min(), x.max() - x.min()
+        x = jnp.clip(low + (x - least) / jnp.where(span == 0, 1, span) * (high - low), low, high)
+    return x.astype(result_dtype)
+
+
+def _window(
+    image: jax.Array, size: tuple[int, int], key: jax.Array | None, flip: jax.Array | None
+) -> jax.Array:
+    """Crops at a place drawn with `key`, else centrally, and mirrors by the draw of `flip`."""
+    if image.shape[:2] != size:
+        room = np.subtract(image.shape[:2], size)
+        top, left = (
+            room // 2 if key is None else jax.random.randint(key, (2,), 0, room + 1, "int32")
+        )
+        image = jax.lax.dynamic_slice(
+            image,
+            (jnp.int32(top), jnp.int32(left), jnp.int32(0)),
+            (*size, image.shape[2]),
+            allow_negative_indices=False,
+        )
+    if flip is not None:
+        image = jnp.where(jax.random.uniform(flip, dtype="float32") < 0.5, image[:, ::-1], image)
+    return image
+
+
+def _distort(
+    x: jax.Array,
+    key: jax.Array,
+    stored_as: np.dtype,
+    brightness: Range | None,
+    contrast: Range | None,
+    saturation: Range | None,
+    gamma: Range | None,
+) -> jax.Array:
+    """Changes the colours of one image."""
+    keys = jax.random.split(key, 4)
+    bounded = stored_as.kind in "iu" and stored_as.itemsize <= 2
+    black, white = (np.iinfo(stored_as).min, np.iinfo(stored_as).max) if bounded else (0, 1)
+
+    def draw(number: int, bounds: Range) -> jax.Array:
+        return jax.random.uniform(keys[number], (), "float32", *bounds).astype(x.dtype)
+
+    def clip(x: jax.Array) -> jax.Array:
+        return jnp.clip(x, black, white) if bounded else x
+
+    if brightness:
+        x = clip(x + draw(0, brightness))
+    if contrast:
+        grey = _grey(x).mean()
+        x = clip(grey + (x - grey) * draw(1, contrast))
+    if saturation:
+        grey = _grey(x)
+        x = clip(grey + (x - grey) * draw(2, saturation))
+    if gamma:
+        # Odd in x, so that a negative value gives no NaN; and zero gives no infinite gradient.
+        level = jnp.where(x == 0, 1, jnp.abs(x) / white)
+        x = jnp.sign(x) * white * level ** draw(3, gamma)
+    return x
+
+
+def _grey(x: jax.Array) -> jax.Array:
+    if x.shape[-1] != 3:
+        return x.mean(-1, keepdims=True)
+    return sum((share * x[..., c : c + 1] for c, share in enumerate(_LUMA)), jnp.zeros((), x.dtype))
