@@ -1,0 +1,202 @@
+"""A first-in, first-out store of pytree rows, shared by `RebatchingQueue` and `rebatch`."""
+
+import operator
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+LastBatch = Literal["keep", "drop", "pad"]
+
+
+def positive(value: Any, name: str) -> int:
+    """Returns `value`, which must be a whole number of rows."""
+    try:
+        rows = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer number of rows, got {value!r}.") from None
+    if rows < 1:
+        raise ValueError(f"{name} must be at least 1, got {rows}.")
+    return rows
+
+
+def check_last_batch(last_batch: str) -> None:
+    """Refuses an unknown way to end."""
+    if last_batch not in ("keep", "drop", "pad"):
+        raise ValueError(f"last_batch must be 'keep', 'drop' or 'pad', got {last_batch!r}.")
+
+
+def with_mask(batch: Any, rows: int, size: int) -> tuple[Any, np.ndarray]:
+    """Pads a batch of `rows` to `size` by repeating them; the mask is true for the real ones."""
+    positions = np.arange(size)
+    if rows < size:
+        batch = jax.tree.map(lambda leaf: leaf[positions % rows], batch)
+    return batch, positions < rows
+
+
+class Block(NamedTuple):
+    """Rows on their way in, not yet copied.
+
+    Attributes:
+        tree: The structure of a row.
+        leaves: Its arrays, with the rows along the first axis.
+        rows: Their common length.
+        weak: The numbers of the leaves that were Python scalars, which have no dtype of their own.
+    """
+
+    tree: PyTreeDef
+    leaves: list[np.ndarray]
+    rows: int
+    weak: tuple[int, ...] = ()
+
+    @classmethod
+    def of_example(cls, example: Any) -> "Block":
+        """Returns a block of one row."""
+        leaves, tree = _flatten(example, "example")
+        weak = tuple(i for i, leaf in enumerate(leaves) if type(leaf) in (int, float))
+        return cls(tree, [np.asarray(leaf)[None] for leaf in leaves], 1, weak)
+
+    @classmethod
+    def of_batch(cls, batch: Any) -> "Block":
+        """Returns the rows along the first axis of `batch`."""
+        leaves, tree = _flatten(batch, "batch")
+        leaves = [np.asarray(leaf) for leaf in leaves]
+        for index, leaf in enumerate(leaves):
+            if leaf.ndim == 0:
+                raise ValueError(
+                    f"batch{_path(tree, index)} is a scalar, but every leaf needs a first axis of "
+                    "rows. A list counts as a pytree; convert it with numpy.asarray."
+                )
+            if len(leaf) != len(leaves[0]):
+                raise ValueError(
+                    f"batch{_path(tree, index)} has {len(leaf):,} rows but batch{_path(tree, 0)} "
+                    f"has {len(leaves[0]):,}; all leaves need one length."
+                )
+        return cls(tree, leaves, len(leaves[0]))
+
+
+class RowBuffer:
+    """A ring of rows for each leaf, which grows as it fills. It is not thread-safe.
+
+    Each method changes the count of rows last, so one that is interrupted has done nothing.
+    """
+
+    def __init__(self, example_like: Any = None) -> None:
+        self.rows = 0
+        self._start = 0
+        self._tree: Any = None
+        self._rings: list[np.ndarray] = []
+        if example_like is not None:
+            leaves, tree = _flatten(example_like, "example_like")
+            leaves = [x if isinstance(x, jax.ShapeDtypeStruct) else np.asarray(x) for x in leaves]
+            self._rings = [np.empty((0, *x.shape), _stored(x.dtype)) for x in leaves]
+            self._tree = tree
+
+    def describe(self) -> str | None:
+        """Returns a row's structure, dtypes and shapes, once they are known."""
+        if self._tree is None:
+            return None
+        return repr(self._tree.unflatten(_Type(ring) for ring in self._rings))
+
+    def admit(self, block: Block) -> list[np.ndarray]:
+        """Returns the block's leaves, checked against the first rows ever admitted."""
+        if self._tree is None:
+            self._rings = [np.empty((0, *x.shape[1:]), _stored(x.dtype)) for x in block.leaves]
+            self._tree = block.tree
+        if block.tree != self._tree:
+            raise ValueError(
+                f"These rows have the structure {block.tree}, but {_FIXED_BY} has {self._tree}."
+            )
+        leaves = list(block.leaves)
+        for index, (leaf, ring) in enumerate(zip(leaves, self._rings, strict=True)):
+            if leaf.shape[1:] != ring.shape[1:]:
+                raise ValueError(
+                    f"row{_path(block.tree, index)} has shape {leaf.shape[1:]}, but {_FIXED_BY} "
+                    f"has {ring.shape[1:]}. Pad rows to one shape; only a batch has a row axis."
+                )
+            if _stored(leaf.dtype) == ring.dtype:
+                continue
+            if index not in block.weak or not _holds(ring.dtype, leaf.item()):
+                raise TypeError(
+                    f"row{_path(block.tree, index)} has dtype {leaf.dtype}, but {_FIXED_BY} has "
+                    f"{ring.dtype}. Cast it, or declare a wider dtype from the start."
+                )
+            leaves[index] = leaf.astype(ring.dtype)
+        return leaves
+
+    def push(self, leaves: list[np.ndarray], start: int, rows: int, limit: int) -> None:
+        """Copies in `rows` admitted rows from `start` on, growing no further than `limit`."""
+        size = len(self._rings[0])
+        if self.rows + rows > size:
+            size = max(self.rows + rows, min(2 * size, limit))
+            self._rings, self._start = self._oldest(self.rows, size), 0
+        end = (self._start + self.rows) % size
+        straight = min(rows, size - end)
+        for ring, leaf in zip(self._rings, leaves, strict=True):
+            ring[end : end + straight] = leaf[start : start + straight]
+            if straight < rows:
+                ring[: rows - straight] = leaf[start + straight : start + rows]
+        self.rows += rows
+
+    def pop(self, rows: int) -> Any:
+        """Removes the oldest `rows` rows, and returns them in arrays of their own."""
+        batch = self._tree.unflatten(self._oldest(rows, rows))
+        self._start, self.rows = (self._start + rows) % len(self._rings[0]), self.rows - rows
+        return batch
+
+    def _oldest(self, rows: int, size: int) -> list[np.ndarray]:
+        """Returns new arrays of `size` rows that begin with the oldest `rows`."""
+        start = self._start
+        straight = min(rows, len(self._rings[0]) - start)
+        copies = []
+        for ring in self._rings:
+            copy = np.empty((size, *ring.shape[1:]), ring.dtype)
+            copy[:straight] = ring[start : start + straight]
+            if straight < rows:
+                copy[straight:rows] = ring[: rows - straight]
+            copies.append(copy)
+        return copies
+
+
+_FIXED_BY = "the first row (or example_like)"
+
+
+class _Type:
+    """Prints as a leaf's dtype and shape, without quotes."""
+
+    def __init__(self, ring: np.ndarray) -> None:
+        self._text = f"{ring.dtype}{list(ring.shape[1:])}"
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def _flatten(pytree: Any, name: str) -> tuple[list[Any], PyTreeDef]:
+    leaves, tree = jax.tree.flatten(pytree)
+    if not leaves:
+        raise ValueError(f"{name} must hold at least one array, got {pytree!r}.")
+    return leaves, tree
+
+
+def _path(tree: PyTreeDef, index: int) -> str:
+    paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
+    return jax.tree_util.keystr(paths[index][0])
+
+
+def _stored(dtype: np.dtype) -> np.dtype:
+    """Returns the dtype in which values of `dtype` are kept."""
+    if dtype.kind in "SUT":
+        # A fixed width would cut off a string that is longer than the first.
+        return np.dtype(object)
+    # JAX refuses big-endian arrays.
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _holds(dtype: np.dtype, number: float) -> bool:
+    """Whether a Python number fits `dtype`, but for a float's rounding."""
+    if dtype.kind in "iu":
+        return isinstance(number, int) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    if jax.dtypes.issubdtype(dtype, np.inexact):
+        return not float(jax.dtypes.finfo(dtype).max) < abs(number) < np.inf
+    return dtype.kind == "O"
