@@ -122,7 +122,7 @@ def _finish_edges(
 ) -> jax.Array:
     """Writes the segment of each chunk's first marker: the earlier chunks' tails plus the head."""
     chunks, num_segments = len(first_ids), len(sums)
-    # A marker is its segment's last entry, so a chunk has one if the next starts in another segment.
+    # A marker ends its segment, so a chunk has one if the next starts in another segment.
     has_marker = first_ids != jnp.pad(first_ids[1:], (0, 1), constant_values=num_segments)
     # A tail belongs to the next chunk that has a marker. Behind the last, it is dropped.
     chunk = lax.iota(jnp.int32, chunks)

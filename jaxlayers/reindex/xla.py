@@ -128,6 +128,9 @@ def _add_rows(rows: jax.Array, order: jax.Array | None, runs: _Runs, limit: int)
         row = _take(rows, index if order is None else _take(order, index))
         return total + jnp.where(used[:, None], row.astype(total.dtype), zeros), None
 
+    if limit == 1:  # JAX would not unroll a scan of one step.
+        return add_row(zeros, jnp.int32(0))[0]
+
     def add_all(unroll: bool) -> jax.Array:
         return lax.scan(add_row, zeros, np.arange(limit, dtype=np.int32), unroll=unroll)[0]
 
