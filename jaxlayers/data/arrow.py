@@ -1,12 +1,14 @@
 """Arrow's columns as NumPy arrays. Importing this imports pyarrow."""
 
+from typing import TypeAlias
+
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
 from jaxlayers.data.frames import null_error
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 _PLAIN = (
     types.is_integer,

@@ -100,7 +100,7 @@ class _Concatenation(Source):
     def read(self, rows: np.ndarray) -> Any:
         owners = np.searchsorted(self._edges, rows, side="right") - 1
         results = [host_arrays.empty((len(rows), *x.shape[1:]), x.dtype) for x in self._leaves]
-        for index in np.flatnonzero(np.bincount(owners)):
+        for index in np.flatnonzero(np.bincount(owners)).tolist():
             places = np.flatnonzero(owners == index)
             leaves = jax.tree.leaves(self._parts[index].read(rows[places] - self._edges[index]))
             for result, leaf in zip(results, self._conform(index, iter(leaves)), strict=True):
@@ -123,6 +123,7 @@ class _Concatenation(Source):
                     f"{describe(leaf)} after {describe(like)}; all its rows need one type."
                 )
             yield leaf.astype(like.dtype, copy=False)
+        yield from leaves  # There are none, but a file's reader tidies up once it has run out.
 
     def blocks(self) -> list[Block]:
         def read(index: int, inner: Callable, streams: dict) -> Iterator[np.ndarray]:

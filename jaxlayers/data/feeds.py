@@ -7,9 +7,9 @@ from typing import Any
 from jaxlayers.data.iterator import LoaderIterator
 from jaxlayers.data.threads import Threads
 
-# Gives up to so many pairs of a batch and the state after it, waiting only for the first. It gives
-# none at the end.
-Take = Callable[[int], list[tuple[Any, Any]]]
+# Waits for a batch, and gives it with any others that are ready, up to so many, and with the state
+# after them. It gives no batch at the end.
+Take = Callable[[int], tuple[list[Any], Any]]
 
 
 class LoaderFeed:
@@ -32,11 +32,11 @@ class LoaderFeed:
             self._iterator._rest()
         ahead = self._iterator._read_ahead(threads)
 
-        def take(most: int) -> list[tuple[Any, Any]]:
+        def take(most: int) -> tuple[list[Any], Any]:
             nonlocal number
             batches = [] if number == end else ahead.take(number, most)
             number += len(batches)
-            return [(batch, None) for batch in batches]
+            return batches, None
 
         return take
 
@@ -88,11 +88,11 @@ class IteratorFeed:
     def open(self, threads: Threads) -> Take:
         """Starts to read at the iterator's position."""
 
-        def take(most: int) -> list[tuple[Any, Any]]:
+        def take(most: int) -> tuple[list[Any], Any]:
             try:
-                return [(next(self._iterator), self._snapshot())]
+                return [next(self._iterator)], self._snapshot()
             except StopIteration:
-                return []
+                return [], None
 
         return take
 

@@ -2,6 +2,8 @@
 
 import math
 import sys
+import weakref
+from collections import deque
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +13,27 @@ import numpy as np
 _ALIGNMENT = 64
 # Below this, finding the address costs more than the copy that it would save.
 _ALIGNED_FROM_BYTES = 1 << 17
+# The allocator keeps handing memory of this size back to the system when one thread takes it and
+# another frees it, and the page faults then cost more than filling it. So a few blocks are kept.
+_RECYCLED_BYTES = range(1 << 19, (1 << 21) + 1)
+_spare: deque[memoryview] = deque(maxlen=8)
+
+
+def _aligned(nbytes: int) -> np.ndarray:
+    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + nbytes]
+
+
+def _recycled(nbytes: int) -> np.ndarray:
+    try:
+        memory = _spare.pop()
+    except IndexError:
+        memory = _aligned(_RECYCLED_BYTES[-1]).data
+    # Every view refers to this array, JAX's too, so the memory comes back only when all are gone.
+    array = np.frombuffer(memory, np.uint8, nbytes)
+    weakref.finalize(array, _spare.append, memory)
+    return array
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -20,8 +43,8 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _ALIGNED_FROM_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
-    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    memory = _recycled(nbytes) if nbytes in _RECYCLED_BYTES else _aligned(nbytes)
+    return memory.view(dtype).reshape(shape)
 
 
 def copy(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:

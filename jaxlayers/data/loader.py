@@ -134,7 +134,7 @@ class DataLoader:
         return True
 
     def __repr__(self) -> str:
-        shown = {
+        shown: dict[str, Any] = {
             key: self._settings[key] for key in ("batch_size", "shuffle", "seed", "last_batch")
         }
         shown["epochs"] = self._epochs
@@ -165,7 +165,8 @@ class DataLoader:
         # The user's code may be slow or make large batches, so it gets one at a time.
         if not self._source.opaque and schedule.transform is None:
             batch_bytes = self._source.row_bytes * schedule.batch_size // schedule.count
-            chunk = min(max(_CHUNK_BYTES // batch_bytes, 1), _MOST_CHUNK_BATCHES)
+            # A power of two, so that the prefetcher's groups of batches leave none over.
+            chunk = min(2 ** (_CHUNK_BYTES // 2 // batch_bytes).bit_length(), _MOST_CHUNK_BATCHES)
         read_ahead = self._ahead or chunks * chunk
         return Pace(workers, read_ahead, min(chunk, max(read_ahead // chunks, 1)))
 

@@ -13,7 +13,7 @@ from jaxlayers.data.threads import Pool, Task, Threads
 Positions = range | np.ndarray
 
 # The order is worked out this many positions at a time, to spread NumPy's cost for each call.
-_WINDOW_ROWS = 1 << 14
+_WINDOW_ROWS = 1 << 16
 
 
 def by_window(positions: Positions, size: int) -> Iterator[tuple[int, slice | np.ndarray]]:

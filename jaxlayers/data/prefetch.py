@@ -138,20 +138,21 @@ class Prefetcher:
                     self._latest_time = time.perf_counter()
                     self._waited += self._latest_time - asked
             # The batch stays in the queue for now, so that Ctrl-C in the transform loses nothing.
-            batch, state = sender.first()
-            if self._key is not None and self._transform is not None:
-                batch = self._transform(batch, _fold_in(self._key, np.uint32(self._number % 2**32)))
-            elif self._transform is not None:
-                batch = self._transform(batch)
+            batch, state = sender.ready[0]
+            if self._transform is not None:
+                number = np.uint32(self._number % 2**32)
+                keys = () if self._key is None else (_fold_in(self._key, number),)
+                batch = self._transform(batch, *keys)
             self._latest_time = time.perf_counter()
             sender.pop()
             self._feed.handed_out(state)
             self._number += 1
             self._batches += 1
             return batch
-        except BaseException as error:
-            if isinstance(error, Exception):
-                self.close()
+        except Exception as error:
+            if isinstance(error, IndexError) and self._closed:
+                raise StopIteration from None  # Another thread has just emptied the queue.
+            self.close()
             raise
         finally:
             # A notebook keeps the last traceback, which must keep no threads or batches alive.

@@ -22,15 +22,15 @@ class Sender:
         self._changed = threads.condition()
         self._size = size
         self._capacity = size or 2
-        # The thread sleeps until no more than this many are left.
-        self._low = self._capacity - 1
-        self._asleep = self._awaited = False
+        # With more than `_high` batches ready, the thread sleeps until only `_low` are left.
+        self._high = self._low = self._capacity - 1
+        self._asleep = False
         threads.start("prefetch", lambda: self._run(take, transfer))
 
     def _run(self, take: Take, transfer: Transfer) -> None:
         try:
             with transfer.settings():
-                while (room := self._room()) and self._send(take(room), transfer):
+                while (room := self._room()) and self._send(*take(room), transfer):
                     pass
         except BaseException as error:
             if not self._threads.stopped:
@@ -38,46 +38,36 @@ class Sender:
         self._threads.stop()  # A loader's workers have nothing more to do either.
 
     def _room(self) -> int:
-        if len(self.ready) >= self._capacity:
-            with self._threads.lock:
-                self._asleep = True
-                self._changed.wait_for(
-                    lambda: len(self.ready) <= self._low or self._threads.stopped
-                )
+        with self._threads.lock:
+            if len(self.ready) > self._high:
+                self._asleep = True  # Before the test, because `pop` takes no lock to read it.
+                while len(self.ready) > self._low and not self._threads.stopped:
+                    self._changed.wait()
                 self._asleep = False
-        return 0 if self._threads.stopped else self._capacity - len(self.ready)
+            return 0 if self._threads.stopped else self._capacity - len(self.ready)
 
-    def _send(self, batches: list[tuple[Any, Any]], transfer: Transfer) -> bool:
-        nbytes = 0
-        for batch, state in batches:
-            if self._threads.stopped:
-                return False
-            batch, nbytes = transfer(batch)
+    def _send(self, batches: list[Any], state: Any, transfer: Transfer) -> bool:
+        for sent, nbytes in transfer(batches):
             with self._threads.lock:
-                if not self._threads.stopped:
-                    self.ready.append((batch, state))
-        if self._awaited:
-            with self._threads.lock:
-                self._changed.notify_all()
-        if self._size is None:
-            self._capacity = min(max(_AHEAD_BYTES // max(nbytes, 1), 2), _MOST_AHEAD)
-            # Waking the thread for each small batch would cost more than sending it.
-            self._low = self._capacity // 2
+                if self._threads.stopped:
+                    return False
+                self.ready.extend((batch, state) for batch in sent)
+                if self._size is None:
+                    self._capacity = min(max(_AHEAD_BYTES // max(nbytes, 1), 2), _MOST_AHEAD)
+                    # Waking the thread for each small batch would cost more than sending it.
+                    self._low = self._capacity // 2
+                    self._high = max(self._capacity - len(batches), self._low)
+        with self._threads.lock:
+            self._changed.notify_all()
         return bool(batches)
 
     def wait(self) -> None:
-        """Waits until a batch is ready or none will come."""
+        """Waits until a batch is ready. If none will come, raises whatever ended the source."""
         with self._threads.lock:
-            self._awaited = True
             self._changed.notify_all()  # In case an interrupt came between `pop` and its notice.
             self._changed.wait_for(lambda: self.ready or self._threads.stopped)
-            self._awaited = False
-
-    def first(self) -> tuple[Any, Any]:
-        """Returns the first ready pair. If there is none, raises whatever ended the source."""
-        with self._threads.lock:
             if self.ready:
-                return self.ready[0]
+                return
             error, self._error = self._error, None
         try:
             raise StopIteration if error is None else error
@@ -86,12 +76,11 @@ class Sender:
 
     def pop(self) -> None:
         """Drops the first ready pair."""
-        with self._threads.lock:
-            if self.ready:
-                self.ready.popleft()
-            if self._asleep and len(self.ready) <= self._low:
-                self._asleep = False
+        self.ready.popleft()
+        if self._asleep and len(self.ready) <= self._low:
+            with self._threads.lock:
                 self._changed.notify_all()
+                self._asleep = len(self.ready) > self._low
 
     def discard(self) -> None:
         """Stops the thread, and drops what it has sent."""

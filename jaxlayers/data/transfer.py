@@ -1,7 +1,8 @@
 """Puts host batches on devices: privately, without loss, and with no collective."""
 
 import contextlib
-from collections import Counter
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,13 +12,21 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxlayers.data import host_arrays
-from jaxlayers.data.source import leaf_name
+from jaxlayers.data.source import MIB, leaf_name
 
 # A jitted call takes NumPy arguments in C++, in a third of the time that `device_put` spends in
-# Python. It copies them once more and compiles for each shape, so it is for small, regular batches.
-_identity = jax.jit(lambda arrays: arrays)
-_SMALL_BYTES = 1 << 19
-_REGULAR_AFTER = 32
+# Python. It compiles for each shape, and on a CPU it copies, so it is for small, regular batches.
+_identity = jax.jit(lambda arrays: arrays, donate_argnums=0)
+_SMALL_BYTES = 2 * MIB
+_REGULAR_AFTER = 16
+# Ready batches share a call, because each call hands the GIL to another thread and back.
+_GROUP_BATCHES = 8
+_GROUP_ARRAYS = 64
+
+
+@functools.lru_cache(maxsize=64)
+def _uses(signature: tuple) -> Iterator[int]:
+    return itertools.count()
 
 
 class Transfer:
@@ -45,7 +54,6 @@ class Transfer:
             )
         self._targets: dict[Any, list[Any]] = {}
         self._dtypes: dict[np.dtype, np.dtype | None] = {}
-        self._seen: Counter[tuple] = Counter()
 
     def _resolve(self, target: Any) -> Any:
         if isinstance(target, PartitionSpec):
@@ -77,8 +85,22 @@ class Transfer:
         ):
             yield
 
-    def __call__(self, batch: Any) -> tuple[Any, int]:
-        """Returns the batch on its devices, and its size in bytes."""
+    def __call__(self, batches: list[Any]) -> Iterator[tuple[list[Any], int]]:
+        """Yields the batches on their devices, some at a time, with the bytes in each batch."""
+        done = 0
+        if self._sharding is None and len(batches) >= _GROUP_BATCHES:
+            group = min(_GROUP_ARRAYS // len(jax.tree.leaves(batches[0])), _GROUP_BATCHES)
+            # The loop below then finds the batch at fault, after those before it.
+            with contextlib.suppress(OverflowError):
+                while 1 < group <= len(batches) - done:
+                    sent, nbytes = self._send(batches[done : done + group])
+                    yield sent, nbytes // group
+                    done += group
+        for batch in batches[done:]:
+            sent, nbytes = self._send(batch)
+            yield [sent], nbytes
+
+    def _send(self, batch: Any) -> tuple[Any, int]:
         leaves, structure = jax.tree.flatten(batch)
         slots, nbytes = [], 0
         for slot, leaf in enumerate(leaves):
@@ -126,7 +148,9 @@ class Transfer:
             array, private = host_arrays.to_numpy(leaf), False
         if array.dtype not in self._dtypes:
             native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-            numeric = native.kind != "m" and (native.kind == "b" or jnp.issubdtype(native, jnp.number))
+            numeric = native.kind != "m" and (
+                native.kind == "b" or jnp.issubdtype(native, jnp.number)
+            )
             self._dtypes[array.dtype] = jax.dtypes.canonicalize_dtype(native) if numeric else None
         dtype = self._dtypes[array.dtype]
         if private and (dtype is None or dtype == array.dtype):
@@ -146,11 +170,8 @@ class Transfer:
             and all(type(array) is np.ndarray for array in arrays)
         ):
             signature = tuple((array.shape, array.dtype) for array in arrays)
-            if self._seen[signature] >= _REGULAR_AFTER:
+            if next(_uses(signature)) >= _REGULAR_AFTER:
                 return _identity(arrays)
-            if len(self._seen) > _REGULAR_AFTER:
-                self._seen.clear()
-            self._seen[signature] += 1
         return jax.device_put(arrays)
 
     def _targets_for(self, batch: Any, structure: Any) -> list[Any]:
