@@ -1,5 +1,6 @@
 """`memory_loss`: checks the arguments, picks the source of the gradient and scales the result."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
@@ -37,9 +38,9 @@ def memory_loss(
     it under `jax.checkpoint`, unless the policy saves the name `"memory_loss"`.
 
     Args:
-        callback: Called on the host as `callback(*inputs)`, with read-only NumPy arrays that it
-            may keep. Floats narrower than float32 arrive as float32. It returns `(loss, grads)`
-            or a `LossResult`; with any other `gradient` than `"callback"`, no `grads`.
+        callback: Called on the host as `callback(*inputs)`, with read-only NumPy arrays;
+            floats narrower than float32 arrive as float32. It returns `(loss, grads)` or a
+            `LossResult`; with any other `gradient` than `"callback"`, no `grads`.
         *inputs: Pytrees of arrays.
         gradient: Where the gradient comes from. `"callback"`: its `grads`, which need not be the
             true derivative. `"autodiff"`: the callback is JAX code, and stays on the device.
@@ -128,13 +129,14 @@ def _check_options(callback: Any, gradient: Any, weight: Any, user_state: Any, k
 
 
 def _as_array(leaf: Any, tree: PyTreeDef, index: int) -> jax.Array:
-    try:
-        return jnp.asarray(leaf)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"{leaf_name(tree, index)} is a {type(leaf).__name__}, not an array of numbers. Bind "
-            "it with functools.partial, or pass it as user_state."
-        ) from None
+    # JAX would try to read a string as a dtype.
+    if not isinstance(leaf, str):
+        with contextlib.suppress(TypeError, ValueError):
+            return jnp.asarray(leaf)
+    raise TypeError(
+        f"{leaf_name(tree, index)} is a {type(leaf).__name__}, not an array of numbers. Bind it "
+        "with functools.partial, or pass it as user_state."
+    )
 
 
 def _for_host(leaf: jax.Array, tree: PyTreeDef, index: int) -> jax.Array:

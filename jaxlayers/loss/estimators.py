@@ -99,10 +99,10 @@ def _check_positive(scales: Any, name: str) -> None:
             )
 
 
-def _scales(estimator: Estimator, tree: PyTreeDef) -> list[float | None]:
+def _scales(estimator: Estimator, tree: PyTreeDef) -> list[Any]:
     if isinstance(estimator, FiniteDifference):
-        return for_each_leaf(estimator.step, tree, "step")
-    return for_each_leaf(estimator.sigma, tree, "sigma")
+        return for_each_leaf(estimator.step, tree, "step", repeat=True)
+    return for_each_leaf(estimator.sigma, tree, "sigma", repeat=True)
 
 
 def check_estimator(
@@ -162,11 +162,21 @@ def estimate(
         return np.sum(high - low, axis=tuple(range(1, high.ndim)))
 
     if isinstance(estimator, EvolutionStrategy):
+        for index, x in inputs.items():
+            if x.size and np.all(x + float(scales[index]) == x):
+                raise _too_small(f"sigma={scales[index]}", tree, index, x)
         return _evolve(rise, inputs, scales, estimator.samples, np.random.default_rng(seed))
     return [
         _differences(rise, index, x, scales[index], estimator.independent, tree)
         for index, x in inputs.items()
     ]
+
+
+def _too_small(scale: str, tree: PyTreeDef, index: int, x: np.ndarray) -> ValueError:
+    return ValueError(
+        f"{scale} is too small to change {leaf_name(tree, index)} in {x.dtype}; raise it, or "
+        "enable x64."
+    )
 
 
 def _differences(
@@ -188,10 +198,7 @@ def _differences(
     # The run that the dtype really took, which is not quite the one asked for.
     run = np.subtract(centre + distance, centre - distance, dtype=np.float64)
     if not run.all():
-        raise ValueError(
-            f"step={step} is too small to change {leaf_name(tree, index)} in {x.dtype}; raise it, "
-            "or enable x64."
-        )
+        raise _too_small(f"step={step}", tree, index, x)
     rises = np.empty(x.shape)
     for element in np.ndindex(x.shape[independent:]):
         where = (slice(None), *element) if independent else element

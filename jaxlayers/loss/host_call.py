@@ -18,6 +18,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
 from jaxlayers.loss import transport
+from jaxlayers.loss.collectives import failing_together, from_first_device
+from jaxlayers.loss.lending import in_place_lending
 from jaxlayers.loss.transport import HostFunction, Types
 
 _host_call_p = Primitive("memory_loss_callback")
@@ -35,7 +37,7 @@ def host_call(
     """Returns the arrays that `function(inputs, outputs)` fills on the host.
 
     Args:
-        function: A hashable function. It owns its NumPy inputs, but not its outputs.
+        function: A hashable function. It must not keep its outputs.
         types: The outputs' shapes and dtypes.
         inputs: Arrays.
         effectful: Whether the call must be neither dropped nor repeated.
@@ -54,8 +56,7 @@ def _run_eagerly(*inputs: Any, function: HostFunction, types: Types, **params: A
             return _run_compiled(*inputs, function=function, types=types, **params)
     # Nothing is compiled, so a new lambda at each step is free and exceptions stay themselves.
     outputs = [np.empty(like.shape, like.dtype) for like in types]
-    with transport.host_context(jax.config.jax_enable_x64):
-        function([np.array(x) for x in inputs], outputs)
+    function([np.array(x) for x in inputs], outputs)
     return [jnp.asarray(out) for out in outputs]
 
 
@@ -148,13 +149,15 @@ def _lower(
         send = transport.in_place if on_cpu and whole_mesh else transport.portable
         # An axis of vmap has no devices to warn.
         axes = tuple(axis for axis in axes if axis in context.manual_axes)
-        call = transport.failing_together(send, send, axes) if axes else send
+        call = failing_together(send, send, axes) if axes else send
     elif not on_cpu:
         call = transport.portable
     elif context.num_devices == 1:
-        call = transport.in_place
+        call = in_place_lending
     else:
-        call = transport.failing_together(transport.portable, transport.in_place, ())
+        call = from_first_device(context.num_devices)
+        # It may bring a mesh of its own, so the types must not name another.
+        ctx = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in])
     guarded = transport.with_context(function, jax.config.jax_enable_x64)
     rule = mlir.lower_fun(lambda *xs: call(guarded, types, xs, effectful), multiple_results=True)
     return rule(ctx, *inputs)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss.trees import for_each_leaf, is_floating, leaf_name, structure_error
+from jaxlayers.loss.trees import for_each_leaf, is_floating, leaf_name
 
 
 class LossResult(NamedTuple):
@@ -85,11 +85,7 @@ def gradient_leaves(
             "The callback returned no gradient. Return (loss, grads), or pass gradient='autodiff' "
             "for JAX code, or FiniteDifference() or EvolutionStrategy() for a black box."
         )
-    entries = for_each_leaf(grads, tree, "The callback's gradient")
-    given = sum(entry is not None for entry in entries)
-    if given > len(jax.tree.leaves(grads)):
-        # Only None may stand for a whole subtree.
-        raise structure_error(grads, tree, "The callback's gradient")
+    entries = for_each_leaf(grads, tree, "The callback's gradient", repeat=False)
     return [
         None if entry is None else _gradient_leaf(entry, inputs[index], tree, index)
         for index, entry in enumerate(entries)

@@ -3,11 +3,10 @@
 import atexit
 import contextlib
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
@@ -21,31 +20,27 @@ class CallbackError(Exception):
     """Carries a whole traceback as its message, because XLA passes on nothing but text."""
 
 
-@contextlib.contextmanager
-def host_context(x64: bool) -> Iterator[None]:
-    """Gives JAX code in a callback the caller's precision and no mesh, on whichever thread."""
-    with jax.enable_x64(x64), jax.set_mesh(None):
-        yield
-
-
 def with_context(function: HostFunction, x64: bool) -> HostFunction:
     """Returns `function` made ready to be called by XLA."""
 
     def run(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         try:
-            with host_context(x64):
+            # JAX code in a callback gets the caller's precision and no mesh, on whichever thread.
+            has_mesh = not jax.sharding.get_abstract_mesh().empty
+            with jax.enable_x64(x64), jax.set_mesh(None) if has_mesh else contextlib.nullcontext():
                 function(inputs, outputs)
         except BaseException:
             report = traceback.format_exc()
         else:
             return
         # Raised out here to let go of the frames, which hold views of XLA's output buffers.
-        raise _failure(f"The callback of memory_loss failed.\n{report}")
+        raise failure(f"The callback of memory_loss failed.\n{report}")
 
     return run
 
 
-def _failure(report: str) -> CallbackError:
+def failure(report: str) -> CallbackError:
+    """Returns the exception to raise into XLA, and sees that it is not reported twice."""
     # Exit handlers run in reverse, so this one precedes JAX's.
     atexit.unregister(forget_failure)
     atexit.register(forget_failure)
@@ -72,16 +67,41 @@ def _nothing(x: jax.Array) -> None:
     io_callback(lambda _: None, None, x)
 
 
+def on_buffers(
+    function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
+) -> Sequence[jax.Array]:
+    """Calls `function` with writable views of XLA's buffers, which are valid until it returns."""
+
+    def run(_: Any, outputs: Sequence[Any], *buffers: Any) -> None:
+        function([np.asarray(x) for x in buffers], [np.asarray(out) for out in outputs])
+
+    return buffer_callback(run, types, has_side_effect=effectful)(*inputs)
+
+
 def in_place(
     function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
 ) -> Sequence[jax.Array]:
     """Writes straight into XLA's buffers. It needs a CPU, and runs on every device."""
 
-    def run(_: Any, outputs: Sequence[Any], *buffers: Any) -> None:
-        # XLA reuses the input buffers, and a callback may well keep what it is given.
-        function([np.asarray(x).copy() for x in buffers], [np.asarray(out) for out in outputs])
+    def run(buffers: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        # A callback may well keep what it is given.
+        function([aligned_copy(x) for x in buffers], outputs)
 
-    return buffer_callback(run, types, has_side_effect=effectful)(*inputs)
+    return on_buffers(run, types, inputs, effectful)
+
+
+def aligned_copy(x: np.ndarray) -> np.ndarray:
+    """Returns a copy that `jax.numpy` can use as it is.
+
+    JAX copies a large unaligned array on a thread of the pool that runs the devices. That deadlocks
+    when they are all in a callback, or waiting for one.
+    """
+    if x.nbytes < 2**15:
+        return x.copy()
+    memory = np.empty(x.nbytes + 64, np.uint8)
+    copy = np.ndarray(x.shape, x.dtype, memory, offset=-memory.ctypes.data % 64)
+    copy[...] = x
+    return copy
 
 
 def portable(
@@ -116,44 +136,3 @@ def _words(x: Any) -> Any:
 def _from_words(x: jax.Array, dtype: np.dtype) -> np.ndarray:
     array = np.array(x, order="C")
     return array.view(dtype)[..., 0] if _is_wide(dtype) else array
-
-
-def failing_together(send: Transport, alarm: Transport, axes: tuple[Hashable, ...]) -> Transport:
-    """Returns `send`, changed to raise an exception on every device instead of on one.
-
-    A device that fails alone leaves the others waiting for it in their next collective, until XLA
-    aborts the process. So the exception becomes a flag that all devices see, summed over `axes`,
-    and then each raises it by way of `alarm`.
-    """
-
-    def call(
-        function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
-    ) -> Sequence[jax.Array]:
-        elsewhere = "The callback of memory_loss failed in another process, which has the cause."
-        report = elsewhere
-
-        def attempt(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-            nonlocal report
-            try:
-                function(inputs, outputs[1:])
-                outputs[0][...] = 0
-            except CallbackError as error:
-                report = str(error)
-                outputs[0][...] = 1
-
-        def fail(*_: Any) -> None:
-            raise _failure(report)
-
-        flag = jax.ShapeDtypeStruct((), jnp.int32)
-        failures, *outputs = send(attempt, (flag, *types), inputs, effectful)
-        outputs = jax.lax.cond(
-            jax.lax.psum(failures, axes) > 0,
-            lambda: list(alarm(fail, types, [failures], False)),
-            lambda: outputs,
-        )
-        if effectful:
-            # Keeps XLA from dropping the check when nothing reads the results.
-            send(lambda *_: None, (), outputs[:1], True)
-        return outputs
-
-    return call

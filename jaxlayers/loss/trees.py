@@ -1,5 +1,6 @@
 """Lines up the pytrees that describe a callback's inputs, and names their leaves."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,39 +26,27 @@ def leaf_name(tree: PyTreeDef, index: int, root: str = "inputs") -> str:
     return root + jax.tree_util.keystr(paths[index][0])
 
 
-def for_each_leaf(values: Any, inputs: PyTreeDef, what: str) -> list[Any]:
+def for_each_leaf(values: Any, inputs: PyTreeDef, what: str, *, repeat: bool) -> list[Any]:
     """Returns one entry of `values` for each leaf of the tuple of inputs.
 
-    `values` is shaped like the only input, or has an entry for each of several. An entry that
-    stands where the inputs have a subtree is repeated for all of that subtree's leaves.
+    `values` is shaped like the only input, or has an entry for each of several. None may stand for
+    a whole subtree of the inputs, and with `repeat` any entry may.
     """
-    prefix = (values,) if len(inputs.children()) == 1 else values
-    if isinstance(prefix, list):
-        prefix = tuple(prefix)
-    try:
-        return inputs.flatten_up_to(prefix)
-    except ValueError:
-        pass
-    entries, outline = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
-    try:
-        subtrees = outline.flatten_up_to(inputs.unflatten(range(inputs.num_leaves)))
-    except ValueError:
-        raise structure_error(values, inputs, what) from None
-    return [
-        entry
-        for entry, subtree in zip(entries, subtrees, strict=True)
-        for _ in jax.tree.leaves(subtree)
-    ]
-
-
-def structure_error(values: Any, inputs: PyTreeDef, what: str) -> ValueError:
-    """Returns the error for `values` that do not mirror the inputs."""
     each = inputs.children()
+    prefix = (values,) if len(each) == 1 else tuple(values) if isinstance(values, list) else values
+    with contextlib.suppress(ValueError):
+        return inputs.flatten_up_to(prefix)
+    with contextlib.suppress(ValueError):
+        entries, outline = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
+        subtrees = outline.flatten_up_to(inputs.unflatten(range(inputs.num_leaves)))
+        pairs = list(zip(entries, subtrees, strict=True))
+        if repeat or all(entry is None or isinstance(subtree, int) for entry, subtree in pairs):
+            return [entry for entry, subtree in pairs for _ in jax.tree.leaves(subtree)]
     expected, remedy = (
         (each[0], "it must be shaped like the input")
         if len(each) == 1
         else (inputs, f"it must be a tuple with an entry for each of the {len(each)} inputs")
     )
-    return ValueError(
+    raise ValueError(
         f"{what} has the structure {jax.tree.structure(values)}, not {expected}; {remedy}."
     )

@@ -1,0 +1,91 @@
+"""Transports that keep several devices in step."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlayers.loss.transport import (
+    CallbackError,
+    HostFunction,
+    Transport,
+    Types,
+    failure,
+    in_place,
+)
+
+
+def failing_together(send: Transport, alarm: Transport, axes: tuple[Hashable, ...]) -> Transport:
+    """Returns `send`, changed to raise an exception on every device of `axes` instead of on one.
+
+    A device that fails alone leaves the others waiting for it in their next collective, until XLA
+    aborts the process. So the exception becomes a flag that all of them see, and each then raises
+    it by way of `alarm`.
+    """
+
+    def call(
+        function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
+    ) -> Sequence[jax.Array]:
+        report = "The callback of memory_loss failed in another process, which has the cause."
+
+        def attempt(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+            nonlocal report
+            try:
+                function(inputs, outputs[1:])
+                outputs[0][...] = 0
+            except CallbackError as error:
+                report = str(error)
+                outputs[0][...] = 1
+
+        def fail(*_: Any) -> None:
+            raise failure(report)
+
+        flag = jax.ShapeDtypeStruct((), jnp.int32)
+        failures, *outputs = send(attempt, (flag, *types), inputs, effectful)
+        return jax.lax.cond(
+            jax.lax.psum(failures, axes) > 0,
+            lambda: list(alarm(fail, types, [failures], effectful)),
+            lambda: outputs,
+        )
+
+    return call
+
+
+def from_first_device(devices: int) -> Transport:
+    """Returns a transport that calls once, with whole arrays, for a computation on many CPUs.
+
+    `pure_callback` would do that, but it hangs the other devices when it raises. In JAX 0.10 it
+    also deadlocks on large inputs, which it copies on the thread pool that those devices fill.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        mesh = jax.sharding.AbstractMesh((devices,), ("devices",), (jax.sharding.AxisType.Auto,))
+
+    def call(
+        function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
+    ) -> Sequence[jax.Array]:
+        def on_each(*whole: jax.Array) -> Sequence[jax.Array]:
+            send = failing_together(_broadcast_from_first, in_place, mesh.axis_names)
+            return send(function, types, whole, effectful)
+
+        mapped = jax.shard_map(
+            on_each, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
+        )
+        return mapped(*inputs)
+
+    return call
+
+
+def _broadcast_from_first(
+    function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
+) -> Sequence[jax.Array]:
+    axes = jax.sharding.get_abstract_mesh().axis_names
+    outputs = jax.lax.cond(
+        jax.lax.axis_index(axes) == 0,
+        lambda: list(in_place(function, types, inputs, effectful)),
+        lambda: [jnp.zeros(like.shape, like.dtype) for like in types],
+    )
+    sums = jax.lax.psum(outputs, axes)
+    return [total.astype(like.dtype) for total, like in zip(sums, types, strict=True)]
