@@ -134,9 +134,9 @@ class RowBuffer:
         end = (self._start + self.rows) % size
         straight = min(rows, size - end)
         for ring, leaf in zip(self._rings, leaves, strict=True):
-            ring[end : end + straight] = leaf[start : start + straight]
+            _copy(ring[end : end + straight], leaf[start : start + straight])
             if straight < rows:
-                ring[: rows - straight] = leaf[start + straight : start + rows]
+                _copy(ring[: rows - straight], leaf[start + straight : start + rows])
         self.rows += rows
 
     def pop(self, rows: int) -> Any:
@@ -152,13 +152,14 @@ class RowBuffer:
         copies = []
         for ring in self._rings:
             copy = np.empty((size, *ring.shape[1:]), ring.dtype)
-            copy[:straight] = ring[start : start + straight]
+            _copy(copy[:straight], ring[start : start + straight])
             if straight < rows:
-                copy[straight:rows] = ring[: rows - straight]
+                _copy(copy[straight:rows], ring[: rows - straight])
             copies.append(copy)
         return copies
 
 
+_PLAIN = "?bBhHiIlLqQefd"  # The dtypes that a memoryview can describe.
 _FIXED_BY = "the first row (or example_like)"
 
 
@@ -170,6 +171,22 @@ class _Type:
 
     def __repr__(self) -> str:
         return self._text
+
+
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    """Copies into a contiguous `target`."""
+    # NumPy lets go of the GIL to copy more than 500 elements. Below a MiB, winning it back from
+    # another thread takes longer than the copy, so a memoryview, which holds on to it, is faster.
+    if (
+        source.size > 500
+        and source.nbytes < 2**20
+        and source.dtype == target.dtype
+        and source.dtype.char in _PLAIN
+        and source.flags.c_contiguous
+    ):
+        target.data.cast("B")[:] = source.data.cast("B")
+    else:
+        target[...] = source
 
 
 def _flatten(pytree: Any, name: str) -> tuple[list[Any], PyTreeDef]:

@@ -1,0 +1,322 @@
+import collections
+import contextlib
+import signal
+import threading
+import traceback
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxlayers.data.queue import QueueClosed, RebatchingQueue
+from tests.subprocesses import run_python
+
+PATIENCE = 30
+
+
+class Watched(RebatchingQueue):
+    """Lets a test wait until some thread is about to block in the queue."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._blocked = threading.Semaphore(0)
+        for condition in (self._room._condition, self._rows._condition):
+
+            def wait(timeout, wait=condition.wait):
+                self._blocked.release()
+                return wait(timeout)
+
+            condition.wait = wait
+
+    def until_blocked(self):
+        assert self._blocked.acquire(timeout=PATIENCE)
+        with self._lock:  # Free again once that thread really waits.
+            pass
+
+
+@contextlib.contextmanager
+def threads_for(queue):
+    with ThreadPoolExecutor(16) as pool:
+        try:
+            yield pool
+        finally:
+            queue.close()
+
+
+@settings(max_examples=100)
+@given(st.integers(1, 8), st.lists(st.tuples(st.booleans(), st.integers(1, 12)), max_size=30))
+def test_behaves_like_a_bounded_deque(capacity, calls):
+    queue, model = RebatchingQueue(capacity), collections.deque()
+    limit, made = capacity, 0
+    for is_put, n in calls:
+        if is_put:
+            fits = max(0, min(n, limit - len(model)))
+            with contextlib.nullcontext() if fits == n else pytest.raises(TimeoutError) as raised:
+                queue.enqueue_many(np.arange(made, made + n), timeout=0)
+            assert fits == n or raised.value.enqueued == fits
+            model.extend(range(made, made + fits))
+            made += n
+        elif n <= len(model):
+            assert queue.dequeue(n, timeout=0).tolist() == [model.popleft() for _ in range(n)]
+            limit = capacity
+        else:
+            with pytest.raises(TimeoutError, match=f"Only {len(model)} of {n} rows"):
+                queue.dequeue(n, timeout=0)
+            limit = max(limit, n)
+        assert len(queue) == len(model)
+
+
+def test_rows_are_copied_on_the_way_in_and_out():
+    queue, row = RebatchingQueue(2), np.zeros(3)
+    kept = []
+    for i in range(5):
+        row[:] = i
+        queue.enqueue({"x": row})
+        row[:] = -1
+        kept.append(queue.dequeue(1)["x"])
+    np.testing.assert_array_equal(np.concatenate(kept), np.arange(5.0).repeat(3).reshape(5, 3))
+
+
+def test_python_numbers_take_the_declared_dtype():
+    like = (jax.ShapeDtypeStruct((), jnp.bfloat16), np.float32(0), np.uint8(0), False, "")
+    queue = RebatchingQueue(2, example_like=like)
+    queue.enqueue((0.5, 2, 255, True, "text"))
+    batch = queue.dequeue(1)
+    assert [str(x.dtype) for x in batch] == ["bfloat16", "float32", "uint8", "bool", "object"]
+    assert [x.item() for x in batch] == [0.5, 2, 255, True, "text"]
+
+
+X = np.zeros(2, np.float16)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize(
+    ("method", "rows", "error", "message"),
+    [
+        ("enqueue", {"x": X}, ValueError, "structure"),
+        ("enqueue", {"x": X[:1], "y": 1}, ValueError, r"row\['x'\] has shape \(1,\).*\(2,\)"),
+        ("enqueue", {"x": np.zeros(2), "y": 1}, TypeError, r"\['x'\] has dtype float64.*float16"),
+        ("enqueue", {"x": X, "y": 1.5}, TypeError, r"row\['y'\] has dtype float64"),
+        ("enqueue", {"x": X, "y": 256}, TypeError, r"row\['y'\] has dtype int64.*uint8"),
+        ("enqueue", {}, ValueError, "at least one array"),
+        ("enqueue_many", {"x": X[None], "y": 1}, ValueError, r"batch\['y'\] is a scalar"),
+        ("enqueue_many", {"x": X[None], "y": X}, ValueError, r"\['y'\] has 2 rows but .* has 1"),
+    ],
+)
+def test_a_mismatch_names_the_leaf_and_harms_nothing(declared, method, rows, error, message):
+    good = {"x": X + 1, "y": np.uint8(1)}
+    queue = RebatchingQueue(4, example_like=good if declared else None)
+    if not declared:
+        queue.enqueue(good)
+    with pytest.raises(error, match=message):
+        getattr(queue, method)(rows)
+    queue.enqueue(good)
+    queue.close()
+    np.testing.assert_array_equal(queue.dequeue(4)["x"], np.ones((2 - declared, 2)))
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="capacity must be at least 1"):
+        RebatchingQueue(0)
+    queue = RebatchingQueue(1, example_like=np.float16(0))
+    with pytest.raises(TypeError, match="has dtype float64"):
+        queue.enqueue(1e6)
+    with pytest.raises(ValueError, match="n must be at least 1"):
+        queue.dequeue(-1)
+    with pytest.raises(ValueError, match="timeout must be"):
+        queue.dequeue(1, timeout=-1)
+    with pytest.raises(TypeError, match="exception instance"):
+        queue.close(ValueError)
+    assert not queue.closed
+
+
+def test_both_sides_may_exceed_the_capacity():
+    queue = RebatchingQueue(3)
+    with threads_for(queue) as pool:
+        producer = pool.submit(queue.enqueue_many, np.arange(100))
+        batches = [queue.dequeue(n, PATIENCE) for n in (40, 1, 2, 57)]
+        producer.result(PATIENCE)
+    np.testing.assert_array_equal(np.concatenate(batches), np.arange(100))
+
+
+def test_one_free_row_releases_a_producer_of_one_row():
+    queue = Watched(100)
+    queue.enqueue_many(np.arange(100))
+    with threads_for(queue) as pool:
+        producer = pool.submit(queue.enqueue, 100)
+        queue.until_blocked()
+        queue.dequeue(1)
+        producer.result(PATIENCE)
+    assert len(queue) == queue.capacity == 100
+
+
+def test_a_small_dequeue_does_not_strand_a_large_one():
+    queue = Watched(2)
+    with threads_for(queue) as pool:
+        large = pool.submit(queue.dequeue, 10)
+        queue.until_blocked()
+        queue.enqueue_many(np.arange(3))
+        assert queue.dequeue(1) == 0
+        queue.enqueue_many(np.arange(3, 11), PATIENCE)
+        np.testing.assert_array_equal(large.result(PATIENCE), np.arange(1, 11))
+
+
+def test_close_turns_a_waiting_producer_away_and_lets_consumers_drain():
+    queue = Watched(3)
+    with threads_for(queue) as pool:
+        producer = pool.submit(queue.enqueue_many, np.arange(5))
+        queue.until_blocked()
+        queue.close()
+        error = producer.exception(PATIENCE)
+    assert (type(error), error.enqueued) == (QueueClosed, 3)
+    queue.close(ValueError("too late"))
+    assert [queue.dequeue(2).tolist() for _ in range(2)] == [[0, 1], [2]]
+    for call in (lambda: queue.dequeue(1), lambda: queue.enqueue(1)):
+        with pytest.raises(QueueClosed):
+            call()
+
+
+@pytest.mark.parametrize("error", [OSError("disk gone"), QueueClosed("another queue")], ids=repr)
+def test_every_waiting_consumer_gets_the_error_and_its_traceback(error):
+    queue = Watched(4)
+
+    def produce():
+        raise error
+
+    with threads_for(queue) as pool:
+        consumers = [pool.submit(list, queue.batches(2)) for _ in range(2)]
+        queue.until_blocked()
+        queue.until_blocked()
+        queue.close(pool.submit(produce).exception())
+        assert [consumer.exception(PATIENCE) for consumer in consumers] == [error, error]
+    assert "in produce" in "".join(traceback.format_exception(error))
+    with pytest.raises(QueueClosed) as raised:
+        queue.enqueue(1)
+    assert raised.value.__cause__ is error
+
+
+def test_a_stop_iteration_does_not_pass_for_the_end():
+    queue = RebatchingQueue(1)
+    queue.close(StopIteration())
+    with pytest.raises(RuntimeError, match="closed with a StopIteration"):
+        list(queue.batches(1))
+
+
+@contextlib.contextmanager
+def interrupted(queue):
+    def press_ctrl_c():
+        queue.until_blocked()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    thread = threading.Thread(target=press_ctrl_c)
+    thread.start()
+    with pytest.raises(KeyboardInterrupt) as raised:
+        yield raised
+    thread.join()
+
+
+def test_ctrl_c_loses_no_row_and_leaves_the_iterator_working():
+    queue = Watched(3)
+    with interrupted(queue) as raised:
+        queue.enqueue_many(np.arange(5))
+    assert raised.value.enqueued == 3
+    batches = queue.batches(5)
+    with interrupted(queue):
+        next(batches)
+    queue.enqueue_many(np.arange(3, 5), timeout=0)
+    np.testing.assert_array_equal(next(batches), np.arange(5))
+
+
+@pytest.mark.parametrize("patient", [False, True], ids=["time-outs", "no time-outs"])
+@pytest.mark.parametrize("capacity", [1, 7, 64])
+def test_every_accepted_row_comes_out_once_in_its_producers_order(capacity, patient):
+    queue, enough = RebatchingQueue(capacity), threading.Event()
+
+    def timeout(rng):
+        return None if patient else rng.choice([0, 1e-4, 1e-3])
+
+    def produce(who):
+        rng, sent = np.random.default_rng(who), 0
+        while True:
+            n = int(rng.integers(1, 40))
+            numbers = np.arange(sent, sent + n)
+            rows = {"who": np.full(n, who), "number": np.outer(numbers, np.ones(600, int))}
+            try:
+                if n < 5:
+                    queue.enqueue(jax.tree.map(lambda leaf: leaf[0], rows), timeout(rng))
+                else:
+                    queue.enqueue_many(rows, timeout(rng))
+                sent += 1 if n < 5 else n
+            except TimeoutError as error:
+                sent += error.enqueued
+            except QueueClosed as error:
+                return sent + error.enqueued
+            if sent > 1000:
+                enough.set()
+
+    def consume(seed):
+        rng, batches = np.random.default_rng(seed), []
+        with contextlib.suppress(QueueClosed):
+            while True:
+                n = int(rng.integers(1, 90))
+                with contextlib.suppress(TimeoutError):
+                    batches.append(queue.dequeue(n, timeout(rng)))
+                    assert len(batches[-1]["who"]) == n or queue.closed
+        return batches
+
+    with threads_for(queue) as pool:
+        producers = [pool.submit(produce, who) for who in range(4)]
+        consumers = [pool.submit(consume, seed) for seed in range(10, 13)]
+        assert enough.wait(PATIENCE)
+    seen = collections.defaultdict(list)
+    for batches in filter(None, (consumer.result() for consumer in consumers)):
+        rows = jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
+        assert (rows["number"] == rows["number"][:, :1]).all()
+        for who in range(4):
+            numbers = rows["number"][rows["who"] == who, 0]
+            assert (np.diff(numbers) > 0).all()
+            seen[who].extend(numbers)
+    for who, producer in enumerate(producers):
+        assert sorted(seen[who]) == list(range(producer.result()))
+
+
+def test_memory_follows_the_rows_held_not_the_capacity():
+    queue, block = RebatchingQueue(10**12), np.zeros((100, 1000), np.uint8)
+    tracemalloc.start()
+    try:
+        for _ in range(200):
+            queue.enqueue_many(block)
+            queue.dequeue(60), queue.dequeue(40)
+        assert tracemalloc.get_traced_memory()[1] < 5 * block.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_repr():
+    queue = RebatchingQueue(2000)
+    assert repr(queue) == "<RebatchingQueue: 0 of 2,000 rows, open>"
+    queue.enqueue((X, 1))
+    queue.close(OSError("gone"))
+    assert repr(queue) == (
+        "<RebatchingQueue: 1 of 2,000 rows of (float16[2], int64[]), closed by OSError('gone')>"
+    )
+
+
+def test_exit_is_quiet_while_daemon_threads_wait():
+    done = run_python(
+        """
+        import threading, numpy as np
+        from jaxlayers.data.queue import RebatchingQueue
+
+        full, empty = RebatchingQueue(2), RebatchingQueue(2)
+        threading.Thread(target=empty.dequeue, args=(1,), daemon=True).start()
+        threading.Thread(target=full.enqueue_many, args=(np.arange(9),), daemon=True).start()
+        print(full.dequeue(3))
+        """
+    )
+    assert (done.stdout, done.stderr) == ("[0 1 2]\n", "")

@@ -1,0 +1,129 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxlayers.data.queue import RebatchingQueue
+from jaxlayers.data.rebatch import rebatch
+
+
+def through_a_queue(batches, size, last_batch="keep"):
+    queue = RebatchingQueue(10**9)
+    try:
+        for batch in batches:
+            queue.enqueue_many(batch)
+    except Exception as error:
+        queue.close(error)
+    queue.close()
+    return queue.batches(size, last_batch)
+
+
+@pytest.fixture(params=[rebatch, through_a_queue], scope="module")
+def regroup(request):
+    return request.param
+
+
+@given(
+    st.lists(st.integers(0, 12), max_size=8),
+    st.integers(1, 9),
+    st.sampled_from(["keep", "drop", "pad"]),
+)
+def test_matches_slicing_the_whole(regroup, sizes, size, last_batch):
+    ids = np.arange(sum(sizes))
+
+    def rows(ids):
+        return {"id": ids, "more": (np.outer(ids, np.arange(300, dtype=np.float32)), None)}
+
+    expected = []
+    for start in range(0, len(ids), size):
+        real = ids[start : start + size]
+        if last_batch == "pad":
+            expected.append((rows(np.resize(real, size)), np.arange(size) < len(real)))
+        elif last_batch == "keep" or len(real) == size:
+            expected.append(rows(real))
+    batches = map(rows, np.split(ids, np.cumsum(sizes, dtype=int)))
+    np.testing.assert_equal(list(regroup(batches, size, last_batch=last_batch)), expected)
+
+
+VALUES = np.arange(5 * 600).reshape(5, 600) % 100
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        VALUES.astype(">f4"),
+        VALUES.astype(jnp.bfloat16),
+        VALUES.astype(np.float16),
+        VALUES.astype("datetime64[s]"),
+        VALUES.astype([("a", "<i2"), ("b", "<f8")]),
+        VALUES > 50,
+        VALUES[::-1, ::2],
+        np.asfortranarray(VALUES),
+        np.broadcast_to(VALUES[0], VALUES.shape),
+        VALUES[:, :0],
+    ],
+    ids=lambda array: f"{array.dtype}{array.strides}",
+)
+def test_any_dtype_and_layout(regroup, array):
+    batches = list(regroup([array, array], 4))
+    assert all(b.dtype == array.dtype.newbyteorder("=") and b.flags.c_contiguous for b in batches)
+    np.testing.assert_array_equal(np.concatenate(batches), np.concatenate([array, array]))
+
+
+def test_jax_arrays_and_either_byte_order_mix(regroup):
+    (batch,) = regroup([np.array([1], ">i4"), jnp.array([2]), np.int32([3])], 3)
+    np.testing.assert_array_equal(batch, np.int32([1, 2, 3]), strict=True)
+    assert jax.device_put(batch).sum() == 6
+
+
+def test_longer_strings_are_not_cut_off(regroup):
+    (batch,) = regroup([np.array(["a"]), np.array(["longer"])], 2)
+    assert batch.tolist() == ["a", "longer"]
+
+
+def test_an_empty_batch_fixes_no_dtype(regroup):
+    np.testing.assert_equal(list(regroup([np.array([]), np.arange(2)], 2)), [np.arange(2)])
+
+
+@pytest.mark.parametrize("size", [2, 3, 7])
+def test_a_source_that_refills_one_buffer(regroup, size):
+    def source():
+        buffer = np.empty(3, int)
+        for start in range(0, 12, 3):
+            buffer[:] = range(start, start + 3)
+            yield buffer
+
+    np.testing.assert_array_equal(np.concatenate(list(regroup(source(), size))), np.arange(12))
+
+
+def test_an_exception_follows_the_rows_before_it(regroup):
+    def source():
+        yield np.arange(3)
+        raise OSError("disk gone")
+
+    batches = regroup(source(), 2)
+    np.testing.assert_equal([next(batches), next(batches)], [[0, 1], [2]])
+    with pytest.raises(OSError, match="disk gone"):
+        next(batches)
+
+
+def test_rebatch_reads_no_further_than_it_must():
+    source = iter([np.arange(4)] * 3)
+    batches = rebatch(source, 2)
+    next(batches), next(batches)
+    assert len(list(source)) == 2
+
+
+@pytest.mark.parametrize(
+    ("size", "last_batch", "error", "message"),
+    [
+        (0, "keep", ValueError, "at least 1, got 0"),
+        (2.0, "keep", TypeError, "integer number of rows"),
+        (2, "short", ValueError, "last_batch must be"),
+    ],
+)
+def test_bad_options_fail_before_the_first_batch(regroup, size, last_batch, error, message):
+    with pytest.raises(error, match=message):
+        regroup([], size, last_batch=last_batch)
