@@ -1,4 +1,49 @@
 """Deterministic gathers, losses from Python callbacks and a fast input pipeline for JAX."""
 
-from jaxlayers.data import *  # noqa: F403
-from jaxlayers.loss import *  # noqa: F403
+from jaxlayers.data import (
+    DataLoader,
+    Event,
+    QueueClosed,
+    RebatchingQueue,
+    concatenate,
+    from_events,
+    from_parquet,
+    from_root,
+    prefetch_to_device,
+    rebatch,
+    split,
+)
+from jaxlayers.images import transform_images
+from jaxlayers.loss import (
+    EvolutionStrategy,
+    FiniteDifference,
+    LossResult,
+    check_gradient,
+    memory_loss,
+    torch_callback,
+)
+from jaxlayers.reindex import available_implementations, batch_reindex, segment_sum
+
+__all__ = [
+    "DataLoader",
+    "Event",
+    "EvolutionStrategy",
+    "FiniteDifference",
+    "LossResult",
+    "QueueClosed",
+    "RebatchingQueue",
+    "available_implementations",
+    "batch_reindex",
+    "check_gradient",
+    "concatenate",
+    "from_events",
+    "from_parquet",
+    "from_root",
+    "memory_loss",
+    "prefetch_to_device",
+    "rebatch",
+    "segment_sum",
+    "split",
+    "torch_callback",
+    "transform_images",
+]

@@ -1,0 +1,154 @@
+// Vector loads and stores that convert between each dtype and the type that it is summed in.
+//
+// This is compiled once for each instruction set. Everything has internal linkage and nothing
+// comes from the standard library, or the linker could give AVX-512 code to the baseline.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+namespace jaxlayers {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <typename T, int N>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * N)));
+};
+template <typename T, int N>
+using Vector = typename VectorOf<T, N>::Type;
+
+// Reads a `To` from memory of any alignment. Bytes past `kBytes` are zero.
+template <typename To, int kBytes = sizeof(To)>
+To Read(const void* from) {
+  To to{};
+  __builtin_memcpy(&to, from, kBytes);
+  return to;
+}
+
+template <typename To, typename From>
+To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return Read<To>(&from);
+}
+
+template <typename From>
+void Write(void* to, From from) {
+  __builtin_memcpy(to, &from, sizeof(From));
+}
+
+template <int N>
+Vector<uint32_t, N> ReadWidened(const uint16_t* from) {
+  // GCC widens a generic vector half by half, with shuffles.
+#ifdef __AVX512F__
+  if constexpr (N == 16) {
+    return BitCast<Vector<uint32_t, N>>(_mm512_maskz_cvtepu16_epi32(0xffff, Read<__m256i>(from)));
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) {
+    return BitCast<Vector<uint32_t, N>>(_mm256_cvtepu16_epi32(Read<__m128i>(from)));
+  }
+  if constexpr (N == 4) {
+    return BitCast<Vector<uint32_t, N>>(_mm_cvtepu16_epi32(_mm_set_epi64x(0, Read<int64_t>(from))));
+  }
+#endif
+  return __builtin_convertvector(Read<Vector<uint16_t, N>>(from), Vector<uint32_t, N>);
+}
+
+template <int N>
+void WriteNarrowed(uint16_t* to, Vector<uint32_t, N> bits) {
+  Write(to, __builtin_convertvector(bits, Vector<uint16_t, N>));
+}
+
+template <typename T>
+struct Native {
+  using Stored = T;
+  using Sum = T;
+
+  template <int N>
+  static Vector<T, N> Load(const T* from) {
+    return Read<Vector<T, N>>(from);
+  }
+  template <int N>
+  static void Store(T* to, Vector<T, N> values) {
+    Write(to, values);
+  }
+};
+
+struct Bfloat16 {
+  using Stored = uint16_t;
+  using Sum = float;
+
+  template <int N>
+  static Vector<float, N> Load(const uint16_t* from) {
+    return BitCast<Vector<float, N>>(ReadWidened<N>(from) << 16);
+  }
+  template <int N>
+  static void Store(uint16_t* to, Vector<float, N> values) {
+    // A NaN needs no care: it is a loaded one or the default one, whose low 16 bits are zero, so
+    // the rounding carries nothing into it.
+    const auto bits = BitCast<Vector<uint32_t, N>>(values);
+    WriteNarrowed<N>(to, (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+  }
+};
+
+struct Float16 {
+  using Stored = uint16_t;
+  using Sum = float;
+
+  template <int N>
+  static Vector<float, N> Load(const uint16_t* from) {
+    using Floats = Vector<float, N>;
+#ifdef __AVX512F__
+    if constexpr (N == 16) return _mm512_maskz_cvtph_ps(0xffff, Read<__m256i>(from));
+#endif
+#ifdef __F16C__
+    if constexpr (N == 8) return _mm256_cvtph_ps(Read<__m128i>(from));
+    if constexpr (N < 8) {
+      const __m128 values = _mm_cvtph_ps(_mm_set_epi64x(0, Read<int64_t, 2 * N>(from)));
+      return Read<Floats>(&values);
+    }
+#endif
+    using Bits = Vector<uint32_t, N>;
+    const Bits half = ReadWidened<N>(from);
+    const Bits magnitude = (half & 0x7fff) << 13;
+    // The exponents' biases differ by 112, and a product also normalises subnormals.
+    const Bits finite = BitCast<Bits>(BitCast<Floats>(magnitude) * 0x1p112f);
+    const Bits bits = magnitude >= (0x7c00 << 13) ? magnitude | 0x7f800000 : finite;
+    return BitCast<Floats>(bits | (half & 0x8000) << 16);
+  }
+
+  template <int N>
+  static void Store(uint16_t* to, Vector<float, N> values) {
+#ifdef __AVX512F__
+    if constexpr (N == 16) return Write(to, _mm512_maskz_cvtps_ph(0xffff, values, 0));
+#endif
+#ifdef __F16C__
+    if constexpr (N == 8) return Write(to, _mm256_cvtps_ph(values, 0));
+#endif
+    using Bits = Vector<uint32_t, N>;
+    const Bits bits = BitCast<Bits>(values);
+    const Bits magnitude = bits & 0x7fffffff;
+    // Floats from 0.5 to 1 are 2^-24 apart, as float16's subnormals are: adding 0.5 rounds to them.
+    const Bits subnormal = BitCast<Bits>(BitCast<Vector<float, N>>(magnitude) + 0.5f) - (126 << 23);
+    const Bits normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    Bits half = magnitude < (113 << 23) ? subnormal : normal;
+    half = magnitude >= (143 << 23) ? Bits{} + 0x7c00 : half;
+    half = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : half;
+    WriteNarrowed<N>(to, half | ((bits >> 16) & 0x8000));
+  }
+};
+
+}  // namespace
+}  // namespace jaxlayers

@@ -1,0 +1,73 @@
+// A parallel loop on somebody else's thread pool.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <thread>
+
+namespace jaxlayers {
+
+struct Threads {
+  int64_t count;
+  std::function<void(std::function<void()>)> schedule;
+};
+
+// XLA flushes subnormals to zero on some threads, and a sum must not depend on which one ran it.
+class DefaultFloatEnvironment {
+ public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
+
+// Calls body(task, worker) for each task in [0, tasks), with worker in [0, threads.count).
+//
+// The caller works too, and waits only for tasks that another thread has begun. So the loop ends
+// even if the caller belongs to the pool and every other thread there is blocked.
+template <typename Body>
+void ParallelFor(const Threads& threads, int64_t tasks, const Body& body) {
+  const int64_t workers = std::min(threads.count, tasks);
+  if (workers == 0) return;
+
+  // Each worker starts on a stretch of its own, which keeps workers off each other's pages and
+  // cache lines, and then helps with the others.
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> claimed{0}, done{0};
+  };
+  // A helper may start after the loop has ended: it then touches only this, and claims nothing.
+  const std::shared_ptr<Stretch[]> stretches(new Stretch[workers]);
+  const int64_t grain = 1 + tasks / (workers * 128);
+  const auto start = [=](int64_t stretch) { return tasks * stretch / workers; };
+
+  const auto work = [=, body = &body](int64_t worker) {
+    const DefaultFloatEnvironment environment;
+    for (int64_t turn = 0; turn < workers; ++turn) {
+      const int64_t s = (worker + turn) % workers;
+      Stretch& stretch = stretches[s];
+      for (int64_t first; (first = start(s) + stretch.claimed.fetch_add(grain)) < start(s + 1);) {
+        const int64_t last = std::min(first + grain, start(s + 1));
+        for (int64_t task = first; task < last; ++task) (*body)(task, worker);
+        stretch.done += last - first;
+      }
+    }
+  };
+  // noexcept: unwinding past running helpers would free what they write to.
+  [&]() noexcept {
+    for (int64_t worker = 1; worker < workers; ++worker) threads.schedule([=] { work(worker); });
+    work(0);
+  }();
+  for (int64_t s = 0; s < workers; ++s) {
+    while (stretches[s].done < start(s + 1) - start(s)) std::this_thread::yield();
+  }
+}
+
+}  // namespace jaxlayers
