@@ -1,0 +1,156 @@
+"""Flax Linen modules over the functions of jaxlayers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from jaxlayers.flax_shared import Held, is_random, keywords, look_up
+from jaxlayers.images import transform_images
+from jaxlayers.loss import memory_loss
+from jaxlayers.reindex import Implementation, Mode, batch_reindex
+
+__all__ = ["BatchReindex", "Embed", "ImageTransform", "MemoryLoss"]
+
+
+def _options(module: nn.Module, function: Callable[..., Any]) -> dict[str, Any]:
+    """Returns the fields of `module` that are keywords of `function`."""
+    values = {name: getattr(module, name) for name in keywords(function) if hasattr(module, name)}
+    return {name: v.value if isinstance(v, Held) else v for name, v in values.items()}
+
+
+class BatchReindex(nn.Module):
+    """`batch_reindex` as a module with no variables. Its fields are that function's keywords.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxlayers.linen import BatchReindex
+        >>> BatchReindex(mode="fill").apply({}, jnp.array([1.0, 2.0]), [1, -1])
+        Array([2., 0.], dtype=float32)
+    """
+
+    axis: int = 0
+    mode: Mode | None = None
+    fill_value: complex | None = None
+    implementation: Implementation | None = None
+    forward_mode: bool = False
+    out_sharding: Any = None
+    dtype: Any = None
+
+    def __post_init__(self) -> None:
+        self.out_sharding = Held(self.out_sharding)
+        super().__post_init__()
+
+    def __call__(self, x: Any, indices: Any) -> Any:
+        """Returns `x[indices]`."""
+        return batch_reindex(x, indices, **_options(self, batch_reindex))
+
+
+class Embed(nn.Embed):
+    """Flax's `Embed` with an accurate, deterministic gradient. Checkpoints move either way.
+
+    It has the fields of `flax.linen.Embed`, and these.
+
+    Attributes:
+        mode: What an id out of range does, as in `batch_reindex`. -1 does not wrap.
+        implementation: As in `batch_reindex`.
+        forward_mode: As in `batch_reindex`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxlayers.linen import Embed
+        >>> embed, ids = Embed(100, 8), jnp.array([[3, 7, 3]])
+        >>> embed.apply(embed.init(jax.random.key(0), ids), ids).shape
+        (1, 3, 8)
+    """
+
+    mode: Mode | None = None
+    implementation: Implementation | None = None
+    forward_mode: bool = False
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        """Returns the row of each id, with the shape `inputs.shape + (features,)`."""
+        rows = look_up(self.embedding, inputs, **_options(self, batch_reindex))
+        return self.promote_dtype(rows, dtype=self.dtype, inexact=False)[0]
+
+
+class MemoryLoss(nn.Module):
+    """`memory_loss` as a module. Its fields are the callback and that function's keywords.
+
+    `init` does not call back, and returns zeros. The callback gets the very object that was given
+    as `user_state`, where Linen would freeze a dict or a list.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxlayers.linen import MemoryLoss
+        >>> loss = MemoryLoss(lambda x: (x**2, 2 * x), weight=0.5)
+        >>> print(loss.apply({}, jnp.array([1.0, 3.0])))
+        2.5
+    """
+
+    callback: Callable[..., Any]
+    gradient: Any = "callback"
+    normalization: str = "valid"
+    class_axis: int | None = -1
+    weight: Any = 1.0
+    user_state: Any = None
+    aux_like: Any = None
+    key: Any = None
+    axis_name: Any = None
+
+    def __post_init__(self) -> None:
+        self.user_state, self.aux_like = Held(self.user_state), Held(self.aux_like)
+        super().__post_init__()
+
+    def __call__(self, *inputs: Any, **overrides: Any) -> Any:
+        """Returns the loss. Keywords, such as `key` or a traced `weight`, replace the module's."""
+        options = _options(self, memory_loss) | overrides
+        if not self.is_initializing():
+            return memory_loss(self.callback, *inputs, **options)
+        loss, aux_like = jnp.zeros((), jnp.float32), options["aux_like"]
+        return loss if aux_like is None else (loss, jax.tree.map(jnp.zeros_like, aux_like))
+
+
+class ImageTransform(nn.Module):
+    """`transform_images` as a module that, like `Dropout`, is random unless `deterministic`.
+
+    It has that function's keywords as fields, and these.
+
+    Attributes:
+        deterministic: Whether to take the central crop and distort nothing. Give it either here or
+            in the call.
+        rng_collection: The collection that `make_rng` draws from.
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> from jaxlayers.linen import ImageTransform
+        >>> augment = ImageTransform(scale=1 / 255, crop=28, mirror=True, deterministic=False)
+        >>> images = np.zeros((4, 32, 32, 3), np.uint8)
+        >>> augment.apply({}, images, rngs={"dropout": jax.random.key(0)}).shape
+        (4, 28, 28, 3)
+    """
+
+    scale: Any = 1.0
+    mean: Any = None
+    crop: int | tuple[int, int] | None = None
+    mirror: bool = False
+    brightness: float = 0.0
+    contrast: tuple[float, float] | None = None
+    saturation: tuple[float, float] | None = None
+    gamma: tuple[float, float] | None = None
+    value_range: tuple[float, float] | None = None
+    deterministic: bool | None = None
+    rng_collection: str = "dropout"
+
+    def __call__(
+        self, images: jax.Array, deterministic: bool | None = None, rng: jax.Array | None = None
+    ) -> jax.Array:
+        """Transforms a batch, with the key `rng` if there is one."""
+        options = _options(self, transform_images)
+        deterministic = nn.merge_param("deterministic", self.deterministic, deterministic)
+        if deterministic or not is_random(options):
+            return transform_images(images, **options)
+        key = self.make_rng(self.rng_collection) if rng is None else rng
+        return transform_images(images, key, **options)

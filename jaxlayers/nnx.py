@@ -1,0 +1,215 @@
+"""Flax NNX modules over the functions of jaxlayers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxlayers.flax_shared import Held, is_random, keywords, look_up
+from jaxlayers.images import transform_images
+from jaxlayers.loss import memory_loss
+from jaxlayers.reindex import Implementation, Mode, batch_reindex
+
+__all__ = ["BatchReindex", "Embed", "ImageTransform", "MemoryLoss"]
+
+
+class _Options:
+    """The keywords of a function, as one static attribute whose arrays NNX does not see."""
+
+    def __init__(self, function: Callable[..., Any], values: dict[str, Any]) -> None:
+        if unknown := values.keys() - keywords(function):
+            raise TypeError(f"Unknown option {min(unknown)!r}; expected {keywords(function)}.")
+        self.values = values
+        self._key = {name: _comparable(value) for name, value in values.items()}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Options) and other._key == self._key
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._key.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._key)
+
+
+def _comparable(value: Any) -> Any:
+    # Modules built alike are equal, and so share their compiled steps.
+    try:
+        hash(value)
+    except TypeError:
+        return Held(value)
+    return value
+
+
+class BatchReindex(nnx.Module):
+    """`batch_reindex` as a module with no state.
+
+    Args:
+        **options: The keywords of `batch_reindex`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxlayers.nnx import BatchReindex
+        >>> BatchReindex(mode="fill")(jnp.array([1.0, 2.0]), [1, -1])
+        Array([2., 0.], dtype=float32)
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self.options = _Options(batch_reindex, options)
+
+    def __call__(self, x: Any, indices: Any) -> Any:
+        """Returns `x[indices]`."""
+        return batch_reindex(x, indices, **self.options.values)
+
+
+class Embed(nnx.Embed):
+    """Flax's `Embed` with an accurate, deterministic gradient. Checkpoints move either way.
+
+    Args:
+        num_embeddings: The number of rows in the table.
+        features: The size of each.
+        mode: What an id out of range does, as in `batch_reindex`. -1 does not wrap.
+        implementation: As in `batch_reindex`.
+        forward_mode: As in `batch_reindex`.
+        **options: The keywords of `flax.nnx.Embed`: `rngs`, `dtype`, `param_dtype` and the rest.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jaxlayers.nnx import Embed
+        >>> embed = Embed(100, 8, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        >>> embed(jnp.array([[3, 7, 3]])).shape
+        (1, 3, 8)
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        mode: Mode | None = None,
+        implementation: Implementation | None = None,
+        forward_mode: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(num_embeddings, features, **options)
+        self.mode = mode
+        self.implementation = implementation
+        self.forward_mode = forward_mode
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        """Returns the row of each id, with the shape `inputs.shape + (features,)`."""
+        rows = look_up(
+            self.embedding[...],
+            inputs,
+            self.dtype,
+            mode=self.mode,
+            implementation=self.implementation,
+            forward_mode=self.forward_mode,
+            out_sharding=out_sharding,
+        )
+        return self.promote_dtype((rows,), dtype=self.dtype, inexact=False)[0]
+
+
+class MemoryLoss(nnx.Module):
+    """`memory_loss` as a module. The callback and `user_state` are no part of its Flax state.
+
+    Args:
+        callback: As in `memory_loss`. Parameters that it should train are passed as inputs.
+        user_state: As in `memory_loss`. It stays the same object under every NNX transformation.
+        **options: The other keywords of `memory_loss`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxlayers.nnx import MemoryLoss
+        >>> loss = MemoryLoss(lambda x: (x**2, 2 * x), weight=0.5)
+        >>> print(loss(jnp.array([1.0, 3.0])))
+        2.5
+    """
+
+    def __init__(
+        self, callback: Callable[..., Any], *, user_state: Any = None, **options: Any
+    ) -> None:
+        self.callback = Held(callback)
+        self.held_state = Held(user_state)
+        self.options = _Options(memory_loss, options)
+
+    @property
+    def user_state(self) -> Any:
+        """The object that the callback gets. Call `jax.effects_barrier()` before reading it."""
+        return self.held_state.value
+
+    def __call__(self, *inputs: Any, **overrides: Any) -> Any:
+        """Returns the loss. Keywords, such as `key` or a traced `weight`, replace the module's."""
+        options = {"user_state": self.user_state, **self.options.values, **overrides}
+        return memory_loss(self.callback.value, *inputs, **options)
+
+
+class ImageTransform(nnx.Module):
+    """`transform_images` as a module that, like `Dropout`, is random until `eval()`.
+
+    Args:
+        deterministic: Whether to take the central crop and distort nothing.
+        rng_collection: The stream of `rngs` to draw from.
+        rngs: The source of keys, unless each call brings one.
+        **options: The keywords of `transform_images`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> from jaxlayers.nnx import ImageTransform
+        >>> augment = ImageTransform(scale=1 / 255, crop=28, mirror=True, rngs=nnx.Rngs(0))
+        >>> augment(np.zeros((4, 32, 32, 3), np.uint8)).shape
+        (4, 28, 28, 3)
+    """
+
+    def __init__(
+        self,
+        *,
+        deterministic: bool | None = False,
+        rng_collection: str = "dropout",
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+        **options: Any,
+    ) -> None:
+        self.options = _Options(transform_images, options)
+        self.deterministic = deterministic
+        self.rng_collection = rng_collection
+        self.rngs = nnx.data(None if rngs is None else self._stream(rngs).fork())
+
+    def _stream(self, rngs: nnx.Rngs | nnx.RngStream) -> nnx.RngStream:
+        return rngs[self.rng_collection] if isinstance(rngs, nnx.Rngs) else rngs
+
+    def __call__(
+        self,
+        images: jax.Array,
+        *,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None,
+    ) -> jax.Array:
+        """Transforms a batch. `deterministic` and `rngs` (or a key) replace the module's."""
+        deterministic = self.deterministic if deterministic is None else deterministic
+        if deterministic is None:
+            raise ValueError(
+                "ImageTransform has deterministic=None; pass True or False, or call train() or "
+                "eval() on the model."
+            )
+        if deterministic or not is_random(self.options.values):
+            return transform_images(images, **self.options.values)
+        rngs = self.rngs if rngs is None else rngs
+        if rngs is None:
+            raise ValueError(
+                "ImageTransform is not deterministic and has no rngs; pass rngs= when you build or "
+                "call it, or call eval() on the model."
+            )
+        key = rngs if isinstance(rngs, jax.Array) else self._stream(rngs)()
+        return transform_images(images, key, **self.options.values)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Lets `nnx.view` switch between training and evaluation.
+
+        Args:
+            deterministic: If True, nothing is random.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
