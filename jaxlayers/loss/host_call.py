@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
+from jaxlayers.compat import device_for_callbacks
 from jaxlayers.loss import transport
 from jaxlayers.loss.collectives import failing_together, from_first_device
 from jaxlayers.loss.lending import in_place_lending
@@ -158,7 +159,7 @@ def _lower(
         call = from_first_device(context.num_devices)
         # It may bring a mesh of its own, so the types must not name another.
         ctx = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in])
-    guarded = transport.with_context(function, jax.config.jax_enable_x64)
+    guarded = transport.with_context(function, device_for_callbacks() if on_cpu else None)
     rule = mlir.lower_fun(lambda *xs: call(guarded, types, xs, effectful), multiple_results=True)
     return rule(ctx, *inputs)
 

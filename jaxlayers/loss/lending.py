@@ -8,14 +8,7 @@ import jax
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from jaxlayers.loss.transport import (
-    CallbackError,
-    HostFunction,
-    Types,
-    aligned_copy,
-    failure,
-    on_buffers,
-)
+from jaxlayers.loss.transport import CallbackError, HostFunction, Types, failure, on_buffers
 
 # Below this a copy takes a fraction of a millisecond, and is not worth any risk.
 _LARGE_BYTES = 4 * 2**20
@@ -41,19 +34,19 @@ class _Lender:
         if self._trusted:
             self._lend(buffers, outputs)
             return
-        copies = [aligned_copy(x) for x in buffers]
+        copies = [x.copy() for x in buffers]
         self._function(copies, outputs)
         if self._trusted is None:
             # C code and torch.from_numpy can write through the read-only flag.
             intact = all(copies[i].tobytes() == buffers[i].tobytes() for i in self._large)
-            loans = [weakref.ref(copies[i].base) for i in self._large]
+            loans = [weakref.ref(copies[i]) for i in self._large]
             del copies
             self._trusted = intact and not _any_alive(loans)
 
     def _lend(self, buffers: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         # Unlike a plain view, as_strided's is the base of all that is derived from it.
         inputs = [
-            as_strided(x) if i in self._large else aligned_copy(x) for i, x in enumerate(buffers)
+            as_strided(x) if i in self._large else x.copy() for i, x in enumerate(buffers)
         ]
         loans = [weakref.ref(inputs[i]) for i in self._large]
         report = ""

@@ -20,14 +20,19 @@ class CallbackError(Exception):
     """Carries a whole traceback as its message, because XLA passes on nothing but text."""
 
 
-def with_context(function: HostFunction, x64: bool) -> HostFunction:
-    """Returns `function` made ready to be called by XLA."""
+def with_context(function: HostFunction, device: Any) -> HostFunction:
+    """Returns `function` made ready to be called by XLA, with `device` as JAX's default."""
+    x64 = jax.config.jax_enable_x64
 
     def run(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         try:
             # JAX code in a callback gets the caller's precision and no mesh, on whichever thread.
             has_mesh = not jax.sharding.get_abstract_mesh().empty
-            with jax.enable_x64(x64), jax.set_mesh(None) if has_mesh else contextlib.nullcontext():
+            with (
+                jax.enable_x64(x64),
+                jax.set_mesh(None) if has_mesh else contextlib.nullcontext(),
+                contextlib.nullcontext() if device is None else jax.default_device(device),
+            ):
                 function(inputs, outputs)
         except BaseException:
             report = traceback.format_exc()
@@ -85,23 +90,9 @@ def in_place(
 
     def run(buffers: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         # A callback may well keep what it is given.
-        function([aligned_copy(x) for x in buffers], outputs)
+        function([x.copy() for x in buffers], outputs)
 
     return on_buffers(run, types, inputs, effectful)
-
-
-def aligned_copy(x: np.ndarray) -> np.ndarray:
-    """Returns a copy that `jax.numpy` can use as it is.
-
-    JAX copies a large unaligned array on a thread of the pool that runs the devices. That deadlocks
-    when they are all in a callback, or waiting for one.
-    """
-    if x.nbytes < 2**15:
-        return x.copy()
-    memory = np.empty(x.nbytes + 64, np.uint8)
-    copy = np.ndarray(x.shape, x.dtype, memory, offset=-memory.ctypes.data % 64)
-    copy[...] = x
-    return copy
 
 
 def portable(

@@ -115,7 +115,8 @@ def test_an_exception_reaches_the_caller_once_and_the_next_step_works(stateful):
         def simulate(x, **_):
             if x.min() < 0:
                 raise FloatingPointError("the solver diverged")
-            return jnp.sin(x) @ jnp.ones(x.shape[::-1]) * 0 + 1, 2 * x
+            # JAX code, on a large and unaligned array, while the devices fill XLA's thread pool.
+            return jnp.sin(np.ones(2**18, np.float32)[1:]).sum(), 2 * jnp.asarray(x)
 
         def loss(x, **options):
             return jl.memory_loss(simulate, x, user_state=state, normalization="none", **options)

@@ -5,7 +5,6 @@ import weakref
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jaxlayers as jl
