@@ -93,8 +93,9 @@ def _sum_runs(
     """Sums the `wanted` runs, none over `longest`. `owners` gives the run around each position."""
     count, num_wanted = rows.shape[0], wanted.start.shape[0]
     mean = 0 if is_symbolic_dim(count) or is_symbolic_dim(num_wanted) else count // num_wanted
-    # Large blocks keep the next table small, but every tail costs as many loads as the longest.
-    block = 32 if mean >= 32 else 16 if mean >= 16 else 8
+    # Large blocks keep the next table small, but every tail costs as many loads as the longest, and
+    # they are slow to compile. So they serve only long runs, and only in the first, largest table.
+    block = 8 if order is None or mean < 16 else 16 if mean < 32 else 32
     if longest <= block:
         return _add_rows(rows, order, wanted, longest)
 
@@ -108,6 +109,8 @@ def _sum_runs(
     rank = slot - above.start
     length = (rank < above.length).astype(np.int32) * block
     blocks = _add_rows(rows, order, _Runs(owners.start + rank * block, length), block)
+    # Fused into the next level, these sums would leave a few threads with a thousand loads each.
+    blocks = lax.optimization_barrier(blocks)
 
     wanted, longest = wanted.in_blocks(block), longest // block
     if mean >= block:
