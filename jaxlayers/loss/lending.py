@@ -45,9 +45,7 @@ class _Lender:
 
     def _lend(self, buffers: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         # Unlike a plain view, as_strided's is the base of all that is derived from it.
-        inputs = [
-            as_strided(x) if i in self._large else x.copy() for i, x in enumerate(buffers)
-        ]
+        inputs = [as_strided(x) if i in self._large else x.copy() for i, x in enumerate(buffers)]
         loans = [weakref.ref(inputs[i]) for i in self._large]
         report = ""
         try:
