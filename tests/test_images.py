@@ -170,6 +170,18 @@ def test_a_sharded_batch_stays_sharded_and_draws_the_same(kind, key):
     np.testing.assert_allclose(out, transform_images(images, key, **EVERYTHING), atol=1e-5)
 
 
+def test_inside_shard_map():
+    images = pixels(16, 6, 7, 3)
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+
+    def transform(x):
+        return transform_images(x, KEY, **EVERYTHING)
+
+    mapped = jax.shard_map(transform, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    expected = np.concatenate([transform(half) for half in np.split(images, 2)])
+    np.testing.assert_allclose(jax.jit(mapped)(images), expected, atol=1e-5)
+
+
 def test_traced_mean_and_scale():
     images = pixels(2, 3, 3, 2)
     run = jax.jit(lambda mean, scale: transform_images(images, mean=[mean, 0.0], scale=scale))

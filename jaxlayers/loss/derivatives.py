@@ -86,17 +86,17 @@ def _scaled_input_jvp(
     slope = jnp.zeros_like(loss)
     for index, tangent in moving.items():
         term = jnp.sum(inputs[index] * tangent).astype(loss.dtype)
-        # An input that every device holds whole counts once, not once a device.
-        spread = jax.typeof(term).manual_axis_type.varying
-        if axis_name is not None and (spread or not _tracks_variance(axis_name)):
-            term = jax.lax.psum(term, axis_name)
-        slope += loss * term
+        slope += loss * (term if axis_name is None else _sum_over_shards(term, axis_name))
     return (loss, aux), (slope, zero_from_primal(aux, symbolic_zeros=True))
 
 
-def _tracks_variance(axis_name: Any) -> bool:
-    """Whether types tell which values differ along the axis, as under `check_vma=True`."""
-    return bool(jax.typeof(jax.lax.axis_index(axis_name)).manual_axis_type.varying)
+def _sum_over_shards(term: jax.Array, axis_name: Any) -> jax.Array:
+    """Is `psum`, but an input that several devices hold whole counts once."""
+    # No type says that a value varies under vmap or check_vma=False; there all are summed.
+    tracked = jax.typeof(jax.lax.axis_index(axis_name)).manual_axis_type.varying
+    alike = tracked - jax.typeof(term).manual_axis_type.varying
+    axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    return jax.lax.psum(term, tuple(axis for axis in axes if axis not in alike))
 
 
 def _moving(

@@ -135,7 +135,7 @@ def _batch(
 
 
 def _lower(
-    ctx: mlir.LoweringRuleContext,
+    ctx: Any,
     *inputs: Any,
     function: HostFunction,
     types: Types,

@@ -63,7 +63,8 @@ def torch_callback(
             sources = [leaf for leaf in leaves if leaf.requires_grad]
             if sources and getattr(result.loss, "requires_grad", False):
                 found = iter(torch.autograd.grad(result.loss.sum(), sources, allow_unused=True))
-                grads = tree.unflatten([next(found) if x.requires_grad else None for x in leaves])
+                each = [next(found) if leaf.requires_grad else None for leaf in leaves]
+                grads = jax.tree.unflatten(tree, each)
         return jax.tree.map(to_numpy, result._replace(grads=grads))
 
     return callback

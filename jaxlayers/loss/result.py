@@ -148,7 +148,7 @@ def aux_leaves(aux: Any, tree: PyTreeDef, types: Sequence[Any], xp: Any) -> list
     return leaves
 
 
-_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
 def _kind(dtype: np.dtype) -> int:

@@ -22,7 +22,7 @@ class CallbackError(Exception):
 
 def with_context(function: HostFunction, device: Any) -> HostFunction:
     """Returns `function` made ready to be called by XLA, with `device` as JAX's default."""
-    x64 = jax.config.jax_enable_x64
+    x64 = jax.enable_x64.value
 
     def run(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         try:

@@ -37,6 +37,7 @@ def for_each_leaf(values: Any, inputs: PyTreeDef, what: str, *, repeat: bool) ->
     with contextlib.suppress(ValueError):
         return inputs.flatten_up_to(prefix)
     with contextlib.suppress(ValueError):
+        outline: Any
         entries, outline = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
         subtrees = outline.flatten_up_to(inputs.unflatten(range(inputs.num_leaves)))
         pairs = list(zip(entries, subtrees, strict=True))

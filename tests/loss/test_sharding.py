@@ -87,6 +87,13 @@ def test_gradient_inside_shard_map_over_two_axes_matches_one_device(gradient):
     assert_close(jax.jit(step)(X, X[0]), jax.jit(gradients)(X, X[0]), atol=1e-4)
 
 
+def test_scaled_input_counts_an_input_that_is_split_over_one_of_two_axes_once():
+    axes = ("a", "b")
+    loss = loss_of(lambda x, y: 2.0, gradient="scaled_input", axis_name=axes)
+    loss = on_each_device(loss, make_mesh("Auto", (4, 2), axes), (P(axes), P("a")))
+    assert_close(jax.jit(jax.grad(loss, (0, 1)))(X, X), (2 * X, 2 * X))
+
+
 def test_without_axis_name_each_device_has_its_own_loss(run):
     mesh = make_mesh("Auto")
     each = on_each_device(lambda x: jl.memory_loss(square, x)[None], mesh, out_specs=P("data"))
