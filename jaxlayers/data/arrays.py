@@ -114,5 +114,6 @@ class Arrays(Source):
         return self.even_blocks(math.ceil(_STORED_BLOCK_BYTES / self.row_bytes / chunk) * chunk)
 
     def span(self, start: int, stop: int, streams: dict) -> Iterator[np.ndarray]:
-        """Yields a slice of each leaf."""
-        return (leaf[start:stop] for leaf in self._leaves)
+        """Yields a slice of each leaf. Copying that of a memmap reads it from front to back."""
+        slices = (leaf[start:stop] for leaf in self._leaves)
+        return (np.array(x) if isinstance(x, np.memmap) else x for x in slices)

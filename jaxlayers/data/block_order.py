@@ -27,12 +27,12 @@ if TYPE_CHECKING:
     from jaxlayers.data.block_reader import BlockReader
 
 # The memory for the lanes' open blocks.
-_OPEN_BYTES = 192 * MIB
+_OPEN_BYTES = 128 * MIB
 # Each lane costs a slice for each column of each window.
 _MOST_LANES = 32
 _MOST_PARTS = 256
-_WINDOW_BYTES = 4 * MIB
-_MOST_WINDOW_ROWS = 1 << 15
+_WINDOW_BYTES = 8 * MIB
+_MOST_WINDOW_ROWS = 1 << 16
 # A window draws on at least this many runs, so that a batch seldom holds two rows of one run.
 _RUNS_IN_WINDOW = 2048
 
@@ -140,7 +140,7 @@ def _deal(blocks: list[Block]) -> list[list[list[Block]]]:
     # A file or a part that has lanes to itself keeps its exact share of every window.
     groups = [chains]
     for key, most, memory in (
-        (lambda chain: chain[0].part, _MOST_PARTS, 2 * _OPEN_BYTES),
+        (lambda chain: chain[0].part, _MOST_PARTS, 3 * _OPEN_BYTES),
         (lambda chain: (chain[0].part, chain[0].file), _MOST_LANES, _OPEN_BYTES),
     ):
         finer = [list(group) for _, group in itertools.groupby(chains, key)]

@@ -13,10 +13,10 @@ import numpy as np
 _ALIGNMENT = 64
 # Below this, finding the address costs more than the copy that it would save.
 _ALIGNED_FROM_BYTES = 1 << 17
-# The allocator keeps handing memory of this size back to the system when one thread takes it and
-# another frees it, and the page faults then cost more than filling it. So a few blocks are kept.
-_RECYCLED_BYTES = range(1 << 19, (1 << 21) + 1)
-_spare: deque[memoryview] = deque(maxlen=8)
+# The allocator keeps handing middling blocks back to the system when one thread takes them and
+# another frees them, and the page faults then cost more than filling them. So some are kept, by the
+# logarithm of their size: 16 MiB of each.
+_spare: dict[int, deque[memoryview]] = {bits: deque(maxlen=1 << 24 - bits) for bits in range(18, 22)}
 
 
 def _aligned(nbytes: int) -> np.ndarray:
@@ -26,13 +26,16 @@ def _aligned(nbytes: int) -> np.ndarray:
 
 
 def _recycled(nbytes: int) -> np.ndarray:
+    bits = (nbytes - 1).bit_length()
+    if bits not in _spare:
+        return _aligned(nbytes)
     try:
-        memory = _spare.pop()
+        memory = _spare[bits].pop()
     except IndexError:
-        memory = _aligned(_RECYCLED_BYTES[-1]).data
+        memory = _aligned(1 << bits).data
     # Every view refers to this array, JAX's too, so the memory comes back only when all are gone.
     array = np.frombuffer(memory, np.uint8, nbytes)
-    weakref.finalize(array, _spare.append, memory)
+    weakref.finalize(array, _spare[bits].append, memory)
     return array
 
 
@@ -43,8 +46,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _ALIGNED_FROM_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
-    memory = _recycled(nbytes) if nbytes in _RECYCLED_BYTES else _aligned(nbytes)
-    return memory.view(dtype).reshape(shape)
+    return _recycled(nbytes).view(dtype).reshape(shape)
 
 
 def copy(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:

@@ -14,8 +14,8 @@ from jaxlayers.data.frames import null_error
 from jaxlayers.data.jagged import Padding
 from jaxlayers.data.source import MIB, Block, Source, row_bytes
 
-# Columns are decoded this much at a time, and rearranged while they are still in the cache.
-_READ_BYTES = 4 * MIB
+# Columns are decoded this much at a time, which bounds the memory for their conversion.
+_READ_BYTES = 16 * MIB
 
 
 def from_parquet(
