@@ -59,8 +59,10 @@ def jagged(column: Column, where: str) -> tuple[np.ndarray, np.ndarray]:
 def rectangular(column: Column, where: str) -> np.ndarray:
     """Returns a column whose type fixes the shape of a row."""
     type_ = column.type
-    if isinstance(type_, pa.FixedShapeTensorType) and not type_.permutation:
-        return rectangular(_one_piece(column).storage, where).reshape(len(column), *type_.shape)
+    if isinstance(type_, pa.FixedShapeTensorType):
+        values = rectangular(_one_piece(column).storage, where).reshape(len(column), *type_.shape)
+        axes = type_.permutation or range(len(type_.shape))
+        return values.transpose(0, *(axis + 1 for axis in axes))
     if types.is_dictionary(type_):
         return rectangular(column.cast(type_.value_type), where)
     if types.is_decimal(type_):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxlayers.data import host_arrays
-from jaxlayers.data.source import Source, leaf_name
+from jaxlayers.data.source import Source, describe, leaf_name
 
 
 class Items(Source):
@@ -96,11 +96,12 @@ def stack(items: Iterable[Any], indices: Sequence[int], name: str = "source") ->
                 "rows need one structure."
             )
         for position, (column, array) in enumerate(zip(columns, arrays, strict=True)):
-            if array.shape != column.shape[1:]:
+            if array.shape != column.shape[1:] or array.dtype.hasobject != column.dtype.hasobject:
                 path = leaf_name("", expected.unflatten(columns), position)
                 raise ValueError(
-                    f"{name}[{index}]{path} has shape {array.shape} but {name}[{indices[0]}]{path} "
-                    f"has {column.shape[1:]}; pad or crop the rows to one shape."
+                    f"{name}[{index}]{path} is {describe(array[None])} but "
+                    f"{name}[{indices[0]}]{path} is {describe(column)}; all rows need one shape "
+                    "and one kind of value."
                 )
             if array.dtype != column.dtype:
                 dtype = np.promote_types(array.dtype, column.dtype)

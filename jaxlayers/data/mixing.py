@@ -49,7 +49,7 @@ def decode(block: Block, key: int | None, run: int, streams: dict) -> Decoded:
 
 
 def mix(pieces: list[tuple[Decoded, slice]], order: np.ndarray | None) -> Leaves:
-    """Returns these rows of these blocks, in an order whose entries wrap around, or as they come."""
+    """Returns these rows of these blocks, in an order whose entries wrap, or as they come."""
     # Each copy is a block, which of its runs or which rows of its tail, and where in the scratch.
     copies: list[tuple[Decoded, np.ndarray | slice, slice]] = []
     meant = []
@@ -77,7 +77,9 @@ def mix(pieces: list[tuple[Decoded, slice]], order: np.ndarray | None) -> Leaves
         if (scratch.shape, scratch.dtype) != ((size, *like.shape[2:]), like.dtype):
             scratch = np.empty((size, *like.shape[2:]), like.dtype)
             targets = [
-                scratch[to] if isinstance(at, slice) else scratch[to].reshape(len(at), *like.shape[1:])
+                scratch[to]
+                if isinstance(at, slice)
+                else scratch[to].reshape(len(at), *like.shape[1:])
                 for _, at, to in copies
             ]
         for (block, at, _), target in zip(copies, targets, strict=True):

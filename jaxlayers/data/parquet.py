@@ -78,6 +78,7 @@ class _File:
         padding: Padding,
         partition: dict[str, np.ndarray],
     ) -> None:
+        import pyarrow as pa
         import pyarrow.parquet as pq
 
         from jaxlayers.data import arrow
@@ -99,9 +100,9 @@ class _File:
         self._jagged = {name for name in self._stored if arrow.is_jagged(schema.field(name).type)}
         padding.check(self._jagged)
         self.like = self._repeated_constants(0)
-        nothing = schema.empty_table()
         for name in self._stored:
-            files.add_columns(self.like, self._convert(name, nothing.column(name)), path)
+            nothing = pa.chunked_array([pa.nulls(0, schema.field(name).type)])
+            files.add_columns(self.like, self._convert(name, nothing), path)
         self._cut_into_blocks()
 
     def _cut_into_blocks(self) -> None:

@@ -91,8 +91,8 @@ class Pool:
     def submit(self, function: Callable[[], T]) -> "Task[T]":
         """Queues a call of `function`."""
         task = Task(self, function)
-        if self.size:
-            with self.threads.lock:
+        with self.threads.lock:
+            if self.size and not self.threads.stopped:
                 self._waiting.append(task)
                 self._submitted.notify()
                 if self._started < self.size:
@@ -133,11 +133,14 @@ class Task(Generic[T]):
             if isinstance(error, KeyboardInterrupt) and not self._pool.size:
                 self._claimed = False  # Ctrl-C is no result: the next caller tries again.
                 raise
+            if self._pool.threads.stopped:
+                return  # Nobody wants the error, and its frames hold on to other tasks' results.
             self._error = error
         with self._pool.threads.lock:
             self._function = None
             self.done = True
             self._pool.finished.notify_all()
+        del self  # Or an error's traceback would lead back to the error, in a cycle.
 
     def result(self) -> T:
         """Returns what the call returned, or raises what it raised, or `Stopped`."""
@@ -158,7 +161,7 @@ class Task(Generic[T]):
         try:
             raise self._error
         finally:
-            del self  # Or the error's traceback would lead back to the error, in a cycle.
+            del self  # As in `run`.
 
 
 def _in_native_library(thread: threading.Thread) -> bool:

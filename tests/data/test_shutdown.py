@@ -1,0 +1,212 @@
+import gc
+import itertools
+import signal
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from traceback import walk_stack
+
+import numpy as np
+import pytest
+
+import jaxlayers as jl
+from tests.data.helpers import PATIENCE, Gate, Rows, assert_threads_end, first, our_threads
+from tests.subprocesses import run_python
+
+
+def loader(rows, **options):
+    return jl.DataLoader(rows, 1, shuffle=False, **options)
+
+
+@pytest.fixture(
+    params=[
+        lambda rows: iter(loader(rows)),
+        lambda rows: jl.prefetch_to_device(loader(rows)),
+        lambda rows: jl.prefetch_to_device(iter(rows), 2),
+        lambda rows: jl.prefetch_to_device(batch for batch in loader(rows)),
+    ],
+    ids=["loader", "prefetched loader", "prefetched iterator", "prefetched wrapped loader"],
+)
+def iterate(request):
+    return request.param
+
+
+@pytest.fixture
+def no_collector():
+    """So that a reference cycle shows as a leak."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_abandoned_iterators_leave_no_thread_and_no_memory(iterate):
+    sources = weakref.WeakSet()
+    for _ in range(200):
+        source = Rows(1000)
+        sources.add(source)
+        for _ in iterate(source):
+            break
+    del source
+    assert_threads_end()
+    assert not sources
+
+
+def test_no_thread_outlasts_the_last_batch(iterate):
+    batches = iterate(Rows(5))
+    assert len(list(batches)) == 5
+    assert_threads_end()
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_no_thread_outlasts_an_error(iterate):
+    batches = iterate(Rows(50, lambda row: 1 / (row - 2)))
+    with pytest.raises(ZeroDivisionError):
+        list(batches)
+    assert_threads_end()
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize("wrap", [iter, jl.prefetch_to_device])
+def test_close_frees_the_read_ahead(wrap):
+    made = []
+
+    class Payload:
+        def __init__(self, batch, rng):
+            made.append(weakref.ref(self))
+
+    source = Rows(100)
+    batches = wrap(loader(source, transform=Payload, read_ahead=5))
+    next(batches)
+    source.wait_for_reads(5)
+    batches.close()
+    assert_threads_end()
+    assert not list(batches)
+    assert len(made) >= 5
+    assert not any(reference() for reference in made)
+
+
+def test_close_wakes_a_waiting_next_and_abandons_a_blocked_source(iterate):
+    gate = Gate(0)
+    batches = iterate(Rows(5, gate))
+    with ThreadPoolExecutor(1) as consumer:
+        result = consumer.submit(list, batches)
+        assert gate.reached.wait(PATIENCE)
+        batches.close()
+        assert result.result(PATIENCE) == []
+    assert our_threads()
+    gate.opened.set()
+
+
+def test_close_from_another_thread_in_full_flight(iterate):
+    for count in range(1, 30):
+        source = Rows(10**6)
+        batches = iterate(source)
+        with ThreadPoolExecutor(1) as consumer:
+            result = consumer.submit(list, batches)
+            source.wait_for_reads(count)
+            batches.close()
+            seen = [batch.item() for batch in result.result(PATIENCE)]
+        assert seen == list(range(len(seen)))
+
+
+def interrupt_in_next(gate):
+    """Sends Ctrl-C once the source has reached the gate and the main thread waits for it."""
+    main = threading.main_thread().ident
+
+    def run():
+        assert gate.reached.wait(PATIENCE)
+        while not gate.opened.wait(0.01):
+            callers = [frame.f_code.co_name for frame, _ in walk_stack(sys._current_frames()[main])]
+            if callers[0] == "wait" and "__next__" in callers and "start" not in callers:
+                signal.pthread_kill(main, signal.SIGINT)
+                return
+
+    threading.Thread(target=run).start()
+
+
+def test_it_still_works_after_ctrl_c(iterate):
+    gate = Gate(2)
+    batches = iterate(Rows(5, gate))
+    seen = first(2, batches)
+    interrupt_in_next(gate)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    gate.opened.set()
+    assert [batch.item() for batch in itertools.chain(seen, batches)] == list(range(5))
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_the_traceback_that_a_notebook_keeps_holds_no_thread(iterate):
+    gate = Gate(2)
+    interrupt_in_next(gate)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        list(iterate(Rows(1000, gate)))
+    gate.opened.set()
+    assert_threads_end()
+    assert kept.tb
+
+
+def test_ctrl_c_in_the_consumers_own_work_loses_no_batch():
+    def interrupt_once(batch, *_):
+        if batch.item() == 1 and next(calls) == 0:
+            raise KeyboardInterrupt
+        return batch
+
+    for make in (
+        lambda: iter(loader(np.arange(3), workers=0, transform=interrupt_once)),
+        lambda: jl.prefetch_to_device(range(3), transform=interrupt_once),
+    ):
+        calls = itertools.count()
+        batches = make()
+        next(batches)
+        with pytest.raises(KeyboardInterrupt):
+            next(batches)
+        assert [batch.item() for batch in batches] == [1, 2]
+
+
+LIVE_AT_EXIT = """
+    import itertools, sys, threading
+    import jax, numpy as np
+    import jaxlayers as jl
+
+    def blocked(*_):
+        reached.release()
+        threading.Event().wait()
+
+    def busy_in_jax():
+        for seed in itertools.count():
+            yield jax.random.normal(jax.random.key(seed), (300, 300)).block_until_ready()
+
+    def main():
+        global live
+        rows = np.ones((4096, 1000))
+        live = [
+            iter(jl.DataLoader(rows, 8, epochs=None)),
+            jl.prefetch_to_device(jl.DataLoader(rows, 8, epochs=None), 10**6),
+            jl.prefetch_to_device(busy_in_jax(), 10**6),
+        ]
+        for batches in live:
+            next(batches)
+        live.append(jl.prefetch_to_device(map(blocked, [1])))
+        live.append(jl.prefetch_to_device(jl.DataLoader(rows, 8, transform=blocked, workers=1)))
+        reached.acquire(), reached.acquire()
+        if sys.argv[1] == "raise":
+            raise RuntimeError("in main")
+
+    reached = threading.Semaphore(0)
+    main()
+"""
+
+
+def test_a_plain_exit_is_quiet():
+    assert run_python(LIVE_AT_EXIT, "return", timeout=60).stderr == ""
+
+
+def test_an_exception_in_main_is_all_that_is_heard():
+    done = run_python(LIVE_AT_EXIT, "raise", timeout=60, check=False)
+    assert done.returncode == 1
+    assert done.stderr.startswith("Traceback")
+    assert done.stderr.count("Traceback") == 1
+    assert done.stderr.endswith("RuntimeError: in main\n")
