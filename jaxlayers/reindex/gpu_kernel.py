@@ -13,8 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu
 from jax.typing import DTypeLike
+
+# Type checkers may see JAX 0.10's older API, with which this module is never used.
+plgpu: Any = mosaic_gpu
 
 _WARPS, _LANES = 4, 32
 _THREADS = _WARPS * _LANES
@@ -79,7 +82,8 @@ def sum_chunks(
     in_flight = 16 if tile * data.itemsize <= 512 else 8
     sum_dtype = jnp.float64 if data.dtype == jnp.float64 else jnp.float32
 
-    def segment_sum_kernel(data, entries, first_ids, sums, heads, tails):  # type: ignore[no-untyped-def]
+    def segment_sum_kernel(*refs: Any) -> None:
+        data, entries, first_ids, sums, heads, tails = refs
         block = lax.axis_index("block")
         chunk = lax.div(block, jnp.int32(tiles))
         first_column = (block - chunk * tiles) * tile
@@ -125,7 +129,7 @@ def sum_chunks(
     results = plgpu.kernel(
         segment_sum_kernel,
         out_type=(jax.ShapeDtypeStruct((num_segments, tiles * tile), out_dtype), edges, edges),
-        # Only a grid's first dimension may pass 65,535.
+        # One dimension, because CUDA limits the others to 65,535.
         grid=(chunks * tiles,),
         grid_names=("block",),
         # Safe, because the kernel never reads memory that it writes.

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 # Positions are int32.
 _MAX_ROWS = 2**31 - 1
@@ -122,20 +122,24 @@ def _sum_runs(
 
 def _add_rows(rows: jax.Array, order: jax.Array | None, runs: _Runs, limit: int) -> jax.Array:
     """Adds up the first `limit` rows of each run, from left to right."""
-    zeros = jnp.zeros((runs.start.shape[0], rows.shape[1]), _sum_dtype(rows))
 
-    def add_row(total: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
-        used = step < runs.length
+    def load(step: ArrayLike) -> jax.Array:
+        used = runs.length > step
         # Runs that have ended all load one row, which stays in the cache.
         index = jnp.where(used, runs.start + step, 0)
         row = _take(rows, index if order is None else _take(order, index))
-        return total + jnp.where(used[:, None], row.astype(total.dtype), zeros), None
+        return jnp.where(used[:, None], row.astype(_sum_dtype(rows)), 0)
 
-    if limit == 1:  # JAX would not unroll a scan of one step.
-        return add_row(zeros, jnp.int32(0))[0]
+    def add_row(step: jax.Array, total: jax.Array) -> jax.Array:
+        return total + load(step)
+
+    if limit == 1:  # JAX would not unroll a loop of one step.
+        return load(0)
+    # Inside `shard_map`, these zeros must vary over the same axes as the rows.
+    zeros = jnp.zeros_like(load(0))
 
     def add_all(unroll: bool) -> jax.Array:
-        return lax.scan(add_row, zeros, np.arange(limit, dtype=np.int32), unroll=unroll)[0]
+        return lax.fori_loop(np.int32(0), np.int32(limit), add_row, zeros, unroll=unroll)
 
     # XLA fuses the unrolled gathers into one kernel, but not for a CPU: there they would add up to
     # a second copy of the rows.
