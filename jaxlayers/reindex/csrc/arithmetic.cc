@@ -6,6 +6,10 @@ namespace jaxlayers {
 namespace {
 
 constexpr int64_t kLineBytes = 64;
+constexpr uint64_t kCacheBytes = 512 << 10;
+// The processor cannot guess which rows come next, so they are prefetched this far ahead.
+constexpr int64_t kBytesAhead = 6 << 10;
+constexpr int64_t kIdsAhead = 96;
 
 template <typename Format>
 constexpr int kLanes = kVectorBytes / sizeof(typename Format::Sum);
@@ -60,21 +64,18 @@ void WithRows(const Tile& tile, Loop loop) {
 }
 
 template <typename Format>
-void AddById(const Tile& tile, const int32_t* ids, int64_t count, int32_t num_rows) {
+void AddById(const Tile& tile, const int32_t* ids, int64_t count, uint32_t num_rows) {
   WithRows<Format>(tile, [=](const auto rows) {
     const auto add = [&](int64_t i) __attribute__((always_inline)) {
       // A negative id turns into a large one.
       const uint32_t id = ids[i];
-      if (__builtin_expect(id < static_cast<uint32_t>(num_rows), 1)) rows.Add(i, id);
+      if (__builtin_expect(id < num_rows, 1)) rows.Add(i, id);
     };
     int64_t i = 0;
-    const uint64_t row_bytes = rows.sums_stride * sizeof(*rows.sums);
-    if (int64_t(num_rows * row_bytes) > (512 << 10)) {
-      // The table outgrows the cache. An address from a bad id is harmless to a prefetch.
-      const int64_t kAhead = (48);
-      for (; i + kAhead < count; ++i) {
-        const uintptr_t offset = static_cast<uint32_t>(ids[i + kAhead]) * row_bytes;
-        __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(rows.sums) + offset), 1);
+    if (num_rows * rows.sums_stride * sizeof(*rows.sums) > kCacheBytes) {
+      for (; i + kIdsAhead < count; ++i) {
+        const uint32_t id = ids[i + kIdsAhead];
+        if (id < num_rows) __builtin_prefetch(rows.sums + id * rows.sums_stride, 1);
         add(i);
       }
     }
@@ -85,19 +86,13 @@ void AddById(const Tile& tile, const int32_t* ids, int64_t count, int32_t num_ro
 template <typename Format>
 void AddByMove(const Tile& tile, const Move* moves, int64_t count) {
   WithRows<Format>(tile, [=](const auto rows) {
-    // The processor cannot guess which rows come next, so a fixed number of lines is kept in
-    // flight.
     const int64_t row_bytes = rows.width * sizeof(*rows.data);
-    const int64_t ahead = 1 + (4096) / (row_bytes < kLineBytes ? kLineBytes : row_bytes);
-    const int64_t cap = (8192);
-    const int64_t loc = (3);
+    const int64_t ahead = 1 + kBytesAhead / (row_bytes < kLineBytes ? kLineBytes : row_bytes);
     for (int64_t i = -ahead; i < count; ++i) {
       if (i + ahead < count) {
         const char* row =
             reinterpret_cast<const char*>(rows.data + moves[i + ahead].from * rows.data_stride);
-        for (int64_t byte = 0; byte < row_bytes && byte < cap; byte += kLineBytes) {
-          if (loc == 3) __builtin_prefetch(row + byte); else if (loc==2) __builtin_prefetch(row + byte, 0, 2); else __builtin_prefetch(row + byte, 0, 0);
-        }
+        for (int64_t byte = 0; byte < row_bytes; byte += kLineBytes) __builtin_prefetch(row + byte);
         if (row_bytes % kLineBytes) __builtin_prefetch(row + row_bytes - 1);
       }
       if (i >= 0) rows.Add(moves[i].from, moves[i].to);
@@ -124,8 +119,12 @@ void Round(void* out, const void* sums, int64_t count) {
 template <typename Format>
 Arithmetic Tabulate() {
   using Sum = typename Format::Sum;
-  return {sizeof(typename Format::Stored), sizeof(Sum), AddById<Format>, AddByMove<Format>,
-          AddSums<Sum>, Round<Format>};
+  return {sizeof(typename Format::Stored),
+          sizeof(Sum),
+          AddById<Format>,
+          AddByMove<Format>,
+          AddSums<Sum>,
+          Round<Format>};
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ struct Arithmetic {
   int64_t data_bytes;
   int64_t sum_bytes;
   // Adds data row i to the sums' row ids[i], unless that is outside [0, rows).
-  void (*add_by_id)(const Tile& tile, const int32_t* ids, int64_t count, int32_t rows);
+  void (*add_by_id)(const Tile& tile, const int32_t* ids, int64_t count, uint32_t rows);
   // Carries out the moves in order. They must be in range.
   void (*add_by_move)(const Tile& tile, const Move* moves, int64_t count);
   void (*add_sums)(void* sums, const void* more, int64_t count);
@@ -36,9 +36,15 @@ struct Arithmetic {
 };
 
 // Vectors run along a row and never across rows, so every instruction set gives the same sums.
-namespace baseline { Arithmetic ArithmeticFor(Dtype dtype); }
-namespace avx2 { Arithmetic ArithmeticFor(Dtype dtype); }
-namespace avx512 { Arithmetic ArithmeticFor(Dtype dtype); }
+namespace baseline {
+Arithmetic ArithmeticFor(Dtype dtype);
+}
+namespace avx2 {
+Arithmetic ArithmeticFor(Dtype dtype);
+}
+namespace avx512 {
+Arithmetic ArithmeticFor(Dtype dtype);
+}
 
 // The widest that this processor runs.
 Arithmetic BestArithmeticFor(Dtype dtype);

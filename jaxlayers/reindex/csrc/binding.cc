@@ -44,9 +44,16 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::AnyBuffer data, ffi::AnyBuffer ids,
 
   // A complex number is two real columns.
   const int64_t width = d[3] * (type == ffi::C64 || type == ffi::C128 ? 2 : 1);
-  const Problem problem{data.untyped_data(), ids.untyped_data(), out->untyped_data(),
-                        d[0], d[1], d[2], o[2], width,
-                        ids.element_type() == ffi::S64, half && same};
+  const Problem problem{data.untyped_data(),
+                        ids.untyped_data(),
+                        out->untyped_data(),
+                        d[0],
+                        d[1],
+                        d[2],
+                        o[2],
+                        width,
+                        ids.element_type() == ffi::S64,
+                        half && same};
   const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
   try {
     SegmentSum(problem, BestArithmeticFor(*dtype), {pool.num_threads(), schedule});

@@ -21,7 +21,7 @@ class BlockSort {
       : problem_(problem),
         shift_(shift),
         blocks_(((problem.segments - 1) >> shift) + 1),
-        chunk_size_(std::clamp<int64_t>((16) * blocks_, 2048, 1 << kBits)),
+        chunk_size_(std::clamp<int64_t>(16 * blocks_, 2048, 1 << kBits)),
         chunks_((problem.count + chunk_size_ - 1) / chunk_size_),
         entries_(problem.batch * problem.count * sizeof(uint32_t)),
         bounds_(problem.batch * chunks_ * (blocks_ + 2) * sizeof(uint32_t)) {
@@ -94,7 +94,8 @@ class BlockSort {
     for (int64_t block = 2; block < blocks_ + 2; ++block) bounds[block] += bounds[block - 1];
     for (int64_t i = 0; i < size; ++i) {
       const uint64_t id = copy[i];
-      if (id < segments) entries[bounds[(id >> shift) + 1]++] = i << kBits | (id & ((1 << shift) - 1));
+      if (id < segments)
+        entries[bounds[(id >> shift) + 1]++] = i << kBits | (id & ((1 << shift) - 1));
     }
   }
 

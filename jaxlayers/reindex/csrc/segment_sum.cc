@@ -163,7 +163,8 @@ class Summation {
     const int64_t spans = width == p_.width ? 1 : rows;
     const int64_t span = rows * width / spans;
     const int64_t sums_step = tile.sums_stride * math_.sum_bytes;
-    for (int64_t i = 0; i < spans; ++i) std::memset(sums + i * sums_step, 0, span * math_.sum_bytes);
+    for (int64_t i = 0; i < spans; ++i)
+      std::memset(sums + i * sums_step, 0, span * math_.sum_bytes);
 
     if (sort_) {
       sort_->ForMoves(piece.batch, piece.block, piece.begin, piece.end,

@@ -1,0 +1,202 @@
+"""`batch_reindex` on a CPU, beside XLA and PyTorch.
+
+The backward pass is `jax.vjp` of the public function under `jax.jit`, with traced indices, and every
+contender allocates its result. Peers are the gradient of `jnp.take`, the same on a float32 copy
+(the float32 accumulator), and PyTorch's `index_add_` and embedding backward. The floor is native
+code that reads the cotangent once and writes the result once, on all cores. An error is the norm
+of the difference from a float64 sum, over the norm of that sum. The training step is a lookup in
+an NNX `Embed`, a squared error and an SGD update. "Ten times" multiplies both the rows and the
+indices, and gives the growth of the time per byte. Extra memory is the rise in peak resident memory
+during one call, less the result.
+"""
+
+import ctypes
+import functools
+import itertools
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+from flax import nnx
+
+import jaxlayers as jl
+from benchmarks import harness
+from benchmarks.workloads import WORKLOADS, backward, draw_indices
+from jaxlayers.nnx import Embed
+
+HERE = Path(__file__).parent
+CELLS = list(itertools.product(WORKLOADS, ("float32", "bfloat16")))
+PEERS = ("take", "take, float32 sums", "index_add_", "embedding")
+take = functools.partial(jnp.take, axis=0)
+
+
+@functools.cache
+def register_floor():
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/floor.so"
+        flags = ["-std=c++17", "-O3", "-march=native", "-shared", "-fPIC", "-w", "-o", library]
+        includes = ["-I", jax.ffi.include_dir(), "-iquote", HERE.parent / "jaxlayers/reindex/csrc"]
+        subprocess.run(["c++", *flags, *includes, HERE / "floor.cc"], check=True)
+        jax.ffi.register_ffi_target("floor", jax.ffi.pycapsule(ctypes.CDLL(library).Floor))
+
+
+class Cell:
+    """One workload in one dtype."""
+
+    def __init__(self, name, dtype, scale):
+        rows, self.width, count = WORKLOADS[name]
+        self.rows, count = max(int(rows * scale), 8), int(count * scale)
+        self.label = {"workload": name, "dtype": dtype}
+        self.ids = jnp.asarray(draw_indices(name, self.rows, count))
+        values = np.random.default_rng(1).standard_normal((min(count, 50_021), self.width))
+        self.cotangent = jnp.array(np.resize(values.astype(jnp.dtype(dtype)), (count, self.width)))
+        self.result = jax.ShapeDtypeStruct((self.rows, self.width), dtype)
+        self.rounds = 3 if scale < 1 else 301 if self.cotangent.nbytes < 2**20 else 15
+
+    def backward(self, gather):
+        return functools.partial(backward(gather, self.rows), self.cotangent, self.ids)
+
+    def floor(self):
+        register_floor()
+        return functools.partial(jax.jit(jax.ffi.ffi_call("floor", self.result)), self.cotangent)
+
+    def peers(self):
+        cotangent, ids = torch.from_dlpack(self.cotangent), torch.from_dlpack(self.ids).long()
+        calls = (
+            self.backward(take),
+            self.backward(lambda x, ids: take(x.astype(jnp.float32), ids).astype(x.dtype)),
+            lambda: cotangent.new_zeros(self.result.shape).index_add_(0, ids, cotangent),
+            lambda: torch.ops.aten.embedding_dense_backward(cotangent, ids, self.rows, -1, False),
+        )
+        return dict(zip(PEERS, calls, strict=True))
+
+    def errors(self, contenders):
+        ids, exact = np.asarray(self.ids), np.zeros(self.result.shape)
+        np.add.at(exact, ids, np.asarray(self.cotangent).astype(np.float64))
+        results = {name: jnp.from_dlpack(call()) for name, call in contenders.items()}
+        return {
+            name: np.linalg.norm(np.asarray(x).astype(np.float64) - exact) / np.linalg.norm(exact)
+            for name, x in results.items()
+        }
+
+
+def time_backward(cell):
+    contenders = {"jaxlayers": cell.backward(jl.batch_reindex), **cell.peers()}
+    seconds = harness.interleave(contenders | {"floor": cell.floor()}, cell.rounds)
+    errors = cell.errors(contenders)
+    ours = seconds["jaxlayers"]
+    return {
+        **cell.label,
+        **{name: f"{seconds[name] * 1e3:.3g} ({errors[name]:.0e})" for name in contenders},
+        "floor": seconds["floor"] * 1e3,
+        "speed-up over the fastest peer": min(seconds[name] for name in PEERS) / ours,
+        "over take with float32 sums": seconds["take, float32 sums"] / ours,
+    }
+
+
+def training_step(layer, cell):
+    dtype = cell.result.dtype
+    model = layer(cell.rows, cell.width, param_dtype=dtype, rngs=nnx.Rngs(0))
+    graph, state = nnx.split((model, nnx.Optimizer(model, optax.sgd(1e-3), wrt=nnx.Param)))
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state, ids, targets):
+        model, optimizer = nnx.merge(graph, state)
+        optimizer.update(model, nnx.grad(lambda m: ((m(ids) - targets) ** 2).mean())(model))
+        return nnx.state((model, optimizer))
+
+    def call():
+        nonlocal state
+        state = step(state, cell.ids, cell.cotangent)
+        return state
+
+    return call
+
+
+def time_forward(cell):
+    table = jnp.ones(cell.result.shape, cell.result.dtype)
+
+    def ratio(ours, theirs):
+        seconds = harness.interleave({"ours": ours, "theirs": theirs}, cell.rounds)
+        return seconds["theirs"] / seconds["ours"]
+
+    def forward(gather, then):
+        return functools.partial(jax.jit(lambda *args: then(gather(*args))), table, cell.ids)
+
+    gathers = (jl.batch_reindex, take)
+    return {
+        **cell.label,
+        "forward": ratio(*(forward(gather, lambda rows: rows) for gather in gathers)),
+        "forward, then tanh": ratio(*(forward(gather, jnp.tanh) for gather in gathers)),
+        "Embed training step": ratio(training_step(Embed, cell), training_step(nnx.Embed, cell)),
+    }
+
+
+def extra_bytes(call):
+    """Linux only: it lets a process reset its own peak."""
+
+    def peak():
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    result = call().block_until_ready()
+    return max(peak() - before - result.nbytes, 0)
+
+
+def time_growth(name, dtype, scale):
+    cells = {size: Cell(name, dtype, scale * size) for size in (1, 10)}
+    contenders = {}
+    for size, cell in cells.items():
+        contenders |= {
+            ("ours", size): cell.backward(jl.batch_reindex),
+            ("floor", size): cell.floor(),
+        }
+    seconds = harness.interleave(contenders, min(cells[1].rounds, 51))
+    ours, floor = (seconds[who, 10] / seconds[who, 1] / 10 for who in ("ours", "floor"))
+    return {
+        **cells[1].label,
+        "jaxlayers": ours,
+        "floor": floor,
+        "ratio": ours / floor,
+        "extra memory, MB": extra_bytes(contenders["ours", 10]) / 1e6,
+        "cotangent, MB": cells[10].cotangent.nbytes / 1e6,
+    }
+
+
+def summarise(rows):
+    def summary(column, rows):
+        ratios = [row[column] for row in rows]
+        return {"geometric mean": statistics.geometric_mean(ratios), "lowest": min(ratios)}
+
+    halves = [row for row in rows if row["dtype"] == "bfloat16"]
+    return [
+        {"cells": "all, over the fastest peer"} | summary("speed-up over the fastest peer", rows),
+        {"cells": "bfloat16, over take with float32 sums"}
+        | summary("over take with float32 sums", halves),
+    ]
+
+
+def main():
+    args = harness.argument_parser(__doc__).parse_args()
+    scale = 0.01 if args.small else 1
+    cells = CELLS[:2] if args.small else CELLS
+    rows = [time_backward(Cell(*cell, scale)) for cell in cells]
+    tables = {
+        "Backward: speed-up": summarise(rows),
+        "Backward: milliseconds (relative error)": rows,
+        "Speed-up over jnp.take and Flax's Embed": [time_forward(Cell(*c, scale)) for c in cells],
+        "Backward at ten times the size": [time_growth(*cell, scale) for cell in cells],
+    }
+    harness.report(tables, args.json)
+
+
+if __name__ == "__main__":
+    main()

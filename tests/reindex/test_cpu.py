@@ -1,0 +1,69 @@
+"""The native kernel at sizes that reach each of its strategies. `stress.cc` tests it from C++."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlayers as jl
+from tests.reference import assert_is_sum, normal
+from tests.subprocesses import run_python
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a CPU as the default")
+
+# Segments, width and count.
+SHAPES = {
+    "streamed": (50, 40, 500),
+    "streamed in pieces": (8, 128, 20_000),
+    "narrow": (40_000, 4, 400_000),
+    "sorted": (5000, 70, 30_000),
+    "wide": (70, 2500, 1200),
+}
+
+
+def skewed(name, dtype):
+    segments, width, count = SHAPES[name]
+    ids = np.random.default_rng(0).zipf(1.2, count) % (segments + 2) - 1
+    return normal((count, width), dtype), ids, segments
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("name", SHAPES)
+def test_each_strategy(name, dtype):
+    args = skewed(name, dtype)
+    assert_is_sum(jl.segment_sum(*args, mode="fill", implementation="cpu"), *args)
+
+
+def test_a_long_sum_does_not_stall():
+    # Added one by one in float32, ones stop at 2**24.
+    count = 2**24 + 2**22
+    ones, ids = jnp.ones(count, jnp.bfloat16), jnp.zeros(count, jnp.int32)
+    assert float(jl.segment_sum(ones, ids, 1, implementation="cpu")[0]) == count
+
+
+def test_subnormals_survive_on_every_thread():
+    data, ids = np.full((2**15, 64), 2.0**-149, np.float32), np.arange(2**15) % 2
+    sums = jl.segment_sum(data, ids, 2, implementation="cpu")
+    np.testing.assert_array_equal(np.asarray(sums).view(np.int32), 2**14)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs CPU affinity")
+def test_one_core_and_two_give_the_same_bits():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    code = """
+        import hashlib, os, sys
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+        import jaxlayers as jl
+        from tests.reindex.test_cpu import SHAPES, skewed
+        for name in SHAPES:
+            args = skewed(name, "float32")
+            for implementation in ("cpu", "xla"):
+                sums = jl.segment_sum(*args, mode="fill", implementation=implementation)
+                print(hashlib.sha256(sums.tobytes()).hexdigest())
+    """
+    one, two = (run_python(code, cores).stdout.split() for cores in (1, 2))
+    assert len(one) == 2 * len(SHAPES)
+    assert one == two
