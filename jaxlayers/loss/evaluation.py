@@ -29,7 +29,7 @@ class Callback:
     """The user's function and state, comparable so that JAX's caches recognise a repeated call."""
 
     function: Callable[..., Any]
-    state: Any
+    state: Any = dataclasses.field(repr=False)
     tree: PyTreeDef
     may_have_grads: bool
 

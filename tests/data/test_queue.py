@@ -209,15 +209,25 @@ def test_a_stop_iteration_does_not_pass_for_the_end():
 
 @contextlib.contextmanager
 def interrupted(queue):
+    noticed = threading.Event()
+
     def press_ctrl_c():
         queue.until_blocked()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        # Python overlooks a signal that lands just before a thread blocks, until the next one.
+        while not noticed.wait(0.1):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGURG)
 
+    previous = signal.signal(signal.SIGURG, lambda *_: None)
     thread = threading.Thread(target=press_ctrl_c)
     thread.start()
-    with pytest.raises(KeyboardInterrupt) as raised:
-        yield raised
-    thread.join()
+    try:
+        with pytest.raises(KeyboardInterrupt) as raised:
+            yield raised
+    finally:
+        noticed.set()
+        thread.join()
+        signal.signal(signal.SIGURG, previous)
 
 
 def test_ctrl_c_loses_no_row_and_leaves_the_iterator_working():

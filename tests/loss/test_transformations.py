@@ -114,7 +114,7 @@ def test_equal_calls_with_user_state_are_not_merged():
 
 @pytest.mark.parametrize("invariant", [False, True])
 def test_user_state_in_a_differentiated_scan(invariant):
-    if invariant and jax.__version_info__ < (0, 11):
+    if invariant and jax.__version_info__ < (0, 12, 2):
         pytest.skip("This JAX hoists any effect with loop-invariant inputs out of the scan.")
     seen = []
 
@@ -127,6 +127,24 @@ def test_user_state_in_a_differentiated_scan(invariant):
     jax.jit(jax.grad(total))(X)
     jax.effects_barrier()
     assert_close(seen, [X] * len(X) if invariant else list(X))
+
+
+def test_the_iteration_number_keeps_an_invariant_call_in_the_scan():
+    seen = []
+
+    def callback(x, number, user_state):
+        user_state.append(int(number))
+        return x, (1.0, None)
+
+    def total(x):
+        def body(number, carry):
+            return carry + jl.memory_loss(callback, x, number, user_state=seen)
+
+        return jax.lax.fori_loop(0, 3, body, 0.0)
+
+    assert jax.jit(jax.grad(total))(1.0) == 3
+    jax.effects_barrier()
+    assert seen == [0, 1, 2]
 
 
 def test_user_state_is_held_by_identity():
