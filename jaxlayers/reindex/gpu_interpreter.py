@@ -2,7 +2,8 @@
 
 Pallas's own `force_gpu_interpret_mode` does not serve. The interpreter's callbacks are ordered
 effects, which a lowering rule cannot add to a program, and which rule out several devices. So the
-interpreted kernel runs as a program of its own, inside one pure callback.
+interpreted kernel runs as a program of its own, inside one pure callback. That leaves out Auto
+meshes, because a callback inside `custom_partitioning` crashes the process.
 """
 
 import contextlib
