@@ -1,0 +1,119 @@
+"""Counts what the compiled backward pass moves through memory. Nothing is run or timed.
+
+The counts come from the optimised program, for the reindexing workloads at 16 times the indices, in
+bfloat16. "Written" adds up the results of all its kernels, and counts a table that is updated in
+place in full. "Scratch" is the compiler's peak of temporary memory. Both are multiples of the
+cotangent's size. The "scan" program is the usual way to avoid a scatter: sort the rows, run a
+segmented `associative_scan` and pick each segment's last row.
+
+With `--h100`, XLA compiles for that GPU without one being present; JAX's CUDA plugin must be
+installed. It then uses its own sorting network, where a real GPU gets CUB's radix sort.
+"""
+
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+
+import jaxlayers as jl
+from benchmarks import harness
+from benchmarks.gpu_reindex import SCALE, workload
+from benchmarks.workloads import WORKLOADS
+from jaxlayers.reindex import gpu
+
+H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+runtime_version { major: 13 }
+dnn_version_info { major: 9 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  l2_cache_size: 52428800
+  device_memory_size: 85000000000  memory_bandwidth: 3350000000000
+}
+"""
+
+# The result's type, for the instructions that launch a kernel.
+KERNEL = re.compile(r" = (.*?) (?:fusion|custom-call|sort|copy)\(")
+
+
+def scan_sum(data, ids, num_segments):
+    def combine(left, right):
+        return right[0], jnp.where((left[0] == right[0])[:, None], left[1], 0) + right[1]
+
+    order = jnp.argsort(ids)
+    ids, sums = jax.lax.associative_scan(combine, (ids[order], data[order].astype(jnp.float32)))
+    segments = jnp.arange(num_segments)
+    last = jnp.searchsorted(ids, segments, side="right", method="scan_unrolled") - 1
+    return jnp.where((ids[last] == segments)[:, None], sums[last], 0).astype(data.dtype)
+
+
+def kernel_results(program, computation="ENTRY"):
+    """Yields the bytes that each kernel launch writes, through loops and calls."""
+    body = re.search(rf"^{re.escape(computation)} .*?^}}", program, re.MULTILINE | re.DOTALL)[0]
+    for line in body.splitlines():
+        if inner := re.search(r" (?:while|call)\(.*(?:body|to_apply)=(%[\w.-]+)", line):
+            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
+            yield from list(kernel_results(program, inner[1])) * (int(trips[1]) if trips else 1)
+        elif kernel := KERNEL.search(line):
+            arrays = re.findall(r"[a-z](\d*)\[([\d,]*)\]", kernel[1])
+            yield sum(
+                int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
+                for bits, shape in arrays
+            )
+
+
+def main():
+    parser = harness.argument_parser(__doc__)
+    parser.add_argument("--h100", action="store_true", help="compile for an H100, without one")
+    args = parser.parse_args()
+    device = jax.devices()[0]
+    if args.h100:
+        target = topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1")
+        device = target.devices[0]
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
+    spec = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
+
+    rows = []
+    for name in WORKLOADS:
+        size, width, ids = workload(name, args.small)
+        count = len(ids)
+        programs = {
+            "scan": functools.partial(scan_sum, num_segments=size),
+            "xla": functools.partial(jl.segment_sum, num_segments=size, implementation="xla"),
+        }
+        has_kernel = args.h100 or not gpu.unavailable()
+        if has_kernel and not gpu.declines(count, width, size, jnp.bfloat16):
+            # The public function would refuse, because the default device may be a CPU.
+            programs["gpu"] = functools.partial(
+                gpu.segment_sum, num_segments=size, out_dtype=jnp.bfloat16
+            )
+        for program, function in programs.items():
+            operands = spec((count, width), jnp.bfloat16), spec((count,), jnp.int32)
+            compiled = jax.jit(function).lower(*operands).compile()
+            written, cotangent = list(kernel_results(compiled.as_text())), 2 * count * width
+            rows.append(
+                {
+                    "workload": name,
+                    "program": program,
+                    "kernels": len(written),
+                    "written": sum(written) / cotangent,
+                    "of which the result": size / count,
+                    "scratch": compiled.memory_analysis().temp_size_in_bytes / cotangent,
+                }
+            )
+    sizes = "small sizes" if args.small else f"{SCALE} times the indices"
+    title = f"Bytes in multiples of the cotangent ({sizes}), compiled for {device.device_kind}"
+    harness.report({title: rows}, args.json)
+
+
+if __name__ == "__main__":
+    main()

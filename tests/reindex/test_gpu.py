@@ -1,0 +1,206 @@
+"""The GPU kernel without a GPU: interpreted with race detection, and lowered for CUDA."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.gpu_reindex import workload
+from benchmarks.workloads import WORKLOADS
+from jaxlayers.reindex import gpu
+from tests import reference
+from tests.subprocesses import run_python
+
+DTYPES = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
+
+with gpu.interpreted():
+    WHY_NOT = gpu.unavailable()
+needs_pallas = pytest.mark.skipif(WHY_NOT is not None, reason=f"no GPU kernel: {WHY_NOT}")
+
+segment_sum = jax.jit(gpu.segment_sum, static_argnums=(2, 3))
+
+
+@pytest.fixture
+def interpreter(capsys):
+    if WHY_NOT:
+        pytest.skip(f"no GPU kernel: {WHY_NOT}")
+    with gpu.interpreted():
+        yield
+    # JAX 0.12 raises on a race, but 0.11 only prints it.
+    assert "RACE DETECTED" not in capsys.readouterr().out
+
+
+def assert_exact(lengths, width=512, dtype=np.float32):
+    """Checks segments of `lengths`, the last dropped. Small whole numbers sum exactly."""
+    num_segments = len(lengths) - 1
+    ids = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    ids = np.random.default_rng(0).permutation(ids)
+    data = reference.uniform_ids((len(ids), width), 1, 99).astype(dtype)
+    data[ids == num_segments] = np.nan
+    expected = reference.segment_sum(data, ids, num_segments).astype(dtype)
+    actual = segment_sum(data, ids, num_segments, dtype)
+    assert actual.dtype == dtype
+    np.testing.assert_array_equal(reference.widen(actual), reference.widen(expected))
+
+
+def lower(count, width, num_segments, dtype, out_dtype):
+    with jax.enable_x64(dtype == jnp.float64):
+        function = jax.jit(lambda *x: gpu.segment_sum(*x, num_segments, out_dtype))
+        data = jax.ShapeDtypeStruct((count, width), dtype)
+        ids = jax.ShapeDtypeStruct((count,), np.int32)
+        exported = jax.export.export(function, platforms=["cuda"])(data, ids)
+    assert exported.out_avals[0].shape == (num_segments, width)
+    assert exported.out_avals[0].dtype == out_dtype
+    assert exported.mlir_module().count("custom_call @mosaic_gpu") == 1
+
+
+# A chunk has 32 entries at these sizes: the rows, and a marker after each segment's.
+@pytest.mark.usefixtures("interpreter")
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        pytest.param([31, 31, 62, 0, 0], id="markers end chunks"),
+        pytest.param([32, 31, 31, 30, 0], id="markers start chunks"),
+        pytest.param([1, 122, 0, 1, 0], id="chunks without a marker"),
+        pytest.param([0, 3, 0, 1, 120], id="chunks of dropped rows"),
+        pytest.param([0, 0, 0, 0, 124], id="every row dropped"),
+        pytest.param([1] + [0] * 70 + [2, 0], id="chunks without a row"),
+        pytest.param([1, 0], id="one row"),
+    ],
+)
+def test_chunk_edges(lengths):
+    assert_exact(lengths)
+
+
+@pytest.mark.usefixtures("interpreter")
+@settings(max_examples=10)
+@given(cuts=st.lists(st.integers(0, 124), min_size=4, max_size=4))
+def test_any_runs(cuts):
+    assert_exact(np.diff([0, *sorted(cuts), 124]))
+
+
+@pytest.mark.usefixtures("interpreter")
+def test_the_longest_chunks(monkeypatch):
+    monkeypatch.setattr(gpu, "_BLOCKS_TO_FILL_A_GPU", 1)
+    assert_exact([3, 600, 2, 5])
+
+
+@pytest.mark.usefixtures("interpreter")
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [
+        (1, jnp.float32),
+        (33, jnp.float32),
+        (67, jnp.bfloat16),
+        (200, jnp.float16),
+        (768, jnp.bfloat16),
+        (256, jnp.float64),
+    ],
+)
+def test_widths_and_dtypes(width, dtype):
+    with jax.enable_x64(dtype == jnp.float64):
+        assert_exact([2, 0, 35, 3], width, dtype)
+
+
+@pytest.mark.usefixtures("interpreter")
+@pytest.mark.parametrize(("out_dtype", "expected"), [(jnp.bfloat16, 1120), (jnp.float32, 1123)])
+def test_rounds_once_across_chunks(out_dtype, expected):
+    data = np.ones((100, 512), jnp.bfloat16)
+    data[0] = 1024
+    sums = segment_sum(data, np.zeros(100, np.int32), 1, out_dtype)
+    assert sums.dtype == out_dtype
+    np.testing.assert_array_equal(reference.widen(sums), expected)
+
+
+@pytest.mark.usefixtures("interpreter")
+def test_row_0_which_markers_and_padding_load_reaches_only_its_segment():
+    data, ids = reference.normal((124, 512)), reference.uniform_ids(124, 0, 4)
+    data[0] = np.inf
+    sums = np.asarray(segment_sum(data, ids, 4, np.float32))
+    np.testing.assert_array_equal(np.isfinite(sums).all(1), np.arange(4) != ids[0])
+
+
+@needs_pallas
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="sees no races between blocks")
+def test_the_interpreter_sees_a_race_in_this_kernel():
+    # In a process of its own, because an error leaves the interpreter unusable.
+    done = run_python(
+        """
+        import numpy as np
+        from jaxlayers.reindex import gpu_kernel
+        entries = np.zeros((2, 16), np.int32)
+        entries[:, 0] = ~1
+        gpu_kernel.sum_chunks(
+            np.ones((1, 512), np.float32), entries, np.zeros(2, np.int32),
+            num_segments=2, out_dtype=np.float32, interpret=True,
+        )[0].block_until_ready()
+        """,
+        check=False,
+    )
+    assert "RACE DETECTED" in done.stderr
+
+
+@needs_pallas
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_lowers_each_benchmark_in_each_dtype(name):
+    size, width, ids = workload(name)
+    for dtype in DTYPES:
+        assert (gpu.declines(len(ids), width, size, dtype) is not None) == (name == "narrow")
+        lower(len(ids), width, size, dtype, dtype)
+
+
+@needs_pallas
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32, jnp.float64])
+@pytest.mark.parametrize("width", [1, 33, 65, 129, 1000, 4096])
+def test_lowers_any_width(width, dtype):
+    lower(100, width, 7, dtype, dtype)
+
+
+@needs_pallas
+@pytest.mark.parametrize("width", [64, 1024])
+def test_lowers_partial_sums_of_more_than_2_to_the_31_elements(width):
+    lower(2**26, width, 2**26, jnp.bfloat16, jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ((8, 128, 8, jnp.float8_e4m3fn), "not float8_e4m3fn"),
+        ((2**30, 128, 2**30, jnp.float32), "32 bits"),
+        ((16_000_000, 4, 8, jnp.float32), "pads narrow rows to 32 columns"),
+        ((8, 4, 16_000_000, jnp.bfloat16), "pads narrow rows to 64 columns"),
+        ((*jax.export.symbolic_shape("count"), 128, 8, jnp.float32), "symbolic"),
+    ],
+)
+def test_declines_with_a_reason(arguments, reason):
+    assert reason in gpu.declines(*arguments)
+
+
+@pytest.mark.parametrize(("count", "width"), [(1, 1), (10**6, 4), (10**9, 65), (10**9, 128)])
+def test_takes_other_shapes(count, width):
+    assert gpu.declines(count, width, 1000, jnp.bfloat16) is None
+
+
+@needs_pallas
+@pytest.mark.parametrize(
+    ("capability", "runs"), [("8.9", False), ("9.0", True), ("10.0", True), ("gfx942", False)]
+)
+def test_needs_hopper_or_later(monkeypatch, capability, runs):
+    device = mock.Mock(compute_capability=capability, device_kind="A GPU")
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [device])
+    assert (gpu.unavailable() is None) == runs
+
+
+def test_says_why_it_cannot_run_on_a_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        why = gpu.unavailable()
+    assert ("JAX 0.11.2" if jax.__version_info__ < (0, 11, 2) else "device is 'cpu'") in why
+
+
+def test_pallas_is_imported_only_for_the_kernel():
+    code = "import sys, jaxlayers.reindex.gpu; print('jax.experimental.pallas' in sys.modules)"
+    assert run_python(code).stdout.strip() == "False"
