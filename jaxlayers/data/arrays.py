@@ -54,6 +54,7 @@ class Arrays(Source):
     """A pytree of NumPy arrays and `Stored` ones, all of one length."""
 
     def __init__(self, tree: Any) -> None:
+        self._structure: Any
         self._leaves, self._structure = jax.tree.flatten(tree)
         if not self._leaves:
             raise ValueError(f"The source is empty: {tree!r} holds no array.")

@@ -33,8 +33,8 @@ _MOST_LANES = 32
 _MOST_PARTS = 256
 _WINDOW_BYTES = 8 * MIB
 _MOST_WINDOW_ROWS = 1 << 16
-# A window draws on at least this many runs, so that a batch seldom holds two rows of one run.
-_RUNS_IN_WINDOW = 2048
+# A window draws on at least this many runs, so that few rows of a batch were stored side by side.
+_RUNS_IN_WINDOW = 1024
 
 
 @dataclasses.dataclass

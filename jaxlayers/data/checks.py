@@ -4,12 +4,14 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 STATE_VERSION = 1
 
 
 def integer(name: str, value: Any, minimum: int) -> int:
     """Returns `value` as a Python integer, which must not be below `minimum`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
         raise TypeError(f"{name} must be an integer, but got {value!r}.")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {value}.")

@@ -49,9 +49,10 @@ def _common_like(parts: dict[int, Source]) -> Any:
     """Returns a batch of no rows into which the rows of every part fit."""
     first = next(iter(parts))
     like = parts[first].like
+    structure: Any
     leaves, structure = jax.tree.flatten(like)
     for index, part in parts.items():
-        if jax.tree.structure(part.like) != structure:
+        if structure != jax.tree.structure(part.like):
             raise ValueError(
                 f"sources[{index}] has rows of {describe(part.like)} but sources[{first}] has "
                 f"{describe(like)}; all sources need one structure."
@@ -92,6 +93,7 @@ class _Concatenation(Source):
             label = labels[:0]
             self.like = _with_label(self.like, label)
             self._label_slot = [leaf is label for leaf in jax.tree.leaves(self.like)].index(True)
+        self._structure: Any
         self._leaves, self._structure = jax.tree.flatten(self.like)
 
     def __len__(self) -> int:

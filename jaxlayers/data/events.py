@@ -73,7 +73,7 @@ def from_events(
         targets = _column(events, "targets")
     else:
         classes = [signal_class] if num_classes == 2 else range(num_classes)
-        targets = np.equal.outer([event.label for event in events], classes).astype(np.float32)
+        targets = np.equal.outer(np.array([e.label for e in events]), classes).astype(np.float32)
     weights = _column(events, "weight")[:, 0]
     return {"inputs": _column(events, "values"), "targets": targets, "weights": weights}
 

@@ -24,6 +24,7 @@ _MOST_WORKERS = 4
 # Enough work to hide the cost of handing it between threads, and little enough to stay in cache.
 _CHUNK_BYTES = 2 * MIB
 _MOST_CHUNK_BATCHES = 64
+_FEW_ROWS = 512
 
 
 class DataLoader:
@@ -47,9 +48,9 @@ class DataLoader:
         sampling_weights: One weight a row. An epoch then draws `len(source)` rows with replacement.
         transform: `transform(batch, rng)` returns a new batch, and runs in the workers. `rng` is a
             NumPy `Generator` fixed by the seed, the epoch, the batch number and the shard.
-        workers: The number of threads; with 0, batches are made in `next`. The default is one for
-            each core, up to four, but one for a source with its own `__getitem__`, which may not
-            be safe in several threads.
+        workers: The number of threads; with 0, batches are made in `next`. The default is up to
+            four, by the number of cores, but one for a source with its own `__getitem__`, which
+            may not be safe in several threads.
         read_ahead: The most batches to make ahead. The default is two for each worker, or a few
             MiB of small ones.
         shard: `(index, count)` takes one equal slice of each batch. The default, read at `iter`,
@@ -157,16 +158,20 @@ class DataLoader:
         return dataclasses.replace(self._schedule, index=index, count=count)
 
     def _pace(self, schedule: Schedule) -> Pace:
-        workers = self._workers
-        if workers is None:
-            workers = 1 if self._source.opaque else min(os.cpu_count() or 1, _MOST_WORKERS)
-        chunks = 2 * max(workers, 1)
         chunk = 1
         # The user's code may be slow or make large batches, so it gets one at a time.
         if not self._source.opaque and schedule.transform is None:
             batch_bytes = self._source.row_bytes * schedule.batch_size // schedule.count
             # A power of two, so that the prefetcher's groups of batches leave none over.
             chunk = min(2 ** (_CHUNK_BYTES // 2 // batch_bytes).bit_length(), _MOST_CHUNK_BATCHES)
+        workers = self._workers
+        if workers is None:
+            # A few small rows cost as much to hand on as to gather, so that needs a core too.
+            few_rows = schedule.batch_size // schedule.count < _FEW_ROWS
+            spare = chunk > 2 and few_rows and isinstance(self._order, RowOrder)
+            cores = max((os.cpu_count() or 1) - spare, 1)
+            workers = 1 if self._source.opaque else min(cores, _MOST_WORKERS)
+        chunks = 2 * max(workers, 1)
         read_ahead = self._ahead or chunks * chunk
         return Pace(workers, read_ahead, min(chunk, max(read_ahead // chunks, 1)))
 

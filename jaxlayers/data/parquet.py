@@ -61,7 +61,8 @@ def from_parquet(
 
 def _partitions(folders: list[tuple[str, ...]]) -> list[dict[str, np.ndarray]]:
     """Returns the values that partitioned data keeps in the names of each file's folders."""
-    texts = [dict(map(unquote, name.split("=", 1)) for name in f if "=" in name) for f in folders]
+    splits = [[name.split("=", 1) for name in names if "=" in name] for names in folders]
+    texts = [{unquote(key): unquote(value) for key, value in split} for split in splits]
     pairs = [pair for text in texts for pair in text.items()]
     words = {key for key, value in pairs if not re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value)}
     return [

@@ -136,7 +136,7 @@ class _File:
         branch = table[name]
         with files.reading(self.path, "ROOT", f"branch {name!r} of "):
             # Plain numbers need no detour through Awkward Array.
-            kind = getattr(branch, "interpretation", None)
+            kind: Any = getattr(branch, "interpretation", None)
             if type(kind) is uproot.AsDtype and not kind.to_dtype.names:
                 return {name: branch.array(entry_start=start, entry_stop=stop, library="np")}
             array = branch.array(entry_start=start, entry_stop=stop)

@@ -62,6 +62,7 @@ class Schedule:
         """Reads the rows of some batches at once, and returns the finished batches."""
         made = [read()]
         if batches > 1:
+            structure: Any
             leaves, structure = jax.tree.flatten(made[0])
             leaves = [x.reshape(batches, len(x) // batches, *x.shape[1:]) for x in leaves]
             made = [structure.unflatten(batch) for batch in zip(*leaves, strict=True)]

@@ -101,6 +101,7 @@ class Transfer:
             yield [sent], nbytes
 
     def _send(self, batch: Any) -> tuple[Any, int]:
+        structure: Any
         leaves, structure = jax.tree.flatten(batch)
         slots, nbytes = [], 0
         for slot, leaf in enumerate(leaves):
@@ -176,6 +177,7 @@ class Transfer:
 
     def _targets_for(self, batch: Any, structure: Any) -> list[Any]:
         if structure not in self._targets:
+            outline: Any
             prefix, outline = jax.tree.flatten(self._sharding, is_leaf=lambda x: x is None)
             try:
                 subtrees = outline.flatten_up_to(batch)

@@ -1,0 +1,197 @@
+"""Shuffled epochs over files larger than the memory that the loader may use.
+
+The files hold 28 float32 columns of random numbers, written with each library's defaults (Snappy
+for Parquet, zlib for ROOT), and lie in the page cache. Each timing is one epoch of NumPy batches of
+1,024 rows in a fresh process, whose peak resident size includes Python, JAX and the library. The
+library reads the same files unshuffled, a row group or cluster at a time, into NumPy columns. The
+class shares come from a signal file concatenated to a background file four times its size. The
+virtual source computes each of its billion rows from the row's number.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import jaxlayers as jl
+from benchmarks.harness import argument_parser, report
+
+MB = 1e6
+COLUMNS = 28
+FILES = 10
+GROUP_ROWS = 1 << 17
+# name: suffix, rows in a row group or cluster (the larger is pyarrow's default)
+LAYOUTS = {
+    "Parquet, 15 MB row groups": ("parquet", GROUP_ROWS),
+    "Parquet, 117 MB row groups": ("parquet", 8 * GROUP_ROWS),
+    "ROOT, 15 MB clusters": ("root", GROUP_ROWS),
+}
+
+
+def write(folder, suffix, group_rows, file_rows):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    import uproot
+
+    paths = [folder / f"{group_rows}-{file_rows}-{i}.{suffix}" for i in range(FILES)]
+    for seed, path in enumerate(paths):
+        if path.exists():
+            continue
+        rng = np.random.default_rng(seed)
+        data = {f"x{i}": rng.standard_normal(file_rows, np.float32) for i in range(COLUMNS)}
+        partial = path.with_suffix(".partial")
+        if suffix == "parquet":
+            pq.write_table(pa.table(data), partial, row_group_size=group_rows)
+        else:
+            with uproot.recreate(partial) as file:
+                tree = file.mktree("events", dict.fromkeys(data, np.float32))
+                for start in range(0, file_rows, group_rows):
+                    tree.extend({k: v[start : start + group_rows] for k, v in data.items()})
+        partial.rename(path)
+    return paths
+
+
+def open_source(paths):
+    return (
+        jl.from_root(paths, "events") if str(paths[0]).endswith("root") else jl.from_parquet(paths)
+    )
+
+
+def epoch_of_ours(paths):
+    return sum(len(batch["x0"]) for batch in jl.DataLoader(open_source(paths), 1024))
+
+
+def epoch_of_training_split(paths):
+    train, _ = jl.split(jl.concatenate([open_source([p]) for p in paths]), [0.9, 0.1])
+    return sum(len(batch["x0"]) for batch in jl.DataLoader(train, 1024))
+
+
+def epoch_of_library(paths):
+    import pyarrow.parquet as pq
+    import uproot
+
+    rows = 0
+    for path in paths:
+        if path.endswith("root"):
+            with uproot.open(path, array_cache=None) as file:
+                for columns in file["events"].iterate(step_size=GROUP_ROWS, library="np"):
+                    rows += len(columns["x0"])
+        else:
+            with pq.ParquetFile(path) as file:
+                for group in range(file.num_row_groups):
+                    columns = [column.to_numpy() for column in file.read_row_group(group).columns]
+                    rows += len(columns[0])
+    return rows
+
+
+def measure(function, paths):
+    """Runs in the fresh process."""
+    for library in ("pyarrow.parquet", "pandas") if paths[0].endswith("parquet") else ("uproot",):
+        __import__(library)  # pyarrow imports pandas on first use.
+    start = time.perf_counter()
+    rows = globals()[function](paths)
+    seconds = time.perf_counter() - start
+    # Unlike `getrusage`, this does not count the parent's memory from before `exec`.
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    print(json.dumps([rows / seconds, int(status["VmHWM"].split()[0]) * 1024 / MB]))
+
+
+def in_fresh_process(function, paths):
+    code = "import sys, benchmarks.files as b; b.measure(sys.argv[1], sys.argv[2:])"
+    command = [sys.executable, "-c", code, function.__name__, *map(str, paths)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def epochs(name, paths, rounds):
+    runs = {epoch_of_library: [], epoch_of_ours: [], epoch_of_training_split: []}
+    for _ in range(rounds):
+        for function, results in runs.items():
+            results.append(in_fresh_process(function, paths))
+    library, ours, train = (statistics.median(r for r, _ in each) for each in runs.values())
+    return {
+        "files": name,
+        "GB on disk": sum(path.stat().st_size for path in paths) / 1e9,
+        "library, million rows a second": library / 1e6,
+        "jaxlayers, shuffled": ours / 1e6,
+        "ratio (target: 0.7)": ours / library,
+        "ratio after concatenate and split": train / library,
+        "peak MB (target: 1,000)": max(peak for _, peak in runs[epoch_of_ours]),
+        "peak MB for a tenth of the rows": in_fresh_process(epoch_of_ours, paths[:1])[1],
+    }
+
+
+def class_shares(name, paths):
+    sources = [open_source(paths[:1]), open_source(paths[1:5])]
+    loader = jl.DataLoader(jl.concatenate(sources, labels=[1, 0]), 256)
+    shares = np.array([batch["label"].mean() for batch in loader])
+    tenths = [part.mean() for part in np.array_split(shares, 10)]
+    return {
+        "files": name,
+        "true share": 0.2,
+        "lowest tenth of the epoch": min(tenths),
+        "highest tenth": max(tenths),
+        "lowest batch": shares.min(),
+        "highest batch": shares.max(),
+        "deviation over batches": shares.std(),
+        "that of a perfect shuffle": (0.2 * 0.8 / 256) ** 0.5,
+    }
+
+
+class Virtual:
+    def __len__(self):
+        return 10**9
+
+    def __getitem__(self, row):
+        return {"row": row, "x": np.full(COLUMNS, row, np.float32)}
+
+
+def billion_rows():
+    table = []
+    for name, place in {"first batch": None, "resume at epoch 7, 90%": 3_515_625}.items():
+        before = psutil.Process().memory_info().rss
+        start = time.perf_counter()
+        batches = iter(jl.DataLoader(Virtual(), 256, epochs=10))
+        if place is not None:
+            batches.set_state(batches.get_state() | {"epoch": 7, "batch": place})
+        next(batches)
+        seconds = time.perf_counter() - start
+        grown = (psutil.Process().memory_info().rss - before) / MB
+        batches.close()
+        table.append({"": name, "ms (target: 1,000)": 1e3 * seconds, "MB (target: 100)": grown})
+    return table
+
+
+def main():
+    parser = argument_parser(__doc__)
+    parser.add_argument("--folder", type=Path, help="keep the 13 GB of files here for another run")
+    parser.add_argument("--write-only", action="store_true", help="only fill the folder")
+    parser.add_argument("--rounds", type=int, default=3, help="timings of each contender")
+    parser.add_argument("--only", default="", help="only the files whose name holds this")
+    args = parser.parse_args()
+    virtual = billion_rows()
+    speeds, shares = [], []
+    with tempfile.TemporaryDirectory() as temporary:
+        for name, (suffix, group_rows) in LAYOUTS.items():
+            if args.only in name:
+                file_rows = 2000 if args.small else 28 * GROUP_ROWS
+                paths = write(args.folder or Path(temporary), suffix, group_rows, file_rows)
+                if not args.write_only:
+                    speeds.append(epochs(name, paths, 1 if args.small else args.rounds))
+                    shares.append(class_shares(name, paths))
+    if not args.write_only:
+        tables = {
+            "A shuffled epoch beside the library's unshuffled read": speeds,
+            "The share of signal in batches of 256": shares,
+            "A virtual source of a billion rows": virtual,
+        }
+        report(tables, args.json)
+
+
+if __name__ == "__main__":
+    main()
