@@ -22,7 +22,7 @@ try:
     from matplotlib.figure import Figure
     from scipy.special import expit
     from sklearn.datasets import load_digits
-    from sklearn.decomposition import PCA
+    from sklearn.manifold import TSNE
     from sklearn.model_selection import train_test_split
     from sklearn.neighbors import KNeighborsClassifier
     from tqdm.auto import tqdm
@@ -148,13 +148,14 @@ def read_npz(path: Path) -> Examples:
 
 
 def plot(z: np.ndarray, labels: np.ndarray, path: Path) -> None:
-    """Draws the first two principal components of the embedding."""
-    points, names = PCA(2).fit_transform(z), np.unique(labels)
+    """Draws up to 2,000 rows of the embedding, flattened by t-SNE."""
+    z, labels = z[:2000], labels[:2000]
+    points, names = TSNE(perplexity=min(30, len(z) / 3)).fit_transform(z), np.unique(labels)
     figure = Figure(figsize=(6, 5), layout="constrained")
     axes = figure.subplots()
     for name in names:
         axes.scatter(*points[labels == name].T, s=12, label=str(name))
-    axes.set(title="Embedding of the held-out rows", xlabel="component 1", ylabel="component 2")
+    axes.set(title="Embedding of the held-out rows (t-SNE)", xticks=[], yticks=[])
     if len(names) <= 10:
         figure.legend(loc="outside right")
     figure.savefig(path)
