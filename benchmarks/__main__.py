@@ -1,4 +1,4 @@
-"""Reruns the CPU benchmarks, and then writes docs/benchmarks.md and its chart from their figures."""
+"""Reruns the CPU benchmarks, and writes docs/benchmarks.md and its chart from their figures."""
 
 import argparse
 import ast
@@ -19,14 +19,18 @@ SECTIONS = {
     "loader": "Loading and prefetching",
     "rebatching": "Rebatching",
     "files": "Files",
+    "xla_bytes": "Memory traffic on a GPU, as compiled",
 }
+# Its saved figures need JAX's CUDA plugin, so it is rerun only by name.
+OPTIONS = {"xla_bytes": ["--h100"]}
 INTRODUCTION = """\
 # Benchmarks
 
-`python -m benchmarks` reruns everything here and rewrites this page; it needs `pip install ".[bench]"`
-and Linux. Name some benchmarks to rerun only those. Contenders take turns within one run, and a ratio
-is one of medians. The machine is a shared virtual one, whose times vary by up to a factor of two
-between runs, so compare within a row. Nothing has been timed on a [GPU](gpu.md).
+`python -m benchmarks` reruns the timings and rewrites this page. It needs Linux and
+`pip install ".[bench]"`; name some benchmarks to rerun only those. Contenders take turns within one
+run, and a ratio is one of medians. These figures come from a shared virtual machine, whose times
+vary by a factor of two or more between runs, so compare only within a row. Nothing has been timed
+on a [GPU](gpu.md).
 
 ![Speed-up of the backward pass over the fastest peer, by workload and dtype](benchmarks.png)
 """
@@ -36,12 +40,16 @@ def results(name):
     return HERE / "results" / f"{name}.json"
 
 
+def arguments(name):
+    return ["-m", f"benchmarks.{name}", *OPTIONS.get(name, [])]
+
+
 def section(name):
     saved = json.loads(results(name).read_text())
     method = ast.get_docstring(ast.parse((HERE / f"{name}.py").read_text()))
     machine = ", ".join(f"{key} {value}" for key, value in saved["machine"].items())
     tables = (f"### {title}\n\n{markdown_table(rows)}" for title, rows in saved["tables"].items())
-    command = f"Command: `python -m benchmarks.{name}`. Measured with: {machine}."
+    command = f"Command: `python {' '.join(arguments(name))}`. Run with: {machine}."
     return "\n\n".join([f"## {SECTIONS[name]}", method, command, *tables]) + "\n"
 
 
@@ -65,11 +73,12 @@ def draw_chart():
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", default=SECTIONS, help=f"some of {', '.join(SECTIONS)}")
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(SECTIONS)}")
     parser.add_argument("--render-only", action="store_true", help="use the saved figures")
     args = parser.parse_args()
-    for name in [] if args.render_only else args.names:
-        command = [sys.executable, "-m", f"benchmarks.{name}", "--json", results(name)]
+    names = args.names or [name for name in SECTIONS if name not in OPTIONS]
+    for name in [] if args.render_only else names:
+        command = [sys.executable, *arguments(name), "--json", results(name)]
         subprocess.run(command, cwd=HERE.parent, check=True)
     (DOCS / "benchmarks.md").write_text("\n".join([INTRODUCTION, *map(section, SECTIONS)]))
     draw_chart()

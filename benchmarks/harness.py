@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -54,6 +55,12 @@ def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
     return "\n".join([line(rows[0]), line("---" for _ in rows[0]), *body])
 
 
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return name[1] if name else platform.processor()
+
+
 def report(tables: Mapping[str, Sequence[Mapping[str, Any]]], path: Path | None) -> None:
     """Prints named tables and, given a path, saves them with the machine that they describe."""
     for name, rows in tables.items():
@@ -62,7 +69,7 @@ def report(tables: Mapping[str, Sequence[Mapping[str, Any]]], path: Path | None)
         return
     installed = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}
     machine = {
-        "architecture": platform.machine(),
+        "processor": f"{processor()} ({platform.machine()})",
         "cores": os.cpu_count(),
         "device": jax.devices()[0].device_kind,
         "python": platform.python_version(),

@@ -1,6 +1,6 @@
 """`batch_reindex` on a CPU, beside XLA and PyTorch.
 
-The backward pass is `jax.vjp` of the public function under `jax.jit`, with traced indices, and every
+The backward pass is `jax.vjp` of the public function under `jit`, with traced indices, and every
 contender allocates its result. Peers are the gradient of `jnp.take`, the same on a float32 copy
 (the float32 accumulator), and PyTorch's `index_add_` and embedding backward. The floor is native
 code that reads the cotangent once and writes the result once, on all cores. An error is the norm

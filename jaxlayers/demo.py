@@ -154,10 +154,10 @@ def plot(z: np.ndarray, labels: np.ndarray, path: Path) -> None:
     figure = Figure(figsize=(6, 5), layout="constrained")
     axes = figure.subplots()
     for name in names:
-        axes.scatter(*points[labels == name].T, s=12, label=str(name))
+        axes.plot(*points[labels == name].T, ".", label=str(name))
     axes.set(title="Embedding of the held-out rows (t-SNE)", xticks=[], yticks=[])
     if len(names) <= 10:
-        figure.legend(loc="outside right")
+        figure.legend(loc="outside right upper")
     figure.savefig(path)
 
 

@@ -17,7 +17,7 @@ class Held:
     """
 
     def __init__(self, value: Any) -> None:
-        self.value = value.value if isinstance(value, Held) else value
+        self.value: Any = value.value if isinstance(value, Held) else value
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Held) and other.value is self.value

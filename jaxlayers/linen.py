@@ -1,7 +1,7 @@
 """Flax Linen modules over the functions of jaxlayers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ class Embed(nn.Embed):
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """Returns the row of each id, with the shape `inputs.shape + (features,)`."""
         rows = look_up(self.embedding, inputs, **_options(self, batch_reindex))
-        return self.promote_dtype(rows, dtype=self.dtype, inexact=False)[0]
+        return cast(jax.Array, self.promote_dtype(rows, dtype=self.dtype, inexact=False)[0])
 
 
 class MemoryLoss(nn.Module):

@@ -36,7 +36,7 @@ class Kernel:
         self.client.wait_for_ready(timeout=120)
 
     def run(self, cell):
-        """Returns the name of the cell's error, if any. Printing "now" interrupts the cell."""
+        """Returns the cell's error, if any. Printing "now" interrupts the cell."""
 
         def watch(message):
             if "now" in message["content"].get("text", ""):
@@ -46,7 +46,8 @@ class Kernel:
         reply = self.client.execute_interactive(
             code, timeout=120, output_hook=watch, stop_on_error=False
         )
-        return reply["content"].get("ename")
+        content = reply["content"]
+        return f"{content['ename']}: {content['evalue']}" if "ename" in content else None
 
 
 @pytest.fixture
@@ -86,11 +87,12 @@ def test_interrupting_training_leaves_no_thread(kernel):
     cell = """
         for number, batch in enumerate(jl.prefetch_to_device(loader)):
             step(batch).block_until_ready()
-            if number == 3:
+            if number % 50_000 == 3:  # Python drops an interrupt that lands in a finalizer.
                 print("now", flush=True)
     """
     for _ in range(5):
-        assert kernel.run(cell) == "KeyboardInterrupt"
+        # One that lands in the callback comes wrapped in an error of JAX's.
+        assert "KeyboardInterrupt" in kernel.run(cell)
     assert kernel.run("assert_none_left(); assert step(np.ones(8, 'f4')).sum() == 2") is None
 
 
@@ -102,7 +104,7 @@ def test_interrupting_a_wait_loses_nothing(kernel):
         print("now", flush=True)
         next(batches)
     """
-    assert kernel.run(cell) == "KeyboardInterrupt"
+    assert kernel.run(cell).startswith("KeyboardInterrupt")
     assert kernel.run("queue.enqueue(1); assert next(batches).tolist() == [0, 1]") is None
     assert kernel.run("queue.close(); del batches; assert_none_left()") is None
 

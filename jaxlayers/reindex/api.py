@@ -93,7 +93,7 @@ def batch_reindex(
         implementation=implementation,
         forward_mode=forward_mode,
     )
-    rows = tree.unflatten(map(gather, leaves, tables, axes))
+    rows = jax.tree.unflatten(tree, map(gather, leaves, tables, axes))
     return rows if out_sharding is None else jax.reshard(rows, out_sharding)
 
 
@@ -209,7 +209,7 @@ def _axis(axis: int, shape: tuple[int, ...], name: str) -> int:
     return int(axis) % len(shape)
 
 
-def _size(num_segments: Any) -> int:
+def _size(num_segments: Any) -> Any:
     if jax.export.is_symbolic_dim(num_segments):
         return num_segments
     if isinstance(num_segments, jax.core.Tracer) or not hasattr(num_segments, "__index__"):

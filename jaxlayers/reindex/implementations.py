@@ -60,7 +60,8 @@ def choose(implementation: str | None, platform: str | None, for_export: bool) -
     if implementation is None:
         # An exported program must run where jaxlayers is not installed.
         return "xla" if for_export else _default(platform)
-    if implementation != "xla" and platform != _PLATFORMS[implementation]:
+    anywhere = implementation == "xla" or (implementation == "gpu" and gpu.is_interpreted())
+    if not anywhere and platform != _PLATFORMS[implementation]:
         raise RuntimeError(
             f"implementation={implementation!r} runs only on the platform "
             f"{_PLATFORMS[implementation]!r}, but this computation is for {platform or 'another'}. "
@@ -151,7 +152,8 @@ def _sum_integers(
 def _sum_on_gpu(
     data: jax.Array, ids: jax.Array, num_segments: int, out_dtype: DTypeLike
 ) -> jax.Array:
-    if why := gpu.declines(*data.shape, num_segments, data.dtype):
+    count, width = data.shape
+    if why := gpu.declines(count, width, num_segments, data.dtype):
         raise ValueError(
             f"implementation='gpu' cannot sum {data.dtype}{list(data.shape)} into {num_segments} "
             f"segments: {why}. implementation=None takes any shape."

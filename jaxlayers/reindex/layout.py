@@ -9,16 +9,16 @@ class Dims(NamedTuple):
 
     batch: tuple[Any, ...]
     outer: tuple[Any, ...]
-    index: tuple[Any, ...]
+    indexed: tuple[Any, ...]
     inner: tuple[Any, ...]
 
     def rows(self) -> tuple[Any, ...]:
         """Arranges the items as the dimensions of the gathered rows."""
-        return (*self.batch, *self.outer, *self.index, *self.inner)
+        return (*self.batch, *self.outer, *self.indexed, *self.inner)
 
     def ids(self) -> tuple[Any, ...]:
         """Arranges the items as the dimensions of the indices."""
-        return (*self.batch, *self.index)
+        return (*self.batch, *self.indexed)
 
     def table(self, segments: Any) -> tuple[Any, ...]:
         """Arranges the items as the dimensions of the table, with `segments` for its axis."""
@@ -28,7 +28,7 @@ class Dims(NamedTuple):
 class Layout(NamedTuple):
     """Says that `rows[b, o, i, n]` belongs to `table[b, o, ids[b, i], n]`.
 
-    Each of b, o, i and n (batch, outer, index, inner) stands for any number of dimensions. None
+    Each of b, o, i and n (batch, outer, indexed, inner) stands for any number of dimensions. None
     are merged before the arrays are local to a device, because a merge would lose their shardings.
     Only `vmap` makes batch dimensions.
     """
@@ -45,5 +45,5 @@ class Layout(NamedTuple):
     def of_table(self, table: Sequence[Any], ids: Sequence[Any]) -> Dims:
         """Groups one item for each dimension of the table and of the indices."""
         return self.of_rows(table, self.batch_dims + 1)._replace(
-            index=tuple(ids)[self.batch_dims :]
+            indexed=tuple(ids)[self.batch_dims :]
         )

@@ -38,7 +38,7 @@ def _gather(
         operand_batching_dims=out.batch,
         start_indices_batching_dims=out.batch,
     )
-    slice_sizes = sizes._replace(batch=[1 if n != 0 else 0 for n in sizes.batch]).table(1)
+    slice_sizes = sizes._replace(batch=tuple(int(n != 0) for n in sizes.batch)).table(1)
     rows = lax.gather(table, ids[..., None], numbers, slice_sizes, mode="fill", fill_value=fill)
     return rows.astype(dtype)
 

@@ -81,10 +81,16 @@ def sum_sharding(
 
 
 def _device_sum(
-    dims: Dims, segment_axes: Axes, *, layout: Layout, num_segments: int, **options: Any
+    dims: Dims,
+    segment_axes: Axes,
+    *,
+    layout: Layout,
+    num_segments: int,
+    out_dtype: Any,
+    **options: Any,
 ) -> Callable[[jax.Array, jax.Array], jax.Array]:
     """Returns what each device does with its share of the data and the ids."""
-    reduced = tuple(itertools.chain(*dims.index))
+    reduced = tuple(itertools.chain(*dims.indexed))
     # Devices that hold the same rows need only sum those of their own segments. Along the other
     # axes, they have to sum for every segment and keep their share after the reduction.
     own = tuple(itertools.takewhile(lambda axis: axis not in reduced, segment_axes))
@@ -95,15 +101,13 @@ def _device_sum(
         if own:
             count //= lax.axis_size(own)
             ids -= lax.axis_index(own).astype(ids.dtype) * count
-        dtype = sum_dtype(data.dtype) if reduced else options["out_dtype"]
-        sums = local_sum(
-            data, ids, layout=layout, num_segments=count, **(options | {"out_dtype": dtype})
-        )
+        dtype = sum_dtype(data.dtype) if reduced else out_dtype
+        sums = local_sum(data, ids, layout=layout, num_segments=count, out_dtype=dtype, **options)
         sums = lax.psum(sums, reduced)
         if kept:
             count //= lax.axis_size(kept)
             sums = lax.dynamic_slice_in_dim(sums, lax.axis_index(kept) * count, count, layout.axis)
-        return sums.astype(options["out_dtype"])
+        return sums.astype(out_dtype)
 
     return run
 
@@ -154,7 +158,7 @@ def auto_sum(data: jax.Array, ids: jax.Array, **options: Any) -> jax.Array:
     rows, indices, table = map(" ".join, (names.rows(), names.ids(), names.table("segments")))
     call = custom_partitioning(lambda data, ids: local_sum(data, ids, **options))
     call.def_partition(
-        partition, sharding_rule=f"{rows}, {indices} -> {table}", reduction_factors=names.index
+        partition, sharding_rule=f"{rows}, {indices} -> {table}", reduction_factors=names.indexed
     )
     # The persistent cache cannot see into `partition`, and would confuse the implementations.
     with set_xla_metadata(jaxlayers_implementation=options["implementation"]):

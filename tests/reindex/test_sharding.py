@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxlayers as jl
+from jaxlayers.reindex import gpu
 from tests import reference
 from tests.reference import assert_is_sum, normal, uniform_ids
 
@@ -34,7 +35,14 @@ LAYOUTS = {
 }
 
 
+def skip_if_interpreted():
+    if gpu.is_interpreted():
+        pytest.skip("the interpreter is a callback, which custom_partitioning cannot hold")
+
+
 def make_mesh(a="Explicit", b=None):
+    if "Auto" in (a, b):
+        skip_if_interpreted()
     return jax.make_mesh((4, 2), ("a", "b"), (AxisType[a], AxisType[b or a]))
 
 
@@ -97,6 +105,7 @@ def test_reshape_that_splits_a_mesh_axis(implementation):
 
 @pytest.mark.parametrize("placed", [False, True])
 def test_six_devices_in_an_unusual_order(implementation, placed):
+    skip_if_interpreted()
     mesh = jax.sharding.Mesh(np.array(jax.devices())[[4, 1, 7, 0, 2, 5]].reshape(3, 2), ("a", "b"))
     specs = (P("b"), P(None, "a"), P(None, "a", "b"))
     args = put(mesh, specs) if placed else (TABLE, IDS, COTANGENT)

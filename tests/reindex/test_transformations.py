@@ -44,10 +44,12 @@ def test_hessian(take, wrap):
     np.testing.assert_allclose(hessian.reshape(15, 15), np.diag((6 * COUNTS * X).ravel()), 1e-5)
 
 
-def test_gradient_of_gradient_has_no_scatter(take):
+def test_gradient_of_gradient_has_no_racing_scatter(take):
     second = jax.jit(jax.grad(lambda x: jax.grad(cubes(take))(x).sum()))
     np.testing.assert_allclose(second(X), 6 * COUNTS * X, 1e-5)
-    assert "scatter" not in second.lower(X).as_text()
+    racing = "unique_indices = false"
+    assert racing not in second.lower(X).as_text()
+    assert racing in jax.jit(jax.grad(lambda x: x[IDS].sum())).lower(X).as_text()
 
 
 def test_jvp_needs_forward_mode(take):

@@ -53,6 +53,10 @@ def test_inexact_dtypes(implementation, dtype, x64):
 
 def test_float8_is_rounded_once(implementation):
     data = np.ones((96, 2), jnp.float8_e4m3fn)
+    if implementation == "gpu":
+        with pytest.raises(ValueError, match=r"cannot sum float8_e4m3fn\[96, 2\]"):
+            jl.segment_sum(data, np.zeros(96, int), 1, implementation=implementation)
+        implementation = None
     sums = jl.segment_sum(data, np.zeros(96, int), 1, implementation=implementation)
     np.testing.assert_array_equal(sums, np.full((1, 2), 96, data.dtype), strict=True)
 
