@@ -110,12 +110,15 @@ def in_fresh_process(function, paths):
 
 def epochs(name, paths, rounds):
     runs = {epoch_of_library: [], epoch_of_ours: [], epoch_of_training_split: []}
+    for path in paths:
+        path.read_bytes()  # So that the first contender does not pay for the disk.
     for _ in range(rounds):
         for function, results in runs.items():
             results.append(in_fresh_process(function, paths))
     library, ours, train = (statistics.median(r for r, _ in each) for each in runs.values())
     return {
         "files": name,
+        "timings": rounds,
         "GB on disk": sum(path.stat().st_size for path in paths) / 1e9,
         "library, million rows a second": library / 1e6,
         "jaxlayers, shuffled": ours / 1e6,

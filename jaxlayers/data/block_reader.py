@@ -16,7 +16,7 @@ from jaxlayers.data.threads import Pool, Task, Threads
 
 # Blocks are decoded most of a block ahead in each lane, or for each thread, up to this much. A
 # whole block ahead would keep three of each lane in memory as it passes from one to the next.
-_AHEAD_BYTES = 160 * MIB
+_AHEAD_BYTES = 112 * MIB
 
 
 class BlockReader:
