@@ -1,11 +1,12 @@
 """Shuffled epochs over files larger than the memory that the loader may use.
 
 The files hold 28 float32 columns of random numbers, written with each library's defaults (Snappy
-for Parquet, zlib for ROOT), and lie in the page cache. Each timing is one epoch of NumPy batches of
-1,024 rows in a fresh process, whose peak resident size includes Python, JAX and the library. The
-library reads the same files unshuffled, a row group or cluster at a time, into NumPy columns. The
-class shares come from a signal file concatenated to a background file four times its size. The
-virtual source computes each of its billion rows from the row's number.
+for Parquet, zlib for ROOT). Each timing is one epoch of NumPy batches of 1,024 rows in a fresh
+process, whose peak resident size includes Python, JAX and the library. The library reads the same
+files unshuffled, a row group or cluster at a time, into NumPy columns. Time on the disk hides the
+cost of the shuffle, so a second table repeats two of the files, from the page cache. The class
+shares come from a signal file concatenated to a background four times its size. The virtual source
+computes each of its billion rows from the row's number.
 """
 
 import json
@@ -14,13 +15,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 import jaxlayers as jl
-from benchmarks.harness import argument_parser, report
+from benchmarks.harness import argument_parser, interleave, report
 
 MB = 1e6
 COLUMNS = 28
@@ -45,15 +47,15 @@ def write(folder, suffix, group_rows, file_rows):
             continue
         rng = np.random.default_rng(seed)
         data = {f"x{i}": rng.standard_normal(file_rows, np.float32) for i in range(COLUMNS)}
-        partial = path.with_suffix(".partial")
+        unfinished = path.with_suffix(".partial")
         if suffix == "parquet":
-            pq.write_table(pa.table(data), partial, row_group_size=group_rows)
+            pq.write_table(pa.table(data), unfinished, row_group_size=group_rows)
         else:
-            with uproot.recreate(partial) as file:
+            with uproot.recreate(unfinished) as file:
                 tree = file.mktree("events", dict.fromkeys(data, np.float32))
                 for start in range(0, file_rows, group_rows):
                     tree.extend({k: v[start : start + group_rows] for k, v in data.items()})
-        partial.rename(path)
+        unfinished.rename(path)
     return paths
 
 
@@ -129,6 +131,14 @@ def epochs(name, paths, rounds):
     }
 
 
+def cached_epochs(name, paths):
+    contenders = {"library": epoch_of_library, "jaxlayers": epoch_of_ours}
+    some = list(map(str, paths[:2]))
+    seconds = interleave({who: partial(f, some) for who, f in contenders.items()}, 3)
+    rates = {who: len(open_source(some)) / value / 1e6 for who, value in seconds.items()}
+    return {"files": name, **rates, "ratio (target: 0.7)": rates["jaxlayers"] / rates["library"]}
+
+
 def class_shares(name, paths):
     sources = [open_source(paths[:1]), open_source(paths[1:5])]
     loader = jl.DataLoader(jl.concatenate(sources, labels=[1, 0]), 256)
@@ -172,13 +182,13 @@ def billion_rows():
 
 def main():
     parser = argument_parser(__doc__)
-    parser.add_argument("--folder", type=Path, help="keep the 13 GB of files here for another run")
+    parser.add_argument("--folder", type=Path, help="keep the 15 GB of files here for another run")
     parser.add_argument("--write-only", action="store_true", help="only fill the folder")
     parser.add_argument("--rounds", type=int, default=3, help="timings of each contender")
     parser.add_argument("--only", default="", help="only the files whose name holds this")
     args = parser.parse_args()
     virtual = billion_rows()
-    speeds, shares = [], []
+    speeds, cached, shares = [], [], []
     with tempfile.TemporaryDirectory() as temporary:
         for name, (suffix, group_rows) in LAYOUTS.items():
             if args.only in name:
@@ -186,10 +196,12 @@ def main():
                 paths = write(args.folder or Path(temporary), suffix, group_rows, file_rows)
                 if not args.write_only:
                     speeds.append(epochs(name, paths, 1 if args.small else args.rounds))
+                    cached.append(cached_epochs(name, paths))
                     shares.append(class_shares(name, paths))
     if not args.write_only:
         tables = {
             "A shuffled epoch beside the library's unshuffled read": speeds,
+            "Million rows a second over two cached files, in a warm process": cached,
             "The share of signal in batches of 256": shares,
             "A virtual source of a billion rows": virtual,
         }
