@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 STATE_VERSION = 1
+
+LastBatch = Literal["drop", "keep", "pad"]
 
 
 def integer(name: str, value: Any, minimum: int) -> int:
@@ -16,6 +18,12 @@ def integer(name: str, value: Any, minimum: int) -> int:
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {value}.")
     return operator.index(value)
+
+
+def last_batch(value: str) -> None:
+    """Refuses an unknown way to end."""
+    if value not in get_args(LastBatch):
+        raise ValueError(f"last_batch must be 'drop', 'keep' or 'pad', but got {value!r}.")
 
 
 def state(value: Any, keys: set[str], owner: str) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import os
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
@@ -76,7 +76,7 @@ class DataLoader:
         shuffle: bool = True,
         seed: int = 0,
         epochs: int | None = 1,
-        last_batch: Literal["drop", "keep", "pad"] = "drop",
+        last_batch: checks.LastBatch = "drop",
         sampling_weights: Any = None,
         transform: Callable[[Any, np.random.Generator], Any] | None = None,
         workers: int | None = None,
@@ -90,8 +90,7 @@ class DataLoader:
         self._epochs = None if epochs is None else checks.integer("epochs", epochs, 1)
         self._workers = None if workers is None else checks.integer("workers", workers, 0)
         self._ahead = None if read_ahead is None else checks.integer("read_ahead", read_ahead, 1)
-        if last_batch not in ("drop", "keep", "pad"):
-            raise ValueError(f"last_batch must be 'drop', 'keep' or 'pad', but got {last_batch!r}.")
+        checks.last_batch(last_batch)
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of (batch, rng), but got {transform!r}.")
         if not rows:

@@ -7,14 +7,10 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-from jaxlayers.data.row_buffer import (
-    Block,
-    LastBatch,
-    RowBuffer,
-    check_last_batch,
-    positive,
-    with_mask,
-)
+from jaxlayers.data import checks
+from jaxlayers.data.checks import LastBatch
+from jaxlayers.data.row_buffer import Block, RowBuffer, with_mask
+from jaxlayers.data.threads import wait_unless_stopped
 
 
 class QueueClosed(Exception):
@@ -63,7 +59,7 @@ class RebatchingQueue:
     """
 
     def __init__(self, capacity: int, *, example_like: Any = None) -> None:
-        self._capacity = positive(capacity, "capacity")
+        self._capacity = checks.integer("capacity", capacity, 1)
         # The capacity, or more while a larger dequeue is unserved.
         self._limit = self._capacity
         self._buffer = RowBuffer(example_like)
@@ -137,7 +133,7 @@ class RebatchingQueue:
             QueueClosed: If the queue is closed and empty. After `close(error)`, that error.
             TimeoutError: If too few rows came in time. They stay in the queue.
         """
-        batch, rows = self._take(positive(n, "n"), timeout)
+        batch, rows = self._take(checks.integer("n", n, 1), timeout)
         if not rows:
             raise QueueClosed("The queue is closed and has no rows left.")
         return batch
@@ -153,8 +149,8 @@ class RebatchingQueue:
                 `"drop"`: nothing. `"pad"`: they are repeated to a full batch, and every batch comes
                 as `(batch, mask)`, with the mask false on the padding.
         """
-        check_last_batch(last_batch)
-        return _Batches(self, positive(n, "n"), last_batch)
+        checks.last_batch(last_batch)
+        return _Batches(self, checks.integer("n", n, 1), last_batch)
 
     def close(self, error: BaseException | None = None) -> None:
         """Turns producers away at once, and lets consumers drain the queue. The first call wins.
@@ -239,7 +235,8 @@ class _Signal:
         if seconds <= 0:
             return False
         self._least_needed = min(self._least_needed, needed)
-        self._condition.wait(None if seconds > threading.TIMEOUT_MAX else seconds)
+        # A prefetcher that was dropped must not stay behind and take its successor's rows.
+        wait_unless_stopped(self._condition, seconds)
         return True
 
     def offer(self, available: float) -> None:

@@ -3,14 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxlayers.data.row_buffer import (
-    Block,
-    LastBatch,
-    RowBuffer,
-    check_last_batch,
-    positive,
-    with_mask,
-)
+from jaxlayers.data import checks
+from jaxlayers.data.checks import LastBatch
+from jaxlayers.data.row_buffer import Block, RowBuffer, with_mask
 
 
 def rebatch(
@@ -38,8 +33,8 @@ def rebatch(
         >>> print(*jl.rebatch([np.arange(5), np.arange(5, 7)], 3))
         [0 1 2] [3 4 5] [6]
     """
-    check_last_batch(last_batch)
-    return _regroup(iter(iterable), positive(batch_size, "batch_size"), last_batch)
+    checks.last_batch(last_batch)
+    return _regroup(iter(iterable), checks.integer("batch_size", batch_size, 1), last_batch)
 
 
 def _regroup(batches: Iterator[Any], size: int, last_batch: LastBatch) -> Iterator[Any]:

@@ -1,30 +1,10 @@
 """A first-in, first-out store of pytree rows, shared by `RebatchingQueue` and `rebatch`."""
 
-import operator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
-
-LastBatch = Literal["keep", "drop", "pad"]
-
-
-def positive(value: Any, name: str) -> int:
-    """Returns `value`, which must be a whole number of rows."""
-    try:
-        rows = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer number of rows, got {value!r}.") from None
-    if rows < 1:
-        raise ValueError(f"{name} must be at least 1, got {rows}.")
-    return rows
-
-
-def check_last_batch(last_batch: str) -> None:
-    """Refuses an unknown way to end."""
-    if last_batch not in ("keep", "drop", "pad"):
-        raise ValueError(f"last_batch must be 'keep', 'drop' or 'pad', got {last_batch!r}.")
 
 
 def with_mask(batch: Any, rows: int, size: int) -> tuple[Any, np.ndarray]:

@@ -20,10 +20,29 @@ _NATIVE_LIBRARIES = ("jax.", "h5py.", "pyarrow.", "uproot.")
 _NATIVE_GRACE_SECONDS = 10.0
 
 _owners: "weakref.WeakSet[Threads]" = weakref.WeakSet()
+# `stop` may run in a finalizer, where taking a lock that is not ours could deadlock. So a thread
+# that waits on such a lock is not notified, and looks up this often.
+_POLL_SECONDS = 0.05
 
 
 class Stopped(Exception):
     """The threads that were to give a result have been stopped."""
+
+
+class _Thread(threading.Thread):
+    owner: "weakref.ref[Threads]"
+
+
+def wait_unless_stopped(condition: threading.Condition, seconds: float) -> None:
+    """Waits up to `seconds`, but raises `Stopped` in a thread of ours that is to end."""
+    thread = threading.current_thread()
+    if not isinstance(thread, _Thread):
+        condition.wait(None if seconds > threading.TIMEOUT_MAX else seconds)
+        return
+    condition.wait(min(seconds, _POLL_SECONDS))
+    owner = thread.owner()
+    if owner is None or owner.stopped:
+        raise Stopped
 
 
 class Threads:
@@ -48,7 +67,8 @@ class Threads:
 
     def start(self, name: str, target: Callable[[], None]) -> None:
         """Runs `target` in a new thread, unless these threads have been stopped."""
-        thread = threading.Thread(target=target, name=f"jaxlayers-{name}", daemon=True)
+        thread = _Thread(target=target, name=f"jaxlayers-{name}", daemon=True)
+        thread.owner = weakref.ref(self)
         with self.lock:
             if not self.stopped:
                 self._threads.append(thread)

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxlayers import prefetch_to_device
 from jaxlayers.data.queue import QueueClosed, RebatchingQueue
 from tests.subprocesses import run_python
 
@@ -330,3 +331,20 @@ def test_exit_is_quiet_while_daemon_threads_wait():
         """
     )
     assert (done.stdout, done.stderr) == ("[0 1 2]\n", "")
+
+
+def test_a_closed_prefetcher_takes_no_rows_from_its_successor():
+    queue, waiting = RebatchingQueue(8), threading.Event()
+
+    def batches():
+        waiting.set()
+        yield from queue.batches(2)
+
+    before = set(threading.enumerate())
+    with prefetch_to_device(batches()):
+        assert waiting.wait(PATIENCE)
+        (thread,) = set(threading.enumerate()) - before
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+    queue.enqueue_many(np.arange(2))
+    assert queue.dequeue(2, timeout=0).tolist() == [0, 1]

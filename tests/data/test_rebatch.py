@@ -119,8 +119,8 @@ def test_rebatch_reads_no_further_than_it_must():
 @pytest.mark.parametrize(
     ("size", "last_batch", "error", "message"),
     [
-        (0, "keep", ValueError, "at least 1, got 0"),
-        (2.0, "keep", TypeError, "integer number of rows"),
+        (0, "keep", ValueError, "at least 1, but got 0"),
+        (2.0, "keep", TypeError, "must be an integer, but got 2.0"),
         (2, "short", ValueError, "last_batch must be"),
     ],
 )
