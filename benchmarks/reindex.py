@@ -57,7 +57,7 @@ class Cell:
         values = np.random.default_rng(1).standard_normal((min(count, 50_021), self.width))
         self.cotangent = jnp.array(np.resize(values.astype(jnp.dtype(dtype)), (count, self.width)))
         self.result = jax.ShapeDtypeStruct((self.rows, self.width), dtype)
-        self.rounds = 3 if scale < 1 else 301 if self.cotangent.nbytes < 2**20 else 15
+        self.rounds = 3 if scale < 1 else 301 if self.cotangent.nbytes < 2**20 else 31
 
     def backward(self, gather):
         return functools.partial(backward(gather, self.rows), self.cotangent, self.ids)
@@ -159,7 +159,7 @@ def time_growth(name, dtype, scale):
             ("ours", size): cell.backward(jl.batch_reindex),
             ("floor", size): cell.floor(),
         }
-    seconds = harness.interleave(contenders, min(cells[1].rounds, 51))
+    seconds = harness.interleave(contenders, cells[1].rounds // 2)
     ours, floor = (seconds[who, 10] / seconds[who, 1] / 10 for who in ("ours", "floor"))
     return {
         **cells[1].label,
