@@ -1,11 +1,13 @@
 """The two ways in which a prefetcher reads: from a loader's workers, or from any iterable."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 from jaxlayers.data.iterator import LoaderIterator
-from jaxlayers.data.threads import Threads
+from jaxlayers.data.threads import Pool, Task, Threads
+from jaxlayers.data.transfer import Transfer
 
 # Waits for a batch, and gives it with any others that are ready, up to so many, and with the state
 # after them. It gives no batch at the end.
@@ -15,15 +17,13 @@ Take = Callable[[int], tuple[list[Any], Any]]
 class LoaderFeed:
     """Reads ahead of a loader's iterator, which itself moves only as batches are handed out."""
 
-    private = True
-
     def __init__(self, iterator: LoaderIterator) -> None:
         self._iterator = iterator
         self.shard: tuple[int, int] | None = (iterator._schedule.index, iterator._schedule.count)
         # Counting on from earlier epochs gives each `for batch in prefetch(loader)` new keys.
         self.first_number = iterator._number
 
-    def open(self, threads: Threads) -> Take:
+    def open(self, threads: Threads, transfer: Transfer) -> Take:
         """Starts to read at the iterator's position."""
         number, end = self._iterator._number, self._iterator._end
         if self._iterator._threads.stopped:
@@ -64,7 +64,6 @@ class LoaderFeed:
 class IteratorFeed:
     """Reads any iterator, and notes its state after each batch if it has one."""
 
-    private = False
     shard = None
     first_number = 0
 
@@ -85,14 +84,30 @@ class IteratorFeed:
     def _snapshot(self) -> Any:
         return copy.deepcopy(self._iterator.get_state()) if self._stateful else None
 
-    def open(self, threads: Threads) -> Take:
+    def open(self, threads: Threads, transfer: Transfer) -> Take:
         """Starts to read at the iterator's position."""
+        # A thread of its own, so that a slow source makes its next batch while one is being sent.
+        reader = Pool(threads, 1, "reader", transfer.settings)
+        reads: deque[Task[tuple[list[Any], Any]]] = deque()
+        ended = False
 
-        def take(most: int) -> tuple[list[Any], Any]:
+        def read() -> tuple[list[Any], Any]:
+            nonlocal ended
+            if ended:
+                return [], None
+            ended = True  # Unless a batch comes: a source that has raised is not asked again.
             try:
-                return [next(self._iterator)], self._snapshot()
+                batch = next(self._iterator)
             except StopIteration:
                 return [], None
+            result = [transfer.own(batch)], self._snapshot()
+            ended = False
+            return result
+
+        def take(most: int) -> tuple[list[Any], Any]:
+            while len(reads) < min(most, 2):
+                reads.append(reader.submit(read))
+            return reads.popleft().result()
 
         return take
 

@@ -15,9 +15,9 @@ _ALIGNMENT = 64
 _ALIGNED_FROM_BYTES = 1 << 17
 # The allocator keeps handing middling blocks back to the system when one thread takes them and
 # another frees them, and the page faults then cost more than filling them. So some are kept, by the
-# logarithm of their size: 16 MiB of each, but at least four.
+# logarithm of their size: 16 MiB of each, but at least the eight that a default pipeline holds.
 _spare: dict[int, deque[memoryview]] = {
-    bits: deque(maxlen=max((1 << 24) >> bits, 4)) for bits in range(18, 26)
+    bits: deque(maxlen=max((1 << 24) >> bits, 8)) for bits in range(18, 26)
 }
 
 

@@ -66,9 +66,7 @@ def prefetch_to_device(
         feed = LoaderFeed(iterator)
     else:
         feed = IteratorFeed(iterable, iterator)
-    return Prefetcher(
-        feed, Transfer(sharding, feed.shard, feed.private), size, transform, key, start
-    )
+    return Prefetcher(feed, Transfer(sharding, feed.shard), size, transform, key, start)
 
 
 class Stats(NamedTuple):
@@ -117,7 +115,7 @@ class Prefetcher:
 
     def _start(self) -> Sender:
         weakref.finalize(self, self._threads.stop)
-        take = self._feed.open(self._threads)
+        take = self._feed.open(self._threads, self._transfer)
         self._sender = sender = Sender(self._threads, take, self._transfer, self._size)
         return sender
 

@@ -8,6 +8,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -97,9 +98,19 @@ class Threads:
 
 
 class Pool:
-    """Runs tasks first in, first out. With no threads, a task runs when its result is wanted."""
+    """Runs tasks first in, first out. With no threads, a task runs when its result is wanted.
 
-    def __init__(self, threads: Threads, size: int = 0, name: str = "") -> None:
+    Each thread spends its life inside a `context()` of its own.
+    """
+
+    def __init__(
+        self,
+        threads: Threads,
+        size: int = 0,
+        name: str = "",
+        context: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._context = context
         self.threads = threads
         self.size = size
         self.finished = threads.condition()
@@ -121,6 +132,10 @@ class Pool:
         return task
 
     def _work(self) -> None:
+        with self._context():
+            self._run_tasks()
+
+    def _run_tasks(self) -> None:
         while True:
             with self.threads.lock:
                 self._submitted.wait_for(lambda: self._waiting or self.threads.stopped)

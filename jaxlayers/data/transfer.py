@@ -35,14 +35,12 @@ class Transfer:
     Args:
         sharding: As in `prefetch_to_device`.
         shard: Which slice of the global batch this process has, if a loader says so.
-        private: Whether nobody else will write to the batches.
     """
 
-    def __init__(self, sharding: Any, shard: tuple[int, int] | None, private: bool) -> None:
+    def __init__(self, sharding: Any, shard: tuple[int, int] | None) -> None:
         self._device = jax.config.jax_default_device
         self._x64 = jax.config.jax_enable_x64
         self._mesh = jax.sharding.get_mesh()
-        self._private = private
         self._alone = jax.process_count() == 1
         self._shard = None if self._alone else shard
         self._sharding = jax.tree.map(self._resolve, sharding)
@@ -86,7 +84,10 @@ class Transfer:
             yield
 
     def __call__(self, batches: list[Any]) -> Iterator[tuple[list[Any], int]]:
-        """Yields the batches on their devices, some at a time, with the bytes in each batch."""
+        """Yields the batches on their devices, some at a time, with the bytes in each batch.
+
+        Nobody else may write to them: they are a loader's, or come from `own`.
+        """
         done = 0
         if self._sharding is None and len(batches) >= _GROUP_BATCHES:
             group = min(_GROUP_ARRAYS // len(jax.tree.leaves(batches[0])), _GROUP_BATCHES)
@@ -100,18 +101,27 @@ class Transfer:
             sent, nbytes = self._send(batch)
             yield [sent], nbytes
 
-    def _send(self, batch: Any) -> tuple[Any, int]:
-        structure: Any
+    def own(self, batch: Any) -> Any:
+        """Returns `batch` on the host, safe from whatever its source writes later."""
+        leaves, structure, _, _ = self._prepare_all(batch, private=False)
+        return structure.unflatten(leaves)
+
+    def _prepare_all(self, batch: Any, private: bool) -> tuple[list[Any], Any, list[int], int]:
+        """Returns the prepared leaves, their structure, which of them to send, and their bytes."""
         leaves, structure = jax.tree.flatten(batch)
         slots, nbytes = [], 0
         for slot, leaf in enumerate(leaves):
             try:
-                leaves[slot], numeric = self._prepare(leaf)
+                leaves[slot], numeric = self._prepare(leaf, private)
             except OverflowError as error:
                 raise OverflowError(f"{leaf_name('batch', batch, slot)} {error}") from None
             nbytes += getattr(leaves[slot], "nbytes", 0)
             if numeric:
                 slots.append(slot)
+        return leaves, structure, slots, nbytes
+
+    def _send(self, batch: Any) -> tuple[Any, int]:
+        leaves, structure, slots, nbytes = self._prepare_all(batch, private=True)
         if self._sharding is None:
             for slot, array in zip(
                 slots, self._put([leaves[s] for s in slots], nbytes), strict=True
@@ -127,13 +137,13 @@ class Transfer:
                     raise
         return structure.unflatten(leaves), nbytes
 
-    def _prepare(self, leaf: Any) -> tuple[Any, bool]:
+    def _prepare(self, leaf: Any, private: bool) -> tuple[Any, bool]:
         """Returns the leaf, safe from later writes and in JAX's dtype, and whether to send it.
 
         JAX may read a NumPy array long after `device_put` returns: on a CPU for the whole life of
         the result, and on an accelerator until an asynchronous copy ends.
         """
-        array, private = leaf, self._private
+        array = leaf
         if type(leaf) is not np.ndarray:
             if isinstance(leaf, jax.Array | float | complex | bool):
                 return leaf, True

@@ -343,8 +343,9 @@ def test_a_closed_prefetcher_takes_no_rows_from_its_successor():
     before = set(threading.enumerate())
     with prefetch_to_device(batches()):
         assert waiting.wait(PATIENCE)
-        (thread,) = set(threading.enumerate()) - before
-    thread.join(PATIENCE)
-    assert not thread.is_alive()
+        threads = set(threading.enumerate()) - before
+    for thread in threads:
+        thread.join(PATIENCE)
+        assert not thread.is_alive()
     queue.enqueue_many(np.arange(2))
     assert queue.dequeue(2, timeout=0).tolist() == [0, 1]
