@@ -7,6 +7,9 @@ files unshuffled, a row group or cluster at a time, into NumPy columns. Time on 
 cost of the shuffle, so a second table repeats two of the files, from the page cache. The class
 shares come from a signal file concatenated to a background four times its size. The virtual source
 computes each of its billion rows from the row's number.
+
+From the cache, Parquet falls short of its target: gathering each column in shuffled order costs
+more than pyarrow's decoding.
 """
 
 import json

@@ -5,6 +5,9 @@ a timing covers whole epochs from the creation of the iterator, and ends when th
 ready. PyTorch's workers are persistent. Grain and PyTorch fetch row by row, so their timings stop
 after a fixed number of batches. The overlap test has a source and a step that each sleep 5 ms. The
 memory test follows the resident size over many epochs, and while the consumer stalls.
+
+Batches of large images are bound by memory, and there the ratio swings to either side of 1 between
+runs: the hand loop refills one buffer, which can stay in the cache, while read-ahead needs several.
 """
 
 import gc

@@ -4,6 +4,9 @@ Two producer threads put in blocks of 1,000 x 64 float32, and one consumer takes
 The ceiling is one thread that copies each block once whole and once in slices of 250, as any queue
 that copies on the way in and out must. The usual alternative, a queue.Queue of rows with np.stack,
 gets a fiftieth of the blocks because it is slow. Thread start-up is included.
+
+The queue stays far below that ceiling, whose copies never leave one core's cache and take about as
+long as a call's own Python code. `rebatch` shows the cost of the calls without that of threads.
 """
 
 import functools

@@ -8,6 +8,8 @@ of the difference from a float64 sum, over the norm of that sum. The training st
 an NNX `Embed`, a squared error and an SGD update. "Ten times" multiplies both the rows and the
 indices, and gives the growth of the time per byte. Extra memory is the rise in peak resident memory
 during one call, less the result.
+
+The time per byte grows most for `narrow`, whose partial tables outgrow the last-level cache.
 """
 
 import ctypes
