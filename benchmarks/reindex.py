@@ -1,5 +1,14 @@
 """`batch_reindex` on a CPU, beside XLA and PyTorch.
 
+| workload | table | indices |
+| --- | --- | --- |
+| mining | 512 x 128 | 1,536 uniform |
+| tokens | 32,000 x 256 | 32,768 Zipf(1.2) |
+| experts | 8,192 x 512 | each row twice, shuffled |
+| graph | 50,000 x 64 | 500,000 uniform |
+| hot | 8 x 128 | 131,072 uniform |
+| narrow | 100,000 x 4 | 1,000,000 uniform |
+
 The backward pass is `jax.vjp` of the public function under `jit`, with traced indices, and every
 contender allocates its result. Peers are the gradient of `jnp.take`, the same on a float32 copy
 (the float32 accumulator), and PyTorch's `index_add_` and embedding backward. The floor is native

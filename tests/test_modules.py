@@ -160,7 +160,8 @@ def test_nnx_image_transform_follows_dropout():
     np.testing.assert_array_equal(nnx.view(module, deterministic=True)(IMAGES), central)
     module.eval()
     np.testing.assert_allclose(call(module), central, 1e-6)
-    assert not nnx.state(module, nnx.Not(nnx.RngState))
+    stored = nnx.to_flat_state(nnx.state(module)).paths
+    assert list(stored) == [("rngs", "count"), ("rngs", "key")]
 
 
 def test_nnx_image_transform_needs_rngs_only_to_be_random():
