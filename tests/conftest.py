@@ -1,6 +1,11 @@
+import signal
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+# A job that a shell starts in the background ignores Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
