@@ -31,7 +31,7 @@ class BlockReader:
         self._structure = jax.tree.structure(order.source.like)
         # Threads of their own, or long decodes would hold up batches whose rows are there already.
         self._decoders = Pool(threads, workers, "decoder")
-        self._mixers = Pool(threads, (workers + 1) // 2, "mixer")
+        self._mixers = Pool(threads, workers, "mixer")
         self._streams: dict = {}
         self._epoch: int | None = None
 
