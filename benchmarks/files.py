@@ -3,13 +3,14 @@
 The files hold 28 float32 columns of random numbers, written with each library's defaults (Snappy
 for Parquet, zlib for ROOT). Each timing is one epoch of NumPy batches of 1,024 rows in a fresh
 process, whose peak resident size includes Python, JAX and the library. The library reads the same
-files unshuffled, a row group or cluster at a time, into NumPy columns. Time on the disk hides the
-cost of the shuffle, so a second table repeats two of the files, from the page cache. The class
+files unshuffled, a row group or cluster at a time, into NumPy columns. Time on the disk can hide
+the cost of the shuffle, so a second table repeats two of the files, from the page cache. The class
 shares come from a signal file concatenated to a background four times its size. The virtual source
 computes each of its billion rows from the row's number.
 
-From the cache, Parquet falls short of its target: gathering each column in shuffled order costs
-more than pyarrow's decoding.
+Parquet meets its target only where reading the files takes much of the library's time, so expect a
+miss on fast storage. From the cache it falls well short: gathering each column in shuffled order
+costs about as much as pyarrow's decoding.
 """
 
 import json
