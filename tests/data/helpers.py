@@ -1,9 +1,15 @@
+import contextlib
 import itertools
+import signal
+import sys
 import threading
+import time
+from traceback import walk_stack
 
 import awkward as ak
 import jax
 import numpy as np
+import pytest
 import uproot
 
 import jaxlayers as jl
@@ -16,10 +22,45 @@ def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("jaxlayers-")]
 
 
+def until(holds):
+    deadline = time.monotonic() + PATIENCE
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
 def assert_threads_end():
-    for thread in our_threads():
-        thread.join(PATIENCE)
-        assert not thread.is_alive()
+    until(lambda: not our_threads())
+
+
+def main_waits_in_next():
+    frame = sys._current_frames()[threading.main_thread().ident]
+    callers = [caller.f_code.co_name for caller, _ in walk_stack(frame)]
+    return callers[0] == "wait" and "__next__" in callers and "start" not in callers
+
+
+@contextlib.contextmanager
+def interrupted(wait):
+    """Sends Ctrl-C once `wait` has returned in another thread, and expects the body to raise it."""
+    noticed = threading.Event()
+
+    def press_ctrl_c():
+        wait()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        # Python overlooks a signal that lands just before a thread blocks, until the next one.
+        while not noticed.wait(0.1):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGURG)
+
+    previous = signal.signal(signal.SIGURG, lambda *_: None)
+    thread = threading.Thread(target=press_ctrl_c)
+    thread.start()
+    try:
+        with pytest.raises(KeyboardInterrupt) as raised:
+            yield raised
+    finally:
+        noticed.set()
+        thread.join()
+        signal.signal(signal.SIGURG, previous)
 
 
 def joined(batches):

@@ -1,6 +1,6 @@
 import threading
-import time
 import traceback
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,17 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxlayers as jl
-from tests.data.helpers import PATIENCE, Gate, Rows, assert_same, first, joined, our_threads
+from jaxlayers.data import prefetch
+from tests.data.helpers import (
+    Gate,
+    Rows,
+    assert_same,
+    first,
+    joined,
+    main_waits_in_next,
+    our_threads,
+    until,
+)
 
 # Enough batches of one shape for the prefetcher to change to its faster way of sending them.
 MANY = 200
@@ -247,20 +257,25 @@ def test_an_error_comes_with_its_traceback_after_the_batches_before_it():
     assert not list(batches)
 
 
-def test_stats_count_only_the_waiting():
-    gate = Gate(2)
-    source = Rows(3, gate)
-    batches = jl.prefetch_to_device(source, 3)
+def test_stats_count_only_the_waiting(monkeypatch):
+    spent = [100]
+    monkeypatch.setattr(prefetch, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+
+    def the_last_row_takes_4(row):
+        if row == 2:
+            until(lambda: len(seen) == 2 and main_waits_in_next())
+            spent.append(4)
+
+    seen = []
+    source = Rows(3, the_last_row_takes_4)
+    batches = jl.prefetch_to_device(source, 3, transform=lambda _: spent.append(1))
     assert batches.stats == (0, 0, 0)
-    assert gate.reached.wait(PATIENCE)
-    start = time.perf_counter()
-    first(2, batches)
+    spent.append(50)  # Such as compiling, before the first `next`.
+    seen += first(2, batches)
     assert batches.stats == (2, 0, 0)
-    threading.Timer(0.2, gate.opened.set).start()
+    spent.append(9)  # A training step.
     next(batches)
-    count, seconds, fraction = batches.stats
-    assert count == 3
-    assert 0 < seconds / (time.perf_counter() - start) <= fraction <= 1
+    assert batches.stats == (3, 4, 4 / (3 + 9 + 4))
 
 
 @pytest.mark.parametrize(

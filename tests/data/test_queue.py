@@ -1,6 +1,5 @@
 import collections
 import contextlib
-import signal
 import threading
 import traceback
 import tracemalloc
@@ -15,9 +14,8 @@ from hypothesis import strategies as st
 
 from jaxlayers import prefetch_to_device
 from jaxlayers.data.queue import QueueClosed, RebatchingQueue
+from tests.data.helpers import PATIENCE, assert_threads_end, interrupted
 from tests.subprocesses import run_python
-
-PATIENCE = 30
 
 
 class Watched(RebatchingQueue):
@@ -208,36 +206,13 @@ def test_a_stop_iteration_does_not_pass_for_the_end():
         list(queue.batches(1))
 
 
-@contextlib.contextmanager
-def interrupted(queue):
-    noticed = threading.Event()
-
-    def press_ctrl_c():
-        queue.until_blocked()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        # Python overlooks a signal that lands just before a thread blocks, until the next one.
-        while not noticed.wait(0.1):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGURG)
-
-    previous = signal.signal(signal.SIGURG, lambda *_: None)
-    thread = threading.Thread(target=press_ctrl_c)
-    thread.start()
-    try:
-        with pytest.raises(KeyboardInterrupt) as raised:
-            yield raised
-    finally:
-        noticed.set()
-        thread.join()
-        signal.signal(signal.SIGURG, previous)
-
-
 def test_ctrl_c_loses_no_row_and_leaves_the_iterator_working():
     queue = Watched(3)
-    with interrupted(queue) as raised:
+    with interrupted(queue.until_blocked) as raised:
         queue.enqueue_many(np.arange(5))
     assert raised.value.enqueued == 3
     batches = queue.batches(5)
-    with interrupted(queue):
+    with interrupted(queue.until_blocked):
         next(batches)
     queue.enqueue_many(np.arange(3, 5), timeout=0)
     np.testing.assert_array_equal(next(batches), np.arange(5))
@@ -340,12 +315,8 @@ def test_a_closed_prefetcher_takes_no_rows_from_its_successor():
         waiting.set()
         yield from queue.batches(2)
 
-    before = set(threading.enumerate())
     with prefetch_to_device(batches()):
         assert waiting.wait(PATIENCE)
-        threads = set(threading.enumerate()) - before
-    for thread in threads:
-        thread.join(PATIENCE)
-        assert not thread.is_alive()
+    assert_threads_end()
     queue.enqueue_many(np.arange(2))
     assert queue.dequeue(2, timeout=0).tolist() == [0, 1]

@@ -1,17 +1,23 @@
 import gc
 import itertools
-import signal
-import sys
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from traceback import walk_stack
 
 import numpy as np
 import pytest
 
 import jaxlayers as jl
-from tests.data.helpers import PATIENCE, Gate, Rows, assert_threads_end, first, our_threads
+from tests.data.helpers import (
+    PATIENCE,
+    Gate,
+    Rows,
+    assert_threads_end,
+    first,
+    interrupted,
+    main_waits_in_next,
+    our_threads,
+    until,
+)
 from tests.subprocesses import run_python
 
 
@@ -111,27 +117,20 @@ def test_close_from_another_thread_in_full_flight(iterate):
         assert seen == list(range(len(seen)))
 
 
-def interrupt_in_next(gate):
-    """Sends Ctrl-C once the source has reached the gate and the main thread waits for it."""
-    main = threading.main_thread().ident
-
-    def run():
-        assert gate.reached.wait(PATIENCE)
-        while not gate.opened.wait(0.01):
-            callers = [frame.f_code.co_name for frame, _ in walk_stack(sys._current_frames()[main])]
-            if callers[0] == "wait" and "__next__" in callers and "start" not in callers:
-                signal.pthread_kill(main, signal.SIGINT)
-                return
-
-    threading.Thread(target=run).start()
+def interrupted_in_next(gate, seen):
+    """Sends Ctrl-C once the main thread has seen all rows before the gate, and waits for more."""
+    return interrupted(
+        lambda: until(
+            lambda: gate.reached.is_set() and len(seen) == gate.row and main_waits_in_next()
+        )
+    )
 
 
 def test_it_still_works_after_ctrl_c(iterate):
     gate = Gate(2)
     batches = iterate(Rows(5, gate))
     seen = first(2, batches)
-    interrupt_in_next(gate)
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted_in_next(gate, seen):
         next(batches)
     gate.opened.set()
     assert [batch.item() for batch in itertools.chain(seen, batches)] == list(range(5))
@@ -139,10 +138,9 @@ def test_it_still_works_after_ctrl_c(iterate):
 
 @pytest.mark.usefixtures("no_collector")
 def test_the_traceback_that_a_notebook_keeps_holds_no_thread(iterate):
-    gate = Gate(2)
-    interrupt_in_next(gate)
-    with pytest.raises(KeyboardInterrupt) as kept:
-        list(iterate(Rows(1000, gate)))
+    gate, seen = Gate(2), []
+    with interrupted_in_next(gate, seen) as kept:
+        seen.extend(iterate(Rows(1000, gate)))
     gate.opened.set()
     assert_threads_end()
     assert kept.tb
