@@ -22,7 +22,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # -Wno-psabi: wide vectors are passed only between inlined functions.
 add_compile_options(-Wall -Wextra -Wno-psabi)
-set(CSRC jaxlayers/reindex/csrc)
+set(CSRC jaxlayers/reindex/backends/csrc)
 
 add_library(kernel STATIC ${CSRC}/segment_sum.cc ${CSRC}/dispatch.cc)
 

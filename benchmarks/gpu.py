@@ -27,7 +27,7 @@ import numpy as np
 import jaxlayers as jl
 from benchmarks import gpu_reindex, harness
 from benchmarks.workloads import WORKLOADS
-from jaxlayers.reindex import gpu
+from jaxlayers.reindex.backends import gpu
 
 ROOT = Path(__file__).parent.parent
 # The tests are stopped after the first, and no workload starts after the second.

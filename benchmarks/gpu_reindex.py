@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import jaxlayers as jl
 from benchmarks import harness
 from benchmarks.workloads import WORKLOADS, backward, draw_indices
-from jaxlayers.reindex import gpu
+from jaxlayers.reindex.backends import gpu
 
 SCALE = 16
 ROUNDS, CALLS = 7, 10

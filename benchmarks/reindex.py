@@ -52,7 +52,12 @@ def register_floor():
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/floor.so"
         flags = ["-std=c++17", "-O3", "-march=native", "-shared", "-fPIC", "-w", "-o", library]
-        includes = ["-I", jax.ffi.include_dir(), "-iquote", HERE.parent / "jaxlayers/reindex/csrc"]
+        includes = [
+            "-I",
+            jax.ffi.include_dir(),
+            "-iquote",
+            HERE.parent / "jaxlayers/reindex/backends/csrc",
+        ]
         subprocess.run(["c++", *flags, *includes, HERE / "floor.cc"], check=True)
         jax.ffi.register_ffi_target("floor", jax.ffi.pycapsule(ctypes.CDLL(library).Floor))
 

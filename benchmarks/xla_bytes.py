@@ -22,7 +22,7 @@ import jaxlayers as jl
 from benchmarks import harness
 from benchmarks.gpu_reindex import SCALE, workload
 from benchmarks.workloads import WORKLOADS
-from jaxlayers.reindex import gpu
+from jaxlayers.reindex.backends import gpu
 
 H100 = """
 platform_name: "CUDA"

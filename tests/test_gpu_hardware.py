@@ -17,7 +17,7 @@ import pytest
 import jaxlayers as jl
 from benchmarks import workloads
 from benchmarks.gpu_reindex import workload
-from jaxlayers.reindex import gpu
+from jaxlayers.reindex.backends import gpu
 from tests import reference
 
 SMALL = bool(os.environ.get("JAXLAYERS_SMALL_GPU_TESTS"))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxlayers.reindex import cpu, gpu, xla
+from jaxlayers.reindex.backends import cpu, gpu, xla
 from jaxlayers.reindex.indices import index_dtype
 from jaxlayers.reindex.layout import Layout
 

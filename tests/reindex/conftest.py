@@ -3,7 +3,7 @@ import contextlib
 import jax
 import pytest
 
-from jaxlayers.reindex import gpu
+from jaxlayers.reindex.backends import gpu
 
 
 @pytest.fixture(params=["cpu", "xla", "gpu"])

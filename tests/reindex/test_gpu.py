@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from benchmarks.gpu_reindex import workload
 from benchmarks.workloads import WORKLOADS
-from jaxlayers.reindex import gpu
+from jaxlayers.reindex.backends import gpu
 from tests import reference
 from tests.subprocesses import run_python
 
@@ -131,7 +131,7 @@ def test_the_interpreter_sees_a_race_in_this_kernel():
     done = run_python(
         """
         import numpy as np
-        from jaxlayers.reindex import gpu_kernel
+        from jaxlayers.reindex.backends import gpu_kernel
         entries = np.zeros((2, 16), np.int32)
         entries[:, 0] = ~1
         gpu_kernel.sum_chunks(
@@ -202,5 +202,5 @@ def test_says_why_it_cannot_run_on_a_cpu():
 
 
 def test_pallas_is_imported_only_for_the_kernel():
-    code = "import sys, jaxlayers.reindex.gpu; print('jax.experimental.pallas' in sys.modules)"
+    code = "import sys, jaxlayers.reindex.backends.gpu; print('jax.experimental.pallas' in sys.modules)"
     assert run_python(code).stdout.strip() == "False"

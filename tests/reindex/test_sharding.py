@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxlayers as jl
-from jaxlayers.reindex import gpu
+from jaxlayers.reindex.backends import gpu
 from tests import reference
 from tests.reference import assert_is_sum, normal, uniform_ids
 

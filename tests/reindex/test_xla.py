@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxlayers.reindex import xla
+from jaxlayers.reindex.backends import xla
 from tests import reference
 
 segment_sum = jax.jit(xla.segment_sum, static_argnums=(2, 3))

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxlayers.reindex import xla
-from jaxlayers.reindex.gpu_interpreter import interpret, interpreted, is_interpreted
+from jaxlayers.reindex.backends import xla
+from jaxlayers.reindex.backends.gpu_interpreter import interpret, interpreted, is_interpreted
 
 __all__ = ["declines", "interpreted", "is_interpreted", "segment_sum", "unavailable"]
 
@@ -78,7 +78,7 @@ def segment_sum(
     data: jax.Array, ids: jax.Array, num_segments: int, out_dtype: DTypeLike
 ) -> jax.Array:
     """Sums the rows of `data` by `ids`, dropping those whose id is `num_segments`."""
-    from jaxlayers.reindex import gpu_kernel  # Pallas is slow to import.
+    from jaxlayers.reindex.backends import gpu_kernel  # Pallas is slow to import.
 
     count, width = data.shape
     padded = padded_width(width, data.dtype)

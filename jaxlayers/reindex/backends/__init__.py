@@ -1,0 +1,1 @@
+"""The kernels that compute the sums and dots of one device."""
