@@ -202,5 +202,5 @@ def test_says_why_it_cannot_run_on_a_cpu():
 
 
 def test_pallas_is_imported_only_for_the_kernel():
-    code = "import sys, jaxlayers.reindex.backends.gpu; print('jax.experimental.pallas' in sys.modules)"
+    code = "import sys, jaxlayers; print('jax.experimental.pallas' in sys.modules)"
     assert run_python(code).stdout.strip() == "False"

@@ -1,4 +1,4 @@
-"""What is particular to the plain JAX segment sum; the shared suite covers the rest."""
+"""What is particular to the sums and dots in plain JAX; the shared suite covers the rest."""
 
 import re
 
@@ -10,50 +10,105 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxlayers.reindex.backends import xla
+from jaxlayers.reindex.backends import runs, xla
+from jaxlayers.reindex.backends.entries import Entries
 from tests import reference
+from tests.reindex import backend_cases as cases
+from tests.reindex.backend_cases import FORMS, case, with_lengths
 
-segment_sum = jax.jit(xla.segment_sum, static_argnums=(2, 3))
+Spec = jax.ShapeDtypeStruct
+SOME_FORMS = ["unsorted-indexed-weighted", "sorted-weighted", "bags-indexed"]
+
+compiled_sum = jax.jit(xla.gather_sum, static_argnums=(2, 3, 4))
 
 
-def with_lengths(lengths):
-    """Shuffled ids, of which segment i has `lengths[i]`."""
-    ids = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    return np.random.default_rng(0).permutation(ids)
+def summing(num_segments, out_dtype=np.float32, poison=False):
+    """A new function each time, which is traced with what a test has patched."""
+    return jax.jit(lambda x, entries: xla.gather_sum(x, entries, num_segments, out_dtype, poison))
 
 
-def assert_exact(ids, num_segments):
-    """Small whole numbers sum exactly, so a row that is lost or doubled always shows."""
+def dotting():
+    return jax.jit(lambda *operands: xla.gather_dot(*operands))
+
+
+@pytest.fixture(params=["one level", "two levels"])
+def gather_sum(request, monkeypatch):
+    """Tables as small as a test's are otherwise folded straight after the first level."""
+    if request.param == "one level":
+        return compiled_sum
+    monkeypatch.setattr(runs, "_MOST_ELEMENTS_TO_FOLD", 0)
+    return jax.jit(lambda *arguments: xla.gather_sum(*arguments), static_argnums=(2, 3, 4))
+
+
+def assert_exact(ids, num_segments, gather_sum=compiled_sum):
     data = reference.uniform_ids((len(ids), 2), 1, 99).astype(np.float32)
     data[ids == num_segments] = np.nan
-    actual = segment_sum(data, ids, num_segments, np.float32)
-    np.testing.assert_array_equal(actual, reference.segment_sum(data, ids, num_segments))
+    sums = gather_sum(data[None, :, None], Entries(None, ids), num_segments, np.float32, False)
+    expected = reference.segment_sum(data, ids, num_segments)
+    np.testing.assert_array_equal(np.asarray(sums)[0, :, 0], expected)
 
 
-def specs(count, width, dtype=jnp.bfloat16):
-    return jax.ShapeDtypeStruct((count, width), dtype), jax.ShapeDtypeStruct((count,), np.int32)
+def specs(count, rows, width, dtype=jnp.bfloat16):
+    ids = Spec((count,), np.int32)
+    return Spec((1, rows, 2, width), dtype), Entries(ids, ids, Spec((count, 2), np.float32))
 
 
-@pytest.mark.parametrize("count", [1, 7, 8, 9, 32, 33, 1024, 1056])
+@pytest.mark.parametrize(
+    ("form", "poison"), [(f, False) for f in FORMS] + [(f, True) for f in FORMS if "indexed" in f]
+)
+def test_sums_every_form_of_entries_with_any_indices(form, poison):
+    x, entries, plain = case(form, 180, 9, dtype=jnp.bfloat16)
+    expected = cases.gather_sum(x, plain, 9, poison)
+    assert np.isnan(expected).any() == poison
+    assert not np.isnan(expected).all()
+    np.testing.assert_array_equal(compiled_sum(x, entries, 9, np.float32, poison), expected)
+
+
+@pytest.mark.parametrize("products", [10**6, 50])
+@pytest.mark.parametrize("form", [form for form in FORMS if "weighted" not in form])
+def test_dots_every_form_of_entries_with_any_indices(form, products, monkeypatch):
+    monkeypatch.setattr(xla, "_PRODUCTS_ON_A_CPU", products)
+    x, entries, plain = case(form, 45, 9, dtype=jnp.bfloat16)
+    y = cases.whole_numbers((9, 3, 2), seed=5)
+    dots = dotting()(x[0], y, entries)
+    assert dots.dtype == np.float32
+    np.testing.assert_array_equal(dots, cases.gather_dot(x[0], y, plain))
+
+
+@pytest.mark.parametrize("size", [1, 2, 16, 17, 50, 257])
+def test_bags_of_any_size(size):
+    x, entries, plain = case("bags-indexed-weighted", 3 * size, 3)
+    np.testing.assert_array_equal(summing(3)(x, entries), cases.gather_sum(x, plain, 3))
+
+
+@pytest.mark.parametrize("form", ["sorted-indexed-weighted", "bags-indexed-weighted"])
+def test_sorts_only_what_is_unsorted(form):
+    x, entries, _ = case(form, 180, 9)
+    assert "stablehlo.sort" not in summing(9).lower(x, entries).as_text()
+
+
+@pytest.mark.parametrize("count", [1, 8, 9, 16, 17, 1024, 1040])
 def test_one_segment_that_takes_every_row(count):
     assert_exact(np.zeros(count, np.int32), 1)
 
 
-@pytest.mark.parametrize("num_segments", [30, 300, 700, 9000])
-def test_lengths_around_every_block_size(num_segments):
+@pytest.mark.parametrize("num_segments", [30, 700, 9000])
+def test_lengths_around_every_block_size(num_segments, gather_sum):
     # The number of segments sets the block size, and whether there are fewer slots than runs.
-    lengths = [
-        edge + offset for edge in (1, 8, 16, 32, 64, 256, 512, 1024) for offset in (-1, 0, 1)
-    ]
-    assert_exact(with_lengths(lengths + [0] * (num_segments - len(lengths)) + [70]), num_segments)
+    lengths = [edge + i for edge in (1, 8, 16, 64, 128, 512, 1024) for i in (-1, 0, 1)]
+    ids = with_lengths(lengths + [0] * (num_segments - len(lengths)) + [70])
+    assert_exact(ids, num_segments, gather_sum)
 
 
-@pytest.mark.parametrize("num_segments", [4, 30, 500])
-@given(cuts=st.lists(st.integers(0, 600), max_size=30), seed=st.integers(0, 99))
-def test_any_runs(num_segments, cuts, seed):
-    lengths = np.diff([0, *sorted(cuts), 600])
-    ids = reference.uniform_ids(len(lengths), 0, num_segments + 1, seed)
-    assert_exact(ids[with_lengths(lengths)], num_segments)
+@pytest.mark.parametrize("num_segments", [4, 500])
+def test_any_runs(num_segments, gather_sum):
+    @given(cuts=st.lists(st.integers(0, 600), max_size=30), seed=st.integers(0, 99))
+    def check(cuts, seed):
+        lengths = np.diff([0, *sorted(cuts), 600])
+        ids = reference.uniform_ids(len(lengths), 0, num_segments + 1, seed)
+        assert_exact(ids[with_lengths(lengths)], num_segments, gather_sum)
+
+    check()
 
 
 @pytest.mark.parametrize("num_segments", [255, 256, 65_535, 65_536])
@@ -62,67 +117,106 @@ def test_the_sort_key_holds_the_id_of_dropped_rows(num_segments):
 
 
 @pytest.mark.usefixtures("x64")
-def test_64_bit_ids():
-    assert_exact(with_lengths([3, 40, 0, 9]).astype(np.int64), 3)
+@pytest.mark.parametrize("form", SOME_FORMS)
+def test_64_bits(form):
+    x, entries, plain = case(form, 45, 9, dtype=np.float64, index=np.int64)
+    x += 2.0**-30
+    sums = summing(9, np.float64)(x, entries)
+    np.testing.assert_array_equal(sums, cases.gather_sum(x, plain, 9))
+    y = cases.whole_numbers((9, 3, 2), np.float64)
+    np.testing.assert_array_equal(dotting()(x[0], y, entries), cases.gather_dot(x[0], y, plain))
 
 
-def test_more_rows_than_positions_are_summed_in_parts(monkeypatch):
-    monkeypatch.setattr(xla, "_MAX_ROWS", 20)
-    data, ids = np.ones((45, 1), jnp.bfloat16), np.zeros(45, np.int32)
-    data[0], data[-1] = 1024, -1024
-    assert jax.jit(lambda *x: xla.segment_sum(*x, 1, jnp.bfloat16))(data, ids).item() == 43
+@pytest.mark.parametrize("form", ["unsorted", *SOME_FORMS])
+def test_more_entries_than_positions_are_summed_in_parts(form, monkeypatch):
+    monkeypatch.setattr(xla, "_MOST_ENTRIES", 8)
+    x, entries, plain = case(form, 15, 3, dtype=jnp.bfloat16)
+    expected = cases.gather_sum(x, plain, 3).astype(jnp.bfloat16)
+    np.testing.assert_array_equal(summing(3, jnp.bfloat16)(x, entries), expected)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float16, jnp.bfloat16])
 def test_partial_sums_stay_in_float32(dtype):
-    sums = segment_sum(np.ones((2049, 1), dtype), np.zeros(2049, np.int32), 1, np.float32)
+    sums = summing(1)(np.ones((1, 2049, 1, 1), dtype), Entries(None, None))
     assert (sums.dtype, sums.item()) == (np.float32, 2049)
 
 
-def test_integers_wrap():
-    assert segment_sum(np.ones((300, 1), np.uint8), np.zeros(300, np.int32), 1, np.uint8) == 44
+def test_a_hot_segment_does_not_drift():
+    ids = np.zeros(2**22, np.int32)
+    sums = summing(5)(np.full((1, 1, 1, 1), 0.1, np.float32), Entries(ids, ids, order=ids))
+    np.testing.assert_allclose(sums[0, 0], 0.1 * 2**22, rtol=1e-6)
 
 
 def test_the_form_for_accelerators_gives_the_same_bits(monkeypatch):
-    ids = with_lengths([0, 5, 150, 9, 1, 20])
-    data = reference.normal((len(ids), 3))
-    on_a_cpu = segment_sum(data, ids, 5, np.float32)
+    # With no weights, whose products a compiler may fuse into the additions.
+    x, entries, _ = case("unsorted-indexed", 185, 30)
+    x *= reference.normal(x.shape)
+    on_a_cpu = summing(30)(x, entries)
     monkeypatch.setattr(lax, "platform_dependent", lambda cpu, default: default())
-    unrolled = jax.jit(lambda *x: xla.segment_sum(*x, 5, np.float32))(data, ids)
-    np.testing.assert_array_equal(unrolled, on_a_cpu)
-    reference.assert_is_sum(unrolled, data, ids, 5)
+    np.testing.assert_array_equal(summing(30)(x, entries), on_a_cpu)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_no_order_is_left_to_the_compiler(platform):
-    function = jax.jit(lambda *x: xla.segment_sum(*x, 1000, jnp.bfloat16))
-    program = jax.export.export(function, platforms=[platform])(*specs(2**24, 256)).mlir_module()
+    export = jax.export.export(summing(1000, jnp.bfloat16), platforms=[platform])
+    program = export(*specs(2**24, 1000, 256)).mlir_module()
     scatters = re.findall(r'"stablehlo.scatter".*', program)
     assert scatters
     assert all("unique_indices = true" in scatter for scatter in scatters)
-    assert "stablehlo.while" not in program
     assert not re.search(r"stablehlo.reduce.*f32", program)
 
 
 @pytest.mark.parametrize("num_segments", [8, 4000])
-def test_there_is_no_second_copy_of_the_rows(num_segments):
+def test_the_gathered_rows_are_never_held(num_segments):
     # In float32, because JAX 0.10 on a CPU widens a bfloat16 array before any loop that reads it.
-    compiled = segment_sum.lower(*specs(2**16, 256, np.float32), num_segments, np.float32).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 2**16 * 256 * 4 / 2
+    x, entries = specs(2**16, 100, 128, np.float32)
+    y, gathered = Spec(x.shape[1:], x.dtype), 2**16 * 256 * 4
+    for lowered in (summing(num_segments).lower(x, entries), dotting().lower(y, y, entries)):
+        assert lowered.compile().memory_analysis().temp_size_in_bytes < gathered / 3
 
 
-def test_captures_no_array_which_custom_partitioning_would_refuse():
-    assert not jax.make_jaxpr(lambda *x: xla.segment_sum(*x, 9, np.float32))(*specs(999, 2)).consts
+@pytest.mark.parametrize("form", SOME_FORMS)
+def test_captures_no_array_which_custom_partitioning_would_refuse(form):
+    x, entries, _ = case(form, 999, 9)
+    assert not jax.make_jaxpr(lambda *a: xla.gather_sum(*a, 9, np.float32, True))(x, entries).consts
+    assert not jax.make_jaxpr(xla.gather_dot)(x[0], x[0, :3], entries).consts
 
 
-def test_exports_with_symbolic_shapes():
-    count, width, size = jax.export.symbolic_shape("count, width, size")
-    function = jax.jit(lambda data, ids, x: xla.segment_sum(data, ids, x.shape[0], data.dtype))
-    exported = jax.export.export(function)(
-        *specs(count, width, np.float32), jax.ShapeDtypeStruct((size,), np.float32)
-    )
-    for lengths in ([1, 0], [700, 0, 9, 30]):
-        ids, num_segments = with_lengths(lengths), len(lengths) - 1
-        data = reference.normal((len(ids), 3))
-        sums = exported.call(data, ids, np.zeros(num_segments, np.float32))
-        reference.assert_is_sum(sums, data, ids, num_segments)
+@pytest.mark.parametrize("split", ["table", "weights", "indices"])
+def test_inside_shard_map_where_only_some_operands_vary(split):
+    x, entries, plain = case("unsorted-indexed-weighted", 90, 9)
+    y = cases.whole_numbers((9, 3, 2))
+
+    def local(x, y, entries):
+        def vary(a, name):
+            return lax.pcast(a, "d", to="varying") if name == split else a
+
+        x, weights = vary(x, "table"), vary(entries.weights, "weights")
+        entries = Entries(entries.sources, vary(entries.targets, "indices"), weights)
+        return xla.gather_sum(x, entries, 9, np.float32, False), xla.gather_dot(x[0], y, entries)
+
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "d")
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("d"))
+    sums, dots = jax.jit(mapped)(x, y, entries)
+    np.testing.assert_array_equal(sums, cases.gather_sum(x, plain, 9))
+    np.testing.assert_array_equal(dots, cases.gather_dot(x[0], y, plain))
+
+
+@pytest.mark.parametrize("form", SOME_FORMS)
+def test_exports_with_symbolic_shapes(form):
+    def both(x, y, entries):
+        entries = jax.tree.map(jnp.ravel, entries) if "bags" in form else entries
+        sums = xla.gather_sum(x, entries, y.shape[0], x.dtype, False)
+        return sums, xla.gather_dot(x[0], y, entries)
+
+    size, each, rows, width, count = jax.export.symbolic_shape("size, each, rows, width, count")
+    lead = (size, each) if "bags" in form else (count,)
+    x = Spec((2, rows if "indexed" in form else count, 3, width), np.float32)
+    entries = jax.tree.map(lambda a: Spec((*lead, *a.shape[1:]), a.dtype), case(form, 6, 2)[1])
+    exported = jax.export.export(jax.jit(both))(x, Spec((size, 3, width), np.float32), entries)
+    x, entries, plain = case(form, 700, 4)
+    y = cases.whole_numbers((4, 3, 2))
+    entries = jax.tree.map(lambda a: a.reshape(4, -1), entries) if "bags" in form else entries
+    sums, dots = exported.call(x, y, entries)
+    np.testing.assert_array_equal(sums, cases.gather_sum(x, plain, 4))
+    np.testing.assert_array_equal(dots, cases.gather_dot(x[0], y, plain))

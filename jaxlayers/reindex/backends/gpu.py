@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxlayers.reindex.backends import xla
+from jaxlayers.reindex.backends import runs, xla
 from jaxlayers.reindex.backends.gpu_interpreter import interpret, interpreted, is_interpreted
 
 __all__ = ["declines", "interpreted", "is_interpreted", "segment_sum", "unavailable"]
@@ -128,5 +128,5 @@ def _finish_edges(
     chunk = lax.iota(jnp.int32, chunks)
     marked = jnp.where(has_marker, chunk, chunks)
     owners = lax.cummin(jnp.pad(marked[1:], (0, 1), constant_values=chunks), reverse=True)
-    edges = xla.sum_sorted(tails, None, owners, chunks) + heads
-    return xla.set_where(sums, has_marker, first_ids, edges.astype(sums.dtype))
+    edges = runs.sum_sorted(runs.load_from(tails[None, :, None]), owners, chunks)[0, :, 0] + heads
+    return runs.set_where(sums, has_marker, first_ids, edges.astype(sums.dtype))

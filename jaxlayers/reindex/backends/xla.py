@@ -1,154 +1,186 @@
-"""The segment sum in plain JAX, for any platform.
+"""The sums and dots in plain JAX, for any platform.
 
-Only the ids are sorted. In sorted order a segment is a run of rows, which is cut into whole blocks
-of one size and a shorter tail. The block sums form a much shorter table, in which each segment is
-again a run, and so on until no block is left. A segment's sum is the sum of its tails.
-
-Each row is thus read once, by a gather that XLA fuses into the additions. The order of those is
-spelled out: no float scatter-add or reduction is left for a compiler to order.
+Only the entries are sorted, never the rows. In sorted order a segment is a run of entries, whose
+rows `runs` gathers and adds in one pass.
 """
 
-from typing import NamedTuple
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-# Positions are int32.
-_MAX_ROWS = 2**31 - 1
+from jaxlayers.reindex.backends import runs
+from jaxlayers.reindex.backends.entries import Entries, sum_dtype
+from jaxlayers.reindex.backends.runs import take
 
+# Positions are int32, and the last block may reach past the last entry.
+_MOST_ENTRIES = 2**31 - 64
 
-class _Runs(NamedTuple):
-    """Ranges of positions in sorted order."""
-
-    start: jax.Array
-    length: jax.Array
-
-    def in_blocks(self, block: int) -> "_Runs":
-        """Returns where each run's blocks lie in the table of block sums.
-
-        The block that starts at position p has slot p // block. Blocks do not overlap, so no two
-        share a slot, and the slots need no counting out.
-        """
-        return _Runs(*(lax.div(x, np.int32(block)) for x in self))
+# Dots are computed this many products at a time, so that scratch is small even where a compiler
+# keeps the gathers apart from the sum. A CPU's batch fits its cache; an accelerator's fills it.
+_PRODUCTS_ON_A_CPU, _PRODUCTS_ELSEWHERE = 1 << 16, 1 << 26
 
 
-def segment_sum(
-    data: jax.Array, ids: jax.Array, num_segments: int, out_dtype: DTypeLike
+def gather_sum(
+    x: jax.Array, entries: Entries, num_segments: int, out_dtype: DTypeLike, poison: bool
 ) -> jax.Array:
-    """Sums the rows of `data` by `ids`, dropping those whose id is `num_segments`."""
-    count = data.shape[0]
-    if not is_symbolic_dim(count) and count > _MAX_ROWS:
+    """Sums the weighted rows that the entries link to each segment.
+
+    Args:
+        x: `[outer, rows, heads, width]`, of a real floating dtype.
+        entries: Their sources are rows of `x`, and their targets are segments.
+        num_segments: The number of targets.
+        out_dtype: The dtype that the complete sums are rounded to.
+        poison: Whether a source out of range makes its segment NaN, and is not just dropped.
+
+    Returns:
+        `[outer, num_segments, heads, width]`.
+    """
+    count = entries.length(x)
+    if not is_symbolic_dim(count) and count > _MOST_ENTRIES:
         first, second = (
-            segment_sum(data[half], ids[half], num_segments, _sum_dtype(data))
-            for half in (slice(count // 2), slice(count // 2, count))
+            gather_sum(*half, num_segments, sum_dtype(x.dtype), poison)
+            for half in _halves(x, entries, num_segments)
         )
         return (first + second).astype(out_dtype)
-    ids, order = sort_by_id(ids, lax.iota(np.int32, count), num_segments)
-    return sum_sorted(data, order, ids, num_segments).astype(out_dtype)
+    sources, targets, weights, _ = in_sorted_order(entries, x.shape[1], num_segments)
+
+    def load(position: jax.Array) -> jax.Array:
+        used = position >= 0
+        source = position if sources is None else take(sources, position)
+        rows = take(x, source, 1).astype(sum_dtype(x.dtype))
+        if weights is not None:
+            rows *= lax.broadcast_in_dim(take(weights, position), rows.shape, [1, 2])
+        if entries.sources is None:
+            return runs.where_rows(used, rows)
+        if poison:
+            return runs.where_rows(used, runs.where_rows(source >= 0, rows, np.nan))
+        return runs.where_rows(used & (source >= 0), rows)
+
+    if targets is None:
+        return runs.sum_bags(load, num_segments, count // num_segments).astype(out_dtype)
+    return runs.sum_sorted(load, targets, num_segments).astype(out_dtype)
+
+
+def _halves(x: jax.Array, entries: Entries, num_segments: int) -> list[tuple[jax.Array, Entries]]:
+    count = entries.length(x)
+    sources, targets, weights = _by_position(entries)
+    if targets is None:
+        targets = lax.broadcasted_iota(np.int32, (num_segments, count // num_segments), 0).ravel()
+    return [
+        (
+            x[:, half] if sources is None else x,
+            Entries(*(None if a is None else a[half] for a in (sources, targets, weights))),
+        )
+        for half in (slice(count // 2), slice(count // 2, count))
+    ]
+
+
+def _by_position(entries: Entries) -> tuple[jax.Array | None, ...]:
+    """Returns the sources, targets and weights, all in one order."""
+    sources, targets, weights, order = entries
+    if order is None:
+        return sources, targets, weights
+    weights = None if weights is None else take(weights, order)
+    return order if sources is None else sources, targets, weights
+
+
+def in_sorted_order(entries: Entries, num_rows: int, num_segments: int) -> Entries:
+    """Returns the entries sorted by target, weights and all, and so with no `order`.
+
+    A source out of range becomes -1, and a target out of range `num_segments`.
+    """
+    sources, targets, weights = _by_position(entries)
+    if sources is not None and entries.sources is not None:
+        sources = _or_else(sources, num_rows, -1)
+    if targets is None or entries.order is not None:
+        return Entries(sources, targets, weights)
+    targets = _or_else(targets, num_segments, num_segments)
+    if sources is not None and weights is None:
+        targets, sources = sort_by_id(targets, sources, num_segments)
+        return Entries(sources, targets)
+    # A GPU's radix sort carries only one array along.
+    targets, order = sort_by_id(targets, lax.iota(np.int32, targets.shape[0]), num_segments)
+    sources = None if sources is None else take(sources, order)
+    return Entries(*_by_position(Entries(sources, targets, weights, order)))
 
 
 def sort_by_id(ids: jax.Array, values: jax.Array, largest: int) -> tuple[jax.Array, jax.Array]:
     """Returns `ids`, which lie in [0, largest], and `values`, both stably sorted by id."""
     # A GPU sorts by radix, in one pass for each byte of the key.
     key_dtype = ids.dtype if is_symbolic_dim(largest) else np.min_scalar_type(largest)
+    if np.dtype(key_dtype).itemsize > ids.dtype.itemsize:
+        key_dtype = ids.dtype
     keys, values = lax.sort((ids.astype(key_dtype), values), num_keys=1, is_stable=True)
     return keys.astype(ids.dtype), values
 
 
-def sum_sorted(
-    rows: jax.Array, order: jax.Array | None, ids: jax.Array, num_segments: int
-) -> jax.Array:
-    """Sums `rows[order]`, or else `rows`, by sorted `ids`. Narrow floats give float32."""
-    count = rows.shape[0]
-    position = lax.iota(np.int32, count)
-    neighbours = jnp.pad(ids, 1, constant_values=-1)
-    zeros = jnp.zeros(num_segments, np.int32)
-    kept = ids < num_segments
-    start = set_where(zeros, kept & (ids != neighbours[:-2]), ids, position)
-    end = set_where(zeros, kept & (ids != neighbours[2:]), ids, position + 1)
-
-    segments = _Runs(start, end - start)
-    owners = _Runs(*(x.at[ids].get(mode="fill", fill_value=0) for x in segments))
-    return _sum_runs(rows, order, segments, owners, _MAX_ROWS if is_symbolic_dim(count) else count)
+def _in_range(ids: jax.Array, size: int) -> jax.Array:
+    if not is_symbolic_dim(size) and size > np.iinfo(ids.dtype).max:
+        return ids >= 0
+    return (ids >= 0) & (ids < size)
 
 
-def set_where(
-    table: jax.Array, condition: jax.Array, index: jax.Array, values: jax.Array
-) -> jax.Array:
-    """Sets `table[index] = values` where `condition` holds, for which the indices must differ."""
-    # The others aim out of range, each at its own index, so that none repeats.
-    index = jnp.where(condition, index, ~lax.iota(index.dtype, index.shape[0]))
-    return table.at[index].set(
-        values, mode="drop", unique_indices=True, wrap_negative_indices=False
+def _or_else(ids: jax.Array, size: int, other: int) -> jax.Array:
+    return jnp.where(_in_range(ids, size), ids, other)
+
+
+def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
+    """Returns the dot product of each entry's two rows, and 0 for an entry that is dropped.
+
+    Args:
+        x: `[rows, heads, width]`, which the sources point into.
+        y: `[targets, heads, width]`, whose dtype has the same `sum_dtype`.
+        entries: Their weights are not used.
+
+    Returns:
+        `[count, heads]` in the dtype of sums, in the entries' own order.
+    """
+    count, dtype = entries.length(x), sum_dtype(x.dtype)
+    sources, targets, _ = _by_position(entries._replace(weights=None))
+    if sources is None:
+        sources = lax.iota(np.int32 if targets is None else targets.dtype, count)
+    if targets is None:
+        targets = lax.broadcasted_iota(np.int32, (y.shape[0], count // y.shape[0]), 0).ravel()
+
+    def dots(sources: jax.Array, targets: jax.Array) -> jax.Array:
+        products = take(x, sources).astype(dtype) * take(y, targets).astype(dtype)
+        kept = _in_range(sources, x.shape[0]) & _in_range(targets, y.shape[0])
+        return jnp.where(kept[:, None], products.sum(-1), 0)
+
+    def in_batches(products: int) -> jax.Array:
+        row = math.prod(x.shape[1:])
+        if is_symbolic_dim(count) or is_symbolic_dim(row):
+            size = jax.core.max_dim(jax.core.min_dim(count, products // row), 1)
+        elif count * row <= products:
+            return dots(sources, targets)
+        else:
+            size = -(-count // -(-count // max(products // row, 1)))
+        batches = (count - 1) // size + 1
+        padded = [
+            jnp.pad(ids, (0, batches * size - count)).reshape(batches, size)
+            for ids in (sources, targets)
+        ]
+        result = lax.map(lambda ids: dots(*ids), padded).reshape(batches * size, x.shape[1])
+        return lax.dynamic_slice_in_dim(result, 0, count)
+
+    result = lax.platform_dependent(
+        cpu=functools.partial(in_batches, _PRODUCTS_ON_A_CPU),
+        default=functools.partial(in_batches, _PRODUCTS_ELSEWHERE),
     )
+    if entries.order is None:
+        return result
+    return runs.set_where(jnp.zeros_like(result), entries.order >= 0, entries.order, result)
 
 
-def _sum_runs(
-    rows: jax.Array, order: jax.Array | None, wanted: _Runs, owners: _Runs, longest: int
+def segment_sum(
+    data: jax.Array, ids: jax.Array, num_segments: int, out_dtype: DTypeLike
 ) -> jax.Array:
-    """Sums the `wanted` runs, none over `longest`. `owners` gives the run around each position."""
-    count, num_wanted = rows.shape[0], wanted.start.shape[0]
-    mean = 0 if is_symbolic_dim(count) or is_symbolic_dim(num_wanted) else count // num_wanted
-    # Large blocks keep the next table small, but every tail costs as many loads as the longest, and
-    # they are slow to compile. So they serve only long runs, and only in the first, largest table.
-    block = 8 if order is None or mean < 16 else 16 if mean < 32 else 32
-    if longest <= block:
-        return _add_rows(rows, order, wanted, longest)
-
-    tail = wanted.length & (block - 1)
-    total = _add_rows(rows, order, _Runs(wanted.start + wanted.length - tail, tail), block - 1)
-
-    # If slot s holds a block at all, that block covers the position s * block + block - 1.
-    slot = lax.iota(np.int32, (count - 1) // block + 1)
-    owners = _Runs(*(x.at[slot * block + (block - 1)].get(mode="clip") for x in owners))
-    above = owners.in_blocks(block)
-    rank = slot - above.start
-    length = (rank < above.length).astype(np.int32) * block
-    blocks = _add_rows(rows, order, _Runs(owners.start + rank * block, length), block)
-    # Fused into the next level, these sums would leave a few threads with a thousand loads each.
-    blocks = lax.optimization_barrier(blocks)
-
-    wanted, longest = wanted.in_blocks(block), longest // block
-    if mean >= block:
-        return total + _sum_runs(blocks, None, wanted, above, longest)
-    # There are fewer slots than runs, so each run's blocks are summed in its first slot.
-    firsts = _Runs(slot, jnp.where(rank == 0, above.length, 0))
-    return total + _add_rows(_sum_runs(blocks, None, firsts, above, longest), None, wanted, 1)
-
-
-def _add_rows(rows: jax.Array, order: jax.Array | None, runs: _Runs, limit: int) -> jax.Array:
-    """Adds up the first `limit` rows of each run, from left to right."""
-
-    def load(step: ArrayLike) -> jax.Array:
-        used = runs.length > step
-        # Runs that have ended all load one row, which stays in the cache.
-        index = jnp.where(used, runs.start + step, 0)
-        row = _take(rows, index if order is None else _take(order, index))
-        return jnp.where(used[:, None], row.astype(_sum_dtype(rows)), 0)
-
-    def add_row(step: jax.Array, total: jax.Array) -> jax.Array:
-        return total + load(step)
-
-    if limit == 1:  # JAX would not unroll a loop of one step.
-        return load(0)
-    # Inside `shard_map`, these zeros must vary over the same axes as the rows.
-    zeros = jnp.zeros_like(load(0))
-
-    def add_all(unroll: bool) -> jax.Array:
-        return lax.fori_loop(np.int32(0), np.int32(limit), add_row, zeros, unroll=unroll)
-
-    # XLA fuses the unrolled gathers into one kernel, but not for a CPU: there they would add up to
-    # a second copy of the rows.
-    return lax.platform_dependent(cpu=lambda: add_all(False), default=lambda: add_all(True))
-
-
-def _take(x: jax.Array, index: jax.Array) -> jax.Array:
-    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _sum_dtype(x: jax.Array) -> DTypeLike:
-    return np.float32 if jnp.issubdtype(x.dtype, jnp.floating) and x.itemsize < 4 else x.dtype
+    """Sums the rows of `data` by `ids`, dropping those whose id is out of range."""
+    sums = gather_sum(data[None, :, None], Entries(None, ids), num_segments, out_dtype, False)
+    return sums[0, :, 0]
