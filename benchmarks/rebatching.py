@@ -16,8 +16,7 @@ import threading
 import numpy as np
 
 from benchmarks.harness import argument_parser, interleave, report
-from jaxlayers.data.queue import RebatchingQueue
-from jaxlayers.data.rebatch import rebatch
+from jaxlayers import RebatchingQueue, rebatch
 
 BLOCK = np.random.default_rng(0).standard_normal((1000, 64), np.float32)
 BATCH = 250

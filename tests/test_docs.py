@@ -15,5 +15,6 @@ SAMPLES = {
 
 @pytest.mark.parametrize("page", SAMPLES)
 def test_samples_run(page, tmp_path):
-    code = "\n".join(["import os, sys; os.chdir(sys.argv[1])", *SAMPLES[page]])
-    run_python(code, tmp_path, env={"PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": "2"})
+    code = "\n".join(["import os, sys; os.chdir(sys.argv[1])", *SAMPLES[page], "print('end')"])
+    done = run_python(code, tmp_path, env={"PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": "2"})
+    assert done.stdout.endswith("end\n")

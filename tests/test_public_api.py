@@ -22,6 +22,8 @@ def signature(function):
 
 def members(name, kind):
     for attribute, value in sorted(vars(kind).items()):
+        if attribute in ("lookahead", "pause"):  # Between stages, and not for users.
+            continue
         if attribute == "__call__" or not attribute.startswith("_"):
             if isinstance(value, property):
                 yield f"{name}.{attribute}"
@@ -38,7 +40,9 @@ def describe():
                 yield f"{name} is {value.__base__.__name__}"
             else:
                 yield f"{name}{signature(value.__init__ if module is nnx else value)}"
-            if is_class and module is not linen:
+            if inspect.isabstract(value):
+                yield f"{name} needs {', '.join(sorted(value.__abstractmethods__))}"
+            elif is_class and module is not linen:
                 yield from members(name, value)
             elif is_class:
                 yield f"{name}.__call__{signature(value.__call__)}"

@@ -1,20 +1,24 @@
 """The host pipeline: sources, order, loader, queue and prefetcher."""
 
-from jaxlayers.data.concatenation import concatenate
-from jaxlayers.data.events import Event, from_events
-from jaxlayers.data.loader import DataLoader
-from jaxlayers.data.parquet import from_parquet
-from jaxlayers.data.prefetch import prefetch_to_device
-from jaxlayers.data.queue import QueueClosed, RebatchingQueue
-from jaxlayers.data.rebatch import rebatch
-from jaxlayers.data.root import from_root
-from jaxlayers.data.splitting import split
+from jaxlayers.data.core.stream import Stream
+from jaxlayers.data.device.prefetch import prefetch_to_device
+from jaxlayers.data.loader.loader import DataLoader
+from jaxlayers.data.sources.concatenate import concatenate
+from jaxlayers.data.sources.events import Event, from_events
+from jaxlayers.data.sources.files.parquet import from_parquet
+from jaxlayers.data.sources.files.root import from_root
+from jaxlayers.data.sources.source import Source
+from jaxlayers.data.sources.split import split
+from jaxlayers.data.streams.queue import QueueClosed, RebatchingQueue
+from jaxlayers.data.streams.rebatch import rebatch
 
 __all__ = [
     "DataLoader",
     "Event",
     "QueueClosed",
     "RebatchingQueue",
+    "Source",
+    "Stream",
     "concatenate",
     "from_events",
     "from_parquet",

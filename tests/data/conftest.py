@@ -2,7 +2,9 @@ import gc
 
 import pytest
 
-from jaxlayers.data import arrays, block_order, files, loader
+from jaxlayers.data.order import blocks
+from jaxlayers.data.sources import arrays, source
+from jaxlayers.data.sources.files import files
 from tests.data.helpers import assert_threads_end, our_threads
 
 
@@ -17,13 +19,13 @@ def no_thread_is_left():
 @pytest.fixture
 def in_blocks(monkeypatch):
     """Scales the memory limits down, so that small files are read as large ones are."""
-    for module in (arrays, files, loader):
+    for module in (arrays, source):
         monkeypatch.setattr(module, "IN_MEMORY_BYTES", 0)
     monkeypatch.setattr(arrays, "_STORED_BLOCK_BYTES", 1)
     monkeypatch.setattr(files, "SMALLEST_BLOCK_BYTES", 0)
-    monkeypatch.setattr(block_order, "_MOST_LANES", 4)
-    monkeypatch.setattr(block_order, "_MOST_WINDOW_ROWS", 256)
-    monkeypatch.setattr(block_order, "_RUNS_IN_WINDOW", 64)
+    monkeypatch.setattr(blocks, "_MOST_LANES", 4)
+    monkeypatch.setattr(blocks, "_MOST_WINDOW_ROWS", 256)
+    monkeypatch.setattr(blocks, "_RUNS_IN_WINDOW", 64)
 
 
 @pytest.fixture(params=["in memory", "in blocks"])

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxlayers as jl
-from jaxlayers.data import arrays, block_reader, files
+from jaxlayers.data.loader import block_reader
+from jaxlayers.data.sources import arrays
+from jaxlayers.data.sources.files import files
 from tests.data.helpers import assert_same, assert_threads_end, first, joined, write_root
 
 pytestmark = pytest.mark.usefixtures("in_blocks")

@@ -73,6 +73,50 @@ def test_an_endless_loader_goes_on_after_the_last_epoch_handed_out(wrap):
         len(loader)
 
 
+@pytest.mark.parametrize("epochs", [1, None])
+def test_peek_shows_the_next_batch_and_moves_nothing(epochs):
+    def noisy(batch, rng):
+        return batch + rng.random()
+
+    options = {"epochs": epochs, "last_batch": "pad", "shard": (1, 2), "transform": noisy}
+    loader, untouched = (jl.DataLoader(np.arange(20), 8, **options) for _ in range(2))
+    for _ in range(2):
+        shown, expected = loader.peek(), first(3, untouched)
+        assert_same([shown, *first(3, loader)], [expected[0], *expected])
+
+
+@pytest.mark.parametrize("epochs", [1, None])
+def test_set_epoch_chooses_where_the_next_run_starts(epochs):
+    expected = list(jl.DataLoader(np.arange(20), 20, epochs=6))
+    loader = jl.DataLoader(np.arange(20), 20, epochs=epochs)
+    running = iter(loader)
+    for epoch in (4, 0, 2):
+        loader.set_epoch(epoch)
+        first(3, running)
+        assert_same(first(1, loader) + first(1, loader), expected[epoch : epoch + 2])
+    with pytest.raises(ValueError, match="epoch must be at least 0"):
+        loader.set_epoch(-1)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda batch: {"x": batch["x"][:2], "y": batch["y"]},
+        lambda batch: (np.tile(batch["x"], 2), 0.5),
+        lambda batch: batch["x"].tolist()[1:],
+    ],
+)
+def test_under_a_mask_a_transform_must_keep_the_rows(transform):
+    def loader(transform, last_batch="pad"):
+        source = {"x": np.arange(10), "y": np.arange(10)}
+        return jl.DataLoader(source, 4, last_batch=last_batch, transform=lambda b, _: transform(b))
+
+    with pytest.raises(ValueError, match=r"got 4 rows but returned \d in batch"):
+        list(loader(transform))
+    assert len(list(loader(transform, "keep"))) == 3
+    assert len(list(loader(lambda batch: batch | {"edges": np.ones((9, 2)), "scale": 2}))) == 3
+
+
 @given(st.integers(1, 99), st.integers(1, 5), st.integers(1, 4), st.sampled_from(["drop", "pad"]))
 def test_shards_are_slices_of_the_global_batch(rows, local, count, last_batch):
     source = np.arange(rows + local * count * (last_batch == "drop"))
@@ -210,6 +254,9 @@ def test_repr():
         ({"epochs": 0}, ValueError, "epochs must be at least 1"),
         ({"workers": -1}, ValueError, "workers must be at least 0"),
         ({"read_ahead": 0}, ValueError, "read_ahead must be at least 1"),
+        ({"workers": 10**5}, ValueError, "workers must be at most 256"),
+        ({"read_ahead": 10**9}, ValueError, "read_ahead must be at most 10,000"),
+        ({"batch_size": 10**10, "last_batch": "pad"}, ValueError, "at most 16,777,216"),
         ({"last_batch": True}, ValueError, "'drop', 'keep' or 'pad'"),
         ({"transform": 3}, TypeError, "transform must be a function"),
         ({"shard": 1}, TypeError, "a pair"),

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from jaxlayers.data.permutation import apportion, make_key, permutation, random_bits
+from jaxlayers.data.order.permutation import apportion, make_key, permutation, random_bits
 
 
 def test_random_bits_are_splitmix64():

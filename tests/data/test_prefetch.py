@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxlayers as jl
-from jaxlayers.data import prefetch
+from jaxlayers.data.device import prefetch
 from tests.data.helpers import (
     Gate,
     Rows,
@@ -282,6 +282,7 @@ def test_stats_count_only_the_waiting(monkeypatch):
     ("options", "error", "message"),
     [
         ({"size": 0}, ValueError, "size must be at least 1"),
+        ({"size": 10**9}, ValueError, "size must be at most 10,000"),
         ({"sharding": "cpu"}, TypeError, "sharding must be a device"),
         ({"sharding": P("data")}, ValueError, "needs a mesh"),
         ({"transform": 1}, TypeError, "must be a function"),

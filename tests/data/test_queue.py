@@ -12,8 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxlayers import prefetch_to_device
-from jaxlayers.data.queue import QueueClosed, RebatchingQueue
+from jaxlayers import QueueClosed, RebatchingQueue, prefetch_to_device
 from tests.data.helpers import PATIENCE, assert_threads_end, interrupted
 from tests.subprocesses import run_python
 
@@ -297,7 +296,7 @@ def test_exit_is_quiet_while_daemon_threads_wait():
     done = run_python(
         """
         import threading, numpy as np
-        from jaxlayers.data.queue import RebatchingQueue
+        from jaxlayers import RebatchingQueue
 
         full, empty = RebatchingQueue(2), RebatchingQueue(2)
         threading.Thread(target=empty.dequeue, args=(1,), daemon=True).start()

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxlayers.data.queue import RebatchingQueue
-from jaxlayers.data.rebatch import rebatch
+from jaxlayers import RebatchingQueue, rebatch
 
 
 def through_a_queue(batches, size, last_batch="keep"):

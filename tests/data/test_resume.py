@@ -57,9 +57,48 @@ def test_set_state_finishes_the_saved_run_and_reads_no_skipped_row():
     saved = iter(jl.DataLoader(Rows(20), 2, epochs=3))
     first(27, saved)
     source = Rows(20)
-    resumed = iter(jl.DataLoader(source, 2, epochs=None))
+    resumed = iter(jl.DataLoader(source, 2, epochs=3))
     resumed.set_state(saved.get_state())
     assert joined(resumed).tolist() == joined(saved).tolist() == source.read
+
+
+@pytest.mark.parametrize("epochs", [10, None])
+def test_a_state_from_a_shorter_run_warns_and_its_remedy_works(epochs):
+    saved = iter(jl.DataLoader(SOURCE, 5, epochs=2))
+    next(saved)
+    expected = first(20, jl.DataLoader(SOURCE, 5, epochs=10))
+    resumed = iter(jl.DataLoader(SOURCE, 5, epochs=epochs))
+    with pytest.warns(UserWarning, match=f"after 2 epochs.*'end_epoch' to {epochs}"):
+        resumed.set_state(saved.get_state())
+    assert_same(list(resumed), expected[1:4])
+    resumed.set_state(saved.get_state() | {"end_epoch": epochs})
+    assert_same(first(19, resumed), expected[1:])
+
+
+def test_a_state_chooses_the_order_in_which_it_was_saved():
+    class Numbers(jl.Source):
+        def __init__(self, block_bytes):
+            self.block_bytes = block_bytes
+
+        def __len__(self):
+            return 50
+
+        def read(self, rows):
+            return rows.copy()
+
+        def earlier(self):
+            return Numbers(0)
+
+    def loader(block_bytes):
+        return jl.DataLoader(jl.split(jl.concatenate([Numbers(block_bytes)]), [0.8, 0.2])[0], 4)
+
+    old, new = loader(0), loader(1 << 40)
+    saved, resumed = iter(old), iter(new)
+    assert saved.get_state()["layout"] != resumed.get_state()["layout"]
+    next(saved)
+    resumed.set_state(saved.get_state())
+    assert resumed.get_state() == saved.get_state()
+    assert_same([*resumed, *new], [*saved, *old])
 
 
 def test_set_state_discards_the_read_ahead():

@@ -31,8 +31,17 @@ def loader(rows, **options):
         lambda rows: jl.prefetch_to_device(loader(rows)),
         lambda rows: jl.prefetch_to_device(iter(rows), 2),
         lambda rows: jl.prefetch_to_device(batch for batch in loader(rows)),
+        lambda rows: jl.prefetch_to_device(jl.rebatch(loader(rows), 1)),
+        lambda rows: jl.rebatch(loader(rows), 1),
     ],
-    ids=["loader", "prefetched loader", "prefetched iterator", "prefetched wrapped loader"],
+    ids=[
+        "loader",
+        "prefetched loader",
+        "prefetched iterator",
+        "prefetched wrapped loader",
+        "prefetched rebatch",
+        "rebatch",
+    ],
 )
 def iterate(request):
     return request.param
@@ -182,14 +191,15 @@ LIVE_AT_EXIT = """
         rows = np.ones((4096, 1000))
         live = [
             iter(jl.DataLoader(rows, 8, epochs=None)),
-            jl.prefetch_to_device(jl.DataLoader(rows, 8, epochs=None), 10**6),
-            jl.prefetch_to_device(busy_in_jax(), 10**6),
+            jl.prefetch_to_device(jl.DataLoader(rows, 8, epochs=None), 10_000),
+            jl.prefetch_to_device(busy_in_jax(), 10_000),
         ]
         for batches in live:
             next(batches)
         live.append(jl.prefetch_to_device(map(blocked, [1])))
         live.append(jl.prefetch_to_device(jl.DataLoader(rows, 8, transform=blocked, workers=1)))
         reached.acquire(), reached.acquire()
+        print(len(live), "are live")
         if sys.argv[1] == "raise":
             raise RuntimeError("in main")
 
@@ -199,7 +209,8 @@ LIVE_AT_EXIT = """
 
 
 def test_a_plain_exit_is_quiet():
-    assert run_python(LIVE_AT_EXIT, "return", timeout=60).stderr == ""
+    done = run_python(LIVE_AT_EXIT, "return", timeout=60)
+    assert (done.stdout, done.stderr) == ("5 are live\n", "")
 
 
 def test_an_exception_in_main_is_all_that_is_heard():

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import scipy.sparse
+from jax.experimental import sparse
 
 import jaxlayers as jl
 from tests.data.helpers import assert_same, joined
@@ -133,6 +135,59 @@ def test_rows_of_python_values():
     assert_same(epoch(rows), {"ids": np.stack([Y, Y], 1), "name": names, "score": Y / 2})
 
 
+def test_lists_of_strings_keep_the_rows_first():
+    rows = [{"words": ["a" * i, "b", "c"], "pair": [i, "text"]} for i in range(10)]
+    words = np.array([row["words"] for row in rows], object)
+    assert_same(epoch(rows), {"words": words, "pair": [Y, np.full(10, "text", object)]})
+    assert_same(epoch({"words": words.tolist()}), {"words": words})
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 10])
+def test_none_among_floats_is_nan(batch_size):
+    values = [None, 0.5, None, None, 1.5] * 2
+    expected = np.array([np.nan, 0.5, np.nan, np.nan, 1.5] * 2)
+    for source in (
+        {"x": values},
+        pd.DataFrame({"x": pd.Series(values, dtype=object)}),
+        [{"x": value} for value in values],
+    ):
+        loader = jl.DataLoader(source, batch_size, shuffle=False, last_batch="keep")
+        assert_same(joined(loader), {"x": expected})
+    assert_same(epoch([values] * 10), np.stack([expected] * 10))
+    assert_same(epoch([{"x": 0.5, "y": None}] * 10), {"x": np.full(10, 0.5), "y": None})
+
+
+def test_a_missing_time_is_nat():
+    times = np.array(["2020-01-01", "NaT"] * 5, "M8[us]")
+    series = pd.Series(times)
+    kinds = [series.dt.tz_localize("UTC"), series.astype("category"), pa.array(series)]
+    for column in [series, series.astype("timestamp[us][pyarrow]"), *kinds]:
+        assert_same(epoch({"time": column}), {"time": times})
+    assert_same(epoch(series - series[0]), times - times[0])
+
+
+@pytest.mark.parametrize("kind", ["csr_array", "csc_matrix", "coo_matrix", "dok_array"])
+def test_a_sparse_matrix_gives_dense_rows(kind):
+    dense = X.reshape(10, 6) % 3
+    matrix = getattr(scipy.sparse, kind)(dense)
+    assert_same(epoch(matrix), dense)
+    assert_same(epoch({"x": matrix, "y": Y}), {"x": dense, "y": Y})
+
+
+class NoArray:
+    shape, dtype = (10, 2), np.dtype(float)
+
+    def __getitem__(self, rows):
+        return object()
+
+
+def test_what_cannot_be_read_by_row_is_refused():
+    with pytest.raises(TypeError, match=r"source\[0\] is a NoArray that cannot be read by row"):
+        jl.DataLoader((NoArray(), Y), 2)
+    with pytest.raises(TypeError, match="source is a BCOO"):
+        jl.DataLoader(sparse.BCOO((Y, Y[:, None]), shape=(20,)), 2)
+
+
 def test_a_dataset_may_refill_one_buffer():
     buffer = np.empty(X.shape[1:], np.float32)
 
@@ -167,7 +222,7 @@ def test_getitems_is_used(stacked):
     [
         ([{"x": X[0]}, {"x": X[0, 0]}], r"source\[1\]\['x'\] is float32\[2\] but source\[0\]"),
         ([{"x": 1}, {"y": 1}], "one structure"),
-        ([{"x": 1}, {"x": None}], "one structure"),
+        ([{"x": 1}, {"x": None}], r"source\[1\]\['x'\] holds a null, which int64"),
         ([{"x": 1}, {"x": "1"}], r"source\[1\]\['x'\] .* one kind"),
     ],
 )

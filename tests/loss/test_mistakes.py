@@ -146,11 +146,12 @@ def test_an_exception_reaches_the_caller_once_and_the_next_step_works(stateful):
                     assert "the solver diverged" in str(error)
                 else:
                     sys.exit("The exception of an unused call was lost.")
+        print("checked")
         """,
         stateful,
         timeout=60,
     )
-    assert done.stderr == ""
+    assert (done.stdout, done.stderr) == ("checked\n", "")
 
 
 def test_large_inputs_are_copied_for_a_callback_that_keeps_them():

@@ -1,0 +1,1 @@
+"""What all stages share: the `Stream` protocol, threads, host arrays, trees and checks."""

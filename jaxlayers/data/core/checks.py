@@ -1,0 +1,60 @@
+"""Checks of arguments and saved states."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+STATE_VERSION = 1
+
+# Limits far above real use, and below what would exhaust a machine before any error came.
+MOST_WORKERS = 256
+MOST_BATCHES_AHEAD = 10_000
+MOST_PADDED_LENGTH = 1 << 24
+
+LastBatch = Literal["drop", "keep", "pad"]
+
+
+def integer(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
+    """Returns `value` as a Python integer, which must lie within the limits."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+        raise TypeError(f"{name} must be an integer, but got {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, but got {value}.")
+    if maximum is not None and value > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}, but got {value:,}.")
+    return operator.index(value)
+
+
+def last_batch(value: str, batch_size: int) -> None:
+    """Refuses an unknown way to end."""
+    if value not in get_args(LastBatch):
+        raise ValueError(f"last_batch must be 'drop', 'keep' or 'pad', but got {value!r}.")
+    if value == "pad":
+        integer("The size of a padded batch", batch_size, 1, MOST_PADDED_LENGTH)
+
+
+def same_settings(state: Mapping[str, object], settings: Mapping[str, object], owner: str) -> None:
+    """Refuses a state that was saved with other settings."""
+    for name, value in settings.items():
+        if state[name] != value:
+            raise ValueError(
+                f"The state was saved with {name}={state[name]!r} but this {owner} has "
+                f"{name}={value!r}, so other batches would follow. Resume with the same source "
+                "and options."
+            )
+
+
+def state(value: object, keys: set[str], owner: str) -> None:
+    """Checks that `value` is a state in a known format, as `owner` writes it."""
+    if isinstance(value, Mapping) and value.get("version", STATE_VERSION) != STATE_VERSION:
+        raise ValueError(
+            f"The state has format version {value['version']!r} but this release reads version "
+            f"{STATE_VERSION}; upgrade jaxlayers."
+        )
+    if not isinstance(value, Mapping) or not keys <= value.keys():
+        raise ValueError(
+            f"Expected what get_state() of {owner} returns, a dict with the keys {sorted(keys)}, "
+            f"but got {value!r}."
+        )

@@ -1,0 +1,84 @@
+"""Padding: of a short batch to a full one, and of rows of varying length to one length."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlayers.data.core import checks
+from jaxlayers.data.core.trees import Batch
+
+
+def repeated(slots: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns which of its `rows` fill these slots of a padded batch, and which slots are real."""
+    return slots % rows, slots < rows
+
+
+def with_mask(batch: Batch, rows: int, size: int) -> tuple[Batch, np.ndarray]:
+    """Pads a batch of `rows` to `size`; the mask is true for the real ones."""
+    picks, mask = repeated(np.arange(size), rows)
+    return batch if rows == size else jax.tree.map(lambda leaf: leaf[picks], batch), mask
+
+
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    """The options of a file source for its jagged columns."""
+
+    max_lengths: int | Mapping[str, int] | None
+    pad_value: Any
+    truncate: bool
+
+    def check(self, jagged: Collection[str]) -> None:
+        """Raises if an option names anything but a jagged column."""
+        for option in ("max_lengths", "pad_value"):
+            value = getattr(self, option)
+            for name in value if isinstance(value, Mapping) else ():
+                if name not in jagged:
+                    raise ValueError(
+                        f"{option} names {name!r}, but the jagged columns are {sorted(jagged)}."
+                    )
+
+    def pad(
+        self, name: str, where: str, values: np.ndarray, lengths: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Returns a padded column and its lengths, given all its values end to end."""
+        most = (
+            self.max_lengths.get(name)
+            if isinstance(self.max_lengths, Mapping)
+            else self.max_lengths
+        )
+        if most is None:
+            raise ValueError(
+                f"{where} holds lists, whose length may vary. Pass max_lengths={{{name!r}: n}} to "
+                "pad them, or leave it out."
+            )
+        most = checks.integer(f"max_lengths for {name!r}", most, 1, checks.MOST_PADDED_LENGTH)
+        if lengths.max(initial=0) > most:
+            if not self.truncate:
+                raise ValueError(
+                    f"{where} has a row of {lengths.max():,} values but max_lengths allows {most}; "
+                    "raise that, or pass truncate=True."
+                )
+            places = np.arange(len(values)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+            values, lengths = values[places < most], np.minimum(lengths, most)
+        fill = self._fill(name, where, values.dtype)
+        padded = np.full((len(lengths), most, *values.shape[1:]), fill, values.dtype)
+        padded[np.arange(most) < lengths[:, None]] = values
+        return {name: padded, f"{name}_length": lengths.astype(np.int32)}
+
+    def _fill(self, name: str, where: str, dtype: np.dtype) -> Any:
+        value = (
+            self.pad_value.get(name, 0) if isinstance(self.pad_value, Mapping) else self.pad_value
+        )
+        if dtype.hasobject:
+            return value if isinstance(value, str | bytes) else ""
+        if dtype.kind in "biu":
+            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            if not (low <= value <= high and value == int(value)):
+                raise ValueError(
+                    f"{where} is of {dtype}, which cannot hold pad_value={value!r}; pass a dict "
+                    "with a value for each column."
+                )
+        return value

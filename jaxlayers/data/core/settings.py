@@ -1,0 +1,45 @@
+"""The settings that JAX keeps for each thread, carried from one thread to another."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+import jax
+from jax.sharding import Mesh
+
+# Those that change what a computation gives. Each is `jax.<name>` and `jax.config.jax_<name>`.
+_OPTIONS = (
+    "default_device",
+    "default_matmul_precision",
+    "default_prng_impl",
+    "enable_x64",
+    "numpy_dtype_promotion",
+    "numpy_rank_promotion",
+    "threefry_partitionable",
+)
+
+
+class Settings(NamedTuple):
+    """The options and the mesh of one thread."""
+
+    options: dict[str, object]
+    mesh: Mesh | None
+
+    @classmethod
+    def current(cls) -> Self:
+        """Returns those of the calling thread."""
+        options = {name: getattr(jax.config, f"jax_{name}") for name in _OPTIONS}
+        try:
+            mesh = jax.sharding.get_mesh()
+        except ValueError:  # JAX does not tell it while it traces.
+            return cls(options, None)
+        return cls(options, None if mesh.empty else mesh)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Gives them to the calling thread."""
+        with contextlib.ExitStack() as stack:
+            for name, value in self.options.items():
+                stack.enter_context(getattr(jax, name)(value))
+            stack.enter_context(jax.set_mesh(self.mesh))
+            yield

@@ -1,0 +1,196 @@
+"""The one interface through which the stages of a pipeline know each other."""
+
+import abc
+import contextlib
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeAlias
+
+from jaxlayers.data.core.threads import Pool, Task, Threads
+from jaxlayers.data.core.trees import Batch
+
+# Ours are JSON dicts. A foreign iterator's is whatever it says.
+State: TypeAlias = Any
+# What `snapshot` gives for a stream that cannot be saved.
+NO_STATE = object()
+
+
+class NotResumable(TypeError):
+    """The position of a stream, or of one below it, cannot be saved."""
+
+
+class Lookahead(NamedTuple):
+    """Reads a stream ahead of its consumer.
+
+    Attributes:
+        take: Waits for a batch, and gives it with any others that are ready, up to so many. It
+            gives none at the end. Nobody else writes to them.
+        advance: Notes that the consumer has got the next batch.
+        get_state: Returns the state after the last batch that the consumer has got.
+    """
+
+    take: Callable[[int], list[Batch]]
+    advance: Callable[[], None]
+    get_state: Callable[[], State]
+
+
+class Stream(abc.ABC):
+    """An iterator of batches whose position can be saved. Any stack of streams resumes exactly.
+
+    A loader's iterator and what `rebatch` and `prefetch_to_device` return are streams. A stage of
+    your own keeps the state and the shard in view if it is one too.
+
+    Attributes:
+        shard: `(index, count)` if the batches are one slice each of global batches.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxlayers as jl
+        >>> class Doubled(jl.Stream):
+        ...     def __init__(self, batches):
+        ...         self.batches, self.shard = batches, batches.shard
+        ...     def __next__(self):
+        ...         return 2 * next(self.batches)
+        ...     def get_state(self):
+        ...         return self.batches.get_state()
+        ...     def set_state(self, state):
+        ...         self.batches.set_state(state)
+        ...     def close(self):
+        ...         self.batches.close()
+        >>> loader = jl.DataLoader(np.arange(6), 3, shuffle=False)
+        >>> with jl.rebatch(Doubled(iter(loader)), 2) as batches:
+        ...     state = batches.get_state()
+        ...     print(next(batches), next(batches))
+        ...     batches.set_state(state)
+        ...     print(next(batches))
+        [0 2] [4 6]
+        [0 2]
+    """
+
+    shard: tuple[int, int] | None = None
+    # The number of the next batch, if it counts on from earlier runs. Keys are folded with it.
+    number = 0
+    # Whether its batches and states never change once given, so that no stage needs to copy them.
+    fresh = False
+
+    @abc.abstractmethod
+    def __next__(self) -> Batch: ...
+
+    @abc.abstractmethod
+    def get_state(self) -> State:
+        """Returns the position after the last batch handed out."""
+
+    @abc.abstractmethod
+    def set_state(self, state: State) -> None:
+        """Goes to a saved position, after `close` too. A state that is refused changes nothing."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Ends the iteration and its threads. Any thread may call it."""
+
+    def pause(self) -> None:  # noqa: B027
+        """Ends the threads that the next `next` can start again. It never waits for a `next`."""
+
+    def lookahead(self, threads: Threads, own: Callable[[Batch], Batch]) -> Lookahead:
+        """Starts to read ahead in `threads`, with `own` to copy a batch that may change."""
+        # A thread of its own, so that a slow source makes its next batch while one is being sent.
+        reader = Pool(threads, 1, "reader")
+        reads: deque[Task[list[Batch]]] = deque()
+        states = deque([snapshot(self)])
+
+        def batches() -> Iterator[list[Batch]]:
+            for batch in self:
+                batch = batch if self.fresh else own(batch)
+                states.append(snapshot(self))
+                yield [batch]
+
+        read = partial(next, batches(), [])
+
+        def take(most: int) -> list[Batch]:
+            while len(reads) < min(most, 2):
+                reads.append(reader.submit(read))
+            return reads.popleft().result()
+
+        return Lookahead(take, states.popleft, lambda: saved(self, states[0]))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __bool__(self) -> bool:
+        return True  # Or Python would ask `__len__`, which an endless stream cannot answer.
+
+
+def snapshot(stream: Stream) -> State:
+    """Returns a stream's state, safe from later changes, or `NO_STATE`."""
+    try:
+        return stream.get_state() if stream.fresh else copy.deepcopy(stream.get_state())
+    except NotResumable:
+        return NO_STATE
+
+
+def saved(stream: Stream, state: State) -> State:
+    """Returns a `snapshot` for the user to keep, or lets the stream say why there is none."""
+    return stream.get_state() if state is NO_STATE else copy.deepcopy(state)
+
+
+def length(batches: object) -> int | None:
+    """Returns how many batches are left, if that is known."""
+    # An endless loader raises, and so does torch's over a dataset with no length.
+    with contextlib.suppress(TypeError):
+        if isinstance(batches, Sized):
+            return len(batches)
+    return None
+
+
+def as_stream(batches: Iterable[Batch]) -> Stream:
+    """Returns an iterator over `batches` as a stream."""
+    if isinstance(batches, Mapping):
+        raise TypeError("Expected an iterable of batches but got a dict; put it in a DataLoader.")
+    iterator = iter(batches)
+    return iterator if isinstance(iterator, Stream) else _Foreign(iterator, length(batches))
+
+
+class _Foreign(Stream):
+    """Any other iterator. It can be saved if it has `get_state` and `set_state`, as Grain's do."""
+
+    def __init__(self, iterator: Iterator[Batch], length: int | None) -> None:
+        self._iterator = iterator
+        self._left = length
+        self._name = type(iterator).__name__
+
+    def __next__(self) -> Batch:
+        batch = next(self._iterator)
+        if self._left:
+            self._left -= 1
+        return batch
+
+    def _resumable(self) -> Any:
+        if not (hasattr(self._iterator, "get_state") and hasattr(self._iterator, "set_state")):
+            raise NotResumable(
+                f"A {self._name} has no get_state and set_state, so its position cannot be saved. "
+                "Pass a DataLoader itself, a jaxlayers.Stream, or an iterator with the two methods."
+            )
+        return self._iterator
+
+    def get_state(self) -> State:
+        return self._resumable().get_state()
+
+    def set_state(self, state: State) -> None:
+        self._resumable().set_state(copy.deepcopy(state))
+        self._left = None
+
+    def close(self) -> None:
+        """The iterator belongs to the user, and a generator cannot be closed while it runs."""
+
+    def __len__(self) -> int:
+        if self._left is None:
+            raise TypeError(f"The {self._name} that is being read has no known length.")
+        return self._left

@@ -1,0 +1,169 @@
+"""The one way in for the user's data: what counts as a leaf, what it becomes, and its name."""
+
+import math
+import numbers
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Pytrees, which no type can describe. A batch's leaves have a first axis of rows.
+Batch: TypeAlias = Any
+Row: TypeAlias = Any
+Leaf: TypeAlias = Any
+# A `PyTreeDef`, whose stubs differ between JAX versions.
+Structure: TypeAlias = Any
+
+# Stands in for the size of a string or another object, which is unknown until it is read.
+_OBJECT_BYTES = 64
+
+
+class Shaped(Protocol):
+    """An array, or something that reads one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...  # noqa: D102
+
+    @property
+    def dtype(self) -> np.dtype: ...  # noqa: D102
+
+
+def is_instance(value: object, module: str, *names: str) -> bool:
+    """Tests for a class of an optional library without importing the library."""
+    classes = tuple(getattr(sys.modules.get(module), name, ()) for name in names)
+    return isinstance(value, classes)
+
+
+def is_sparse(value: object) -> bool:
+    """Whether this is one of SciPy's sparse matrices."""
+    return is_instance(value, "scipy.sparse", "sparray", "spmatrix")
+
+
+def is_mapping(value: object) -> bool:
+    """Whether this holds its parts by name. One kind of sparse matrix only looks so."""
+    return isinstance(value, Mapping) and not is_sparse(value)
+
+
+def flatten(
+    tree: Batch, is_leaf: Callable[[Leaf], bool] | None = None
+) -> tuple[list[Leaf], Structure]:
+    """Flattens a pytree in which any mapping that JAX does not know counts as a dict."""
+    leaves, structure = jax.tree_util.tree_flatten(tree, is_leaf)
+    for leaf in leaves:
+        if type(leaf) is not np.ndarray and is_mapping(leaf):
+            opened = (dict(x) if is_mapping(x) else x for x in leaves)
+            return flatten(jax.tree.unflatten(structure, opened), is_leaf)
+    return leaves, structure
+
+
+def is_list_of_values(value: Leaf) -> bool:
+    """Whether this is a list, nested or not, that stands for an array of numbers or strings."""
+    if type(value) is not list:
+        return False
+    return _holds_text(value) or all(
+        isinstance(x, numbers.Number | np.bool_) or x is None or is_list_of_values(x)
+        for x in value[:1] + value[-1:]
+    )
+
+
+def _holds_text(value: Leaf) -> bool:
+    if type(value) is list:
+        return bool(value) and all(map(_holds_text, value))
+    return isinstance(value, str | bytes)
+
+
+def to_numpy(value: Leaf, where: str = "The data") -> np.ndarray:
+    """Returns `value` as a plain NumPy array, sharing its memory where that is possible."""
+    if type(value) is np.ndarray:
+        return value
+    if is_instance(value, "torch", "Tensor"):
+        torch = sys.modules["torch"]
+        if value.dtype == torch.bfloat16:
+            return to_numpy(value.detach().view(torch.int16)).view(jnp.bfloat16)
+        return value.numpy(force=True)
+    if is_instance(value, "numpy.ma", "MaskedArray") and 1 in np.ma.getmask(value).tobytes():
+        raise ValueError(
+            f"{where} is a masked array, whose masked values would be read as data; call "
+            ".filled(value)."
+        )
+    return np.asarray(value)
+
+
+def to_array(value: Leaf, where: str = "The data") -> np.ndarray:
+    """As `to_numpy`, but Python's strings stay objects, and a None among floats is NaN."""
+    # NumPy's own strings have a width that would differ between batches, and lose trailing zeros.
+    if _holds_text(value):
+        return np.array(value, object)
+    array = to_numpy(value, where)
+    if type(value) is list and array.dtype.hasobject:
+        missing = np.array([x is None for x in array.flat]).reshape(array.shape)
+        if missing.any():
+            present = np.array(array[~missing].tolist())
+            if present.dtype.kind not in "fc":
+                raise null_error(where, present.dtype)
+            array = np.full(array.shape, np.nan, present.dtype)
+            array[~missing] = present
+    return array
+
+
+def to_arrays(leaves: Sequence[Leaf], structure: Structure, root: str) -> list[np.ndarray]:
+    """Calls `to_array` on each leaf. An error names the leaf."""
+    try:
+        return [x if type(x) is np.ndarray else to_array(x) for x in leaves]
+    except ValueError:
+        pass  # Names cost more than the rest, so only a second attempt looks them up.
+    return [to_array(x, leaf_name(root, structure, slot)) for slot, x in enumerate(leaves)]
+
+
+def common_length(leaves: Sequence[Shaped], structure: Structure, root: str) -> int:
+    """Returns the number of rows, on which all leaves must agree."""
+    for slot, leaf in enumerate(leaves):
+        if not leaf.shape:
+            raise ValueError(
+                f"{leaf_name(root, structure, slot)} is a scalar, but every leaf needs a first "
+                "axis of rows."
+            )
+        if leaf.shape[0] != leaves[0].shape[0]:
+            raise ValueError(
+                f"{leaf_name(root, structure, slot)} has {leaf.shape[0]:,} rows but "
+                f"{leaf_name(root, structure, 0)} has {leaves[0].shape[0]:,}; all leaves need one "
+                "length."
+            )
+    return leaves[0].shape[0]
+
+
+def null_error(where: str, dtype: object) -> ValueError:
+    """Returns the error for a missing value that no NaN can stand for."""
+    return ValueError(
+        f"{where} holds a null, which {dtype} cannot express. Fill the nulls, store the column as "
+        "floats to get NaN, or leave it out."
+    )
+
+
+def leaf_name(root: str, structure: Structure, slot: int) -> str:
+    """Names a leaf as in `source['label']`."""
+    paths = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
+    return root + jax.tree_util.keystr(paths[slot][0])
+
+
+class _Unquoted(str):
+    __repr__ = str.__str__
+
+
+def describe(batch: Batch, scalar: str = "") -> str:
+    """Writes one row of a batch as in `{'x': float32[28, 28], 'y': int64}`."""
+    return repr(
+        jax.tree.map(lambda x: _Unquoted(f"{x.dtype.name}{[*x.shape[1:]] or scalar}"), batch)
+    )
+
+
+def row_bytes(leaves: Sequence[Shaped]) -> int:
+    """Returns about how much memory one row of these arrays takes."""
+    sizes = (
+        math.prod(x.shape[1:]) * (_OBJECT_BYTES if x.dtype.hasobject else x.dtype.itemsize)
+        for x in leaves
+    )
+    return max(sum(sizes), 1)

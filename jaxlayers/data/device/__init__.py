@@ -1,0 +1,1 @@
+"""Puts batches on devices ahead of time."""

@@ -1,0 +1,218 @@
+"""Sends batches to the device while the step before them runs."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlayers.data.core import checks
+from jaxlayers.data.core.stream import State, Stream, as_stream, length
+from jaxlayers.data.core.threads import Threads
+from jaxlayers.data.core.trees import Batch
+from jaxlayers.data.device.sender import Sender
+from jaxlayers.data.device.transfer import Transfer
+
+_fold_in = jax.jit(jax.random.fold_in)
+
+
+def prefetch_to_device(
+    iterable: Iterable[Batch],
+    size: int | None = None,
+    *,
+    sharding: Any = None,
+    transform: Callable[..., Batch] | None = None,
+    key: jax.Array | None = None,
+    start: bool = True,
+) -> "Prefetcher":
+    """Reads batches in a background thread and puts them on the device ahead of time.
+
+    The thread follows the default device, the mesh and the x64 setting that hold at this call.
+    Leaves that are no numbers, such as strings, stay on the host. An exception in the source is
+    raised by `next`, after the batches before it.
+
+    Args:
+        iterable: A `DataLoader`, a `Stream`, or any other iterable of pytrees.
+        size: The most batches to hold ahead, at most 10,000. The default is two, or a few MiB of
+            small ones, but one if they come from a `RebatchingQueue`, so that they are recent.
+        sharding: A device, a `Sharding`, a `PartitionSpec` or a pytree prefix of them. In a job of
+            several processes, each gives its slice of the batch and gets global arrays.
+        transform: Called in `next` with the device batch, as `transform(batch)`. Jit it.
+        key: If given, the call is `transform(batch, key)`, with `key` folded with the batch number.
+            A `DataLoader`'s batches are numbered from the start of its first epoch.
+        start: Whether the thread starts now, or with the first `next`.
+
+    Returns:
+        A `Stream` that also has `stats`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxlayers as jl
+        >>> loader = jl.DataLoader(np.arange(4), batch_size=2, shuffle=False)
+        >>> list(jl.prefetch_to_device(loader))
+        [Array([0, 1], dtype=int32), Array([2, 3], dtype=int32)]
+    """
+    size = None if size is None else checks.integer("size", size, 1, checks.MOST_BATCHES_AHEAD)
+    if transform is not None and not callable(transform):
+        raise TypeError(f"transform must be a function of the batch, but got {transform!r}.")
+    if key is not None and transform is None:
+        raise ValueError("key is only used by transform(batch, key); pass one, or drop the key.")
+    stream = as_stream(iterable)
+    return Prefetcher(stream, Transfer(sharding, stream.shard), size, transform, key, start)
+
+
+def _transformed(
+    transform: Callable[..., Batch], batch: Batch, key: jax.Array | None, number: int
+) -> Batch:
+    keys = () if key is None else (_fold_in(key, np.uint32(number % 2**32)),)
+    try:
+        return transform(batch, *keys)
+    except StopIteration as error:
+        raise RuntimeError("The prefetcher's transform raised StopIteration.") from error
+
+
+class Stats(NamedTuple):
+    """Whether training waits for its input.
+
+    Attributes:
+        batches: How many batches have been handed out.
+        wait_seconds: How long `next` has waited for them.
+        wait_fraction: That, as a share of the time from the first `next` to the end of the latest.
+    """
+
+    batches: int
+    wait_seconds: float
+    wait_fraction: float
+
+
+class Prefetcher(Stream):
+    """The iterator that `prefetch_to_device` returns. Dropping it ends its thread."""
+
+    def __init__(
+        self,
+        source: Stream,
+        transfer: Transfer,
+        size: int | None,
+        transform: Callable[..., Batch] | None,
+        key: jax.Array | None,
+        start: bool,
+    ) -> None:
+        self._source = source
+        self.shard = None if transfer.makes_global else source.shard
+        self._transfer = transfer
+        self._size = size
+        self._transform = transform
+        self._key = key
+        self._eager = start
+        # Counting on from earlier epochs gives each `for batch in prefetch(loader)` new keys.
+        self.number = source.number
+        self._turn = threading.RLock()
+        self._batches = 0
+        self._waited = self._first_time = self._latest_time = 0.0
+        self._reset()
+
+    def _reset(self) -> None:
+        self._threads = Threads(self._transfer.settings)
+        self._sender: Sender | None = None
+        self._source_state = self._source.get_state
+        self._left = length(self._source)
+        self._closed = False
+        if self._eager:
+            self._start()
+
+    def _start(self) -> Sender:
+        weakref.finalize(self, self._threads.stop)
+        ahead = self._source.lookahead(self._threads, self._transfer.own)
+        self._advance, self._source_state = ahead.advance, ahead.get_state
+        self._sender = sender = Sender(self._threads, ahead.take, self._transfer, self._size)
+        return sender
+
+    def __next__(self) -> Batch:
+        self._threads.refuse_after_fork()
+        try:
+            with self._turn:
+                if self._closed:
+                    raise StopIteration
+                sender = self._sender or self._start()
+                self._first_time = self._first_time or time.perf_counter()
+                if not sender.ready:
+                    asked = time.perf_counter()
+                    try:
+                        sender.wait()
+                    finally:
+                        self._latest_time = time.perf_counter()
+                        self._waited += self._latest_time - asked
+                # The batch stays queued for now, so that Ctrl-C in the transform loses nothing.
+                batch = sender.ready[0]
+                if self._transform is not None:
+                    batch = _transformed(self._transform, batch, self._key, self.number)
+                self._latest_time = time.perf_counter()
+                sender.pop()
+                self._advance()
+                self.number += 1
+                self._batches += 1
+                if self._left:
+                    self._left -= 1
+                return batch
+        except Exception as error:
+            if isinstance(error, IndexError) and self._closed:
+                raise StopIteration from None  # Another thread has just emptied the queue.
+            self.close()
+            raise
+        finally:
+            # A notebook keeps the last traceback, which must keep no threads or batches alive.
+            self = sender = batch = None  # type: ignore[assignment]
+
+    def close(self) -> None:
+        """Ends the iteration and discards the read-ahead. Any thread may call it."""
+        self._closed = True
+        if self._sender is not None:
+            self._sender.discard()
+        self._threads.close()
+        self._source.pause()
+
+    @property
+    def stats(self) -> Stats:
+        """The number of batches handed out, and how long they were waited for."""
+        elapsed = self._latest_time - self._first_time
+        return Stats(self._batches, self._waited, self._waited / elapsed if elapsed > 0 else 0.0)
+
+    def get_state(self) -> State:
+        """Returns the position after the last batch handed out, whatever has been read ahead."""
+        source = self._source_state()
+        return {"version": checks.STATE_VERSION, "batch_number": self.number, "source": source}
+
+    def set_state(self, state: State) -> None:
+        """Goes to a saved position. It first waits for a read that is under way to end."""
+        self._threads.refuse_after_fork()
+        checks.state(state, {"version", "batch_number", "source"}, "prefetch_to_device")
+        number = checks.integer("The state's batch_number", state["batch_number"], 0)
+        with self._turn:
+            before, was_open = self._source_state(), not self._closed
+            self.close()
+            self._threads.join()
+            try:
+                self._source.set_state(state["source"])
+            except Exception:
+                if was_open:  # What was read ahead is gone, so the source must give it again.
+                    self._source.set_state(before)
+                    self._reset()
+                raise
+            self.number = number
+            self._reset()
+
+    def __len__(self) -> int:
+        if self._left is None:
+            raise TypeError("The batches that are being prefetched have no known end or length.")
+        return self._left
+
+    def __repr__(self) -> str:
+        status = "not started" if self._sender is None else f"{len(self._sender.ready)} ready"
+        stats = self.stats
+        return (
+            f"<prefetch_to_device: {'closed' if self._closed else status}, {stats.batches:,} "
+            f"batches handed out, {stats.wait_fraction:.1%} of the time spent waiting>"
+        )

@@ -1,0 +1,94 @@
+"""The prefetcher's thread, and the batches that it has sent ahead."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TypeAlias
+
+from jaxlayers.data.core.host_arrays import MIB
+from jaxlayers.data.core.threads import Threads
+from jaxlayers.data.core.trees import Batch
+from jaxlayers.data.device.transfer import Transfer, explicit_transfers
+
+Take: TypeAlias = Callable[[int], list[Batch]]
+
+_AHEAD_BYTES = 4 * MIB
+_MOST_AHEAD = 64
+
+
+class Sender:
+    """Keeps `ready` filled with batches on their devices."""
+
+    def __init__(self, threads: Threads, take: Take, transfer: Transfer, size: int | None) -> None:
+        self.ready: deque[Batch] = deque()
+        self._error: BaseException | None = None
+        self._threads = threads
+        self._changed = threads.condition()
+        self._size = size
+        self._capacity = size or 1  # The default depends on the first batch.
+        # With more than `_high` batches ready, the thread sleeps until only `_low` are left.
+        self._high = self._low = self._capacity - 1
+        self._asleep = False
+        threads.start("prefetch", lambda: self._run(take, transfer))
+
+    def _run(self, take: Take, transfer: Transfer) -> None:
+        try:
+            with explicit_transfers():
+                while (room := self._room()) and self._send(take(room), transfer):
+                    pass
+        except BaseException as error:
+            if not self._threads.stopped:
+                self._error = error
+        self._threads.stop()  # A loader's workers have nothing more to do either.
+
+    def _room(self) -> int:
+        with self._threads.lock:
+            if len(self.ready) > self._high:
+                self._asleep = True  # Before the test, because `pop` takes no lock to read it.
+                while len(self.ready) > self._low and not self._threads.stopped:
+                    self._changed.wait()
+                self._asleep = False
+            return 0 if self._threads.stopped else self._capacity - len(self.ready)
+
+    def _send(self, batches: list[Batch], transfer: Transfer) -> bool:
+        for sent, nbytes in transfer(batches):
+            with self._threads.lock:
+                if self._threads.stopped:
+                    return False
+                self.ready.extend(sent)
+                # What waits here has left its queue, and only grows older.
+                if self._size is None and not self._threads.live_input:
+                    self._capacity = min(max(_AHEAD_BYTES // max(nbytes, 1), 2), _MOST_AHEAD)
+                    # Waking the thread for each small batch would cost more than sending it.
+                    self._low = self._capacity // 2
+                    self._high = max(self._capacity - len(batches), self._low)
+        with self._threads.lock:
+            self._changed.notify_all()
+        return bool(batches)
+
+    def wait(self) -> None:
+        """Waits until a batch is ready. If none will come, raises whatever ended the source."""
+        with self._threads.lock:
+            self._changed.notify_all()  # In case an interrupt came between `pop` and its notice.
+            self._changed.wait_for(lambda: self.ready or self._threads.stopped)
+            if self.ready:
+                return
+            error, self._error = self._error, None
+        try:
+            raise StopIteration if error is None else error
+        finally:
+            del error  # Or its traceback would lead back to it, in a cycle.
+
+    def pop(self) -> None:
+        """Drops the first ready batch."""
+        self.ready.popleft()
+        if self._asleep and len(self.ready) <= self._low:
+            with self._threads.lock:
+                self._changed.notify_all()
+                self._asleep = len(self.ready) > self._low
+
+    def discard(self) -> None:
+        """Stops the thread, and drops what it has sent."""
+        with self._threads.lock:
+            self._threads.stop()
+            self.ready.clear()
+            self._error = None

@@ -1,0 +1,1 @@
+"""Reads a source in an order, and makes batches ahead of time."""

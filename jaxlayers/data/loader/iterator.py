@@ -1,0 +1,184 @@
+"""A loader's iterator: a position in a run, and the threads that read on from there."""
+
+import dataclasses
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+
+from jaxlayers.data.core import checks
+from jaxlayers.data.core.stream import Lookahead, State, Stream
+from jaxlayers.data.core.threads import Stopped, Threads
+from jaxlayers.data.core.trees import Batch
+from jaxlayers.data.loader.batches import BatchMaker
+from jaxlayers.data.loader.readers import Route
+from jaxlayers.data.loader.workers import Pace, Workers
+
+
+@dataclasses.dataclass
+class NextRun:
+    """Where a loader's next run starts, and in which order. Its iterators move it on."""
+
+    route: Route
+    epoch: int = 0
+
+
+class LoaderIterator(Stream):
+    """One run of a `DataLoader`. Its threads start with the first `next`."""
+
+    fresh = True
+
+    def __init__(
+        self,
+        next_run: NextRun,
+        maker: BatchMaker,
+        pace: Pace,
+        settings: dict[str, object],
+        epochs: int | None,
+    ) -> None:
+        self.shard = (maker.schedule.index, maker.schedule.count)
+        self._next_run = next_run
+        self._route = next_run.route
+        self._maker = maker
+        self._pace = pace
+        self._settings = settings
+        self._epochs = epochs
+        self._per_epoch = maker.schedule.per_epoch
+        self._turn = threading.RLock()
+        self._threads = Threads()
+        self._workers: Workers | None = None
+        self._place(next_run.epoch, 0, None if epochs is None else next_run.epoch + epochs)
+
+    def _place(self, epoch: int, batch: int, end_epoch: int | None) -> None:
+        self.number = epoch * self._per_epoch + batch
+        self._end = None if end_epoch is None else end_epoch * self._per_epoch
+        self._next_run.epoch = epoch + bool(batch) if end_epoch is None else end_epoch
+
+    def __next__(self) -> Batch:
+        self._threads.refuse_after_fork()
+        try:
+            with self._turn:
+                number, workers = self.number, self._workers
+                if self._threads.stopped or number == self._end:
+                    raise StopIteration
+                if workers is None:
+                    workers = self._workers = self._start(self._threads)
+                    weakref.finalize(self, self._threads.stop)
+                (batch,) = workers.take(number, 1)
+                if number + 1 == self._end:
+                    self.close()
+                self._advance()
+                return batch
+        except Stopped:
+            raise StopIteration from None
+        except Exception:
+            self.close()
+            raise
+        finally:
+            # A notebook keeps the last traceback, which must keep no threads or batches alive.
+            self = workers = None  # type: ignore[assignment]
+
+    def _start(self, threads: Threads) -> Workers:
+        reader = self._route.reader(threads, self._pace.workers)
+        return Workers(threads, reader, self._maker, self._pace, self._end)
+
+    def _advance(self) -> None:
+        if self._end is None:
+            self._next_run.epoch = max(self._next_run.epoch, self.number // self._per_epoch + 1)
+        self.number += 1
+
+    def lookahead(self, threads: Threads, own: Callable[[Batch], Batch]) -> Lookahead:
+        """Lets `threads` be the workers. The iterator itself moves only with the consumer."""
+        self._threads.refuse_after_fork()
+        taken = handed_out = self.number
+        end = taken if self._threads.stopped else self._end
+        self.pause()
+        self._threads.wait_for_earlier()
+        workers = self._start(threads)
+
+        def take(most: int) -> list[Batch]:
+            nonlocal taken
+            batches = [] if taken == end else workers.take(taken, most)
+            taken += len(batches)
+            return batches
+
+        def advance() -> None:
+            nonlocal handed_out
+            if self.number != handed_out:
+                raise RuntimeError(
+                    "The loader's iterator was moved while it was being prefetched, so batches "
+                    "would be repeated or lost. Call next and set_state on the prefetcher only."
+                )
+            self._advance()
+            handed_out += 1
+
+        return Lookahead(take, advance, self.get_state)
+
+    def close(self) -> None:
+        """Ends the iteration and its threads. Any thread may call it."""
+        self._threads.close()
+        self._workers = None
+
+    def pause(self) -> None:
+        """Ends the threads but not the iteration, unless a `next` is under way."""
+        if self._workers is not None and self._turn.acquire(blocking=False):
+            try:
+                if not self._threads.stopped:
+                    self._renew_threads()
+            finally:
+                self._turn.release()
+
+    def _renew_threads(self) -> None:
+        self.close()
+        self._threads = Threads(after=self._threads)
+
+    def get_state(self) -> State:
+        """Returns the position after the last batch handed out, as JSON. All shards agree on it."""
+        epoch, batch = divmod(self.number, self._per_epoch)
+        return {
+            "version": checks.STATE_VERSION,
+            "epoch": epoch,
+            "batch": batch,
+            "end_epoch": None if self._end is None else self._end // self._per_epoch,
+            **self._settings,
+            "layout": self._route.layout,
+        }
+
+    def set_state(self, state: State) -> None:
+        """Goes to a saved position, from which it finishes the saved run."""
+        self._threads.refuse_after_fork()
+        checks.state(state, set(self.get_state()), "a DataLoader's iterator")
+        route = self._route.for_layout(state["layout"])
+        checks.same_settings(state, self._settings | {"layout": route.layout}, "loader")
+        epoch = checks.integer("The state's epoch", state["epoch"], 0)
+        batch = checks.integer("The state's batch", state["batch"], 0)
+        if batch >= self._per_epoch:
+            raise ValueError(f"The state is at batch {batch}, but an epoch has {self._per_epoch}.")
+        end = state["end_epoch"]
+        if end is not None:
+            end = checks.integer("The state's end_epoch", end, epoch + bool(batch))
+        self._warn_of_an_early_end(end)
+        with self._turn:
+            self._renew_threads()
+            self._threads.wait_for_earlier()
+            self._route = self._next_run.route = route
+            self._place(epoch, batch, end)
+
+    def _warn_of_an_early_end(self, end: int | None) -> None:
+        if end is not None and (self._epochs is None or end < self._epochs):
+            warnings.warn(
+                f"This loader has epochs={self._epochs}, but it will stop with the saved run, "
+                f"after {end} epochs. To go on, set the state's 'end_epoch' to {self._epochs} "
+                "before set_state. Each stage above the loader has its state under 'source'.",
+                stacklevel=3,
+            )
+
+    def __len__(self) -> int:
+        if self._end is None:
+            raise TypeError("A loader with epochs=None runs for ever, so it has no length.")
+        return self._end - self.number
+
+    def __repr__(self) -> str:
+        epoch, batch = divmod(self.number, self._per_epoch)
+        left = "endless" if self._end is None else f"{len(self):,} batches left"
+        return f"<DataLoader iterator at epoch {epoch}, batch {batch}, {left}>"

@@ -1,0 +1,218 @@
+"""The data loader."""
+
+import dataclasses
+import hashlib
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxlayers.data.core import checks
+from jaxlayers.data.core.host_arrays import MIB
+from jaxlayers.data.core.trees import Batch, to_numpy
+from jaxlayers.data.loader.batches import BatchMaker, Transform
+from jaxlayers.data.loader.iterator import LoaderIterator, NextRun
+from jaxlayers.data.loader.readers import Route
+from jaxlayers.data.loader.schedule import Schedule
+from jaxlayers.data.loader.workers import Pace
+from jaxlayers.data.sources.adapt import as_source
+
+# More threads than this mostly queue for the GIL and for memory.
+_MOST_DEFAULT_WORKERS = 4
+# Enough work to hide the cost of handing it between threads, and little enough to stay in cache.
+_CHUNK_BYTES = 2 * MIB
+_MOST_CHUNK_BATCHES = 64
+_FEW_ROWS = 512
+
+
+class DataLoader:
+    """Shuffled batches of NumPy arrays, which worker threads make ahead of time.
+
+    The order depends on `seed`, the epoch and the source alone. Each `iter(loader)` runs `epochs`
+    epochs, and the next one goes on with the following epoch. Its iterator is a `Stream`.
+
+    Args:
+        source: An array (NumPy, memmap, h5py, JAX, torch or SciPy sparse), a tuple or dict of
+            arrays with one length, a pandas or Arrow table, an object with `__len__` and
+            `__getitem__`, or what `split`, `concatenate`, `from_parquet` or `from_root` returns.
+        batch_size: Rows in a batch, over all shards together.
+        shuffle: Whether each epoch has a new random order.
+        seed: Fixes the order and the random numbers of `transform`.
+        epochs: How many epochs one `iter` runs. `None` means for ever.
+        last_batch: What becomes of the rows that fill no batch: `"drop"` them, `"keep"` them as a
+            short batch, or `"pad"` them with repeated rows. With `"pad"`, every batch comes as
+            `(batch, mask)`, and the mask is false for the padding.
+        sampling_weights: One weight a row. An epoch then draws `len(source)` rows with replacement.
+        transform: `transform(batch, rng)` returns a new batch, and runs in the workers. `rng` is a
+            NumPy `Generator` fixed by the seed, the epoch, the batch number and the shard. Under
+            `"pad"` it must keep the rows and their order.
+        workers: The number of threads that make batches, at most 256; with 0, `next` makes them.
+            The default is up to four, by the number of cores, but one for a source with its own
+            `__getitem__`, which may not be safe in several threads. A source that is read in blocks
+            has as many again to decode them, and as many to mix them.
+        read_ahead: The most batches to make ahead, at most 10,000. The default is two for each
+            worker, or a few MiB of small ones.
+        shard: `(index, count)` takes one equal slice of each batch. The default, read at `iter`,
+            is this process's place in `jax.distributed`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxlayers as jl
+        >>> source = {"x": np.zeros((10, 3), np.float32), "y": np.arange(10)}
+        >>> loader = jl.DataLoader(source, batch_size=4, shuffle=False, last_batch="pad")
+        >>> for batch, mask in loader:
+        ...     print(batch["x"].shape, batch["y"], mask.sum())
+        (4, 3) [0 1 2 3] 4
+        (4, 3) [4 5 6 7] 4
+        (4, 3) [8 9 8 9] 2
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        epochs: int | None = 1,
+        last_batch: checks.LastBatch = "drop",
+        sampling_weights: ArrayLike | None = None,
+        transform: Transform | None = None,
+        workers: int | None = None,
+        read_ahead: int | None = None,
+        shard: tuple[int, int] | None = None,
+    ) -> None:
+        self._source = as_source(source)
+        rows = len(self._source)
+        batch_size = checks.integer("batch_size", batch_size, 1)
+        seed = checks.integer("seed", seed, 0)
+        self._epochs = None if epochs is None else checks.integer("epochs", epochs, 1)
+        if workers is not None:
+            workers = checks.integer("workers", workers, 0, checks.MOST_WORKERS)
+        if read_ahead is not None:
+            read_ahead = checks.integer("read_ahead", read_ahead, 1, checks.MOST_BATCHES_AHEAD)
+        self._workers, self._ahead, self._transform = workers, read_ahead, transform
+        checks.last_batch(last_batch, batch_size)
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of (batch, rng), but got {transform!r}.")
+        if not rows:
+            raise ValueError("The source is empty; a loader needs at least one row.")
+        if rows < batch_size and last_batch == "drop":
+            hint = " (A list counts as rows: pass arrays in a tuple.)" * isinstance(source, list)
+            raise ValueError(
+                f"The source has {rows:,} rows, fewer than batch_size={batch_size}, so 'drop' "
+                f"leaves no batch; use last_batch='keep' or 'pad', or smaller batches.{hint}"
+            )
+        weights = None if sampling_weights is None else _weights(sampling_weights, rows, shuffle)
+        self._next_run = NextRun(Route(self._source, seed, shuffle, weights))
+        self._next_run.route.warn_of_a_poor_shuffle()
+        self._schedule = Schedule(rows, batch_size, last_batch, seed)
+        self._shard = None if shard is None else self._sharded(shard)
+        self._settings: dict[str, object] = {
+            "rows": rows,
+            "batch_size": batch_size,
+            "seed": seed,
+            "shuffle": bool(shuffle),
+            "last_batch": last_batch,
+            "sampling_weights": None if weights is None else _digest(weights),
+        }
+
+    def __iter__(self) -> LoaderIterator:
+        maker = self._maker()
+        pace = self._pace(maker.schedule)
+        return LoaderIterator(self._next_run, maker, pace, self._settings, self._epochs)
+
+    def peek(self) -> Batch:
+        """Returns the first batch of the next epoch, and moves nothing.
+
+        Use it to see shapes or to initialise a model. `next(iter(loader))` uses up a run, and a
+        host that does so alone is then out of step with the others.
+        """
+        next_run = dataclasses.replace(self._next_run)
+        return next(LoaderIterator(next_run, self._maker(), Pace(0, 1, 1), self._settings, 1))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next `iter` start at this epoch, counted from 0."""
+        # A new object, which the iterators that still run do not move.
+        self._next_run = NextRun(self._next_run.route, checks.integer("epoch", epoch, 0))
+
+    def _maker(self) -> BatchMaker:
+        schedule = self._shard or self._schedule
+        if self._shard is None and jax.distributed.is_initialized():
+            schedule = self._sharded((jax.process_index(), jax.process_count()))
+        return BatchMaker(schedule, self._transform)
+
+    def __len__(self) -> int:
+        if self._epochs is None:
+            raise TypeError("A loader with epochs=None runs for ever, so it has no length.")
+        return self._epochs * self._schedule.per_epoch
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        shown = {
+            key: self._settings[key] for key in ("batch_size", "shuffle", "seed", "last_batch")
+        }
+        shown["epochs"] = self._epochs
+        if self._shard is not None:
+            shown["shard"] = (self._shard.index, self._shard.count)
+        options = ", ".join(f"{key}={value!r}" for key, value in shown.items())
+        weighted = ", weighted" if self._settings["sampling_weights"] else ""
+        return (
+            f"DataLoader({self._source!r}, {options}; {self._schedule.per_epoch:,} batches an "
+            f"epoch{weighted}, next epoch {self._next_run.epoch})"
+        )
+
+    def _sharded(self, shard: tuple[int, int]) -> Schedule:
+        if not isinstance(shard, tuple | list) or len(shard) != 2:
+            raise TypeError(f"shard must be a pair (index, count), but got {shard!r}.")
+        index = checks.integer("The shard's index", shard[0], 0)
+        count = checks.integer("The shard's count", shard[1], 1)
+        if index >= count:
+            raise ValueError(f"shard=(index, count) needs index < count, but got {shard!r}.")
+        return dataclasses.replace(self._schedule, index=index, count=count)
+
+    def _pace(self, schedule: Schedule) -> Pace:
+        chunk = 1
+        # The user's code may be slow or make large batches, so it gets one at a time.
+        if not self._source.opaque and self._transform is None:
+            batch_bytes = self._source.row_bytes * schedule.batch_size // schedule.count
+            # A power of two, so that the prefetcher's groups of batches leave none over.
+            chunk = min(2 ** (_CHUNK_BYTES // 2 // batch_bytes).bit_length(), _MOST_CHUNK_BATCHES)
+        workers = self._workers
+        if workers is None:
+            # A few small rows cost as much to hand on as to gather, so that needs a core too.
+            few_rows = schedule.batch_size // schedule.count < _FEW_ROWS
+            spare = chunk > 2 and few_rows and not self._source.in_blocks
+            cores = max((os.cpu_count() or 1) - spare, 1)
+            workers = 1 if self._source.opaque else min(cores, _MOST_DEFAULT_WORKERS)
+        chunks = 2 * max(workers, 1)
+        read_ahead = self._ahead or chunks * chunk
+        return Pace(workers, read_ahead, min(chunk, max(read_ahead // chunks, 1)))
+
+
+def _weights(values: ArrayLike, rows: int, shuffle: bool) -> np.ndarray:
+    if not shuffle:
+        raise ValueError("sampling_weights draws rows at random, so it needs shuffle=True.")
+    weights = to_numpy(values, "sampling_weights").astype("<f8")
+    if weights.shape != (rows,):
+        raise ValueError(
+            f"sampling_weights has shape {weights.shape} but the source has {rows:,} rows; give "
+            "one weight a row."
+        )
+    invalid = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
+    if invalid.size:
+        raise ValueError(
+            f"sampling_weights[{invalid[0]}] is {weights[invalid[0]]}, but weights must be finite "
+            "and not negative. To use signed weights, draw by their size and keep the sign as data."
+        )
+    if not weights.any():
+        raise ValueError("sampling_weights are all zero; at least one must be positive.")
+    return weights / weights.max()  # So that no sum overflows.
+
+
+def _digest(weights: np.ndarray) -> str:
+    return hashlib.blake2b(weights.data, digest_size=8).hexdigest()

@@ -1,0 +1,100 @@
+"""Joins a source to an order: which order suits it, and how a run reads in that order."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from jaxlayers.data.core.threads import Threads
+from jaxlayers.data.core.trees import Batch
+from jaxlayers.data.loader.block_reader import BlockReader
+from jaxlayers.data.order.blocks import BlockOrder
+from jaxlayers.data.order.rows import WINDOW_ROWS, Positions, RowOrder, by_window
+from jaxlayers.data.sources.source import Source
+
+
+class Reader(Protocol):
+    """Plans the reads of one run in one thread, for others to carry out."""
+
+    def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
+        """Returns a function that reads the rows at these positions."""
+
+
+class Route:
+    """A source with the order in which its epochs go through it."""
+
+    def __init__(
+        self, source: Source, seed: int, shuffle: bool, weights: np.ndarray | None
+    ) -> None:
+        self.source = source
+        self._options = (seed, shuffle, weights)
+        self.order: RowOrder | BlockOrder
+        if source.in_blocks:
+            self._blocks = source.blocks()
+            self.order = BlockOrder(self._blocks, *self._options)
+        else:
+            self.order = RowOrder(len(source), *self._options)
+        # Names what else the order depends on, so that a state is not resumed in another order.
+        self.layout = self.order.layout if shuffle else None
+
+    def for_layout(self, layout: str | None) -> "Route":
+        """Returns the route that a state with this layout was saved on, or else this one."""
+        if layout != self.layout and (earlier := self.source.earlier()) is not self.source:
+            route = Route(earlier, *self._options)
+            if route.layout == layout:
+                return route
+        return self
+
+    def warn_of_a_poor_shuffle(self) -> None:
+        """Tells the caller of `DataLoader` if rows stay near their neighbours."""
+        order = self.order
+        if isinstance(order, BlockOrder) and order.shuffle and len(order.longest_chain) > 2:
+            block = self._blocks[order.longest_chain[0]]
+            warnings.warn(
+                f"{block.file} has a row group too large to hold, so it is read from front to "
+                f"back and shuffled only {block.rows:,} rows at a time. If its rows are "
+                "sorted, write it again with a smaller row_group_size.",
+                stacklevel=3,
+            )
+
+    def reader(self, threads: Threads, workers: int) -> Reader:
+        """Returns a reader for one run."""
+        if isinstance(self.order, BlockOrder):
+            return BlockReader(self._blocks, self.source.like, self.order, threads, workers)
+        return RowReader(self.source, self.order)
+
+
+class RowReader:
+    """Reads a source in which any row is as cheap as any other. It and its plans pickle."""
+
+    def __init__(self, source: Source, order: RowOrder) -> None:
+        self._source = source
+        self._order = order
+        self._lock = threading.Lock()
+        self._latest: dict[tuple[int, int], np.ndarray] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[Source, RowOrder]]:
+        return RowReader, (self._source, self._order)
+
+    def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
+        """Returns a function that reads the rows at these positions."""
+        return partial(self.read, epoch, positions)
+
+    def read(self, epoch: int, positions: Positions) -> Batch:
+        """Returns the rows at these positions. Any thread may call it."""
+        parts = [self._window(epoch, i)[at] for i, at in by_window(positions, WINDOW_ROWS)]
+        return self._source.read(np.concatenate(parts))
+
+    def _window(self, epoch: int, index: int) -> np.ndarray:
+        rows = self._latest.get((epoch, index))
+        if rows is None:
+            with self._lock:
+                if (epoch, index) not in self._latest:
+                    # A slower worker may still need the windows just before.
+                    kept = dict(list(self._latest.items())[-3:])
+                    self._latest = kept | {(epoch, index): self._order.window(epoch, index)}
+                rows = self._latest[epoch, index]
+        return rows

@@ -1,0 +1,67 @@
+"""Which positions of which epoch make up each batch."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxlayers.data.core.padding import repeated
+from jaxlayers.data.order.rows import Positions
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """One shard's batches. A batch's number counts from the start of epoch 0."""
+
+    rows: int
+    batch_size: int
+    last_batch: str
+    seed: int
+    index: int = 0
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        if self.batch_size % self.count:
+            raise ValueError(
+                f"batch_size={self.batch_size} is global, so it must be a multiple of the "
+                f"{self.count} shards."
+            )
+        short = self.rows % self.batch_size
+        if self.last_batch == "keep" and short % self.count:
+            raise ValueError(
+                f"The last batch has {short} rows, which {self.count} shards cannot share equally; "
+                "use last_batch='pad' or 'drop'."
+            )
+
+    @property
+    def per_epoch(self) -> int:
+        """The number of batches in an epoch."""
+        full, short = divmod(self.rows, self.batch_size)
+        return full + bool(short and self.last_batch != "drop")
+
+    def together(self, number: int, most: int) -> int:
+        """Returns how many batches from `number` on are full and of one epoch, or 1."""
+        return max(min(most, self.rows // self.batch_size - number % self.per_epoch), 1)
+
+    def positions(self, number: int, batches: int) -> Positions:
+        """Returns this shard's positions in the epoch, for batches that go `together`."""
+        start = number % self.per_epoch * self.batch_size
+        real = min(self.batch_size, self.rows - start)
+        size = real if self.last_batch == "keep" else self.batch_size
+        if self.count == 1 and size == real:
+            return range(start, start + batches * size)
+        picks, _ = repeated(self._slots(size), real)
+        return (start + size * np.arange(batches)[:, None] + picks).ravel()
+
+    def _slots(self, size: int) -> np.ndarray:
+        return np.arange(size // self.count) + self.index * size // self.count
+
+    def mask(self, number: int) -> np.ndarray:
+        """Returns which of this shard's rows of a padded batch are real."""
+        left = self.rows - number % self.per_epoch * self.batch_size
+        return repeated(self._slots(self.batch_size), left)[1]
+
+    def rng(self, number: int) -> np.random.Generator:
+        """Returns the random numbers for this shard's slice of a batch."""
+        place = (*divmod(number, self.per_epoch), self.index, self.count)
+        seeds = np.random.SeedSequence(self.seed, spawn_key=place)
+        return np.random.Generator(np.random.PCG64(seeds))

@@ -1,0 +1,68 @@
+"""Worker threads that make a loader's batches before they are asked for."""
+
+from collections import deque
+from functools import partial
+from typing import NamedTuple
+
+from jaxlayers.data.core.threads import Pool, Task, Threads
+from jaxlayers.data.core.trees import Batch
+from jaxlayers.data.loader.batches import BatchMaker
+from jaxlayers.data.loader.readers import Reader
+
+
+class Pace(NamedTuple):
+    """How the work is shared out. None of it changes a batch."""
+
+    workers: int
+    read_ahead: int
+    # How many batches a worker makes at a time: waking a thread costs more than a small batch.
+    chunk: int
+
+
+class _Chunk(NamedTuple):
+    start: int
+    stop: int
+    batches: Task[list[Batch]]
+
+
+class Workers:
+    """Gives the batches from some number up to `end`, in order, to one thread."""
+
+    def __init__(
+        self, threads: Threads, reader: Reader, maker: BatchMaker, pace: Pace, end: int | None
+    ) -> None:
+        self._reader = reader
+        self._maker = maker
+        self._schedule = maker.schedule
+        self._pace = pace
+        self._end = end
+        self._pool = Pool(threads, pace.workers, "loader")
+        self._chunks: deque[_Chunk] = deque()
+
+    def take(self, number: int, most: int) -> list[Batch]:
+        """Waits for batch `number`, and returns it with those after it that are ready too.
+
+        A call can be repeated after an interrupt, but `number` must never go down.
+        """
+        self._fill(number)
+        start, _, task = self._chunks[0]
+        batches = task.result()[number - start : number - start + most]
+        if self._pace.workers:
+            self._submit(number + len(batches))
+        return batches
+
+    def _fill(self, number: int) -> None:
+        while self._chunks and self._chunks[0].stop <= number:
+            self._chunks.popleft()
+        if not self._chunks:
+            self._submit(number)
+
+    def _submit(self, number: int) -> None:
+        start = self._chunks[-1].stop if self._chunks else number
+        while start + self._pace.chunk <= number + self._pace.read_ahead and start != self._end:
+            count = self._schedule.together(start, self._pace.chunk)
+            epoch = start // self._schedule.per_epoch
+            read = self._reader.plan(epoch, self._schedule.positions(start, count))
+            task = self._pool.submit(partial(self._maker, start, count, read))
+            self._chunks.append(_Chunk(start, start + count, task))
+            start += count

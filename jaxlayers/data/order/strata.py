@@ -1,0 +1,86 @@
+"""Which rows of a source go to which part of a split."""
+
+import math
+
+import numpy as np
+
+from jaxlayers.data.order.permutation import apportion, make_key, permutation, random_bits
+
+_STRATUM_ROWS = 1 << 16
+
+
+def divide(sizes: list[int], seed: int) -> list["Members"]:
+    """Divides `sum(sizes)` rows at random into parts of these sizes."""
+    rows = sum(sizes)
+    # All full strata share a permutation, but each rotates it by an amount of its own.
+    size = max(_STRATUM_ROWS, math.isqrt(rows))
+    edges = [*range(0, rows, size), rows]
+    before = np.array([apportion(edge, sizes) for edge in edges], np.int64)
+    shifts = random_bits(make_key(seed, "split", "turns"), 0, len(edges) - 1) % np.uint64(size)
+    orders = {n: permutation(make_key(seed, "split", n), n) for n in set(np.diff(edges).tolist())}
+    return [Members(size, before, i, shifts.astype(np.int64), orders) for i in range(len(sizes))]
+
+
+class Members:
+    """The rows of one part, in their stored order.
+
+    Each stratum of consecutive rows is shared among the parts in proportion to their sizes. Both
+    directions are then cheap, with nothing stored for each row: where the part's n-th row lies, and
+    which rows of a file's block belong to the part.
+
+    Args:
+        size: The rows in a stratum. The last may have fewer.
+        before: How many rows of each part lie before each stratum, and before the end.
+        part: Which part this is.
+        shifts: How far each stratum's pattern is rotated.
+        orders: A permutation for each length of stratum.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        before: np.ndarray,
+        part: int,
+        shifts: np.ndarray,
+        orders: dict[int, np.ndarray],
+    ) -> None:
+        self._size = size
+        self.before = before[:, part]
+        given = np.diff(before, axis=0)
+        self._lengths, self._counts = given.sum(axis=1), given[:, part]
+        self._shifts = shifts % self._lengths
+        # Strata differ only by rounding in their shares, so a few patterns serve them all.
+        kinds = np.stack([self._lengths, given[:, :part].sum(axis=1), self._counts], axis=1)
+        kinds, kind_of = np.unique(kinds, axis=0, return_inverse=True)
+        patterns = [np.sort(orders[length][first:][:count]) for length, first, count in kinds]
+        self._patterns = np.concatenate([*patterns, np.zeros(0, np.int64)])
+        self._starts = (np.cumsum(kinds[:, 2]) - kinds[:, 2])[kind_of.ravel()]
+        # The entry of its pattern that comes first once a stratum has rotated it.
+        self._firsts = np.zeros_like(self._shifts)
+        for kind, pattern in enumerate(patterns):
+            strata = kind_of.ravel() == kind
+            self._firsts[strata] = np.searchsorted(pattern, self._shifts[strata])
+
+    def at(self, indices: np.ndarray) -> np.ndarray:
+        """Reshifts where these rows of the part lie in the source."""
+        strata = np.searchsorted(self.before, indices, side="right") - 1
+        entries = (indices - self.before[strata] + self._firsts[strata]) % self._counts[strata]
+        places = self._patterns[self._starts[strata] + entries] - self._shifts[strata]
+        return strata * self._size + places % self._lengths[strata]
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        """Reshifts the part's rows between two rows of the source, counted from `start`."""
+        pieces = []
+        for stratum in range(start // self._size, -(-stop // self._size)):
+            pattern = self._patterns[self._starts[stratum] :][: self._counts[stratum]]
+            first, shift = (
+                self._firsts[stratum],
+                stratum * self._size - self._shifts[stratum] - start,
+            )
+            for piece, by in (
+                (pattern[first:], shift),
+                (pattern[:first], shift + self._lengths[stratum]),
+            ):
+                low, high = np.searchsorted(piece, [-by, stop - start - by])
+                pieces.append(piece[low:high] + by)
+        return np.concatenate(pieces)

@@ -1,0 +1,1 @@
+"""Rows that can be read in any order."""

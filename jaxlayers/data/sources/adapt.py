@@ -1,0 +1,105 @@
+"""Turns whatever a user calls a source into a `Source`."""
+
+import os
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlayers.data.core.trees import is_instance, is_mapping, is_sparse, to_numpy
+from jaxlayers.data.sources import frames
+from jaxlayers.data.sources.arrays import Arrays
+from jaxlayers.data.sources.columns import Sparse, Stored
+from jaxlayers.data.sources.items import Items, stack
+from jaxlayers.data.sources.source import Source
+
+
+def as_source(source: Any) -> Source:
+    """Wraps `source`, without reading or copying the arrays in it."""
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, str | bytes | os.PathLike):
+        raise TypeError(
+            f"Expected data but got the path {source!r}; open it with from_parquet, from_root, "
+            "numpy.load or h5py.File."
+        )
+    if type(source) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None):
+        return Arrays(_arrays(source.tensors, "source"))
+    if not isinstance(source, list) and (_is_container(source) or _is_array(source)):
+        return Arrays(_arrays(source, "source"))
+    if hasattr(source, "__len__") and hasattr(source, "__getitem__"):
+        return Items(source)
+    raise TypeError(
+        "A source is an array, a tuple or dict of arrays, a table, or an object with __len__ and "
+        f"__getitem__, but got a {type(source).__name__}. For a stream, use rebatch."
+    )
+
+
+def _is_container(value: Any) -> bool:
+    return (
+        is_mapping(value)
+        or is_instance(value, "pandas", "DataFrame")
+        or is_instance(value, "pyarrow", "Table", "RecordBatch")
+        or is_instance(value, "polars", "DataFrame")
+        or not jax.tree_util.all_leaves([value])
+    )
+
+
+def _is_array(value: Any) -> bool:
+    return (
+        all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__"))
+        or is_instance(value, "pyarrow", "Array", "ChunkedArray")
+        or is_sparse(value)
+    )
+
+
+def _arrays(value: Any, name: str) -> Any:
+    """Returns a pytree shaped like `value`, of columns."""
+    if is_instance(value, "jax.experimental.sparse", "JAXSparse"):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, whose leaves are entries and not rows; pass a "
+            "dense array or a SciPy sparse one."
+        )
+    if is_instance(value, "polars", "DataFrame"):
+        value = value.to_arrow()
+    if is_instance(value, "pandas", "DataFrame"):
+        value = frames.columns(value.columns, [column for _, column in value.items()], name)
+    elif is_instance(value, "pyarrow", "Table", "RecordBatch"):
+        value = frames.columns(value.column_names, value.columns, name)
+    elif is_mapping(value) and jax.tree_util.all_leaves([value]):
+        value = dict(value)
+    if isinstance(value, list) or jax.tree_util.all_leaves([value]):
+        return _array(value, name)
+    return jax.tree.map_with_path(
+        lambda path, child: _arrays(child, name + jax.tree_util.keystr(path)),
+        value,
+        is_leaf=lambda child: child is not value,
+    )
+
+
+def _array(value: Any, name: str) -> Any:
+    if isinstance(value, np.memmap):
+        return value
+    if is_instance(value, "pandas", "Series", "Index"):
+        return frames.from_series(value, name)
+    if is_instance(value, "pyarrow", "Array", "ChunkedArray"):
+        from jaxlayers.data.sources import arrow
+
+        return arrow.from_column(value, name)
+    if isinstance(value, list) and value:
+        if all(type(row) in (int, float, bool) for row in value):
+            return np.array(value)
+        return stack(value, range(len(value)), name)
+    if isinstance(value, np.ndarray | jax.Array) or is_instance(value, "torch", "Tensor"):
+        return to_numpy(value, name)
+    if is_sparse(value):
+        return Sparse(value)
+    if _is_array(value) and value.shape:
+        return Stored(value, name)
+    if hasattr(value, "__getitem__") and not isinstance(value, list | range | str | np.generic):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, but inside a tuple or dict every leaf must be an "
+            "array, a list or a table. Pass it alone, or give it `shape`, `dtype` and slicing."
+        )
+    return np.asarray(value)

@@ -1,0 +1,98 @@
+"""Leaves of a source that are no NumPy arrays in memory, but can be read by row."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxlayers.data.core import host_arrays
+from jaxlayers.data.core.trees import is_instance, row_bytes, to_numpy
+
+PAGE_BYTES = 4096
+
+
+class Stored:
+    """An array such as an h5py dataset, which reads what a slice asks for from a file."""
+
+    def __init__(self, dataset: Any, name: str) -> None:
+        self._dataset = self._reader = dataset
+        self._name = name
+        self.shape: tuple[int, ...] = tuple(dataset.shape)
+        chunks = getattr(dataset, "chunks", None)
+        self.chunk_rows = chunks[0] if chunks and isinstance(chunks[0], int) else 1
+        if is_instance(dataset, "h5py", "Dataset") and dataset.dtype.hasobject:
+            import h5py
+
+            if h5py.check_string_dtype(dataset.dtype):
+                self._reader = dataset.asstr()
+        self.dtype: np.dtype = self[:0].dtype
+
+    def __reduce__(self) -> tuple[Callable[..., "Stored"], tuple]:
+        if is_instance(self._dataset, "h5py", "Dataset"):
+            return _open_hdf5, (self._dataset.file.filename, self._dataset.name, self._name)
+        return Stored, (self._dataset, self._name)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        array = to_numpy(self._reader[rows], self._name)
+        count = len(range(*rows.indices(self.shape[0])))
+        if array.shape[:1] != (count,):
+            raise TypeError(
+                f"{self._name} is a {type(self._dataset).__name__} that cannot be read by row: a "
+                f"slice of {count:,} rows made an array of shape {array.shape}. Convert it to "
+                "a NumPy array."
+            )
+        return array
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Reads these rows, and each chunk that they touch once."""
+        result = host_arrays.empty((len(rows), *self.shape[1:]), self.dtype)
+        order = np.argsort(rows)
+        # Rows that share a page come in one read too.
+        together = max(self.chunk_rows, PAGE_BYTES // row_bytes([self]))
+        for group in np.split(order, np.flatnonzero(np.diff(rows[order] // together)) + 1):
+            if group.size:
+                first, last = int(rows[group[0]]), int(rows[group[-1]])
+                result[group] = self[first : last + 1][rows[group] - first]
+        return result
+
+
+def _open_hdf5(path: str, dataset: str, name: str) -> Stored:
+    import h5py
+
+    return Stored(h5py.File(path)[dataset], name)
+
+
+class Sparse:
+    """A SciPy sparse matrix, whose rows come out dense."""
+
+    def __init__(self, matrix: Any) -> None:
+        self._matrix = matrix.tocsr()
+        self.shape: tuple[int, ...] = matrix.shape
+        self.dtype: np.dtype = matrix.dtype
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        return self._matrix[rows].toarray()
+
+    take = __getitem__
+
+
+class Mapped:
+    """Pickles as the place of a memmap in its file, where NumPy would copy all its values."""
+
+    def __init__(self, array: np.memmap) -> None:
+        self._array = array
+
+    def __reduce__(self) -> str | tuple:
+        array = whole = self._array
+        if array.filename is None or array.mode == "c":  # The file does not have its values.
+            return array.__reduce__()
+        while isinstance(whole.base, np.memmap):
+            whole = whole.base
+        offset = whole.offset + array.ctypes.data - whole.ctypes.data
+        return _map, (array.filename, array.shape, array.dtype, offset, array.strides)
+
+
+def _map(
+    path: str, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]
+) -> np.memmap:
+    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides).view(np.memmap)

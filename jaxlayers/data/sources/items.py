@@ -1,0 +1,147 @@
+"""Objects with `__len__` and `__getitem__` as sources."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlayers.data.core import host_arrays, trees
+from jaxlayers.data.core.trees import Batch, Leaf, Row, Structure, describe, leaf_name
+from jaxlayers.data.sources.source import Source
+
+# How many rows are asked what a leaf is, when a whole batch has None there.
+_SAMPLED_ROWS = 64
+
+
+class Items(Source):
+    """Stacks the rows that a user's object gives."""
+
+    opaque = True
+
+    def __init__(self, items: Any) -> None:
+        self._items = items
+        self._length = len(items)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @cached_property
+    def like(self) -> Batch:
+        """A batch of no rows, modelled on the first row."""
+        return jax.tree.map(lambda leaf: leaf[:0], self.read(np.zeros(1, np.int64)))
+
+    def read(self, rows: np.ndarray) -> Batch:
+        """Returns these rows, stacked."""
+        indices = rows.tolist()
+        if not indices:
+            return self.like
+        if getattr(self._items, "__getitems__", None) is None:
+            return stack(map(self._item, indices), indices, nan_for=self._nan_for)
+        items = self._items.__getitems__(indices)
+        if isinstance(items, list):
+            counts = {len(items)}
+        else:  # Some datasets stack the rows themselves.
+            leaves, structure = trees.flatten(items, lambda x: type(x) is list)
+            leaves = [host_arrays.copy(x) for x in trees.to_arrays(leaves, structure, "batch")]
+            counts, items = {len(leaf) for leaf in leaves}, structure.unflatten(leaves)
+        if counts != {len(indices)}:
+            raise ValueError(
+                f"The source's __getitems__ got {len(indices)} indices but gave "
+                f"{max(counts - {len(indices)}, default=0)} rows; it must give one for each."
+            )
+        return stack(items, indices, nan_for=self._nan_for) if isinstance(items, list) else items
+
+    def _nan_for(self, path: str) -> np.ndarray | None:
+        return self._floats.get(path)
+
+    @cached_property
+    def _floats(self) -> dict[str, np.ndarray]:
+        """A row of NaN for each leaf at which some rows have floats."""
+        found = {}
+        for index in range(0, len(self), -(-len(self) // _SAMPLED_ROWS)):
+            arrays, structure = _arrays_of(self._item(index), f"source[{index}]")
+            for slot, array in enumerate(arrays):
+                if array is not None and array.dtype.kind in "fc":
+                    found[leaf_name("", structure, slot)] = np.full_like(array, np.nan)
+        return found
+
+    def _item(self, index: int) -> Row:
+        try:
+            return self._items[index]
+        except StopIteration as error:
+            raise RuntimeError(f"source[{index}] raised StopIteration.") from error
+        except Exception as error:
+            error.add_note(f"While reading source[{index}].")
+            raise
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} rows of a {type(self._items).__name__}>"
+
+
+def _is_leaf(value: Leaf) -> bool:
+    return value is None or trees.is_list_of_values(value)
+
+
+def _arrays_of(row: Row, name: str) -> tuple[list[np.ndarray | None], Structure]:
+    if isinstance(row, Mapping) and not isinstance(row, dict):
+        row = dict(row)
+    leaves, structure = trees.flatten(row, _is_leaf)
+    arrays = trees.to_arrays(leaves, structure, name)
+    return [None if x is None else y for x, y in zip(leaves, arrays, strict=True)], structure
+
+
+def stack(
+    items: Iterable[Row],
+    indices: Sequence[int],
+    name: str = "source",
+    nan_for: Callable[[str], np.ndarray | None] = lambda path: None,
+) -> Batch:
+    """Stacks pytrees. Each is copied before the next is made, which may reuse its memory.
+
+    A None among floats becomes NaN. A leaf that is None in all rows stays so, unless `nan_for` has
+    a row for its path.
+    """
+    columns: list[Leaf] = []
+    missing: dict[int, list[int]] = {}
+    expected: Structure = None
+    for slot, (index, item) in enumerate(zip(indices, items, strict=True)):
+        arrays, structure = _arrays_of(item, f"{name}[{index}]")
+        if slot == 0:
+            expected, columns = structure, [None] * len(arrays)
+        elif structure != expected:
+            raise ValueError(
+                f"{name}[{index}] is a {structure} but {name}[{indices[0]}] is a {expected}; all "
+                "rows need one structure."
+            )
+        for position, (column, array) in enumerate(zip(columns, arrays, strict=True)):
+            if array is None:
+                missing.setdefault(position, []).append(slot)
+                continue
+            if column is None:
+                column = host_arrays.empty((len(indices), *array.shape), array.dtype)
+            if array.shape != column.shape[1:] or array.dtype.hasobject != column.dtype.hasobject:
+                path = leaf_name("", expected, position)
+                raise ValueError(
+                    f"{name}[{index}]{path} is {describe(array[None])} but "
+                    f"{name}[{indices[0]}]{path} is {describe(column)}; all rows need one shape "
+                    "and one kind of value."
+                )
+            if array.dtype != column.dtype:
+                dtype = np.promote_types(array.dtype, column.dtype)
+                if dtype != column.dtype:
+                    with np.errstate(invalid="ignore"):  # Some of its rows are not written yet.
+                        column = host_arrays.copy(column, dtype)
+            column[slot, ...] = array
+            columns[position] = column
+    for position, slots in missing.items():
+        column, path = columns[position], leaf_name("", expected, position)
+        if column is None:
+            nan = nan_for(path)
+            columns[position] = None if nan is None else np.stack([nan] * len(slots))
+        elif column.dtype.kind in "fc":
+            column[slots] = np.nan
+        else:
+            raise trees.null_error(f"{name}[{indices[slots[0]]}]{path}", column.dtype)
+    return expected.unflatten(columns)

@@ -1,0 +1,128 @@
+"""What the loader asks of every source."""
+
+import abc
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+
+import jax
+import numpy as np
+
+from jaxlayers.data.core.host_arrays import MIB
+from jaxlayers.data.core.trees import Batch, describe, row_bytes
+from jaxlayers.data.order.blocks import Extent
+
+# A source that takes no more than this once decoded is kept in memory, and shuffled like an array.
+IN_MEMORY_BYTES = 256 * MIB
+
+
+@dataclasses.dataclass(frozen=True)
+class Block(Extent):
+    """Rows that are cheap to read together. Its functions must pickle, so none is a closure.
+
+    Attributes:
+        read: Yields the leaves one by one, so that each can be dropped once it is rearranged. It
+            gets a dict that lasts as long as the run, in which to leave streams for later blocks.
+        pick: Returns which of the rows that `read` yields are meant, if not all.
+    """
+
+    read: Callable[[dict], Iterator[np.ndarray]]
+    pick: Callable[[], np.ndarray] | None = None
+
+    def select(self, rows: int, pick: Callable[[], np.ndarray]) -> "Block":
+        """Returns a block of the `rows` rows that `pick` chooses from this one."""
+        return dataclasses.replace(
+            self,
+            rows=rows,
+            nbytes=self.nbytes * rows // self.rows,
+            pick=pick if self.pick is None else partial(_pick_within, self.pick, pick),
+        )
+
+
+def _pick_within(outer: Callable[[], np.ndarray], inner: Callable[[], np.ndarray]) -> np.ndarray:
+    return outer()[inner()]
+
+
+class Source(abc.ABC):
+    """Rows that a `DataLoader` can read. Indexing gives a row, or a batch for a slice or array.
+
+    `split`, `concatenate` and the file readers return one, and all of those pickle. A subclass
+    defines `__len__` and `read`, which several threads call at once, for several batches at a time.
+
+    Examples:
+        >>> import jaxlayers as jl
+        >>> class Squares(jl.Source):
+        ...     def __len__(self):
+        ...         return 10**9
+        ...     def read(self, rows):
+        ...         return {"x": rows.copy(), "y": rows**2}
+        >>> jl.DataLoader(Squares(), 3, shuffle=False).peek()
+        {'x': array([0, 1, 2]), 'y': array([0, 1, 4])}
+    """
+
+    # Whether its rows come from code of the user's, of unknown cost and thread safety.
+    opaque = False
+    # The decoded size of whatever in it is only cheap to read in blocks.
+    block_bytes = 0
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def read(self, rows: np.ndarray) -> Batch:
+        """Returns a pytree of new arrays that hold these rows, which must be in range."""
+
+    @cached_property
+    def like(self) -> Batch:
+        """A batch of no rows, which shows the structure, shapes and dtypes."""
+        return self.read(np.zeros(0, np.int64))
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """About how much memory a row takes."""
+        return row_bytes(jax.tree.leaves(self.like))
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether it is too large to read row by row."""
+        return self.block_bytes > IN_MEMORY_BYTES
+
+    def earlier(self) -> "Source":
+        """Returns the same rows in the blocks and sizes that the first release gave them.
+
+        The order depends on those, so a state of that release resumes on what this returns.
+        """
+        return self
+
+    def blocks(self) -> list[Block]:
+        """Returns all rows in order, as blocks of which none is empty."""
+        return self.even_blocks(max(MIB // self.row_bytes, len(self) >> 14, 1))
+
+    def even_blocks(self, rows: int) -> list[Block]:
+        """Cuts the source into blocks of so many rows."""
+        spans = [(start, min(start + rows, len(self))) for start in range(0, len(self), rows)]
+        return [
+            Block(stop - start, (stop - start) * self.row_bytes, partial(self.span, start, stop))
+            for start, stop in spans
+        ]
+
+    def span(self, start: int, stop: int, streams: dict) -> Iterator[np.ndarray]:
+        """Yields the leaves of consecutive rows."""
+        yield from jax.tree.leaves(self.read(np.arange(start, stop)))
+
+    def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> Batch:
+        if isinstance(index, slice):
+            return self.read(np.arange(*index.indices(len(self))))
+        rows = np.asarray(index)
+        if rows.ndim > 1 or (rows.size and rows.dtype.kind not in "iu"):
+            raise TypeError(f"Expected an integer, a slice or a list of integers, got {index!r}.")
+        outside = rows[(rows < -len(self)) | (rows >= len(self))]
+        if outside.size:
+            raise IndexError(f"Row {outside[0]} is out of range for {len(self):,} rows.")
+        batch = self.read(rows.astype(np.int64).reshape(-1) % max(len(self), 1))
+        return batch if rows.ndim else jax.tree.map(operator.itemgetter(0), batch)
+
+    def __repr__(self) -> str:
+        rows = f"{len(self):,} rows"
+        return f"<{rows}>" if self.opaque else f"<{rows} of {describe(self.like)}>"

@@ -1,0 +1,1 @@
+"""Stages that regroup the rows of batches."""

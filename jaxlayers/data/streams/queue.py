@@ -1,0 +1,303 @@
+"""A bounded queue of rows between threads, after Caffe2's RebatchingQueue."""
+
+import math
+import os
+import threading
+import time
+from types import TracebackType
+
+from jaxlayers.data.core import checks
+from jaxlayers.data.core.checks import LastBatch
+from jaxlayers.data.core.padding import with_mask
+from jaxlayers.data.core.stream import NotResumable, State, Stream
+from jaxlayers.data.core.threads import note_live_input, wait_unless_stopped
+from jaxlayers.data.core.trees import Batch, Row
+from jaxlayers.data.streams.row_buffer import Arrival, RowBuffer
+
+
+class QueueClosed(Exception):
+    """Raised to a producer of a closed `RebatchingQueue`, and to a consumer once it is drained.
+
+    Attributes:
+        enqueued: The number of rows that the failed call put in the queue.
+
+    Examples:
+        >>> import jaxlayers as jl
+        >>> queue = jl.RebatchingQueue(4)
+        >>> queue.close()
+        >>> try:
+        ...     queue.dequeue(2)
+        ... except jl.QueueClosed as error:
+        ...     print(error)
+        The queue is closed and has no rows left.
+    """
+
+    enqueued: int = 0
+
+
+class RebatchingQueue:
+    """Takes rows in batches of any size from some threads, and gives them to others in any size.
+
+    Rows are pytrees. They are copied on the way in, and leave first in, first out, as NumPy arrays.
+    A time-out, a `close` or Ctrl-C during a wait loses no row and repeats none.
+
+    Args:
+        capacity: The number of rows at which producers wait. To serve a larger `dequeue(n)`, the
+            queue takes in up to `n`.
+        example_like: One row, of arrays or `jax.ShapeDtypeStruct`s, that fixes structure, shapes
+            and dtypes. By default the first row does.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxlayers as jl
+        >>> queue = jl.RebatchingQueue(8)
+        >>> queue.enqueue_many({"reward": np.arange(4.0)})
+        >>> queue.enqueue({"reward": 4.0})
+        >>> queue.close()
+        >>> queue
+        <RebatchingQueue: 5 of 8 rows of {'reward': float64[]}, closed>
+        >>> list(queue.batches(3))
+        [{'reward': array([0., 1., 2.])}, {'reward': array([3., 4.])}]
+    """
+
+    def __init__(self, capacity: int, *, example_like: Row = None) -> None:
+        self._capacity = checks.integer("capacity", capacity, 1)
+        # The capacity, or more while a larger dequeue is unserved.
+        self._limit = self._capacity
+        self._buffer = RowBuffer(example_like)
+        self._closed = False
+        self._process = os.getpid()
+        self._error: BaseException | None = None
+        self._traceback: TracebackType | None = None
+        # Reentrant, so that a signal handler can close the queue whatever its thread was doing.
+        self._lock = threading.RLock()
+        self._room = _Signal(self._lock)
+        self._rows = _Signal(self._lock)
+
+    @property
+    def capacity(self) -> int:
+        """The number of rows at which producers wait."""
+        return self._capacity
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` was called. Rows may remain."""
+        return self._closed
+
+    def __len__(self) -> int:
+        return self._buffer.rows
+
+    def __repr__(self) -> str:
+        row = self._buffer.describe()
+        state = "closed" if self._closed else "open"
+        return (
+            f"<RebatchingQueue: {len(self):,} of {self._capacity:,} rows"
+            f"{f' of {row}' if row else ''}, {state}"
+            f"{'' if self._error is None else f' by {self._error!r}'}>"
+        )
+
+    def enqueue(self, example: Row, timeout: float | None = None) -> None:
+        """Adds one row, waiting for room.
+
+        Args:
+            example: A pytree of arrays. A Python number takes its leaf's dtype, if it fits.
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            QueueClosed: If the queue is closed.
+            TimeoutError: If there was no room in time.
+        """
+        self._put(Arrival.of_example(example), timeout)
+
+    def enqueue_many(self, batch: Batch, timeout: float | None = None) -> None:
+        """Adds the rows of a batch in order, as room appears. It may exceed the capacity.
+
+        Other producers' rows may come between them when it has to wait. Both exceptions, and a
+        `KeyboardInterrupt`, carry `enqueued`, the number of rows that went in.
+
+        Args:
+            batch: A pytree of arrays with one length along axis 0.
+            timeout: The most seconds to wait in all, or None for no limit.
+
+        Raises:
+            QueueClosed: If the queue closed before the last row was in.
+            TimeoutError: If there was no room for the last row in time.
+        """
+        self._put(Arrival.of_batch(batch), timeout)
+
+    def dequeue(self, n: int, timeout: float | None = None) -> Batch:
+        """Removes the oldest `n` rows and returns them stacked; fewer only from a closed queue.
+
+        Args:
+            n: The number of rows. It may exceed the capacity.
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            QueueClosed: If the queue is closed and empty. After `close(error)`, that error.
+            TimeoutError: If too few rows came in time. They stay in the queue.
+        """
+        batch, rows = self._take(checks.integer("n", n, 1), timeout)
+        if not rows:
+            raise QueueClosed("The queue is closed and has no rows left.")
+        return batch
+
+    def batches(self, n: int, last_batch: LastBatch = "keep") -> Stream:
+        """Returns an iterator of batches that ends when the queue is closed and drained.
+
+        After `close(error)` it ends by raising that error.
+
+        Args:
+            n: The number of rows in a batch.
+            last_batch: What becomes of the rows left at the end. `"keep"`: a short batch.
+                `"drop"`: nothing. `"pad"`: they are repeated to a full batch, and every batch comes
+                as `(batch, mask)`, with the mask false on the padding.
+        """
+        n = checks.integer("n", n, 1)
+        checks.last_batch(last_batch, n)
+        return _Batches(self, n, last_batch)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Turns producers away at once, and lets consumers drain the queue. The first call wins.
+
+        Args:
+            error: What consumers get after the last row, in place of `QueueClosed`.
+        """
+        if error is not None and not isinstance(error, BaseException):
+            raise TypeError(f"error must be an exception instance or None, got {error!r}.")
+        self._refuse_after_fork()
+        with self._lock:
+            if not self._closed:
+                self._error, self._traceback = error, getattr(error, "__traceback__", None)
+                self._closed = True
+            self._room.offer(math.inf)
+            self._rows.offer(math.inf)
+
+    def _refuse_after_fork(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"This queue joins the threads of process {self._process}, and a forked child has "
+                "only a copy. Send the rows to a thread there, as with multiprocessing.Queue."
+            )
+
+    def _put(self, block: Arrival, timeout: float | None) -> None:
+        self._refuse_after_fork()
+        deadline = _deadline(timeout)
+        buffer = self._buffer
+        done = 0
+        try:
+            with self._lock:
+                leaves = buffer.admit(block) if block.rows and not self._closed else []
+                while not self._closed:
+                    rows = min(block.rows - done, self._limit - buffer.rows)
+                    if rows > 0:
+                        buffer.push(leaves, done, rows, self._limit)
+                        done += rows
+                        self._rows.offer(buffer.rows)
+                    if done == block.rows:
+                        return
+                    # Waking for each few free rows would cost more than copying them.
+                    worthwhile = min(block.rows - done, (self._capacity + 1) // 2)
+                    if not self._room.wait(worthwhile, deadline):
+                        raise TimeoutError(
+                            f"The queue stayed full for {timeout} s; {done:,} of {block.rows:,} "
+                            "rows went in."
+                        )
+                raise QueueClosed(
+                    f"The queue is closed; {done:,} of {block.rows:,} rows went in."
+                ) from self._error
+        except (QueueClosed, TimeoutError, KeyboardInterrupt) as error:
+            error.enqueued = done  # type: ignore[union-attr]
+            raise
+
+    def _take(self, n: int, timeout: float | None) -> tuple[Batch, int]:
+        """Returns a batch and its length, which is 0 at the end."""
+        note_live_input()
+        self._refuse_after_fork()
+        deadline = _deadline(timeout)
+        buffer = self._buffer
+        with self._lock:
+            while buffer.rows < n and not self._closed:
+                # The limit outlasts a time-out, or polling could never gather n rows.
+                self._limit = max(self._limit, n)
+                self._room.offer(math.inf)
+                if not self._rows.wait(n, deadline):
+                    raise TimeoutError(
+                        f"Only {buffer.rows:,} of {n:,} rows came in {timeout} s; they stay queued."
+                    )
+            rows = min(n, buffer.rows)
+            if not rows:
+                if self._error is not None:
+                    raise self._error.with_traceback(self._traceback)
+                return None, 0
+            # Threads are woken before the rows leave, to keep the time short in which Ctrl-C
+            # would lose them. Consumers that still wait must ask again for what they lack.
+            self._limit = self._capacity
+            self._rows.offer(math.inf)
+            self._room.offer(self._capacity - (buffer.rows - rows))
+            return buffer.pop(rows), rows
+
+
+class _Signal:
+    """A condition variable that wakes its waiters only when one of them can have what it needs."""
+
+    def __init__(self, lock: "threading.RLock") -> None:
+        self._condition = threading.Condition(lock)
+        self._least_needed = math.inf
+
+    def wait(self, needed: int, deadline: float) -> bool:
+        """Waits for an offer of `needed` or more. Returns False if the deadline had passed."""
+        seconds = deadline - time.monotonic()
+        if seconds <= 0:
+            return False
+        self._least_needed = min(self._least_needed, needed)
+        # A prefetcher that was dropped must not stay behind and take its successor's rows.
+        wait_unless_stopped(self._condition, seconds)
+        return True
+
+    def offer(self, available: float) -> None:
+        if available >= self._least_needed < math.inf:
+            self._condition.notify_all()
+            self._least_needed = math.inf
+
+
+class _Batches(Stream):
+    """Batches from a queue. Any number of threads may share it."""
+
+    fresh = True
+
+    def __init__(self, queue: RebatchingQueue, n: int, last_batch: LastBatch) -> None:
+        self._queue, self._n, self._last_batch = queue, n, last_batch
+        self._closed = False
+
+    def get_state(self) -> State:
+        raise NotResumable("A queue gives each row once, so its position cannot be saved.")
+
+    def set_state(self, state: State) -> None:
+        self.get_state()
+
+    def close(self) -> None:
+        """Ends this iteration, once a `next` that is under way has returned, but not the queue."""
+        self._closed = True
+
+    def __next__(self) -> Batch:
+        while not self._closed:
+            try:
+                batch, rows = self._queue._take(self._n, None)
+            except StopIteration as error:
+                # It would pass for the end of the data.
+                raise RuntimeError("The queue was closed with a StopIteration.") from error
+            if not rows:
+                raise StopIteration
+            if self._last_batch == "pad":
+                return with_mask(batch, rows, self._n)
+            if rows == self._n or self._last_batch == "keep":
+                return batch
+        raise StopIteration
+
+
+def _deadline(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be None or seconds, not negative; got {timeout}.")
+    return time.monotonic() + timeout

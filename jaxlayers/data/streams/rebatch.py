@@ -1,0 +1,122 @@
+"""Changes the size of an iterable's batches, with no threads."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from jaxlayers.data.core import checks
+from jaxlayers.data.core.checks import LastBatch
+from jaxlayers.data.core.padding import with_mask
+from jaxlayers.data.core.stream import NO_STATE, State, Stream, saved, snapshot
+from jaxlayers.data.core.trees import Batch
+from jaxlayers.data.streams.row_buffer import Arrival, RowBuffer
+from jaxlayers.data.streams.stage import Stage
+
+
+def rebatch(
+    iterable: Iterable[Batch], batch_size: int, *, last_batch: LastBatch = "keep"
+) -> Stream:
+    """Regroups batches of any sizes into batches of one size.
+
+    It reads no further ahead than the next batch needs. If `iterable` raises, the rows before the
+    exception come out first.
+
+    Args:
+        iterable: Pytrees of arrays, split along axis 0. The first row fixes structure, shapes and
+            dtypes.
+        batch_size: The number of rows in each result. Over a shard, it counts that shard's rows.
+        last_batch: What becomes of the rows left at the end. `"keep"`: a short batch. `"drop"`:
+            nothing. `"pad"`: they are repeated to a full batch, and every batch comes as
+            `(batch, mask)`, with the mask false on the padding.
+
+    Returns:
+        A `Stream` of NumPy pytrees, which share no memory with the input. It can be saved if the
+        iterator of `iterable` can.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxlayers as jl
+        >>> print(*jl.rebatch([np.arange(5), np.arange(5, 7)], 3))
+        [0 1 2] [3 4 5] [6]
+    """
+    batch_size = checks.integer("batch_size", batch_size, 1)
+    checks.last_batch(last_batch, batch_size)
+    return _Rebatch(iterable, batch_size, last_batch)
+
+
+class _Rebatch(Stage):
+    """Each batch empties the buffer, so the only rows held are the rest of one input batch."""
+
+    def __init__(self, batches: Iterable[Batch], size: int, last_batch: LastBatch) -> None:
+        super().__init__(batches)
+        self._size, self._last_batch = size, last_batch
+        self._shards = self.shard[1] if self.shard else 1
+        self._start(0, 0)
+
+    def _start(self, used: int, rows: int) -> None:
+        self._buffer = RowBuffer()
+        # The input batch in hand, how many of its rows are used, and the states around it.
+        self._leaves: list[np.ndarray] = []
+        self._rows = self._used = 0
+        self._before = self._after = snapshot(self._source)
+        self._resumed = (used, rows) if used else None
+        self._position = (self._before, used, rows)
+        self._end: Exception | None = None
+
+    def _read(self) -> None:
+        arrival = Arrival.of_batch(next(self._source))
+        used, rows = self._resumed or (0, arrival.rows)
+        if arrival.rows != rows:
+            raise ValueError(
+                f"The state was saved within a batch of {rows:,} rows, but that batch now has "
+                f"{arrival.rows:,}. If the shards' batches differ in size, save each one's state."
+            )
+        leaves = self._buffer.admit(arrival) if rows else []
+        after = NO_STATE if self._after is NO_STATE else snapshot(self._source)
+        self._before, self._after, self._resumed = self._after, after, None
+        self._leaves, self._rows, self._used = leaves, rows, used
+
+    def _make(self) -> Batch:
+        buffer, size = self._buffer, self._size
+        while buffer.rows < size and self._end is None:
+            if rows := min(self._rows - self._used, size - buffer.rows):
+                buffer.push(self._leaves, self._used, rows, size)
+                self._used += rows
+                continue
+            try:
+                self._read()
+            except Exception as error:
+                self._end = error
+        rows = buffer.rows
+        if rows < size and (not rows or self._last_batch == "drop" or self._closed):
+            try:
+                raise StopIteration if self._end is None else self._end
+            finally:
+                self._end = None  # Or its traceback would lead back to it, in a cycle.
+        batch = buffer.pop(rows)
+        within = self._used < self._rows
+        self._position = (self._before, self._used, self._rows) if within else (self._after, 0, 0)
+        return with_mask(batch, rows, size) if self._last_batch == "pad" else batch
+
+    def get_state(self) -> State:
+        """Returns the position after the last batch handed out."""
+        source, used, rows = self._position
+        return {
+            "version": checks.STATE_VERSION,
+            "source": saved(self._source, source),
+            "rows_used": used,
+            "rows": rows,
+            "shards": self._shards,
+        }
+
+    def set_state(self, state: State) -> None:
+        """Goes to a saved position. The input batch that it lies in is read again."""
+        checks.state(state, set(self.get_state()), "rebatch")
+        rows = checks.integer("The state's rows", state["rows"], 0)
+        used = checks.integer("The state's rows_used", state["rows_used"], 0, rows)
+        if used:
+            checks.same_settings(state, {"shards": self._shards}, "rebatch")
+        with self._turn:
+            self._source.set_state(state["source"])
+            self._start(used, rows)
+            self._closed = False
