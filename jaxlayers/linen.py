@@ -9,7 +9,7 @@ from flax import linen as nn
 
 from jaxlayers.flax_shared import Held, is_random, keywords, look_up
 from jaxlayers.images import transform_images
-from jaxlayers.loss import memory_loss
+from jaxlayers.loss import EvolutionStrategy, memory_loss
 from jaxlayers.reindex import Implementation, Mode, batch_reindex
 
 __all__ = ["BatchReindex", "Embed", "ImageTransform", "MemoryLoss"]
@@ -80,7 +80,8 @@ class MemoryLoss(nn.Module):
     """`memory_loss` as a module. Its fields are the callback and that function's keywords.
 
     `init` does not call back, and returns zeros. The callback gets the very object that was given
-    as `user_state`, where Linen would freeze a dict or a list.
+    as `user_state`, where Linen would freeze a dict or a list. An `EvolutionStrategy` that is
+    given no `key` draws one from the collection `rng_collection`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -99,6 +100,7 @@ class MemoryLoss(nn.Module):
     aux_like: Any = None
     key: Any = None
     axis_name: Any = None
+    rng_collection: str = "dropout"
 
     def __post_init__(self) -> None:
         self.user_state, self.aux_like = Held(self.user_state), Held(self.aux_like)
@@ -108,6 +110,8 @@ class MemoryLoss(nn.Module):
         """Returns the loss. Keywords, such as `key` or a traced `weight`, replace the module's."""
         options = _options(self, memory_loss) | overrides
         if not self.is_initializing():
+            if isinstance(options["gradient"], EvolutionStrategy) and options["key"] is None:
+                options["key"] = self.make_rng(self.rng_collection)
             return memory_loss(self.callback, *inputs, **options)
         loss, aux_like = jnp.zeros((), jnp.float32), options["aux_like"]
         return loss if aux_like is None else (loss, jax.tree.map(jnp.zeros_like, aux_like))

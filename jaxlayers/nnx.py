@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxlayers.flax_shared import Held, is_random, keywords, look_up
 from jaxlayers.images import transform_images
-from jaxlayers.loss import memory_loss
+from jaxlayers.loss import EvolutionStrategy, memory_loss
 from jaxlayers.reindex import Implementation, Mode, batch_reindex
 
 __all__ = ["BatchReindex", "Embed", "ImageTransform", "MemoryLoss"]
@@ -118,6 +118,8 @@ class MemoryLoss(nnx.Module):
     Args:
         callback: As in `memory_loss`. Parameters that it should train are passed as inputs.
         user_state: As in `memory_loss`. It stays the same object under every NNX transformation.
+        rng_collection: The stream of `rngs` to draw from.
+        rngs: The source of an `EvolutionStrategy`'s keys, unless each call brings a `key`.
         **options: The other keywords of `memory_loss`.
 
     Examples:
@@ -129,11 +131,19 @@ class MemoryLoss(nnx.Module):
     """
 
     def __init__(
-        self, callback: Callable[..., Any], *, user_state: Any = None, **options: Any
+        self,
+        callback: Callable[..., Any],
+        *,
+        user_state: Any = None,
+        rng_collection: str = "dropout",
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+        **options: Any,
     ) -> None:
         self.callback = Held(callback)
         self.held_state = Held(user_state)
         self.options = _Options(memory_loss, options)
+        stream = rngs[rng_collection] if isinstance(rngs, nnx.Rngs) else rngs
+        self.rngs = nnx.data(None if stream is None else stream.fork())
 
     @property
     def user_state(self) -> Any:
@@ -143,6 +153,9 @@ class MemoryLoss(nnx.Module):
     def __call__(self, *inputs: Any, **overrides: Any) -> Any:
         """Returns the loss. Keywords, such as `key` or a traced `weight`, replace the module's."""
         options = {"user_state": self.user_state, **self.options.values, **overrides}
+        random = isinstance(options.get("gradient"), EvolutionStrategy)
+        if random and options.get("key") is None and self.rngs is not None:
+            options["key"] = self.rngs()
         return memory_loss(self.callback.value, *inputs, **options)
 
 
