@@ -19,6 +19,8 @@ Structure: TypeAlias = Any
 
 # Stands in for the size of a string or another object, which is unknown until it is read.
 _OBJECT_BYTES = 64
+# Asking whether something is a `Mapping` is slow, so the commonest leaves are not asked.
+_PLAIN = frozenset({np.ndarray, int, float, str, list})
 
 
 class Shaped(Protocol):
@@ -53,7 +55,7 @@ def flatten(
     """Flattens a pytree in which any mapping that JAX does not know counts as a dict."""
     leaves, structure = jax.tree_util.tree_flatten(tree, is_leaf)
     for leaf in leaves:
-        if type(leaf) is not np.ndarray and is_mapping(leaf):
+        if type(leaf) not in _PLAIN and is_mapping(leaf):
             opened = (dict(x) if is_mapping(x) else x for x in leaves)
             return flatten(jax.tree.unflatten(structure, opened), is_leaf)
     return leaves, structure
@@ -94,6 +96,8 @@ def to_numpy(value: Leaf, where: str = "The data") -> np.ndarray:
 
 def to_array(value: Leaf, where: str = "The data") -> np.ndarray:
     """As `to_numpy`, but Python's strings stay objects, and a None among floats is NaN."""
+    if type(value) in (int, float):
+        return np.asarray(value)
     # NumPy's own strings have a width that would differ between batches, and lose trailing zeros.
     if _holds_text(value):
         return np.array(value, object)
@@ -120,19 +124,20 @@ def to_arrays(leaves: Sequence[Leaf], structure: Structure, root: str) -> list[n
 
 def common_length(leaves: Sequence[Shaped], structure: Structure, root: str) -> int:
     """Returns the number of rows, on which all leaves must agree."""
+    first = leaves[0].shape[:1]
     for slot, leaf in enumerate(leaves):
-        if not leaf.shape:
+        shape = leaf.shape
+        if not shape:
             raise ValueError(
                 f"{leaf_name(root, structure, slot)} is a scalar, but every leaf needs a first "
                 "axis of rows."
             )
-        if leaf.shape[0] != leaves[0].shape[0]:
+        if shape[0] != first[0]:
             raise ValueError(
-                f"{leaf_name(root, structure, slot)} has {leaf.shape[0]:,} rows but "
-                f"{leaf_name(root, structure, 0)} has {leaves[0].shape[0]:,}; all leaves need one "
-                "length."
+                f"{leaf_name(root, structure, slot)} has {shape[0]:,} rows but "
+                f"{leaf_name(root, structure, 0)} has {first[0]:,}; all leaves need one length."
             )
-    return leaves[0].shape[0]
+    return first[0]
 
 
 def null_error(where: str, dtype: object) -> ValueError:

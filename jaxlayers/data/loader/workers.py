@@ -38,16 +38,19 @@ class Workers:
         self._end = end
         self._pool = Pool(threads, pace.workers, "loader")
         self._chunks: deque[_Chunk] = deque()
+        # The batch number from which another chunk fits into the read-ahead.
+        self._room_at = 0
 
     def take(self, number: int, most: int) -> list[Batch]:
         """Waits for batch `number`, and returns it with those after it that are ready too.
 
         A call can be repeated after an interrupt, but `number` must never go down.
         """
-        self._fill(number)
+        if not self._chunks or self._chunks[0].stop <= number:
+            self._fill(number)
         start, _, task = self._chunks[0]
         batches = task.result()[number - start : number - start + most]
-        if self._pace.workers:
+        if number + len(batches) >= self._room_at and self._pace.workers:
             self._submit(number + len(batches))
         return batches
 
@@ -66,3 +69,4 @@ class Workers:
             task = self._pool.submit(partial(self._maker, start, count, read))
             self._chunks.append(_Chunk(start, start + count, task))
             start += count
+        self._room_at = start + self._pace.chunk - self._pace.read_ahead

@@ -35,9 +35,12 @@ class Arrival(NamedTuple):
     def of_batch(cls, batch: Batch) -> "Arrival":
         """Returns the rows along the first axis of `batch`."""
         leaves, tree = _flatten(batch, "batch")
-        if not all(hasattr(leaf, "shape") and leaf.shape for leaf in leaves):
-            leaves, tree = trees.flatten(batch, trees.is_list_of_values)
-        leaves = trees.to_arrays(leaves, tree, "batch")
+        for leaf in leaves:
+            if type(leaf) is not np.ndarray:
+                if not all(getattr(x, "shape", None) for x in leaves):
+                    leaves, tree = trees.flatten(batch, trees.is_list_of_values)
+                leaves = trees.to_arrays(leaves, tree, "batch")
+                break
         return cls(tree, leaves, trees.common_length(leaves, tree, "batch"))
 
 
