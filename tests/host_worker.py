@@ -63,6 +63,19 @@ def callbacks_across_hosts(mesh, rows):
     return {"shapes": shapes, "errors": errors, "values": values}
 
 
+def rebatched_across_hosts(rows, index):
+    """Returns the global batches of a resumed stack, after one host alone has peeked."""
+    loader = jl.DataLoader(np.arange(96), 48)
+    if index == 0:
+        loader.peek()
+    stack = jl.prefetch_to_device(jl.rebatch(loader, 12 // jax.process_count()), sharding=rows)
+    batches = [next(stack)]
+    stack.set_state(json.loads(json.dumps(stack.get_state())))
+    batches += stack
+    assert {batch.shape for batch in batches} == {(12,)}
+    return [shard.data.tolist() for batch in batches for shard in batch.addressable_shards]
+
+
 def main(port, processes, index, pause_at=None):
     faulthandler.dump_traceback_later(240, exit=True)
     join(port, processes, index)
@@ -88,6 +101,7 @@ def main(port, processes, index, pause_at=None):
         "state": {jax.tree_util.keystr(path): np.asarray(x).tolist() for path, x in state},
         "data": {name: column.tolist() for name, column in script["data"].items()},
         **{name: script[name] for name in ("done", "total", "count")},
+        "rebatched": rebatched_across_hosts(script["rows"], index),
         **callbacks_across_hosts(script["mesh"], script["rows"]),
     }
     Path(f"record-{index}.json").write_text(json.dumps(record))

@@ -105,6 +105,10 @@ def test_padded_evaluation_counts_each_row_once(unbroken):
         assert errors.mean() < 0.1 * targets.var()
 
 
+def test_a_resumed_stack_gives_each_row_once_over_all_hosts(unbroken):
+    assert np.sort([host["rebatched"] for host in unbroken], axis=None).tolist() == [*range(96)]
+
+
 def test_a_callback_that_fails_on_one_host_fails_the_step_on_both(unbroken):
     first, second = unbroken
     assert first["values"] == second["values"] == [9, 9, 9]
