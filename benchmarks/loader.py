@@ -6,8 +6,11 @@ ready. PyTorch's workers are persistent. Grain and PyTorch fetch row by row, so 
 after a fixed number of batches. The overlap test has a source and a step that each sleep 5 ms. The
 memory test follows the resident size over many epochs, and while the consumer stalls.
 
-Batches of large images are bound by memory, and there the ratio swings to either side of 1 between
-runs: the hand loop refills one buffer, which can stay in the cache, while read-ahead needs several.
+The bare gather copies the same rows into one buffer and delivers nothing. Batches of large images
+are bound by that copy, which two threads make no faster than one on this machine. A new iterator
+has a fixed cost of a few milliseconds, about half of it to start threads and the rest to shuffle
+and gather the first batch. That shows only where a whole epoch takes little longer, and `epochs=n`
+avoids it.
 """
 
 import gc
@@ -23,11 +26,11 @@ import jaxlayers as jl
 from benchmarks.harness import argument_parser, interleave, report
 
 MB = 1e6
-# name: shape, dtype, batch size, epochs in a timing, batches for the row-by-row loaders, target
+# name: shape, dtype, batch size, epochs in a timing, batches for the row-by-row loaders
 WORKLOADS = {
-    "60,000 x 28 x 28 uint8, batch 128": ((60_000, 28, 28), np.uint8, 128, 5, 60, 2.0),
-    "1,000,000 x 28 float32, batch 1,024": ((1_000_000, 28), np.float32, 1024, 2, 12, 1.7),
-    "4,096 x 224 x 224 x 3 uint8, batch 64": ((4096, 224, 224, 3), np.uint8, 64, 2, 24, 1.3),
+    "60,000 x 28 x 28 uint8, batch 128": ((60_000, 28, 28), np.uint8, 128, 5, 60),
+    "1,000,000 x 28 float32, batch 1,024": ((1_000_000, 28), np.float32, 1024, 2, 12),
+    "4,096 x 224 x 224 x 3 uint8, batch 64": ((4096, 224, 224, 3), np.uint8, 64, 2, 24),
 }
 
 
@@ -44,12 +47,20 @@ def ours_and_hand_loop(data, batch_size, epochs):
         for start in range(0, len(data) - batch_size + 1, batch_size):
             yield jax.device_put(data.take(order[start : start + batch_size], axis=0))
 
+    order = rng.permutation(len(data))[: len(loader) * batch_size].reshape(-1, batch_size)
+    buffer = data[:batch_size].copy()
+
+    def bare_gather():
+        for rows in order:
+            data.take(rows, axis=0, out=buffer, mode="wrap")
+
     return {
         "jaxlayers": lambda: drain(jl.prefetch_to_device(run)),
         "jaxlayers, a new iterator each epoch": lambda: [
             drain(jl.prefetch_to_device(loader)) for _ in range(epochs)
         ],
         "hand loop": lambda: [drain(hand_loop()) for _ in range(epochs)],
+        "bare gather": lambda: [bare_gather() for _ in range(epochs)],
     }
 
 
@@ -99,7 +110,7 @@ def jax_dataloader(data, batch_size, epochs):
 
 def speed(small, peers, rounds):
     table = []
-    for name, (shape, dtype, batch_size, epochs, few, target) in WORKLOADS.items():
+    for name, (shape, dtype, batch_size, epochs, few) in WORKLOADS.items():
         if small:
             shape, few = (4 * batch_size, *shape[1:]), 2
         data = np.random.default_rng(0).integers(0, 256, shape, np.uint8).astype(dtype, copy=False)
@@ -112,7 +123,8 @@ def speed(small, peers, rounds):
         seconds = interleave(contenders, rounds)
         rates = {who: rows.get(who, few * batch_size) / seconds[who] / 1e3 for who in contenders}
         ratio = rates["jaxlayers"] / rates["hand loop"]
-        table.append({"workload": name, **rates, "jaxlayers / hand loop": ratio, "target": target})
+        rates = {f"{who}, thousand rows/s": rate for who, rate in rates.items()}
+        table.append({"workload": name, **rates, "jaxlayers / hand loop": ratio})
     return table
 
 
@@ -133,7 +145,7 @@ def overlap(steps, rounds):
     seconds = interleave(
         {
             "the step alone": lambda: train(range(steps)),
-            "jaxlayers (target: 1.1)": lambda: train(jl.prefetch_to_device(source())),
+            "jaxlayers": lambda: train(jl.prefetch_to_device(source())),
             "flax.jax_utils": lambda: train(jax_utils.prefetch_to_device(source(), 2)),
             "no prefetch": lambda: train(map(jax.device_put, source())),
         },
@@ -178,7 +190,12 @@ def memory_when_stalled(row_bytes):
             time.sleep(0.7)
             held = (resident() - before) / (256 * row_bytes / MB)
         table.append(
-            {"read_ahead": read_ahead, "size": size, "allowed": read_ahead + size, "held": held}
+            {
+                "read_ahead, batches": read_ahead,
+                "size, batches": size,
+                "batches allowed": read_ahead + size,
+                "batches held": held,
+            }
         )
     return table
 
@@ -197,9 +214,10 @@ def main():
             *((512, 5) if small else (60_000, 100))
         )
         tables["A source and a step of 5 ms each"] = overlap(*((5, 1) if small else (100, 3)))
-    speeds = speed(small, not args.no_peers, 1 if small else 11)
+    speeds = speed(small, not args.no_peers, 1 if small else 7)
     report(
-        {"Thousands of shuffled rows a second": speeds, **dict(reversed(tables.items()))}, args.json
+        {"Shuffled rows, delivered to the device": speeds, **dict(reversed(tables.items()))},
+        args.json,
     )
 
 
