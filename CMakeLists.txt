@@ -21,10 +21,12 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # -Wno-psabi: wide vectors are passed only between inlined functions.
-add_compile_options(-Wall -Wextra -Wno-psabi)
+# -ffp-contract=off: fused multiply-adds would give other bits on processors that have them.
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off)
 set(CSRC jaxlayers/reindex/backends/csrc)
 
-add_library(kernel STATIC ${CSRC}/segment_sum.cc ${CSRC}/dispatch.cc)
+add_library(kernel STATIC
+  ${CSRC}/dispatch.cc ${CSRC}/gather_dot.cc ${CSRC}/gather_sum.cc ${CSRC}/sort_order.cc)
 
 # The arithmetic is compiled once for each instruction set, and dispatch.cc picks one at run time.
 function(add_instruction_set name)

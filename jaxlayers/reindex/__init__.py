@@ -1,7 +1,32 @@
-"""A gather whose gradient is a deterministic segment-sum."""
+"""Gathers, segment reductions and their fusions, with accurate and deterministic sums."""
 
-from jaxlayers.reindex.api import batch_reindex, segment_sum
-from jaxlayers.reindex.implementations import Implementation, available_implementations
+from jaxlayers.reindex import derivatives  # noqa: F401 (It registers the rules.)
+from jaxlayers.reindex.arguments import check_options
+from jaxlayers.reindex.backends import Implementation, available_implementations
+from jaxlayers.reindex.edges import Edges
+from jaxlayers.reindex.fused import gather_dot, gather_sum
+from jaxlayers.reindex.gather import batch_reindex
 from jaxlayers.reindex.indices import Mode
+from jaxlayers.reindex.segments import (
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_softmax,
+    segment_sum,
+)
 
-__all__ = ["Implementation", "Mode", "available_implementations", "batch_reindex", "segment_sum"]
+__all__ = [
+    "Edges",
+    "Implementation",
+    "Mode",
+    "available_implementations",
+    "batch_reindex",
+    "check_options",
+    "gather_dot",
+    "gather_sum",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_softmax",
+    "segment_sum",
+]

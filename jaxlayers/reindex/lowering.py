@@ -1,4 +1,4 @@
-"""What the two primitives compile to, once the platform and the devices are known."""
+"""What the primitives compile to, once the platform and the devices are known."""
 
 import functools
 from collections.abc import Callable
@@ -9,64 +9,98 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
-from jaxlayers.reindex import implementations, sharding
+from jaxlayers.reindex import backends, local, sharding
 from jaxlayers.reindex.layout import Layout
+from jaxlayers.reindex.local import Arrays
+from jaxlayers.reindex.mesh_axes import Axes, vary_like
+
+# Those whose compilers call back into Python for `custom_partitioning`. A TPU's cannot.
+PLATFORMS = ("cpu", "cuda", "rocm")
+
+
+def _extreme_of_devices(largest: bool, x: jax.Array, axes: Axes) -> jax.Array:
+    extreme = (lax.pmax if largest else lax.pmin)(x, axes)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return extreme
+    # Not every platform's collectives pass on a NaN.
+    return jnp.where(lax.pmax(jnp.isnan(x), axes), jnp.nan, extreme)
 
 
 def lower_gather(
-    ctx: mlir.LoweringRuleContext, *operands: Any, layout: Layout, fill: Any, **params: Any
-) -> Any:
-    """Lowers to XLA's own gather, which fuses with what follows and which XLA can partition."""
-    gather = functools.partial(_gather, layout=layout, fill=fill, dtype=params["out_dtype"])
-    return _lower(_untyped(gather, ctx), ctx, operands)
-
-
-def _gather(
-    table: jax.Array, ids: jax.Array, *, layout: Layout, fill: Any, dtype: Any
-) -> jax.Array:
-    table, ids = sharding.vary_like(table, ids), sharding.vary_like(ids, table)
-    if table.shape[layout.axis] == 0:
-        # XLA cannot slice an empty axis. Give it one row, and no id that points there.
-        table = jnp.zeros_like(table, shape=layout.of_table(table.shape, ids.shape).table(1))
-        ids = jnp.full_like(ids, -1)
-    out = layout.of_rows(range(table.ndim - 1 + ids.ndim - layout.batch_dims), ids.ndim)
-    sizes = layout.of_table(table.shape, ids.shape)
-    numbers = lax.GatherDimensionNumbers(
-        offset_dims=out.outer + out.inner,
-        collapsed_slice_dims=(layout.axis,),
-        start_index_map=(layout.axis,),
-        operand_batching_dims=out.batch,
-        start_indices_batching_dims=out.batch,
-    )
-    slice_sizes = sizes._replace(batch=tuple(int(n != 0) for n in sizes.batch)).table(1)
-    rows = lax.gather(table, ids[..., None], numbers, slice_sizes, mode="fill", fill_value=fill)
-    return rows.astype(dtype)
-
-
-def lower_sum(
     platform: str | None,
     ctx: mlir.LoweringRuleContext,
     *operands: Any,
+    layout: Layout,
     implementation: str | None,
-    segment_axes: sharding.Axes,
+    fill: complex | None,
+    out_dtype: Any,
+    **_: Any,
+) -> Any:
+    """Lowers to XLA's gather. A backend that could serve no gradient on this host is refused."""
+    if implementation is not None and backends.BACKENDS[implementation].unavailable():
+        _choose(implementation, platform, ctx)
+    gather = functools.partial(local.local_gather, layout=layout, fill=fill, out_dtype=out_dtype)
+    return _lower(_untyped(gather, ctx), ctx, layout.by_role(operands, "target"))
+
+
+def lower_sum(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+    """Lowers to one kernel call on each device, and a reduction where the entries are split."""
+    params["implementation"] = _choose(params["implementation"], platform, ctx)
+    reduction = sharding.Reduction("target", local.local_sum, lax.psum)
+    return _lower_reduction(reduction, platform, ctx, args, **params)
+
+
+def lower_dot(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+    """Lowers to one kernel call on each device, and a reduction where the tables are split."""
+    params["implementation"] = _choose(params["implementation"], platform, ctx)
+    reduction = sharding.Reduction("weights", local.local_dot, lax.psum)
+    return _lower_reduction(reduction, platform, ctx, args, segment_axes=(), **params)
+
+
+def lower_extreme(
+    platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any
+) -> Any:
+    """Lowers to one scatter on each device, and a reduction where the entries are split."""
+    combine = functools.partial(_extreme_of_devices, params["largest"])
+    reduction = sharding.Reduction("target", local.local_extreme, combine)
+    return _lower_reduction(reduction, platform, ctx, args, **params)
+
+
+def lower_order(platform: str | None, ctx: mlir.LoweringRuleContext, keys: Any, *, size: int) -> Any:
+    """Lowers to the sort of the platform's default backend."""
+    sort = backends.BACKENDS[_choose(None, platform, ctx)].sort_order
+    return _lower(_untyped(lambda arrays: sort(arrays["keys"], size), ctx), ctx, {"keys": keys})
+
+
+def _choose(implementation: str | None, platform: str | None, ctx: mlir.LoweringRuleContext) -> str:
+    return backends.choose(implementation, platform, _is_for_export(ctx))
+
+
+def _is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def _lower_reduction(
+    reduction: sharding.Reduction,
+    platform: str | None,
+    ctx: mlir.LoweringRuleContext,
+    operands: Any,
+    *,
+    segment_axes: Axes,
     **options: Any,
 ) -> Any:
-    """Lowers to one kernel call on each device, and a reduction where the data is split."""
-    module = ctx.module_context
-    for_export = module.lowering_parameters.for_export
-    options["implementation"] = implementations.choose(implementation, platform, for_export)
-
-    mesh = ctx.avals_out[0].sharding.mesh
+    values = options["layout"].by_role(operands, reduction.result)
+    out = ctx.avals_out[0].sharding
     # custom_partitioning puts a pointer into the program, which cannot be exported and which
     # changes its key in the persistent cache, so it is used only where nothing else will do.
-    if not (mesh.are_all_axes_explicit or for_export) and (auto := _partitioning_context(ctx)):
-        return _lower(
-            _untyped(functools.partial(sharding.auto_sum, **options), ctx), auto, operands
-        )
-    if mesh.explicit_axes:
-        options |= {"mesh": mesh, "segment_axes": segment_axes}
-        return _lower(functools.partial(sharding.explicit_sum, **options), ctx, operands)
-    return _lower(functools.partial(implementations.local_sum, **options), ctx, operands)
+    may_partition = platform in PLATFORMS and not _is_for_export(ctx)
+    if may_partition and not out.mesh.are_all_axes_explicit and (auto := _partitioning_context(ctx)):
+        function = functools.partial(sharding.on_auto_mesh, reduction, **options)
+        return _lower(_untyped(function, ctx), auto, values)
+    if out.mesh.explicit_axes:
+        options |= {"out_sharding": out, "segment_axes": segment_axes}
+        return _lower(functools.partial(sharding.on_explicit_mesh, reduction, **options), ctx, values)
+    return _lower(functools.partial(reduction.local, **options), ctx, values)
 
 
 def _partitioning_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext | None:
@@ -99,13 +133,20 @@ def _untyped(function: Callable[..., Any], ctx: mlir.LoweringRuleContext) -> Cal
     if not target.mesh.explicit_axes:
         return function
 
-    def wrapped(*operands: jax.Array) -> jax.Array:
+    def wrapped(arrays: Arrays) -> jax.Array:
         with jax.sharding.use_abstract_mesh(target.mesh):
             axes = target.mesh.explicit_axes
-            return jax.sharding.auto_axes(function, axes=axes, out_sharding=target.spec)(*operands)
+            return jax.sharding.auto_axes(function, axes=axes, out_sharding=target.spec)(arrays)
 
     return wrapped
 
 
-def _lower(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, operands: Any) -> Any:
-    return mlir.lower_fun(function, multiple_results=False)(ctx, *operands)
+def _lower(
+    function: Callable[[Arrays], jax.Array], ctx: mlir.LoweringRuleContext, values: dict[str, Any]
+) -> Any:
+    def flat(*operands: jax.Array) -> jax.Array:
+        # Inside `shard_map`, all of them then vary over the same axes.
+        varied = (functools.reduce(vary_like, operands, x) for x in operands)
+        return function(dict(zip(values, varied, strict=True)))
+
+    return mlir.lower_fun(flat, multiple_results=False)(ctx, *values.values())

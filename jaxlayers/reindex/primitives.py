@@ -1,10 +1,11 @@
-"""The gather and the segment-sum as two linear primitives, each the transpose of the other.
+"""The primitives, their types and their rule for `vmap`.
 
-Derivatives of every order, under any nesting of `vmap`, are again these two, so none of them falls
-back on XLA's scatter. `lowering.py` says what they compile to.
+Each takes its operands in the order of `Layout.roles`, and has the parameters `layout` and
+`out_dtype`. `derivatives.py` differentiates them, and `lowering.py` says what they compile to.
 """
 
 import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,159 +13,153 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 
 from jaxlayers.reindex import lowering, sharding
-from jaxlayers.reindex.implementations import sum_dtype
-from jaxlayers.reindex.layout import Layout
+from jaxlayers.reindex.layout import IDS, ROWS, SEGMENTS, Dims, Layout
+from jaxlayers.reindex.mesh_axes import Axes
 
-# gather_p(table, ids, *, layout, fill, out_dtype, implementation, forward_mode). An id out of range
-# gives `fill`, or jnp.take's for None. `implementation` is for the transpose.
+# An id out of range gives `fill`, or jnp.take's for None. `implementation` is for the transpose,
+# and `forward_mode` leaves out the custom_vjp.
 gather_p = Primitive("batch_reindex")
-# segment_sum_p(data, ids, *, layout, num_segments, segment_axes, out_dtype, implementation). An id
-# out of range drops its row. `segment_axes` are the Explicit mesh axes to split the segments over.
-segment_sum_p = Primitive("segment_sum")
+# An id out of range drops its entry, but with `poison` a bad source makes its target NaN. An
+# indexed target has `num_segments` rows, split over the Explicit mesh axes `segment_axes`.
+# `is_gradient` says that JAX may add the result to others like it. It has an `implementation`.
+sum_p = Primitive("gather_sum")
+# An id out of range gives 0. It has an `implementation`.
+dot_p = Primitive("gather_dot")
+# As a sum with no weights, but it finds the `largest` value, or else the smallest.
+extreme_p = Primitive("segment_extreme")
+# order_p(keys, size=) is the stable order of a vector of keys in [0, size].
+order_p = Primitive("sort_order")
+
+# The role of the array that each computes.
+RESULT = {gather_p: "target", sum_p: "target", extreme_p: "target", dot_p: "weights"}
+
+
+def bind(primitive: Primitive, layout: Layout, arrays: Mapping[str, Any], **params: Any) -> jax.Array:
+    """Applies a primitive to those of `arrays`, by role, that `layout` calls for."""
+    operands = (arrays[role] for role in layout.roles(RESULT[primitive]))
+    return primitive.bind(*operands, layout=layout, **params)
+
+
+def bind_sum(
+    layout: Layout,
+    arrays: Mapping[str, Any],
+    *,
+    out_dtype: Any,
+    implementation: str | None,
+    num_segments: int | None = None,
+    segment_axes: Axes = (),
+    poison: bool = False,
+    is_gradient: bool = False,
+) -> jax.Array:
+    """Applies `sum_p`, or `gather_p` where that does the same: XLA can fuse a gather."""
+    params = {"out_dtype": jnp.dtype(out_dtype), "implementation": implementation}
+    if layout.is_gather:
+        return bind(gather_p, layout, arrays, fill=None if poison else 0, forward_mode=True, **params)
+    params |= {"num_segments": num_segments, "segment_axes": segment_axes}
+    return bind(sum_p, layout, arrays, poison=poison, is_gradient=is_gradient, **params)
 
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> jax.Array:
+    compiled = _compiled(primitive, **params)
+    if not jax.config.jax_disable_jit:
+        return compiled(*operands)
     with jax.disable_jit(False):
-        return _compiled(primitive, tuple(params.items()), *operands)
+        return compiled(*operands)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(primitive: Primitive, params: Any, *operands: jax.Array) -> jax.Array:
-    return primitive.bind(*operands, **dict(params))
+# Typed, because a fill of -0.0 is not one of 0.
+@functools.lru_cache(maxsize=1024, typed=True)
+def _compiled(primitive: Primitive, **params: Any) -> Callable[..., jax.Array]:
+    def run(*operands: jax.Array) -> jax.Array:
+        return primitive.bind(*operands, **params)
+
+    run.__name__ = primitive.name
+    return jax.jit(run)
 
 
-def _result_type(x: ShapedArray, ids: ShapedArray, **changes: Any) -> ShapedArray:
-    varying = x.manual_axis_type.varying | ids.manual_axis_type.varying
-    return x.update(manual_axis_type=jax.sharding.ManualAxisType(varying=varying), **changes)
-
-
-def _gather_type(
-    table: ShapedArray, ids: ShapedArray, *, layout: Layout, out_dtype: Any, **_: Any
+def _result_type(
+    primitive: Primitive, *operands: ShapedArray, layout: Layout, out_dtype: Any, **params: Any
 ) -> ShapedArray:
-    return _result_type(
-        table,
-        ids,
-        shape=layout.of_table(table.shape, ids.shape).rows(),
+    result, source = RESULT[primitive], operands[0]
+    types = layout.by_role(operands, result)
+    sizes = layout.sizes({role: x.shape for role, x in types.items()}, params.get("num_segments"))
+    varying = frozenset().union(*(x.manual_axis_type.varying for x in operands))
+    return source.update(
+        shape=tuple(sizes[d] for d in layout.dims()[result]),
         dtype=out_dtype,
-        weak_type=table.weak_type and out_dtype == table.dtype,
-        sharding=sharding.gather_sharding(table, ids, layout),
+        weak_type=primitive is gather_p and source.weak_type and out_dtype == source.dtype,
+        sharding=sharding.result_sharding(layout, result, types, params.get("segment_axes", ())),
+        manual_axis_type=jax.sharding.ManualAxisType(varying=varying),
     )
-
-
-def _sum_type(data: ShapedArray, ids: ShapedArray, *, layout: Layout, **params: Any) -> ShapedArray:
-    return _result_type(
-        data,
-        ids,
-        shape=layout.of_rows(data.shape, ids.ndim).table(params["num_segments"]),
-        dtype=params["out_dtype"],
-        weak_type=False,
-        sharding=sharding.sum_sharding(data, ids, params["segment_axes"], layout),
-    )
-
-
-def _as_cotangent_of(x: jax.Array, primal: ShapedArray) -> jax.Array:
-    target = primal.to_ct_aval().sharding
-    return x if jax.typeof(x).sharding.spec == target.spec else jax.reshard(x, target)
-
-
-def _table_gradient(
-    cotangent: jax.Array, ids: jax.Array, table: ShapedArray, params: dict[str, Any]
-) -> jax.Array:
-    # Inside shard_map, devices that share a table share its gradient too. Their sums are reduced
-    # here, because JAX would do it only after they have been rounded.
-    shared = sharding.varying_axes(cotangent, beyond=table)
-    layout = params["layout"]
-    sums = segment_sum_p.bind(
-        cotangent,
-        ids,
-        layout=layout,
-        num_segments=table.shape[layout.axis],
-        segment_axes=sharding.axes_of(table)[layout.axis],
-        out_dtype=sum_dtype(cotangent.dtype) if shared else table.dtype,
-        implementation=params["implementation"],
-    )
-    if shared:
-        sums = lax.psum(sums, shared).astype(table.dtype)
-    return _as_cotangent_of(sums, table)
-
-
-def _gather_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
-    (table, ids), (tangent, _) = primals, tangents
-    if params["forward_mode"]:
-        rows = gather_p.bind(table, ids, **params)
-        return rows, gather_p.bind(tangent, ids, **(params | {"fill": 0}))
-
-    # The custom_vjp goes on here, after any inner vmap has joined the indices. Batched itself, it
-    # would build a rounded gradient of the whole table for each example and then add those up.
-    table_type = jax.typeof(table)
-
-    def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
-        return gather_p.bind(table, ids, **(params | {"forward_mode": True}))
-
-    reindex = jax.custom_vjp(gather)
-    reindex.defvjp(
-        lambda table, ids: (gather(table, ids), ids),
-        lambda ids, cotangent: (_table_gradient(cotangent, ids, table_type, params), None),
-    )
-    return jax.jvp(lambda table: reindex(table, ids), (table,), (tangent,))
-
-
-def _gather_transpose(cotangent: Any, table: Any, ids: jax.Array, **params: Any) -> list[Any]:
-    if isinstance(cotangent, ad.Zero):
-        return [None, None]
-    return [_table_gradient(cotangent, ids, table.aval, params), None]
-
-
-def _sum_transpose(
-    cotangent: Any, data: Any, ids: jax.Array, *, layout: Layout, implementation: Any, **_: Any
-) -> list[Any]:
-    if isinstance(cotangent, ad.Zero):
-        return [None, None]
-    rows = gather_p.bind(
-        cotangent,
-        ids,
-        layout=layout,
-        fill=0,
-        out_dtype=data.aval.dtype,
-        implementation=implementation,
-        forward_mode=True,
-    )
-    return [_as_cotangent_of(rows, data.aval), None]
 
 
 def _batch(
-    primitive: Primitive, operands: Any, dims: Any, *, layout: Layout, **params: Any
-) -> tuple[jax.Array, int]:
-    """Gives the mapped dimension one of the layout's roles, so that one call does it all."""
-    (x, ids), (x_dim, ids_dim) = operands, dims
-    if ids_dim is None:
-        x, out_dim = jnp.moveaxis(x, x_dim, layout.batch_dims), layout.batch_dims
-        layout = Layout(layout.batch_dims, layout.axis + 1)
-    elif x_dim is None and primitive is gather_p:
-        ids, out_dim = jnp.moveaxis(ids, ids_dim, layout.batch_dims), layout.axis
-    else:
-        ids, out_dim = jnp.moveaxis(ids, ids_dim, 0), 0
-        x = lax.broadcast(x, ids.shape[:1]) if x_dim is None else jnp.moveaxis(x, x_dim, 0)
-        layout = Layout(layout.batch_dims + 1, layout.axis + 1)
-    return primitive.bind(x, ids, layout=layout, **params), out_dim
+    primitive: Primitive,
+    axis_data: Any,
+    operands: Sequence[jax.Array],
+    mapped_dims: Sequence[int | None],
+    *,
+    layout: Layout,
+    **params: Any,
+) -> tuple[jax.Array, int | None]:
+    """Adds the mapped dimension to the layout, so that one call does it all.
+
+    A table that the examples share is never broadcast, and so gets one gradient for them all.
+    """
+    result, dims = RESULT[primitive], layout.dims()
+    arrays, places = layout.by_role(operands, result), layout.by_role(mapped_dims, result)
+    mapped = {role for role, place in places.items() if place is not None}
+    if not mapped:
+        return primitive.bind(*operands, layout=layout, **params), None
+
+    name = f"m{len({d for role in ('source', 'target', *IDS) for d in dims.get(role, ())})}"
+    tables = arrays.keys() & {"source", "target"}
+    # Examples that differ in every table and in no id are only more columns of the same entries.
+    entries, presorted = layout.entries, layout.presorted
+    out_dim = len(entries) if primitive is dot_p else 0
+    if not tables <= mapped <= tables | {"weights"}:
+        entries, presorted = (name, *entries), False
+        for role in arrays.keys() & {*IDS, "weights"}:
+            x, place = arrays[role], places[role]
+            x = lax.broadcast(x, [axis_data.size]) if place is None else jnp.moveaxis(x, place, 0)
+            arrays[role], places[role] = x, 0
+        rows = (*entries, ROWS, SEGMENTS)
+        out_dim = next((i for i, d in enumerate(dims[result]) if d in rows), 0)
+    places[result] = out_dim
+
+    def grown(role: str) -> Dims:
+        place = places[role]
+        return dims[role] if place is None else (*dims[role][:place], name, *dims[role][place:])
+
+    weights = grown("weights") if "weights" in dims else None
+    layout = Layout(grown("source"), grown("target"), entries, weights, presorted)
+    return bind(primitive, layout, arrays, **params), out_dim
 
 
-for _primitive in (gather_p, segment_sum_p):
+def _batch_order(_: Any, operands: Any, dims: Any, *, size: int) -> tuple[jax.Array, int | None]:
+    (keys,), (dim,) = operands, dims
+    if dim is None:
+        return order_p.bind(keys, size=size), None
+    return jnp.argsort(keys, axis=1 - dim, dtype=keys.dtype), dim
+
+
+for _primitive in RESULT:
+    _primitive.def_abstract_eval(functools.partial(_result_type, _primitive))
+    batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
+order_p.def_abstract_eval(lambda keys, size: keys)
+batching.fancy_primitive_batchers[order_p] = _batch_order
+
+_LOWERINGS: dict[Primitive, Callable[..., Any]] = {
+    gather_p: lowering.lower_gather,
+    sum_p: lowering.lower_sum,
+    dot_p: lowering.lower_dot,
+    extreme_p: lowering.lower_extreme,
+    order_p: lowering.lower_order,
+}
+for _primitive, _rule in _LOWERINGS.items():
     _primitive.def_impl(functools.partial(_run_eagerly, _primitive))
-    batching.primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
-
-gather_p.def_abstract_eval(_gather_type)
-ad.primitive_jvps[gather_p] = _gather_jvp
-ad.primitive_transposes[gather_p] = _gather_transpose
-mlir.register_lowering(gather_p, lowering.lower_gather)
-
-segment_sum_p.def_abstract_eval(_sum_type)
-ad.defjvp(segment_sum_p, lambda tangent, _, ids, **p: segment_sum_p.bind(tangent, ids, **p), None)
-ad.primitive_transposes[segment_sum_p] = _sum_transpose
-for _platform in (None, "cpu", "cuda"):
-    mlir.register_lowering(
-        segment_sum_p, functools.partial(lowering.lower_sum, _platform), _platform
-    )
+    for _platform in (None, *lowering.PLATFORMS):
+        mlir.register_lowering(_primitive, functools.partial(_rule, _platform), _platform)

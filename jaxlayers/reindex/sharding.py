@@ -1,14 +1,15 @@
-"""Spreads the gather and the segment-sum over a mesh.
+"""Spreads the primitives over a mesh.
 
-The rows that a segment-sum adds never move. Each device sums its own, and the partial sums are
-reduced before they are rounded. An Explicit mesh has the shardings in the types, and takes
-`shard_map`; on an Auto mesh only the compiler knows them, and that takes `custom_partitioning`.
+The tables that a primitive reads never move. Each device works on the entries whose rows it holds,
+and the partial results are reduced before they are rounded. An Explicit mesh has the shardings in
+the types, and takes `shard_map`; on an Auto mesh only the compiler knows them, and that takes
+`custom_partitioning`.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -18,119 +19,161 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxlayers.reindex.implementations import local_sum, sum_dtype
-from jaxlayers.reindex.layout import Dims, Layout
+from jaxlayers.reindex.backends.entries import sum_dtype
+from jaxlayers.reindex.indices import in_range
+from jaxlayers.reindex.layout import IDS, ROWS, SEGMENTS, Dims, Layout, indexed
+from jaxlayers.reindex.local import Arrays
+from jaxlayers.reindex.mesh_axes import Axes, axes_of, to_spec
 
-# The names of the mesh axes that one dimension is split over, major to minor.
-Axes = tuple[Any, ...]
-
-
-def spec_axes(spec: P, ndim: int) -> tuple[Axes, ...]:
-    """Returns the mesh axes that `spec` gives to each of `ndim` dimensions."""
-    entries = (*spec.partitions, *[None] * (ndim - len(spec.partitions)))
-    return tuple(() if e is None else e if isinstance(e, tuple) else (e,) for e in entries)
+_TABLES = ("source", "target")
 
 
-def axes_of(x: Any) -> tuple[Axes, ...]:
-    """Returns the mesh axes of each dimension of an abstract value."""
-    return spec_axes(x.sharding.spec, x.ndim)
+class Reduction(NamedTuple):
+    """What a primitive does on each device, and how the devices' results are combined."""
+
+    result: str
+    local: Callable[..., jax.Array]
+    combine: Callable[[jax.Array, Axes], jax.Array]
 
 
-def _spec(dims: Iterable[Axes]) -> P:
-    return P(*(axes or None for axes in dims))
+def _assign(claims: Iterable[tuple[str, Axes]]) -> dict[str, Axes]:
+    """Grants each dimension its first claim on mesh axes that no other has got."""
+    granted: dict[str, Axes] = {}
+    for dim, axes in claims:
+        if axes and dim not in granted and set(axes).isdisjoint(itertools.chain(*granted.values())):
+            granted[dim] = axes
+    return granted
 
 
-def _without(dims: Sequence[Axes], taken: Iterable[Axes]) -> tuple[Axes, ...]:
-    """Replicates each dimension that would share a mesh axis with one of `taken`."""
-    names = set(itertools.chain(*taken))
-    return tuple(axes if names.isdisjoint(axes) else () for axes in dims)
+def _of_result(layout: Layout, result: str, axes: Mapping[str, Axes], segments: Axes) -> list[Axes]:
+    """Returns the axes of the result, whose indexed dimension gets `segments` if those are free."""
+    dims = layout.dims()[result]
+    claims = [(d, axes.get(d, ())) for d in dims]
+    granted = _assign([*claims, (indexed(dims) or "", segments)])
+    return [granted.get(d, ()) for d in dims]
 
 
-def _batch_axes(first: Sequence[Axes], second: Sequence[Axes], layout: Layout) -> tuple[Axes, ...]:
-    spare = _without(second, first)
-    return tuple(first[i] or spare[i] for i in range(layout.batch_dims))
-
-
-def _result_sharding(dims: Iterable[Axes], *operands: ShapedArray) -> NamedSharding:
-    mesh = next((x for x in operands if not x.sharding.mesh.empty), operands[0]).sharding.mesh
-    return NamedSharding(mesh, _spec(dims))
-
-
-def gather_sharding(table: ShapedArray, ids: ShapedArray, layout: Layout) -> NamedSharding:
-    """Shards the rows as their indices, and further as the table where that is possible."""
-    dims = layout.of_table(axes_of(table), axes_of(ids))
-    dims = dims._replace(batch=_batch_axes(axes_of(ids), axes_of(table), layout))
-    outer, inner = (_without(part, dims.ids()) for part in (dims.outer, dims.inner))
-    return _result_sharding(dims._replace(outer=outer, inner=inner).rows(), table, ids)
-
-
-def _plan(
-    data: Sequence[Axes], ids: Sequence[Axes], segment_axes: Axes, layout: Layout
-) -> tuple[Dims, Axes]:
-    """Returns the axes of the data and of the segments, as the sum will run."""
-    dims = layout.of_rows(data, len(ids))._replace(batch=_batch_axes(data, ids, layout))
-    return dims, _without([segment_axes], dims.table(()))[0]
-
-
-def sum_sharding(
-    data: ShapedArray, ids: ShapedArray, segment_axes: Axes, layout: Layout
+def result_sharding(
+    layout: Layout, result: str, operands: Mapping[str, ShapedArray], segment_axes: Axes
 ) -> NamedSharding:
-    """Shards the sums as the data, and their segments over `segment_axes` if those are free."""
-    dims, segment_axes = _plan(axes_of(data), axes_of(ids), segment_axes, layout)
-    return _result_sharding(dims.table(segment_axes), data, ids)
+    """Shards the result as the entries, and further as the tables where a mesh axis is free."""
+    dims = layout.dims()
+    roles = [role for role in (*_TABLES, *IDS, "weights") if role in operands]
+    claims = (
+        (dim, axes)
+        for role in sorted(roles, key=lambda role: indexed(dims[role]) is not None)
+        for dim, axes in zip(dims[role], axes_of(operands[role]), strict=True)
+        if dim in dims[result]
+    )
+    meshes = [x.sharding.mesh for x in operands.values()]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    return NamedSharding(mesh, to_spec(_of_result(layout, result, _assign(claims), segment_axes)))
 
 
-def _device_sum(
-    dims: Dims,
-    segment_axes: Axes,
+class _Plan:
+    """Which mesh axes split which dimensions while a primitive runs."""
+
+    def __init__(
+        self,
+        reduction: Reduction,
+        layout: Layout,
+        operands: Mapping[str, ShapedArray | jax.ShapeDtypeStruct],
+        operand_axes: Callable[[Any], Iterable[Axes]],
+        segment_axes: Axes,
+    ) -> None:
+        dims = layout.dims()
+        # The larger an indexed table, the less it should move. Ids and weights are small.
+        tables = [role for role in _TABLES if role in operands]
+        tables.sort(key=lambda role: (not indexed(dims[role]), -_weight(operands[role].size)))
+        self.axes = _assign(
+            claim
+            for role in (*tables, *IDS, "weights")
+            if role in operands
+            for claim in zip(dims[role], operand_axes(operands[role]), strict=True)
+        )
+        self.reduction, self.out = reduction, dims[reduction.result]
+        self.out_axes = _of_result(layout, reduction.result, self.axes, segment_axes)
+        self.segment_axes = dict(zip(self.out, self.out_axes, strict=True)).get(
+            indexed(self.out) or "", ()
+        )
+        # The order that Edges found is one of all entries and all rows.
+        split = self.segment_axes or self.axes.keys() & {*layout.entries, ROWS, SEGMENTS}
+        self.layout = layout._replace(presorted=False) if split else layout
+        self.roles = self.layout.roles(reduction.result)
+
+    def spec(self, role: str) -> P:
+        return to_spec(self.axes.get(d, ()) for d in self.layout.dims()[role])
+
+    def run(self, arrays: Arrays, *, out_dtype: Any, **options: Any) -> jax.Array:
+        """What each device does with its share of the arrays."""
+        arrays = {role: arrays[role] for role in self.roles}
+        reduced = tuple(a for d, axes in self.axes.items() if d not in self.out for a in axes)
+        for role, ids in zip(_TABLES, IDS, strict=True):
+            dims: Dims = self.layout.dims()[role]
+            if axes := self.axes.get(rows := indexed(dims) or ""):
+                count, everywhere = arrays[role].shape[dims.index(rows)], arrays[ids]
+                arrays[ids] = _from_own_start(everywhere, axes, count)
+                if options.get("poison"):
+                    valid = in_range(everywhere, count * lax.axis_size(axes))
+                    options["foreign"] = valid & ~in_range(arrays[ids], count)
+
+        # Devices that hold the same entries need only sum those of their own segments. Along the
+        # other axes, they have to sum for every segment and keep their share after the reduction.
+        own = tuple(itertools.takewhile(lambda axis: axis not in reduced, self.segment_axes))
+        kept = self.segment_axes[len(own) :]
+        if own:
+            options["num_segments"] //= lax.axis_size(own)
+            ids_of_all = arrays["target_ids"]
+            arrays["target_ids"] = _from_own_start(ids_of_all, own, options["num_segments"])
+        dtype = sum_dtype(arrays["source"].dtype) if reduced else out_dtype
+        if reduced and sum_dtype(out_dtype).itemsize > dtype.itemsize:
+            dtype = sum_dtype(out_dtype)
+        out = self.reduction.local(arrays, layout=self.layout, out_dtype=dtype, **options)
+        if reduced:
+            out = self.reduction.combine(out, reduced)
+        if kept:
+            count = options["num_segments"] // lax.axis_size(kept)
+            axis = self.out.index(indexed(self.out))
+            out = lax.dynamic_slice_in_dim(out, lax.axis_index(kept) * count, count, axis)
+        return out.astype(out_dtype)
+
+
+def _weight(size: int) -> float:
+    return math.inf if jax.export.is_symbolic_dim(size) else size
+
+
+def _from_own_start(ids: jax.Array, axes: Axes, count: int) -> jax.Array:
+    return ids - lax.axis_index(axes).astype(ids.dtype) * count
+
+
+def on_explicit_mesh(
+    reduction: Reduction,
+    arrays: Arrays,
     *,
     layout: Layout,
-    num_segments: int,
-    out_dtype: Any,
+    out_sharding: NamedSharding,
+    segment_axes: Axes,
     **options: Any,
-) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    """Returns what each device does with its share of the data and the ids."""
-    reduced = tuple(itertools.chain(*dims.indexed))
-    # Devices that hold the same rows need only sum those of their own segments. Along the other
-    # axes, they have to sum for every segment and keep their share after the reduction.
-    own = tuple(itertools.takewhile(lambda axis: axis not in reduced, segment_axes))
-    kept = segment_axes[len(own) :]
-
-    def run(data: jax.Array, ids: jax.Array) -> jax.Array:
-        count = num_segments
-        if own:
-            count //= lax.axis_size(own)
-            ids -= lax.axis_index(own).astype(ids.dtype) * count
-        dtype = sum_dtype(data.dtype) if reduced else out_dtype
-        sums = local_sum(data, ids, layout=layout, num_segments=count, out_dtype=dtype, **options)
-        sums = lax.psum(sums, reduced)
-        if kept:
-            count //= lax.axis_size(kept)
-            sums = lax.dynamic_slice_in_dim(sums, lax.axis_index(kept) * count, count, layout.axis)
-        return sums.astype(out_dtype)
-
-    return run
-
-
-def explicit_sum(
-    data: jax.Array, ids: jax.Array, *, mesh: AbstractMesh, segment_axes: Axes, **options: Any
 ) -> jax.Array:
-    """The segment-sum of arrays whose types hold their shardings."""
-    axes = axes_of(jax.typeof(data)), axes_of(jax.typeof(ids))
-    dims, segment_axes = _plan(*axes, segment_axes, options["layout"])
-    specs = _spec(dims.rows()), _spec(dims.ids())
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(
-            _device_sum(dims, segment_axes, **options),
-            out_specs=_spec(dims.table(segment_axes)),
-            axis_names=set(mesh.explicit_axes),
+    """Runs a primitive on arrays whose types hold their shardings."""
+    types = {role: jax.typeof(x) for role, x in arrays.items()}
+    plan = _Plan(reduction, layout, types, axes_of, segment_axes)
+    with jax.sharding.use_abstract_mesh(out_sharding.mesh):
+        out = jax.shard_map(
+            lambda arrays: plan.run(arrays, **options),
+            out_specs=to_spec(plan.out_axes),
+            axis_names=set(out_sharding.mesh.explicit_axes),
             check_vma=False,
-        )(*jax.reshard((data, ids), specs))
+        )({role: jax.reshard(arrays[role], plan.spec(role)) for role in plan.roles})
+        return jax.reshard(out, out_sharding.spec)
 
 
-def auto_sum(data: jax.Array, ids: jax.Array, **options: Any) -> jax.Array:
-    """The segment-sum of arrays whose shardings the compiler will choose."""
-    layout = options["layout"]
+def on_auto_mesh(
+    reduction: Reduction, arrays: Arrays, *, layout: Layout, **options: Any
+) -> jax.Array:
+    """Runs a primitive on arrays whose shardings the compiler will choose."""
+    roles, dims = list(arrays), layout.dims()
+    out = dims[reduction.result]
 
     def partition(mesh: Mesh, operands: Any, result: jax.ShapeDtypeStruct) -> Any:
         def even_axes(x: jax.ShapeDtypeStruct) -> list[Axes]:
@@ -140,39 +183,27 @@ def auto_sum(data: jax.Array, ids: jax.Array, **options: Any) -> jax.Array:
                 for size, axes in zip(x.shape, axes_of(x), strict=True)
             ]
 
-        data_axes, ids_axes = map(even_axes, operands)
-        dims, segment_axes = _plan(data_axes, ids_axes, even_axes(result)[layout.axis], layout)
-        out, *ins = (
-            NamedSharding(mesh, _spec(axes))
-            for axes in (dims.table(segment_axes), dims.rows(), dims.ids())
-        )
-
-        def run(data: jax.Array, ids: jax.Array) -> jax.Array:
+        def run(*operands: jax.Array) -> jax.Array:
             # This is traced during compilation, where the caller's mesh is still set.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                return _device_sum(dims, segment_axes, **options)(data, ids)
+                return plan.run(dict(zip(roles, operands, strict=True)), **options)
 
-        return mesh, run, out, tuple(ins)
+        types = dict(zip(roles, operands, strict=True))
+        segments = dict(zip(out, even_axes(result), strict=True)).get(indexed(out) or "", ())
+        plan = _Plan(reduction, layout, types, even_axes, segments)
+        specs = (plan.spec(r) if r in plan.roles else to_spec(even_axes(types[r])) for r in roles)
+        shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
+        return mesh, run, NamedSharding(mesh, to_spec(plan.out_axes)), shardings
 
-    names = layout.of_rows([f"d{i}" for i in range(data.ndim)], ids.ndim)
-    rows, indices, table = map(" ".join, (names.rows(), names.ids(), names.table("segments")))
-    call = custom_partitioning(lambda data, ids: local_sum(data, ids, **options))
+    def whole(*operands: jax.Array) -> jax.Array:
+        return reduction.local(dict(zip(roles, operands, strict=True)), layout=layout, **options)
+
+    call = custom_partitioning(whole)
     call.def_partition(
-        partition, sharding_rule=f"{rows}, {indices} -> {table}", reduction_factors=names.indexed
+        partition,
+        sharding_rule=f"{', '.join(' '.join(dims[role]) for role in roles)} -> {' '.join(out)}",
+        reduction_factors=tuple(sorted({d for role in roles for d in dims[role]} - {*out, "sorted"})),
     )
-    # The persistent cache cannot see into `partition`, and would confuse the implementations.
-    with set_xla_metadata(jaxlayers_implementation=options["implementation"]):
-        return call(data, ids)
-
-
-def vary_like(x: jax.Array, other: jax.Array) -> jax.Array:
-    """Inside `shard_map`, marks `x` as varying over the axes that `other` varies over."""
-    axes = varying_axes(other, beyond=jax.typeof(x))
-    return lax.pcast(x, axes, to="varying") if axes else x
-
-
-def varying_axes(x: jax.Array, beyond: ShapedArray) -> Axes:
-    """Returns the manual axes that `x` varies over and `beyond` does not, in the mesh's order."""
-    aval = jax.typeof(x)
-    axes = aval.manual_axis_type.varying - beyond.manual_axis_type.varying
-    return tuple(axis for axis in aval.sharding.mesh.axis_names if axis in axes)
+    # The persistent cache cannot see into `partition`, and would confuse these.
+    with set_xla_metadata(jaxlayers=str((reduction.local.__name__, layout, options))):
+        return call(*arrays.values())

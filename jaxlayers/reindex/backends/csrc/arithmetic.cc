@@ -2,6 +2,8 @@
 
 #include "formats.h"
 
+#define INLINE __attribute__((always_inline))
+
 namespace jaxlayers {
 namespace {
 
@@ -14,95 +16,190 @@ constexpr int64_t kIdsAhead = 96;
 template <typename Format>
 constexpr int kLanes = kVectorBytes / sizeof(typename Format::Sum);
 
-template <typename Format, int N = kLanes<Format>>
-__attribute__((always_inline)) inline void AddRow(typename Format::Sum* sums,
-                                                  const typename Format::Stored* data,
-                                                  int64_t width) {
+template <int64_t kValue>
+struct Fixed {
+  constexpr operator int64_t() const { return kValue; }
+};
+
+// Calls loop(width), with a constant if it is one of kWidths, so that a row needs no loop.
+template <int64_t... kWidths, typename Loop>
+INLINE inline void WithWidth(int64_t width, Loop loop) {
+  if (!((width == kWidths && (loop(Fixed<kWidths>{}), true)) || ...)) loop(width);
+}
+
+INLINE inline void PrefetchRow(const void* start, int64_t bytes) {
+  const char* row = static_cast<const char*>(start);
+  for (int64_t byte = 0; byte < bytes; byte += kLineBytes) __builtin_prefetch(row + byte);
+  if (bytes % kLineBytes) __builtin_prefetch(row + bytes - 1);
+}
+
+// Calls work(move) for each in turn, and prefetch(move) some moves earlier.
+template <typename Prefetch, typename Work>
+INLINE inline void Pipeline(const Move* moves, int64_t count, int64_t bytes, Prefetch prefetch,
+                            Work work) {
+  const int64_t ahead = 1 + kBytesAhead / (bytes < kLineBytes ? kLineBytes : bytes);
+  for (int64_t i = -ahead; i < count; ++i) {
+    if (i + ahead < count) prefetch(moves[i + ahead]);
+    if (i >= 0) work(moves[i]);
+  }
+}
+
+// Adds scale(values, column) for the row's values, a vector at a time.
+template <typename Format, int N = kLanes<Format>, typename Scale>
+INLINE inline void AddRow(typename Format::Sum* sums, const typename Format::Stored* data,
+                          int64_t width, Scale scale, int64_t first = 0) {
   using Sums = Vector<typename Format::Sum, N>;
   int64_t i = 0;
   for (; i + N <= width; i += N) {
-    Write(sums + i, Read<Sums>(sums + i) + Format::template Load<N>(data + i));
+    const Sums values = Format::template Load<N>(data + first + i);
+    Write(sums + first + i, Read<Sums>(sums + first + i) + scale(values, first + i));
   }
   if constexpr (N > 1) {
-    if (i < width) AddRow<Format, N / 2>(sums + i, data + i, (width - i) & (N - 1));
+    if (i < width) AddRow<Format, N / 2>(sums, data, (width - i) & (N - 1), scale, first + i);
   }
 }
 
-// A Tile with its types. A kWidth other than 0 fixes the width, so that a row needs no loop.
-template <typename Format, int kWidth>
-struct Rows {
-  explicit Rows(const Tile& tile)
-      : data(static_cast<const typename Format::Stored*>(tile.data)),
-        sums(static_cast<typename Format::Sum*>(tile.sums)),
-        data_stride(kWidth ? kWidth : tile.data_stride),
-        sums_stride(kWidth ? kWidth : tile.sums_stride),
-        width(kWidth ? kWidth : tile.width) {}
-
-  __attribute__((always_inline)) void Add(int64_t from, int64_t to) const {
-    AddRow<Format>(sums + to * sums_stride, data + from * data_stride, width);
-  }
-
-  const typename Format::Stored* const data;
-  typename Format::Sum* const sums;
-  const int64_t data_stride, sums_stride, width;
-};
-
-template <typename Format, typename Loop>
-void WithRows(const Tile& tile, Loop loop) {
-  switch (tile.data_stride == tile.width ? tile.width : 0) {
-    case 1: return loop(Rows<Format, 1>(tile));
-    case 2: return loop(Rows<Format, 2>(tile));
-    case 3: return loop(Rows<Format, 3>(tile));
-    case 4: return loop(Rows<Format, 4>(tile));
-    case 8: return loop(Rows<Format, 8>(tile));
-    case 16: return loop(Rows<Format, 16>(tile));
-    case 32: return loop(Rows<Format, 32>(tile));
-    case 64: return loop(Rows<Format, 64>(tile));
-    case 128: return loop(Rows<Format, 128>(tile));
-    default: return loop(Rows<Format, 0>(tile));
-  }
-}
+constexpr auto kUnscaled = [](auto values, int64_t) INLINE { return values; };
 
 template <typename Format>
-void AddById(const Tile& tile, const int32_t* ids, int64_t count, uint32_t num_rows) {
-  WithRows<Format>(tile, [=](const auto rows) {
-    const auto add = [&](int64_t i) __attribute__((always_inline)) {
+void AddById(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, int64_t last,
+             uint32_t num_rows) {
+  const auto* data = static_cast<const typename Format::Stored*>(tile.data);
+  auto* sums = static_cast<typename Format::Sum*>(tile.sums);
+  const auto loop = [=](auto width, auto data_stride, auto sums_stride) {
+    const auto add = [=](int64_t i) INLINE {
       // A negative id turns into a large one.
       const uint32_t id = ids[i];
-      if (__builtin_expect(id < num_rows, 1)) rows.Add(i, id);
+      if (__builtin_expect(id < num_rows, 1)) {
+        AddRow<Format>(sums + id * sums_stride, data + i * data_stride, width, kUnscaled);
+      }
     };
-    int64_t i = 0;
-    if (num_rows * rows.sums_stride * sizeof(*rows.sums) > kCacheBytes) {
-      for (; i + kIdsAhead < count; ++i) {
+    int64_t i = begin;
+    if (num_rows * sums_stride * sizeof(*sums) > kCacheBytes) {
+      for (const int64_t stop = end < last - kIdsAhead ? end : last - kIdsAhead; i < stop; ++i) {
         const uint32_t id = ids[i + kIdsAhead];
-        if (id < num_rows) __builtin_prefetch(rows.sums + id * rows.sums_stride, 1);
+        if (id < num_rows) __builtin_prefetch(sums + id * sums_stride, 1);
         add(i);
       }
     }
-    for (; i < count; ++i) add(i);
-  });
+    for (; i < end; ++i) add(i);
+  };
+  if (tile.data_stride != tile.width) return loop(tile.width, tile.data_stride, tile.sums_stride);
+  WithWidth<1, 2, 3, 4, 5, 6, 7, 8, 16, 32, 64, 128>(
+      tile.width, [=](auto width) { loop(width, width, width); });
 }
 
 template <typename Format>
-void AddByMove(const Tile& tile, const Move* moves, int64_t count) {
-  WithRows<Format>(tile, [=](const auto rows) {
-    const int64_t row_bytes = rows.width * sizeof(*rows.data);
-    const int64_t ahead = 1 + kBytesAhead / (row_bytes < kLineBytes ? kLineBytes : row_bytes);
-    for (int64_t i = -ahead; i < count; ++i) {
-      if (i + ahead < count) {
-        const char* row =
-            reinterpret_cast<const char*>(rows.data + moves[i + ahead].from * rows.data_stride);
-        for (int64_t byte = 0; byte < row_bytes; byte += kLineBytes) __builtin_prefetch(row + byte);
-        if (row_bytes % kLineBytes) __builtin_prefetch(row + row_bytes - 1);
+void AddByMove(const Tile& reference, const Move* moves, int64_t count) {
+  using Sum = typename Format::Sum;
+  const Tile tile = reference;  // A copy, which no store to the sums can change.
+  const auto* data = static_cast<const typename Format::Stored*>(tile.data);
+  const auto* weights = static_cast<const Sum*>(tile.weights);
+  auto* sums = static_cast<Sum*>(tile.sums);
+
+  const auto loop = [=](auto columns, auto weighted, auto add) INLINE {
+    const int64_t bytes = columns * sizeof(*data);
+    const auto prefetch = [=](const Move& move) INLINE {
+      PrefetchRow(data + move.from * tile.data_stride, bytes);
+      if (weighted) __builtin_prefetch(weights + move.entry * tile.weights_stride);
+    };
+    Pipeline(moves, count, bytes, prefetch, [=](const Move& move) INLINE {
+      add(sums + move.to * tile.sums_stride, data + move.from * tile.data_stride,
+          weighted ? weights + move.entry * tile.weights_stride : nullptr);
+    });
+  };
+  const auto add_heads = [=](auto heads, auto width) {
+    loop(heads * width, Fixed<true>{}, [=](Sum* to, auto* from, const Sum* weight) INLINE {
+      for (int64_t head = 0; head < heads; ++head) {
+        const auto scale = [w = weight[head]](auto values, int64_t) INLINE { return values * w; };
+        AddRow<Format>(to + head * width, from + head * width, width, scale);
       }
-      if (i >= 0) rows.Add(moves[i].from, moves[i].to);
+    });
+  };
+
+  if (!weights) {
+    WithWidth<1, 2, 3, 4, 8, 16, 32, 64, 128>(tile.width, [=](auto width) {
+      loop(width, Fixed<false>{}, [=](Sum* to, auto* from, const Sum*) INLINE {
+        AddRow<Format>(to, from, width, kUnscaled);
+      });
+    });
+  } else if (tile.heads == 1) {
+    WithWidth<1, 16, 32, 64, 128>(tile.width, [=](auto width) { add_heads(Fixed<1>{}, width); });
+  } else if (tile.width > 1) {
+    WithWidth<8, 16, 32>(tile.width, [=](auto width) { add_heads(tile.heads, width); });
+  } else {
+    // A weight for each column: the vectors run across the heads.
+    loop(tile.heads, Fixed<true>{}, [=](Sum* to, auto* from, const Sum* weight) INLINE {
+      AddRow<Format>(to, from, tile.heads, [=](auto values, int64_t column) INLINE {
+        return values * Read<decltype(values)>(weight + column);
+      });
+    });
+  }
+}
+
+// Finishes a dot whose N lanes hold `partial`, with fewer than N columns left: it adds the upper
+// half of the lanes to the lower, then the next N / 2 columns if there are that many, and so on.
+template <typename X, typename Y, int N>
+INLINE inline typename X::Sum FinishDot(Vector<typename X::Sum, N> partial,
+                                        const typename X::Stored* x, const typename Y::Stored* y,
+                                        int64_t left) {
+  if constexpr (N == 1) {
+    return partial[0];
+  } else {
+    constexpr int H = N / 2;
+    auto half = Half<typename X::Sum, N, 0>(partial) + Half<typename X::Sum, N, H>(partial);
+    const int64_t taken = left & H;
+    if (taken) half += X::template Load<H>(x) * Y::template Load<H>(y);
+    return FinishDot<X, Y, H>(half, x + taken, y + taken, left);
+  }
+}
+
+// A dot has 64 bytes of lanes, which are kParts vectors of this instruction set.
+template <typename X, typename Y>
+INLINE inline typename X::Sum Dot(const typename X::Stored* x, const typename Y::Stored* y,
+                                  int64_t width) {
+  constexpr int N = kLanes<X>, kParts = 64 / kVectorBytes;
+  Vector<typename X::Sum, N> parts[kParts] = {};
+  int64_t i = 0;
+  const auto add = [&](int count) INLINE {
+    for (int part = 0; part < count; ++part, i += N) {
+      parts[part] += X::template Load<N>(x + i) * Y::template Load<N>(y + i);
     }
+  };
+  while (i + kParts * N <= width) add(kParts);
+  for (int half = kParts / 2; half > 0; half /= 2) {
+    for (int part = 0; part < half; ++part) parts[part] += parts[part + half];
+    if (width & half * N) add(half);
+  }
+  return FinishDot<X, Y, N>(parts[0], x + i, y + i, width);
+}
+
+template <typename X, typename Y>
+void DotByMove(const Factors& factors, const Move* moves, int64_t count) {
+  const auto* x = static_cast<const typename X::Stored*>(factors.x);
+  const auto* y = static_cast<const typename Y::Stored*>(factors.y);
+  auto* dots = static_cast<typename X::Sum*>(factors.dots);
+  WithWidth<16, 64>(factors.width, [=, heads = factors.heads](auto width) {
+    const int64_t columns = heads * width;
+    uint64_t last = -1;
+    const auto prefetch = [&](const Move& move) INLINE {
+      PrefetchRow(x + move.from * columns, columns * sizeof(*x));
+      if (move.to != last) PrefetchRow(y + move.to * columns, columns * sizeof(*y));
+      last = move.to;
+      __builtin_prefetch(dots + move.entry * heads, 1);
+    };
+    Pipeline(moves, count, columns * sizeof(*x), prefetch, [=](const Move move) INLINE {
+      for (int64_t head = 0; head < heads; ++head) {
+        dots[move.entry * heads + head] = Dot<X, Y>(x + move.from * columns + head * width,
+                                                    y + move.to * columns + head * width, width);
+      }
+    });
   });
 }
 
 template <typename Sum>
 void AddSums(void* sums, const void* more, int64_t count) {
-  AddRow<Native<Sum>>(static_cast<Sum*>(sums), static_cast<const Sum*>(more), count);
+  AddRow<Native<Sum>>(static_cast<Sum*>(sums), static_cast<const Sum*>(more), count, kUnscaled);
 }
 
 template <typename Format>
@@ -119,12 +216,21 @@ void Round(void* out, const void* sums, int64_t count) {
 template <typename Format>
 Arithmetic Tabulate() {
   using Sum = typename Format::Sum;
-  return {sizeof(typename Format::Stored),
-          sizeof(Sum),
-          AddById<Format>,
-          AddByMove<Format>,
-          AddSums<Sum>,
-          Round<Format>};
+  Arithmetic table{sizeof(typename Format::Stored),
+                   sizeof(Sum),
+                   AddById<Format>,
+                   AddByMove<Format>,
+                   {},
+                   AddSums<Sum>,
+                   Round<Format>};
+  if constexpr (sizeof(Sum) == sizeof(double)) {
+    table.dot_by_move[int(Dtype::kFloat64)] = DotByMove<Format, Format>;
+  } else {
+    table.dot_by_move[int(Dtype::kFloat16)] = DotByMove<Format, Float16>;
+    table.dot_by_move[int(Dtype::kBfloat16)] = DotByMove<Format, Bfloat16>;
+    table.dot_by_move[int(Dtype::kFloat32)] = DotByMove<Format, Native<float>>;
+  }
+  return table;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The inner loops of the segment-sum, behind a table that hides dtype and instruction set.
+// The inner loops, behind tables that hide dtype and instruction set.
 #pragma once
 
 #include <cstdint>
@@ -7,35 +7,50 @@ namespace jaxlayers {
 
 enum class Dtype { kFloat16, kBfloat16, kFloat32, kFloat64 };
 
-// Rows of `width` data elements, and the table of sums that they are added to. Sums are float64
-// for float64 data and float32 otherwise. Strides count elements.
+// Rows of `heads * width` data elements, and the table of sums that they are added to. Sums and
+// weights are float64 for float64 data and float32 otherwise. Strides count elements.
 struct Tile {
   const void* data;
   int64_t data_stride;
   void* sums;
   int64_t sums_stride;
-  int64_t width;
+  const void* weights;  // null for none, with one head
+  int64_t weights_stride;
+  int64_t heads, width;
 };
 
-// Says that a row of the data belongs to a row of the sums.
+// Two tables whose rows have `heads * width` elements, and a row of `heads` dots for each entry.
+struct Factors {
+  const void* x;
+  const void* y;
+  void* dots;
+  int64_t heads, width;
+};
+
+// Says that an entry links a row of one table to a row of another. All three are in range.
 struct Move {
-  int64_t from;
-  int64_t to;
+  uint64_t from, to, entry;
 };
 
 struct Arithmetic {
   int64_t data_bytes;
   int64_t sum_bytes;
-  // Adds data row i to the sums' row ids[i], unless that is outside [0, rows).
-  void (*add_by_id)(const Tile& tile, const int32_t* ids, int64_t count, uint32_t rows);
-  // Carries out the moves in order. They must be in range.
+  // For i in [begin, end), adds data row i to the sums' row ids[i], unless that is outside
+  // [0, rows). It takes no weights, and reads ahead as far as ids[last - 1].
+  void (*add_by_id)(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, int64_t last,
+                    uint32_t rows);
+  // Carries out the moves in order.
   void (*add_by_move)(const Tile& tile, const Move* moves, int64_t count);
+  // Takes x of this dtype, and is indexed by the dtype of y. float64 goes only with itself.
+  void (*dot_by_move[4])(const Factors& factors, const Move* moves, int64_t count);
   void (*add_sums)(void* sums, const void* more, int64_t count);
-  // Converts sums to the data's dtype, to nearest with ties to even.
+  // Converts sums to this dtype, to nearest with ties to even.
   void (*round)(void* out, const void* sums, int64_t count);
 };
 
-// Vectors run along a row and never across rows, so every instruction set gives the same sums.
+// Every instruction set gives the same bits: vectors run along a row and never across rows, a dot
+// has the same lanes on all, and no product is fused with its addition.
+using InstructionSet = Arithmetic (*)(Dtype dtype);
 namespace baseline {
 Arithmetic ArithmeticFor(Dtype dtype);
 }

@@ -1,77 +1,130 @@
-// Exposes SegmentSum as an XLA FFI handler, and checks what XLA passes to it.
+// Exposes the kernels as XLA FFI handlers, and checks what XLA passes to them. An operand that is
+// absent comes as an empty array.
 #include <new>
 #include <optional>
 
-#include "segment_sum.h"
+#include "kernels.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxlayers {
 namespace {
 
 namespace ffi = xla::ffi;
+using Buffer = ffi::AnyBuffer;
 
-std::optional<Dtype> RealDtype(ffi::DataType type) {
-  switch (type) {
+std::optional<Dtype> FloatDtype(const Buffer& buffer) {
+  switch (buffer.element_type()) {
     case ffi::F16: return Dtype::kFloat16;
     case ffi::BF16: return Dtype::kBfloat16;
-    case ffi::F32:
-    case ffi::C64: return Dtype::kFloat32;
-    case ffi::F64:
-    case ffi::C128: return Dtype::kFloat64;
+    case ffi::F32: return Dtype::kFloat32;
+    case ffi::F64: return Dtype::kFloat64;
     default: return std::nullopt;
   }
 }
 
-ffi::Error Handle(ffi::ThreadPool pool, ffi::AnyBuffer data, ffi::AnyBuffer ids,
-                  ffi::Result<ffi::AnyBuffer> out) {
-  const auto d = data.dimensions(), i = ids.dimensions(), o = out->dimensions();
-  if (d.size() != 4 || i.size() != 2 || o.size() != 4 || i[0] != d[0] || i[1] != d[2] ||
-      o[0] != d[0] || o[1] != d[1] || o[3] != d[3]) {
-    return ffi::Error::InvalidArgument(
-        "expected data [batch, outer, count, width], ids [batch, count] and a result "
-        "[batch, outer, segments, width]");
-  }
-  const ffi::DataType type = data.element_type();
-  const std::optional<Dtype> dtype = RealDtype(type);
-  const bool half = type == ffi::F16 || type == ffi::BF16;
-  const bool same = out->element_type() == type;
-  if (!dtype || !(same || (half && out->element_type() == ffi::F32)) ||
-      (ids.element_type() != ffi::S32 && ids.element_type() != ffi::S64)) {
-    return ffi::Error::InvalidArgument(
-        "expected floating or complex data, int32 or int64 ids, and a result of the data's dtype "
-        "or, for 16-bit data, float32");
-  }
+ffi::DataType SumType(const Buffer& buffer) {
+  return buffer.element_type() == ffi::F64 ? ffi::F64 : ffi::F32;
+}
 
-  // A complex number is two real columns.
-  const int64_t width = d[3] * (type == ffi::C64 || type == ffi::C128 ? 2 : 1);
-  const Problem problem{data.untyped_data(),
-                        ids.untyped_data(),
-                        out->untyped_data(),
-                        d[0],
-                        d[1],
-                        d[2],
-                        o[2],
-                        width,
-                        ids.element_type() == ffi::S64,
-                        half && same};
+// Whether both are floating tables of this rank that differ in their number of rows alone.
+bool AreAlike(const Buffer& x, const Buffer& y, size_t rank) {
+  if (x.dimensions().size() != rank || y.dimensions().size() != rank) return false;
+  for (size_t i = 0; i < rank; ++i) {
+    if (i != rank - 3 && x.dimensions()[i] != y.dimensions()[i]) return false;
+  }
+  return FloatDtype(x) && FloatDtype(y) && SumType(x) == SumType(y);
+}
+
+bool Holds(const Buffer& buffer, ffi::DataType type, int64_t count) {
+  return buffer.element_type() == type && int64_t(buffer.element_count()) == count;
+}
+
+const void* Optional(const Buffer& buffer) {
+  return buffer.element_count() ? buffer.untyped_data() : nullptr;
+}
+
+std::optional<Entries> ReadEntries(const Buffer& sources, const Buffer& targets,
+                                   const Buffer& order, int64_t rows, int64_t segments) {
+  const int64_t count = Optional(sources) ? sources.element_count() : rows;
+  const ffi::DataType type = (Optional(sources) ? sources : targets).element_type();
+  for (const Buffer* ids : {&sources, &targets, &order}) {
+    if (Optional(*ids) && !Holds(*ids, type, count)) return std::nullopt;
+  }
+  const bool narrow = type == ffi::S32 && (!Optional(sources) || rows <= INT32_MAX);
+  if (type != ffi::S64 && !narrow) return std::nullopt;
+  if (!Optional(targets) && (segments == 0 || count == 0 || count % segments)) return std::nullopt;
+  return Entries{Optional(sources), Optional(targets), Optional(order), type == ffi::S64,
+                 count,             rows,              segments};
+}
+
+template <typename Kernel>
+ffi::Error Run(ffi::ThreadPool& pool, Kernel kernel) {
   const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
   try {
-    SegmentSum(problem, BestArithmeticFor(*dtype), {pool.num_threads(), schedule});
+    kernel(Threads{pool.num_threads(), schedule});
   } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "segment_sum ran out of memory");
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxlayers ran out of memory");
   }
   return ffi::Error::Success();
+}
+
+ffi::Error Sum(ffi::ThreadPool pool, Buffer x, Buffer weights, Buffer sources, Buffer targets,
+               Buffer order, ffi::Result<Buffer> out, bool poison) {
+  const auto d = x.dimensions();
+  const auto entries = AreAlike(x, *out, 4)
+                           ? ReadEntries(sources, targets, order, d[1], out->dimensions()[1])
+                           : std::nullopt;
+  if (!entries || (Optional(weights) && !Holds(weights, SumType(x), entries->count * d[2]))) {
+    return ffi::Error::InvalidArgument(
+        "expected floating tables [outer, rows, heads, width], weights [count, heads] in the type "
+        "of the sums, and int32 or int64 indices [count]");
+  }
+  const SumProblem problem{*entries, x.untyped_data(), Optional(weights), out->untyped_data(), d[0],
+                           d[2],     d[3],             *FloatDtype(x),    *FloatDtype(*out),   poison};
+  return Run(pool, [&](Threads threads) { GatherSum(problem, BestArithmeticFor, threads); });
+}
+
+ffi::Error Dot(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer sources, Buffer targets,
+               Buffer order, ffi::Result<Buffer> out) {
+  const auto d = x.dimensions();
+  const auto entries = AreAlike(x, y, 3)
+                           ? ReadEntries(sources, targets, order, d[0], y.dimensions()[0])
+                           : std::nullopt;
+  if (!entries || !Holds(*out, SumType(x), entries->count * d[1])) {
+    return ffi::Error::InvalidArgument(
+        "expected floating tables [rows, heads, width], int32 or int64 indices [count], and a "
+        "result [count, heads] in the type of the sums");
+  }
+  const DotProblem problem{*entries, x.untyped_data(), y.untyped_data(), out->untyped_data(),
+                           d[1],     d[2],             *FloatDtype(x),   *FloatDtype(y)};
+  return Run(pool, [&](Threads threads) { GatherDot(problem, BestArithmeticFor, threads); });
+}
+
+ffi::Error Order(ffi::ThreadPool pool, Buffer keys, ffi::Result<Buffer> out, int64_t size) {
+  const int64_t count = keys.element_count();
+  const bool wide = keys.element_type() == ffi::S64;
+  const bool narrow = keys.element_type() == ffi::S32 && std::max(count, size) <= INT32_MAX;
+  if (!(wide || narrow) || size < 0 || !Holds(*out, keys.element_type(), count)) {
+    return ffi::Error::InvalidArgument("expected int32 or int64 keys, and a result like them");
+  }
+  return Run(pool, [&](Threads) {
+    wide ? SortOrder(keys.typed_data<int64_t>(), count, size, out->typed_data<int64_t>())
+         : SortOrder(keys.typed_data<int32_t>(), count, size, out->typed_data<int32_t>());
+  });
+}
+
+auto Begin() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Buffer>(); }
+auto WithEntries() {
+  return Begin().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>();
 }
 
 }  // namespace
 }  // namespace jaxlayers
 
-extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* JaxlayersSegmentSum(
-    XLA_FFI_CallFrame* frame);
+#define EXPORT_HANDLER(name, function, binding)                                               \
+  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* name(XLA_FFI_CallFrame*); \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(name, jaxlayers::function, jaxlayers::binding)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxlayersSegmentSum, jaxlayers::Handle,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .Arg<xla::ffi::AnyBuffer>()
-                                  .Arg<xla::ffi::AnyBuffer>()
-                                  .Ret<xla::ffi::AnyBuffer>());
+EXPORT_HANDLER(jaxlayers_segment_sum, Sum, WithEntries().Attr<bool>("poison"));
+EXPORT_HANDLER(jaxlayers_gather_dot, Dot, WithEntries());
+EXPORT_HANDLER(jaxlayers_sort_order, Order, Begin().Ret<xla::ffi::AnyBuffer>().Attr<int64_t>("size"));

@@ -1,108 +1,111 @@
-// A stable counting sort of the ids by the block of output rows that they fall in.
+// A stable counting sort of the entries by the block of targets that they fall in.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
+#include "entries.h"
 #include "memory.h"
-#include "segment_sum.h"
+#include "parallel.h"
 
 namespace jaxlayers {
 
-// Each chunk of consecutive ids is sorted by itself, in cache and in one parallel pass. A block's
-// rows, in their original order, are then its run in each chunk, chunk after chunk.
+// Each chunk of consecutive entries is sorted by itself, in cache and in one parallel pass. A
+// block's entries, in their original order, are then its run in each chunk, chunk after chunk.
 class BlockSort {
  public:
-  // An entry holds a position in its chunk and a row in its block, in this many bits each.
+  // A record holds a position in its chunk and a row in its block, in this many bits each.
   static constexpr int kBits = 16;
 
   // Blocks have 2^shift rows.
-  BlockSort(const Problem& problem, int shift, const Threads& threads)
-      : problem_(problem),
+  BlockSort(const Entries& entries, int shift, const Threads& threads)
+      : entries_(entries),
         shift_(shift),
-        blocks_(((problem.segments - 1) >> shift) + 1),
-        chunk_size_(std::clamp<int64_t>(16 * blocks_, 2048, 1 << kBits)),
-        chunks_((problem.count + chunk_size_ - 1) / chunk_size_),
-        entries_(problem.batch * problem.count * sizeof(uint32_t)),
-        bounds_(problem.batch * chunks_ * (blocks_ + 2) * sizeof(uint32_t)) {
+        blocks_(((entries.segments - 1) >> shift) + 1),
+        chunk_size_(std::clamp<int64_t>(64 * blocks_, 2048, 1 << kBits)),
+        chunks_(CeilDiv(entries.count, chunk_size_)),
+        records_(entries.count * sizeof(uint32_t)),
+        sources_(entries.sources ? entries.count * (entries.wide ? 8 : 4) : 0),
+        bounds_(chunks_ * (blocks_ + 2) * sizeof(uint32_t)) {
     const Scratch copies(threads.count * chunk_size_ * sizeof(uint64_t));
-    ParallelFor(threads, problem.batch * chunks_, [&](int64_t task, int64_t worker) {
-      const auto sort = problem.wide_ids ? &BlockSort::Sort<int64_t> : &BlockSort::Sort<int32_t>;
-      (this->*sort)(task / chunks_, task % chunks_, copies.get<uint64_t>() + worker * chunk_size_);
+    ParallelFor(threads, chunks_, [&](int64_t chunk, int64_t worker) {
+      entries.Typed([&](auto* sources, auto* targets, auto*) {
+        Sort(sources, targets, chunk, copies.get<uint64_t>() + worker * chunk_size_);
+      });
     });
   }
 
-  int64_t blocks() const { return blocks_; }
   int64_t chunks() const { return chunks_; }
 
-  int64_t RunLength(int64_t batch, int64_t block, int64_t chunk) const {
-    const uint32_t* bounds = Bounds(batch, chunk);
-    return bounds[block + 1] - bounds[block];
+  int64_t RunLength(int64_t block, int64_t chunk) const {
+    return Bounds(chunk)[block + 1] - Bounds(chunk)[block];
   }
 
-  // Calls take(moves, count) on the block's rows in chunks [begin, end), some at a time.
+  // Calls take(moves, count) on the block's entries in chunks [begin, end), a batch at a time.
   template <typename Take>
-  void ForMoves(int64_t batch, int64_t block, int64_t begin, int64_t end, Take take) const {
-    constexpr int64_t kCapacity = 1024;
-    Move moves[kCapacity];
-    int64_t count = 0;
-    for (int64_t chunk = begin; chunk < end; ++chunk) {
-      if (chunk + 8 < end) __builtin_prefetch(Bounds(batch, chunk + 8) + block);
-      if (chunk + 4 < end) {
-        __builtin_prefetch(Entries(batch, chunk + 4) + Bounds(batch, chunk + 4)[block]);
-      }
-      const uint32_t* entries = Entries(batch, chunk);
-      const uint32_t* bounds = Bounds(batch, chunk);
-      const int64_t first = chunk * chunk_size_;
-      for (uint32_t i = bounds[block], last = bounds[block + 1]; i < last; ++i) {
-        moves[count++] = {first + (entries[i] >> kBits), entries[i] & ((1 << kBits) - 1)};
-        if (count == kCapacity) {
-          take(moves, count);
-          count = 0;
+  void ForMoves(int64_t block, int64_t begin, int64_t end, Take take) const {
+    entries_.Typed([&](auto* unsorted, auto*, auto*) {
+      const auto* sources = unsorted ? sources_.get<std::decay_t<decltype(*unsorted)>>() : nullptr;
+      const uint32_t* records = records_.get<uint32_t>();
+      const uint64_t rows = entries_.rows;
+      Move moves[kBatch];
+      int64_t count = 0;
+      for (int64_t chunk = begin; chunk < end; ++chunk) {
+        if (chunk + 8 < end) __builtin_prefetch(Bounds(chunk + 8) + block);
+        if (chunk + 4 < end) {
+          const int64_t ahead = (chunk + 4) * chunk_size_ + Bounds(chunk + 4)[block];
+          __builtin_prefetch(records + ahead);
+          if (sources) __builtin_prefetch(sources + ahead);
+        }
+        const int64_t first = chunk * chunk_size_, last = first + Bounds(chunk)[block + 1];
+        for (int64_t i = first + Bounds(chunk)[block]; i < last; ++i) {
+          const uint64_t entry = first + (records[i] >> kBits);
+          const uint64_t from = sources ? sources[i] : entry;
+          moves[count] = {from, records[i] & ((1 << kBits) - 1), entry};
+          if ((count += from < rows) == kBatch) {
+            take(moves, count);
+            count = 0;
+          }
         }
       }
-    }
-    take(moves, count);
+      take(moves, count);
+    });
   }
 
  private:
-  uint32_t* Entries(int64_t batch, int64_t chunk) const {
-    return entries_.get<uint32_t>() + batch * problem_.count + chunk * chunk_size_;
-  }
-  uint32_t* Bounds(int64_t batch, int64_t chunk) const {
-    return bounds_.get<uint32_t>() + (batch * chunks_ + chunk) * (blocks_ + 2);
-  }
+  uint32_t* Bounds(int64_t chunk) const { return bounds_.get<uint32_t>() + chunk * (blocks_ + 2); }
 
-  // The ids are read once, into `copy`: JAX may share their memory with a NumPy array that another
-  // thread writes, and both passes must see the same values to stay in bounds.
+  // The targets are read once, into `copy`: both passes must see the same values to stay in bounds.
   template <typename Id>
-  void Sort(int64_t batch, int64_t chunk, uint64_t* copy) const {
+  void Sort(const Id* sources, const Id* targets, int64_t chunk, uint64_t* copy) const {
     const int64_t first = chunk * chunk_size_;
-    const Id* ids = static_cast<const Id*>(problem_.ids) + batch * problem_.count + first;
-    const int64_t size = std::min(chunk_size_, problem_.count - first);
-    const uint64_t segments = problem_.segments;
+    const int64_t size = std::min(chunk_size_, entries_.count - first);
+    const uint64_t segments = entries_.segments;
     const int shift = shift_;
-    uint32_t* entries = Entries(batch, chunk);
-    uint32_t* bounds = Bounds(batch, chunk);
+    uint32_t* records = records_.get<uint32_t>() + first;
+    Id* sorted_sources = sources ? sources_.get<Id>() + first : nullptr;
+    uint32_t* bounds = Bounds(chunk);
 
     // Counts go two places up and cursors one, so the cursors end as the bounds of the runs.
     std::fill_n(bounds, blocks_ + 2, 0);
     for (int64_t i = 0; i < size; ++i) {
-      const uint64_t id = copy[i] = static_cast<int64_t>(ids[i]);
+      const uint64_t id = copy[i] = targets[first + i];
       if (id < segments) ++bounds[(id >> shift) + 2];
     }
     for (int64_t block = 2; block < blocks_ + 2; ++block) bounds[block] += bounds[block - 1];
     for (int64_t i = 0; i < size; ++i) {
       const uint64_t id = copy[i];
-      if (id < segments)
-        entries[bounds[(id >> shift) + 1]++] = i << kBits | (id & ((1 << shift) - 1));
+      if (id >= segments) continue;
+      const uint32_t place = bounds[(id >> shift) + 1]++;
+      records[place] = i << kBits | (id & ((1 << shift) - 1));
+      if (sources) sorted_sources[place] = sources[first + i];
     }
   }
 
-  const Problem& problem_;
+  const Entries& entries_;
   const int shift_;
   const int64_t blocks_, chunk_size_, chunks_;
-  const Scratch entries_, bounds_;
+  const Scratch records_, sources_, bounds_;
 };
 
 }  // namespace jaxlayers

@@ -47,6 +47,12 @@ void Write(void* to, From from) {
   __builtin_memcpy(to, &from, sizeof(From));
 }
 
+// The N / 2 lanes from kFirst on.
+template <typename T, int N, int kFirst>
+Vector<T, N / 2> Half(Vector<T, N> whole) {
+  return Read<Vector<T, N / 2>>(reinterpret_cast<const char*>(&whole) + kFirst * sizeof(T));
+}
+
 template <int N>
 Vector<uint32_t, N> ReadWidened(const uint16_t* from) {
   // GCC widens a generic vector half by half, with shuffles.
@@ -96,10 +102,11 @@ struct Bfloat16 {
   }
   template <int N>
   static void Store(uint16_t* to, Vector<float, N> values) {
-    // A NaN needs no care: it is a loaded one or the default one, whose low 16 bits are zero, so
-    // the rounding carries nothing into it.
-    const auto bits = BitCast<Vector<uint32_t, N>>(values);
-    WriteNarrowed<N>(to, (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+    using Bits = Vector<uint32_t, N>;
+    const Bits bits = BitCast<Bits>(values);
+    const Bits rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    // Rounding could carry a NaN over into 0 or cut it down to inf.
+    WriteNarrowed<N>(to, (bits & 0x7fffffff) > 0x7f800000 ? Bits{} + 0x7fc0 : rounded);
   }
 };
 

@@ -14,6 +14,12 @@ namespace jaxlayers {
 struct Threads {
   int64_t count;
   std::function<void(std::function<void()>)> schedule;
+
+  // As many as are worth waking to pass over this much memory.
+  Threads For(int64_t bytes) const {
+    constexpr int64_t kBytesPerThread = 1 << 20;
+    return {std::max<int64_t>(1, std::min(count, bytes / kBytesPerThread)), schedule};
+  }
 };
 
 // XLA flushes subnormals to zero on some threads, and a sum must not depend on which one ran it.

@@ -1,0 +1,146 @@
+"""Checks the arguments that the public functions share."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxlayers.reindex import backends
+from jaxlayers.reindex.backends.entries import sum_dtype
+from jaxlayers.reindex.indices import Ids, as_mode, is_known
+from jaxlayers.reindex.mesh_axes import Placement
+
+# An array, or any pytree of arrays.
+Tree = Any
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Raises for a keyword of the public functions that no input could make right."""
+    backends.check_name(options.get("implementation"))
+    mode = as_mode(options.get("mode"))
+    if options.get("fill_value") is not None:
+        as_fill(options["fill_value"], np.dtype(complex), mode, "x")
+    if options.get("axis") is not None:
+        as_integer(options["axis"], "axis")
+    check_dtype(options.get("dtype"))
+
+
+def as_array(x: Any, name: str) -> jax.Array:
+    """Returns a JAX array with the values of `x`."""
+    if isinstance(x, jax.Array):
+        return x
+    try:
+        array = jnp.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of a JAX dtype: {error}") from None
+    narrowed = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and array.dtype != x.dtype
+    if narrowed and not np.array_equal(x, x.astype(array.dtype)):
+        raise OverflowError(
+            f"{name} holds {x.dtype} values that do not fit JAX's {array.dtype}; "
+            "call jax.config.update('jax_enable_x64', True)."
+        )
+    return array
+
+
+def as_numbers(x: Any, name: str) -> jax.Array:
+    """Returns an array that can be summed."""
+    array = as_array(x, name)
+    if not jnp.issubdtype(array.dtype, jnp.number):
+        raise TypeError(f"{name} must be numbers, got {array.dtype}; to count, use .astype(int).")
+    return array
+
+
+def named_leaves(tree: Tree, name: str) -> tuple[dict[str, jax.Array], jax.tree_util.PyTreeDef]:
+    """Returns the arrays of a pytree under the names that errors give them."""
+    paths, structure = jax.tree.flatten_with_path(tree)
+    leaves = ((f"{name}{jax.tree_util.keystr(path)}", leaf) for path, leaf in paths)
+    return {name: as_array(leaf, name) for name, leaf in leaves}, structure
+
+
+def placements(out_sharding: Any, structure: jax.tree_util.PyTreeDef) -> list[Placement]:
+    """Returns the `out_sharding` of each leaf, given one for all or a prefix of the pytree."""
+    if out_sharding is None:
+        return [None] * structure.num_leaves
+    like = structure.unflatten(range(structure.num_leaves))
+    whole = jax.tree.broadcast(out_sharding, like, is_leaf=lambda leaf: leaf is None)
+    return structure.flatten_up_to(whole)
+
+
+def as_integer(value: Any, name: str) -> int:
+    """Returns a Python int."""
+    if isinstance(value, jax.core.Tracer) or not hasattr(value, "__index__"):
+        raise TypeError(
+            f"{name} must be a Python int, got {value!r}; it fixes the result's shape, so under "
+            "jax.jit make it a static argument."
+        )
+    return operator.index(value)
+
+
+def as_size(size: Any, name: str) -> int:
+    """Returns the size of an axis, which under `jax.export` may be symbolic."""
+    if jax.export.is_symbolic_dim(size):
+        return size
+    if (size := as_integer(size, name)) < 0:
+        raise ValueError(f"{name} must be 0 or more, got {size}.")
+    return size
+
+
+def count_segments(num_segments: Any, ids: Ids) -> int:
+    """Returns `num_segments` or, for None, as many as hold every id."""
+    if num_segments is not None:
+        return as_size(num_segments, "num_segments")
+    if not is_known(ids):
+        raise TypeError(
+            "num_segments is None, but the segment_ids are traced or span several hosts, so their "
+            "largest is unknown; pass num_segments as a Python int."
+        )
+    return max(int(np.asarray(ids).max()) + 1, 0) if ids.size else 0
+
+
+def check_dtype(dtype: DTypeLike | None) -> None:
+    """Raises unless a `dtype` keyword is floating."""
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype must be floating, got {jnp.dtype(dtype)}; use .astype instead.")
+
+
+def result_dtype(own: np.dtype, wanted: DTypeLike | None) -> np.dtype:
+    """Applies a `dtype` keyword, which concerns floating arrays alone."""
+    if wanted is None or not jnp.issubdtype(own, jnp.floating):
+        return own
+    return jax.dtypes.canonicalize_dtype(wanted)
+
+
+def summable_as(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Converts `x` only if its own sums would not hold `dtype`: the kernels widen as they read."""
+    floating = all(jnp.issubdtype(each, jnp.floating) for each in (x.dtype, dtype))
+    if floating and sum_dtype(x.dtype).itemsize >= dtype.itemsize:
+        return x
+    return x.astype(dtype)
+
+
+def as_fill(value: Any, dtype: np.dtype, mode: str | None, name: str) -> complex | None:
+    """Returns `fill_value` as a parameter of the primitive, if `dtype` can hold it."""
+    if mode != "fill":
+        raise ValueError(f"fill_value needs mode='fill', got mode={mode!r}.")
+    if isinstance(value, jax.core.Tracer) or np.ndim(value):
+        raise TypeError(
+            f"fill_value must be a constant scalar, got {value!r}; for anything else, apply "
+            "jnp.where to the result."
+        )
+    value = np.asarray(value).item()
+    if jnp.issubdtype(dtype, jnp.inexact):
+        fits = jnp.issubdtype(dtype, jnp.complexfloating) or not isinstance(value, complex)
+    else:
+        low, high = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+        fits = not isinstance(value, complex) and low <= value <= high and value == int(value)
+    if not fits:
+        raise ValueError(
+            f"fill_value {value!r} does not fit {name}, which is {dtype}; "
+            "gather that leaf by itself with a value that does."
+        )
+    # NaN is the default, and as a parameter it would equal nothing, and so compile for every call.
+    return None if value != value else value

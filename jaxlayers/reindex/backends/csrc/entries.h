@@ -1,0 +1,64 @@
+// The list of entries that a kernel works through, and the checked form that the arithmetic takes.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "arithmetic.h"
+
+namespace jaxlayers {
+
+inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Entry e links row sources[e] of a table of `rows` to row targets[e] of a table of `segments`.
+struct Entries {
+  const void* sources;  // null: entry e reads row e
+  const void* targets;  // null: each target in turn has count / segments entries
+  const void* order;    // if not null, the two are sorted by target, and position k has order[k]
+  bool wide;            // the three are int64, not int32
+  int64_t count, rows, segments;
+
+  bool sorted() const { return order || !targets; }
+
+  // Calls body(sources, targets, order) with their real type.
+  template <typename Body>
+  auto Typed(Body body) const {
+    const auto as = [&](auto id) {
+      using Ids = const decltype(id)*;
+      return body(static_cast<Ids>(sources), static_cast<Ids>(targets), static_cast<Ids>(order));
+    };
+    return wide ? as(int64_t{}) : as(int32_t{});
+  }
+};
+
+// Moves are handed on in batches, which stay in the first-level cache.
+constexpr int64_t kBatch = 512;
+
+// Calls take(moves, count) on the entries at positions [begin, end) that are in range and whose
+// target is among the `rows` from `first` on. The moves' targets count from there.
+//
+// Each index is read once: JAX may share its memory with a NumPy array that another thread writes.
+template <typename Take>
+void ForMoves(const Entries entries, int64_t begin, int64_t end, uint64_t first, uint64_t rows,
+              Take take) {
+  entries.Typed([&](auto* sources, auto* targets, auto* order) {
+    Move moves[kBatch];
+    const int64_t bag_size = targets ? 1 : entries.count / entries.segments;
+    int64_t bag = begin / bag_size, left = bag_size - begin % bag_size;
+    for (int64_t start = begin; start < end; start += kBatch) {
+      int64_t count = 0;
+      for (int64_t k = start, stop = std::min(start + kBatch, end); k < stop; ++k) {
+        // A negative index turns into a large one.
+        const uint64_t from = sources ? sources[k] : k;
+        const uint64_t to = (targets ? targets[k] : bag) - first;
+        const uint64_t entry = order ? order[k] : k;
+        if (--left == 0) ++bag, left = bag_size;
+        moves[count] = {from, to, entry};
+        count += (from < uint64_t(entries.rows)) & (to < rows) & (entry < uint64_t(entries.count));
+      }
+      take(moves, count);
+    }
+  });
+}
+
+}  // namespace jaxlayers

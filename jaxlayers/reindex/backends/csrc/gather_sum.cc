@@ -1,0 +1,315 @@
+// Cuts a sum into pieces, sums them in parallel and merges them in a fixed order.
+//
+// The output is divided into blocks of rows. A piece adds some of the entries, in their original
+// order, into the sums of one block. A block with much to add has several pieces, each with partial
+// sums of its own, so that a hot row spreads over the cores.
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <vector>
+
+#include "block_sort.h"
+#include "hot_rows.h"
+#include "kernels.h"
+#include "memory.h"
+
+namespace jaxlayers {
+namespace {
+
+// These constants, and no property of the machine, fix the order of the sums.
+constexpr int64_t kTileWidth = 2048;           // wider rows are summed a tile of columns at a time
+constexpr int64_t kBlockBytes = 128 << 10;     // sums that stay in a core's own cache
+constexpr int64_t kSortedBytes = 32 << 10;     // with no sort to pay for, blocks can be smaller
+constexpr int64_t kStreamedBytes = 512 << 10;  // a table up to this size is one block
+constexpr int64_t kMaxBlocks = 2048;           // more would leave the sort's runs too short
+constexpr int64_t kNarrowBytes = 32;           // rows that share cache lines are read in order
+constexpr int64_t kPieces = 64;                // enough to keep a large machine busy
+constexpr int64_t kMinPieceBytes = 256 << 10;  // less is not worth a merge
+
+constexpr int64_t kMergeWidth = 4096;
+constexpr int64_t kScanLength = 1 << 14;
+
+struct Piece {
+  int64_t block;
+  int64_t begin, end;  // positions of entries, or chunks of the BlockSort
+  int64_t length;      // in entries
+  int64_t slot;        // which partial sums are its own, or kWhole for a block's only piece
+};
+constexpr int64_t kWhole = -1;
+
+// A block whose pieces have the slots [begin, end).
+struct Merge {
+  int64_t block;
+  int64_t begin, end;
+};
+
+class Summation {
+ public:
+  Summation(const SumProblem& problem, InstructionSet set, const Threads& threads)
+      : p_(problem),
+        e_(problem.entries),
+        math_(set(p_.x_dtype)),
+        out_(set(p_.out_dtype)),
+        threads_(threads),
+        heads_(p_.weights ? p_.heads : 1),
+        columns_(p_.heads * p_.width),
+        // A tile holds whole heads.
+        tile_width_(heads_ == 1 ? std::min(columns_, kTileWidth)
+                                : p_.width * std::clamp<int64_t>(kTileWidth / p_.width, 1, heads_)),
+        rounded_(out_.data_bytes != math_.sum_bytes) {}
+
+  void Run() {
+    AdviseHugePages(p_.out, p_.outer * e_.segments * columns_ * out_.data_bytes);
+    if (e_.sorted()) {
+      PlanSorted();
+    } else if (ShouldStream()) {
+      PlanStreamed();
+    } else {
+      PlanUnsorted();
+    }
+    const Scratch partials(slots_ * p_.outer * block_rows_ * columns_ * math_.sum_bytes);
+    partials_ = partials.get();
+    SumPieces();
+    MergePieces();
+    if (p_.poison && e_.sources) Poison();
+  }
+
+ private:
+  bool ShouldStream() const {
+    if (e_.segments > INT32_MAX) return false;
+    const bool fits = e_.segments * tile_width_ * math_.sum_bytes <= kStreamedBytes;
+    const bool narrow = columns_ * math_.data_bytes <= kNarrowBytes;
+    return fits || (narrow && e_.count >= 2 * e_.segments);
+  }
+
+  // One block, no sort: each piece is a stretch of the entries.
+  void PlanStreamed() {
+    block_rows_ = e_.segments;
+    // Partial sums cost a pass to clear and a pass to merge, so each must take many rows for each
+    // of its own. The first split gains most, and is made sooner.
+    const int64_t repeats = e_.count / e_.segments;
+    const int64_t worthwhile =
+        std::min({std::max<int64_t>(repeats / 32, repeats >= 8 ? 2 : 1),
+                  e_.count * columns_ * math_.data_bytes / kMinPieceBytes, kPieces / p_.outer});
+    int64_t pieces = 1;
+    while (2 * pieces <= worthwhile) pieces *= 2;
+    AddStretch(0, 0, e_.count, CeilDiv(e_.count, pieces));
+  }
+
+  // The entries of a block already lie side by side.
+  void PlanSorted() {
+    const int64_t fit = kSortedBytes / (tile_width_ * math_.sum_bytes);
+    block_rows_ = std::max<int64_t>(1, std::min(fit, e_.segments / kPieces));
+    for (int64_t block = 0, begin = 0; block * block_rows_ < e_.segments; ++block) {
+      const int64_t end = FirstPosition(block * block_rows_ + BlockRows(block), begin);
+      AddStretch(block, begin, end, PieceLength());
+      begin = end;
+    }
+  }
+
+  // Where the sorted entries reach `target`. Whatever they hold, it lies in [begin, count].
+  int64_t FirstPosition(int64_t target, int64_t begin) const {
+    if (!e_.targets) return target * (e_.count / e_.segments);
+    return e_.Typed([&](auto*, auto* targets, auto*) -> int64_t {
+      int64_t step = 1;
+      while (begin + step < e_.count && targets[begin + step] < target) begin += step, step *= 2;
+      const int64_t end = std::min(begin + step, e_.count);
+      return std::lower_bound(targets + begin, targets + end, target) - targets;
+    });
+  }
+
+  // Blocks that fit the cache: each piece gathers its entries from all over the list.
+  void PlanUnsorted() {
+    int shift = 0;
+    while (shift < BlockSort::kBits &&
+           ((tile_width_ * math_.sum_bytes << (shift + 1)) <= kBlockBytes ||
+            e_.segments >> shift > kMaxBlocks)) {
+      ++shift;
+    }
+    block_rows_ = std::min(int64_t{1} << shift, e_.segments);
+    sort_.emplace(e_, shift, threads_);
+
+    const int64_t length = PieceLength();
+    for (int64_t block = 0; block * block_rows_ < e_.segments; ++block) {
+      const size_t first = pieces_.size();
+      pieces_.push_back({block, 0, 0, 0, kWhole});
+      for (int64_t chunk = 0; chunk < sort_->chunks(); ++chunk) {
+        if (pieces_.back().length >= length) pieces_.push_back({block, chunk, chunk, 0, kWhole});
+        pieces_.back().length += sort_->RunLength(block, chunk);
+        ++pieces_.back().end;
+      }
+      EndBlock(first);
+    }
+  }
+
+  int64_t PieceLength() const {
+    const int64_t worthwhile = kMinPieceBytes / (tile_width_ * math_.data_bytes);
+    return std::max({32 * block_rows_, worthwhile, p_.outer * e_.count / kPieces});
+  }
+
+  void AddStretch(int64_t block, int64_t begin, int64_t end, int64_t length) {
+    const size_t first = pieces_.size();
+    do {
+      const int64_t cut = std::min(begin + length, end);
+      pieces_.push_back({block, begin, cut, cut - begin, kWhole});
+      begin = cut;
+    } while (begin < end);
+    EndBlock(first);
+  }
+
+  // Gives the pieces from `first` on partial sums, if there are several.
+  void EndBlock(size_t first) {
+    const int64_t count = pieces_.size() - first;
+    if (count == 1) return;
+    merges_.push_back({pieces_[first].block, slots_, slots_ + count});
+    for (size_t i = first; i < pieces_.size(); ++i) pieces_[i].slot = slots_++;
+  }
+
+  void SumPieces() const {
+    const int64_t tiles = CeilDiv(columns_, tile_width_);
+    const int64_t tasks = pieces_.size() * p_.outer * tiles;
+    const bool some_whole = static_cast<int64_t>(pieces_.size()) > slots_;
+    const int64_t block_bytes = CeilDiv(block_rows_ * tile_width_ * math_.sum_bytes, 64) * 64;
+    const int64_t buffer_bytes = rounded_ && some_whole ? block_bytes : 0;
+    int64_t longest = 0;
+    for (const Piece& piece : pieces_) longest = std::max(longest, piece.length);
+    const int64_t own_bytes = buffer_bytes + HotRows::Bytes(longest, block_rows_, tile_width_);
+    const Scratch scratch(std::min(threads_.count, tasks) * own_bytes);
+    ParallelFor(threads_, tasks, [&](int64_t task, int64_t worker) {
+      char* own = scratch.get() + worker * own_bytes;
+      SumPiece(pieces_[task / tiles / p_.outer], task / tiles % p_.outer,
+               task % tiles * tile_width_, own, own + buffer_bytes);
+    });
+  }
+
+  void SumPiece(const Piece& piece, int64_t outer, int64_t column, char* buffer,
+                char* hot_memory) const {
+    const int64_t rows = BlockRows(piece.block);
+    const int64_t width = std::min(tile_width_, columns_ - column);
+    char* out = Out(outer, piece.block * block_rows_) + column * out_.data_bytes;
+    const bool buffered = piece.slot == kWhole && rounded_;
+    char* sums = buffered ? buffer : out;
+    if (piece.slot != kWhole) sums = Partial(piece.slot, outer) + column * math_.sum_bytes;
+
+    const int64_t heads = heads_ == 1 ? 1 : width / p_.width;
+    const int64_t first_head = heads_ == 1 ? 0 : column / p_.width;
+    const Tile tile{
+        static_cast<const char*>(p_.x) + (outer * e_.rows * columns_ + column) * math_.data_bytes,
+        columns_,
+        sums,
+        buffered ? width : columns_,
+        static_cast<const char*>(p_.weights) + first_head * math_.sum_bytes,
+        heads_,
+        heads,
+        width / heads};
+
+    // Rows as wide as the output's lie end to end, and pass as one.
+    const int64_t spans = width == columns_ ? 1 : rows;
+    const int64_t span = rows * width / spans;
+    const int64_t sums_step = tile.sums_stride * math_.sum_bytes;
+    for (int64_t i = 0; i < spans; ++i) {
+      std::memset(sums + i * sums_step, 0, span * math_.sum_bytes);
+    }
+    AddEntries(piece, tile, hot_memory);
+    for (int64_t i = 0; buffered && i < spans; ++i) {
+      out_.round(out + i * columns_ * out_.data_bytes, sums + i * sums_step, span);
+    }
+  }
+
+  void AddEntries(const Piece& piece, const Tile& tile, char* hot_memory) const {
+    const int64_t rows = BlockRows(piece.block);
+    HotRows hot(tile, math_.sum_bytes, piece.length, rows, hot_memory);
+    const auto add = [&](const Move* moves, int64_t count) {
+      math_.add_by_move(tile, moves, count);
+      hot.Count(count, [=](int64_t i) { return moves[i].to; });
+    };
+    if (sort_) {
+      sort_->ForMoves(piece.block, piece.begin, piece.end, add);
+    } else if (e_.sorted() || e_.sources || e_.wide || p_.weights) {
+      ForMoves(e_, piece.begin, piece.end, piece.block * block_rows_, rows, add);
+    } else {
+      // Narrow rows take less time to add than to list as moves.
+      const int32_t* ids = static_cast<const int32_t*>(e_.targets);
+      for (int64_t begin = piece.begin; begin < piece.end; begin += kBatch) {
+        const int64_t end = std::min(begin + kBatch, piece.end);
+        math_.add_by_id(tile, ids, begin, end, piece.end, rows);
+        hot.Count(end - begin, [=](int64_t i) { return ids[begin + i]; });
+      }
+    }
+    hot.Finish();
+  }
+
+  void MergePieces() const {
+    const int64_t spans = CeilDiv(block_rows_ * columns_, kMergeWidth);
+    ParallelFor(threads_, merges_.size() * p_.outer * spans, [&](int64_t task, int64_t) {
+      const Merge& merge = merges_[task / spans / p_.outer];
+      const int64_t outer = task / spans % p_.outer;
+      const int64_t first = task % spans * kMergeWidth;
+      const int64_t count = std::min(kMergeWidth, BlockRows(merge.block) * columns_ - first);
+      if (count <= 0) return;
+
+      char* sums = Partial(merge.begin, outer) + first * math_.sum_bytes;
+      for (int64_t slot = merge.begin + 1; slot < merge.end; ++slot) {
+        math_.add_sums(sums, Partial(slot, outer) + first * math_.sum_bytes, count);
+      }
+      out_.round(Out(outer, merge.block * block_rows_) + first * out_.data_bytes, sums, count);
+    });
+  }
+
+  // Writes NaN over the target of each entry whose source is out of range.
+  void Poison() const {
+    e_.Typed([&](auto* sources, auto* targets, auto*) {
+      using Unsigned = std::make_unsigned_t<std::decay_t<decltype(*sources)>>;
+      for (int64_t begin = 0; begin < e_.count; begin += kScanLength) {
+        const int64_t end = std::min(begin + kScanLength, e_.count);
+        // This loop has no branch, so good indices pass a vector at a time.
+        Unsigned bad = 0;
+        for (int64_t k = begin; k < end; ++k) bad |= Unsigned(sources[k]) >= Unsigned(e_.rows);
+        for (int64_t k = begin; bad && k < end; ++k) {
+          const uint64_t target = targets ? targets[k] : k / (e_.count / e_.segments);
+          if (Unsigned(sources[k]) < Unsigned(e_.rows) || target >= uint64_t(e_.segments)) continue;
+          // With every bit set, each of the dtypes is NaN.
+          for (int64_t outer = 0; outer < p_.outer; ++outer) {
+            std::memset(Out(outer, target), 0xff, columns_ * out_.data_bytes);
+          }
+        }
+      }
+    });
+  }
+
+  int64_t BlockRows(int64_t block) const {
+    return std::min(block_rows_, e_.segments - block * block_rows_);
+  }
+  char* Out(int64_t outer, int64_t row) const {
+    return static_cast<char*>(p_.out) + (outer * e_.segments + row) * columns_ * out_.data_bytes;
+  }
+  char* Partial(int64_t slot, int64_t outer) const {
+    return partials_ + (slot * p_.outer + outer) * block_rows_ * columns_ * math_.sum_bytes;
+  }
+
+  const SumProblem& p_;
+  const Entries& e_;
+  const Arithmetic math_, out_;
+  const Threads& threads_;
+  const int64_t heads_, columns_, tile_width_;
+  const bool rounded_;  // the output's dtype is narrower than the sums'
+
+  int64_t block_rows_ = 0;
+  std::optional<BlockSort> sort_;
+  std::vector<Piece> pieces_;
+  std::vector<Merge> merges_;
+  int64_t slots_ = 0;
+  char* partials_ = nullptr;
+};
+
+}  // namespace
+
+void GatherSum(const SumProblem& problem, InstructionSet set, Threads threads) {
+  const Entries& entries = problem.entries;
+  const int64_t columns = problem.outer * problem.heads * problem.width;
+  if (columns == 0 || entries.segments == 0) return;
+  const int64_t bytes = (entries.count + entries.segments) * columns * sizeof(float);
+  Summation(problem, set, threads.For(bytes)).Run();
+}
+
+}  // namespace jaxlayers

@@ -1,0 +1,99 @@
+// Keeps the sums of rows with many terms accurate.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "arithmetic.h"
+
+namespace jaxlayers {
+
+// A float32 sum loses up to 3e-8 of its value for each term, and stalls at 2^24 equal ones. So a
+// row that has taken about 512 terms is moved into a float64 total, and starts again from zero.
+//
+// To count every term would slow narrow rows by a third. One term in each kStride is counted, at a
+// pseudo-random place that depends on the position alone. The chance that a row takes the 3,000
+// terms that could cost it 1e-4 before it is moved is under 1e-20.
+class HotRows {
+ public:
+  // The memory for a piece of `length` entries into `rows` rows of `columns`.
+  static int64_t Bytes(int64_t length, int64_t rows, int64_t columns) {
+    if (length < kShortest) return 0;
+    const int64_t bytes = Capacity(length, rows) * (columns + 1) * 8 + rows * 5;
+    return (bytes + 63) / 64 * 64;
+  }
+
+  HotRows(const Tile& tile, int64_t sum_bytes, int64_t length, int64_t rows, char* memory)
+      : tile_(tile), columns_(tile.heads * tile.width), wide_(sum_bytes == 8), rows_(rows) {
+    if (length < kShortest) return;
+    const int64_t capacity = Capacity(length, rows);
+    totals_ = reinterpret_cast<double*>(memory);
+    hot_ = reinterpret_cast<uint64_t*>(totals_ + capacity * columns_);
+    slots_ = reinterpret_cast<uint32_t*>(hot_ + capacity);
+    counts_ = reinterpret_cast<uint8_t*>(slots_ + rows);
+    std::memset(counts_, 0, rows);
+  }
+
+  // Takes note of the next `count` terms, of which term i went to row_of(i) if that is in range.
+  template <typename RowOf>
+  void Count(int64_t count, RowOf row_of) {
+    if (!counts_) return;
+    for (; next_ < count; next_ += kStride) {
+      random_ = random_ * 6364136223846793005u + 1442695040888963407u;
+      const int64_t offset = (random_ >> 32) % kStride;
+      const uint64_t row = row_of(next_);
+      next_ += offset - offset_, offset_ = offset;
+      if (row < rows_ && (++counts_[row] & ~kHasSlot) == kCounts) Move(row);
+    }
+    next_ -= count;
+  }
+
+  // Puts the totals back.
+  void Finish() const {
+    for (uint32_t slot = 0; slot < used_; ++slot) {
+      ForColumns(hot_[slot], [](double& total, auto& sum) { sum = total + sum; });
+    }
+  }
+
+ private:
+  static constexpr int64_t kStride = 32, kCounts = 16, kShortest = 1024;
+  static constexpr uint8_t kHasSlot = 128;
+
+  static int64_t Capacity(int64_t length, int64_t rows) {
+    return std::min(rows, length / (kStride * kCounts) + 1);
+  }
+
+  void Move(uint64_t row) {
+    if (!(counts_[row] & kHasSlot)) {
+      std::fill_n(totals_ + used_ * columns_, columns_, 0.0);
+      hot_[used_] = row;
+      slots_[row] = used_++;
+    }
+    counts_[row] = kHasSlot;
+    ForColumns(row, [](double& total, auto& sum) { total += sum, sum = 0; });
+  }
+
+  template <typename Body>
+  void ForColumns(uint64_t row, Body body) const {
+    double* totals = totals_ + slots_[row] * columns_;
+    const auto loop = [&](auto* sums) {
+      for (int64_t i = 0; i < columns_; ++i) body(totals[i], sums[row * tile_.sums_stride + i]);
+    };
+    wide_ ? loop(static_cast<double*>(tile_.sums)) : loop(static_cast<float*>(tile_.sums));
+  }
+
+  const Tile& tile_;
+  const int64_t columns_;
+  const bool wide_;
+  const uint64_t rows_;
+  double* totals_ = nullptr;   // [slot, column]
+  uint64_t* hot_ = nullptr;    // the row of each slot
+  uint32_t* slots_ = nullptr;  // the slot of each row that has one
+  uint8_t* counts_ = nullptr;  // for each row
+  uint32_t used_ = 0;
+  int64_t next_ = 0, offset_ = 0;  // the next term to count, and its place in its stride
+  uint64_t random_ = 0;
+};
+
+}  // namespace jaxlayers

@@ -1,0 +1,41 @@
+// What the library computes. All arrays are dense and row-major, and an index may hold any value.
+// The order of every sum follows from the shapes and the indices alone, never from `threads`.
+// Each function may throw std::bad_alloc.
+#pragma once
+
+#include <cstdint>
+
+#include "arithmetic.h"
+#include "entries.h"
+#include "parallel.h"
+
+namespace jaxlayers {
+
+// out[o, targets[e], h, :] is the sum over e of weights[e, h] * x[o, sources[e], h, :].
+struct SumProblem {
+  Entries entries;
+  const void* x;        // [outer, rows, heads, width]
+  const void* weights;  // [count, heads] in the type of the sums, or null
+  void* out;            // [outer, segments, heads, width]
+  int64_t outer, heads, width;
+  Dtype x_dtype, out_dtype;  // both float64, or neither
+  bool poison;               // a source out of range makes its target NaN
+};
+void GatherSum(const SumProblem& problem, InstructionSet set, Threads threads);
+
+// out[e, h] is the dot product of x[sources[e], h, :] and y[targets[e], h, :], or 0 if dropped.
+struct DotProblem {
+  Entries entries;
+  const void* x;  // [rows, heads, width]
+  const void* y;  // [segments, heads, width]
+  void* out;      // [count, heads] in the type of the sums
+  int64_t heads, width;
+  Dtype x_dtype, y_dtype;  // both float64, or neither
+};
+void GatherDot(const DotProblem& problem, InstructionSet set, Threads threads);
+
+// Writes the positions of `keys` in stably sorted order. Keys outside [0, size) come last.
+template <typename Id>
+void SortOrder(const Id* keys, int64_t count, int64_t size, Id* order);
+
+}  // namespace jaxlayers

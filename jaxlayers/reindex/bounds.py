@@ -1,0 +1,83 @@
+"""Reports an index out of range: at once, at run time, or to `checkify`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.experimental.buffer_callback import buffer_callback
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def check_now(ids: np.ndarray, size: int, name: str) -> None:
+    """Raises if one of the ids, of which there must be some, is out of range."""
+    # Read as unsigned, a negative int32 or int64 is above 2**31, so one pass finds both faults.
+    quick = ids.dtype in (np.int32, np.int64) and size <= 2**31
+    if quick and ids.view(f"u{ids.itemsize}").max() < size:
+        return
+    if not 0 <= int(ids.min()) <= int(ids.max()) < size:
+        position = int(np.argmax((ids < 0) | (ids >= size)))
+        raise _out_of_range(name, ids.shape, position, ids.flat[position], size)
+
+
+def _out_of_range(
+    name: str, shape: tuple[int, ...], position: int, value: Any, size: int
+) -> IndexError:
+    where = ", ".join(map(str, np.unravel_index(position, shape)))
+    return IndexError(
+        f"{name}{f'[{where}]' if shape else ''} is {value}, outside [0, {size}) for an axis of "
+        f"size {size}. Negative indices do not wrap. Use mode='fill' for padding, or mode='clip' "
+        "or 'wrap'."
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def show_to_checkify(ids: jax.Array, size: int) -> None:
+    """Makes a gather that XLA removes, for `checkify`, which cannot see into the primitives."""
+    extremes = jnp.stack([ids.min(), ids.max()])
+    mesh = jax.typeof(extremes).sharding.mesh
+    replicated = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
+    jnp.zeros(size, bool).at[extremes].get(wrap_negative_indices=False, out_sharding=replicated)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def check_at_run_time(ids: jax.Array, narrowed: jax.Array, size: int, name: str) -> jax.Array:
+    """Returns a zero, which the ids must depend on for the check to be kept."""
+    shape, zero = ids.shape, jax.ShapeDtypeStruct((), narrowed.dtype)
+
+    def fail(position: Any, value: Any) -> None:
+        raise _out_of_range(name, shape, np.asarray(position)[()], np.asarray(value)[()], size)
+
+    # On a CPU this runs on every device, so that all fail and none is left waiting for the others.
+    # Elsewhere its buffers are in device memory, which NumPy cannot read.
+    on_a_cpu = buffer_callback(lambda _, __, *fault: fail(*fault), zero)
+
+    def call_back(*fault: jax.Array) -> jax.Array:
+        elsewhere = functools.partial(jax.pure_callback, fail, zero)
+        return lax.platform_dependent(*fault, cpu=on_a_cpu, default=elsewhere)
+
+    @custom_vmap
+    def report(*fault: jax.Array) -> jax.Array:
+        # Inside shard_map, too, every device has to learn of the fault.
+        if axes := jax.sharding.get_abstract_mesh().manual_axes:
+            fault = _first(*(lax.all_gather(x, axes) for x in fault))
+        return lax.cond(fault[0], call_back, lambda *_: jnp.zeros((), zero.dtype), *fault[1:])
+
+    # Mapped, the condition would be lost and the host called at every step.
+    report.def_vmap(lambda _, __, *faults: (report(*_first(*faults)), False))
+    bad = (narrowed < 0) | (narrowed >= size)
+    return report(*_first(bad, _positions(bad), ids))
+
+
+def _positions(x: jax.Array) -> jax.Array:
+    return lax.iota(jax.dtypes.canonicalize_dtype(np.int64), x.size).reshape(x.shape)
+
+
+def _first(bad: jax.Array, *values: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns whether any is bad, and each of `values` at the first that is."""
+    # Unlike ravel and argmax, this leaves a sharded mask where it is.
+    first = jnp.where(bad, _positions(bad), bad.size).min() == _positions(bad)
+    return bad.any(), *(jnp.where(first, x, 0).sum(dtype=x.dtype) for x in values)

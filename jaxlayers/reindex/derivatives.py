@@ -1,0 +1,121 @@
+"""Differentiates the gather, the sum and the dot.
+
+Each is linear in every table and in the weights, and its transposes are again these three. So
+derivatives of every order, under any nesting of `vmap`, never fall back on XLA's scatter.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxlayers.reindex.backends.entries import sum_dtype
+from jaxlayers.reindex.layout import Layout, indexed, reverse
+from jaxlayers.reindex.local import Arrays
+from jaxlayers.reindex.mesh_axes import axes_of, varying_axes
+from jaxlayers.reindex.primitives import RESULT, bind, bind_sum, dot_p, gather_p, sum_p
+
+
+def gradient(
+    role: str, primal: ShapedArray, layout: Layout, arrays: Arrays, implementation: str | None
+) -> jax.Array:
+    """Returns the cotangent of one array, given the others with a cotangent for the result."""
+    # Inside shard_map, devices that share an array share its gradient too. Their sums are reduced
+    # here, because JAX would do it only after they have been rounded.
+    shared = max((varying_axes(x, beyond=primal) for x in arrays.values()), key=len)
+    dtype = sum_dtype(primal.dtype) if shared else primal.dtype
+    params = {"out_dtype": dtype, "implementation": implementation}
+    if role == "weights":
+        out = bind(dot_p, layout, arrays, **params)
+    else:
+        if role == "source":
+            layout, arrays = layout.reversed(), reverse(arrays)
+        if rows := indexed(layout.target):
+            axis = layout.target.index(rows)
+            params |= {"num_segments": primal.shape[axis], "segment_axes": axes_of(primal)[axis]}
+        out = bind_sum(layout, arrays, is_gradient=True, **params)
+    if shared:
+        out = lax.psum(out, shared).astype(primal.dtype)
+    sharding = primal.to_ct_aval().sharding
+    return out if jax.typeof(out).sharding.spec == sharding.spec else jax.reshard(out, sharding)
+
+
+def _transpose(
+    primitive: Primitive, cotangent: Any, *operands: Any, layout: Layout, **params: Any
+) -> list[jax.Array | None]:
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(operands)
+    arrays = layout.by_role(operands, RESULT[primitive])
+    known = {role: x for role, x in arrays.items() if not ad.is_undefined_primal(x)}
+    others = known | {RESULT[primitive]: cotangent}
+    return [
+        None if role in known else gradient(role, x.aval, layout, others, params["implementation"])
+        for role, x in arrays.items()
+    ]
+
+
+def _product_jvp(
+    primitive: Primitive, primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
+) -> tuple[jax.Array, jax.Array]:
+    linear = params | {"poison": False} if primitive is sum_p else params
+    terms = (
+        primitive.bind(*primals[:i], tangent, *primals[i + 1 :], **linear)
+        for i, tangent in enumerate(tangents)
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+    )
+    return primitive.bind(*primals, **params), functools.reduce(operator.add, terms)
+
+
+def _gather_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+    (table, ids), (tangent, _) = primals, tangents
+    if params["forward_mode"]:
+        rows = gather_p.bind(table, ids, **params)
+        return rows, gather_p.bind(tangent, ids, **(params | {"fill": 0}))
+
+    # The custom_vjp goes on here, after any inner vmap has joined the indices. Batched itself, it
+    # would build a rounded gradient of the whole table for each example and then add those up.
+    table_type = jax.typeof(table)
+
+    def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
+        return gather_p.bind(table, ids, **(params | {"forward_mode": True}))
+
+    def backward(ids: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, None]:
+        arrays = {"source_ids": ids, "target": cotangent}
+        layout, implementation = params["layout"], params["implementation"]
+        return gradient("source", table_type, layout, arrays, implementation), None
+
+    reindex = jax.custom_vjp(gather)
+    reindex.defvjp(lambda table, ids: (gather(table, ids), ids), backward)
+    return jax.jvp(lambda table: reindex(table, ids), (table,), (_reverse_only_p.bind(tangent),))
+
+
+def _refuse_forward_mode(*_: Any) -> NoReturn:
+    raise TypeError(
+        "batch_reindex is a custom_vjp, so it has no forward-mode derivative (jax.jvp, jax.jacfwd, "
+        "jax.linearize). Pass forward_mode=True, which changes nothing else."
+    )
+
+
+# The identity on a tangent. Reverse mode only transposes it; forward mode runs it, and so meets an
+# error that names the remedy before it meets JAX's own.
+_reverse_only_p = Primitive("reverse_only")
+_reverse_only_p.def_abstract_eval(lambda tangent: tangent)
+_reverse_only_p.def_impl(_refuse_forward_mode)
+mlir.register_lowering(_reverse_only_p, _refuse_forward_mode)
+ad.deflinear2(_reverse_only_p, lambda cotangent, _: [cotangent])
+batching.fancy_primitive_batchers[_reverse_only_p] = lambda _, operands, dims: (
+    _reverse_only_p.bind(*operands),
+    dims[0],
+)
+
+ad.primitive_jvps[gather_p] = _gather_jvp
+for _primitive in (sum_p, dot_p):
+    ad.primitive_jvps[_primitive] = functools.partial(_product_jvp, _primitive)
+for _primitive in (gather_p, sum_p, dot_p):
+    ad.primitive_transposes[_primitive] = functools.partial(_transpose, _primitive)

@@ -1,0 +1,118 @@
+"""`batch_reindex`, the gather."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxlayers.reindex import arguments, backends
+from jaxlayers.reindex.arguments import Tree
+from jaxlayers.reindex.backends import Implementation
+from jaxlayers.reindex.indices import Indices, Mode, as_indices, as_mode, resolve
+from jaxlayers.reindex.layout import gather_layout
+from jaxlayers.reindex.mesh_axes import place
+from jaxlayers.reindex.primitives import gather_p
+
+
+def batch_reindex(
+    x: Tree,
+    indices: Indices,
+    axis: int | None = 0,
+    out: None = None,
+    mode: Mode | None = None,
+    unique_indices: bool = False,
+    indices_are_sorted: bool = False,
+    fill_value: complex | None = None,
+    *,
+    implementation: Implementation | None = None,
+    forward_mode: bool = False,
+    out_sharding: Any = None,
+    dtype: DTypeLike | None = None,
+) -> Tree:
+    """Returns `x[indices]` along `axis`, with a gradient that is accurate and deterministic.
+
+    The gradient is `segment_sum`: it sums bfloat16 and float16 in float32, rounds once, and gives
+    the same bits on every run.
+
+    Args:
+        x: An array, or a pytree of arrays that have one size along `axis`.
+        indices: Integers of any shape. One outside `[0, size)` is out of range; -1 does not wrap.
+        axis: The axis of `x` that the shape of `indices` replaces. With None, `x` is flattened.
+        out: Must be None. It keeps the positions of `jnp.take`'s arguments.
+        mode: What an index out of range does. `None` raises if the indices are known, and gives a
+            row of NaN (or `jnp.take`'s fill for the dtype) if they are traced. `"raise"` also
+            raises at run time. `"fill"` and `"drop"` give `fill_value`. `"clip"` takes the nearest
+            row, and `"wrap"` the index modulo the size. `"promise_in_bounds"` checks nothing, and
+            gives NaN. Filled rows pass on no gradient.
+        unique_indices: JAX's hint. It changes nothing, so a false one does no harm.
+        indices_are_sorted: The same.
+        fill_value: A constant for `mode="fill"`, 0 by default.
+        implementation: What computes the gradient. `None` picks the best for the platform.
+        forward_mode: Skips the `custom_vjp`, which rules out `jax.jvp` and `jax.jacfwd`. Nothing
+            else changes, and `jax.hessian` works either way.
+        out_sharding: The result's `PartitionSpec` or `NamedSharding`, or a pytree of them. By
+            default, on an Explicit mesh, it is sharded as the indices, and further as `x`.
+        dtype: A floating dtype for the rows of every floating leaf. Unlike with `.astype` on the
+            result, the gradient is summed straight from the cotangent, with no converted copy.
+
+    Returns:
+        A pytree like `x`.
+
+    Raises:
+        IndexError: If a known index is out of range and `mode` is `None` or `"raise"`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jaxlayers as jl
+        >>> x = jnp.array([10.0, 20.0, 30.0])
+        >>> jl.batch_reindex(x, [2, 0, -1], mode="fill")
+        Array([30., 10.,  0.], dtype=float32)
+        >>> jax.grad(lambda x: jl.batch_reindex(x, [2, 2, 0]).sum())(x)
+        Array([1., 0., 2.], dtype=float32)
+    """
+    backends.check(implementation)
+    arguments.check_dtype(dtype)
+    ids, mode = as_indices(indices, "indices"), as_mode(mode)
+    if out is not None:
+        raise TypeError(f"out must be None, got {out!r}; JAX arrays cannot be written to.")
+    tables, structure = arguments.named_leaves(x, "x")
+    if not tables:
+        return x
+    if axis is None:
+        tables, axis = {name: table.ravel() for name, table in tables.items()}, 0
+    axes = {name: _axis(axis, table.shape, name) for name, table in tables.items()}
+    (first, size), *others = ((name, table.shape[axes[name]]) for name, table in tables.items())
+    for name, other in others:
+        if other != size:
+            raise ValueError(
+                f"{name} has size {other} along axis {axis} but {first} has {size}; "
+                "all leaves need one size there."
+            )
+    resolved = resolve(ids, size, mode, "indices")
+
+    def gather(name: str, table: jax.Array) -> jax.Array:
+        keys = None if isinstance(table.dtype, np.dtype) else jax.random.key_impl(table)
+        table = table if keys is None else jax.random.key_data(table)
+        fill: complex | None = 0 if mode == "fill" else None
+        if fill_value is not None:
+            fill = arguments.as_fill(fill_value, table.dtype, mode, name)
+        rows = gather_p.bind(
+            table,
+            resolved,
+            layout=gather_layout(table.ndim, axes[name], resolved.ndim),
+            fill=fill,
+            out_dtype=arguments.result_dtype(table.dtype, dtype),
+            implementation=implementation,
+            forward_mode=forward_mode,
+        )
+        return rows if keys is None else jax.random.wrap_key_data(rows, impl=keys)
+
+    rows = [gather(name, table) for name, table in tables.items()]
+    return structure.unflatten(map(place, rows, arguments.placements(out_sharding, structure)))
+
+
+def _axis(axis: int, shape: tuple[int, ...], name: str) -> int:
+    if not -len(shape) <= arguments.as_integer(axis, "axis") < len(shape):
+        hint = "" if shape else " A list counts as a pytree: make it one array with jnp.asarray."
+        raise ValueError(f"{name} has shape {shape}, and so no axis {axis}.{hint}")
+    return int(axis) % len(shape)

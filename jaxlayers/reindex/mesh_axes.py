@@ -1,0 +1,88 @@
+"""Reads and sets the mesh axes that an array is split over, or that it varies over."""
+
+from collections.abc import Hashable, Iterable
+
+import jax
+from jax import lax
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+# The names of the mesh axes that one dimension is split over, major to minor.
+Axes = tuple[Hashable, ...]
+Placement = NamedSharding | P | None
+
+
+def spec_axes(spec: P, ndim: int) -> tuple[Axes, ...]:
+    """Returns the mesh axes that `spec` gives to each of `ndim` dimensions."""
+    entries = (*spec.partitions, *[None] * (ndim - len(spec.partitions)))
+    return tuple(() if e is None else e if isinstance(e, tuple) else (e,) for e in entries)
+
+
+def axes_of(x: ShapedArray | jax.ShapeDtypeStruct) -> tuple[Axes, ...]:
+    """Returns the mesh axes of each dimension of an abstract value."""
+    return spec_axes(x.sharding.spec, x.ndim)
+
+
+def to_spec(dims: Iterable[Axes]) -> P:
+    """The inverse of `spec_axes`."""
+    return P(*(axes or None for axes in dims))
+
+
+def with_axes(x: jax.Array, dims: Iterable[Axes]) -> jax.Array:
+    """Splits `x` over these Explicit axes of its own mesh or, if it has none, of the current."""
+    aval, dims = jax.typeof(x), tuple(dims)
+    if axes_of(aval) == dims:
+        return x
+    mesh, spec = aval.sharding.mesh, to_spec(dims)
+    return jax.reshard(x, spec if mesh.empty else NamedSharding(mesh, spec))
+
+
+def explicit_axes(placement: Placement, ndim: int) -> tuple[Axes, ...]:
+    """Returns the axes that an `out_sharding` gives to each dimension, but for Auto ones."""
+    if placement is None:
+        return ((),) * ndim
+    spec, auto = _spec_and_auto_axes(placement)
+    return tuple(tuple(a for a in axes if a not in auto) for axes in spec_axes(spec, ndim))
+
+
+def place(x: jax.Array, placement: Placement) -> jax.Array:
+    """Applies an `out_sharding`: Explicit axes go in the type, and Auto ones to the compiler."""
+    if placement is None:
+        return x
+    spec, auto = _spec_and_auto_axes(placement)
+    if not auto:
+        return jax.reshard(x, placement)
+
+    def like_placement(dims: Iterable[Axes]) -> NamedSharding | P:
+        named = isinstance(placement, NamedSharding)
+        return NamedSharding(placement.mesh, to_spec(dims)) if named else to_spec(dims)
+
+    explicit = explicit_axes(placement, x.ndim)
+    if explicit != axes_of(jax.typeof(x)):
+        x = jax.reshard(x, like_placement(explicit))
+    left = (tuple(a for a in axes if a in auto) for axes in spec_axes(spec, x.ndim))
+    return lax.with_sharding_constraint(x, like_placement(left))
+
+
+def _spec_and_auto_axes(placement: NamedSharding | P) -> tuple[P, Axes]:
+    if isinstance(placement, NamedSharding):
+        return placement.spec, placement.mesh.auto_axes
+    if not isinstance(placement, P):
+        raise TypeError(
+            f"out_sharding must be a PartitionSpec or a NamedSharding, got {placement!r}."
+        )
+    return placement, jax.sharding.get_abstract_mesh().auto_axes
+
+
+def vary_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """Inside `shard_map`, marks `x` as varying over the axes that `other` varies over."""
+    axes = varying_axes(other, beyond=jax.typeof(x))
+    return lax.pcast(x, axes, to="varying") if axes else x
+
+
+def varying_axes(x: jax.Array, beyond: ShapedArray) -> Axes:
+    """Returns the manual axes that `x` varies over and `beyond` does not, in the mesh's order."""
+    aval = jax.typeof(x)
+    axes = aval.manual_axis_type.varying - beyond.manual_axis_type.varying
+    return tuple(axis for axis in aval.sharding.mesh.axis_names if axis in axes)

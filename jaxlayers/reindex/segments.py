@@ -1,0 +1,244 @@
+"""The public reductions over the rows that share an id."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxlayers.reindex import arguments, backends, reductions
+from jaxlayers.reindex.arguments import Tree
+from jaxlayers.reindex.backends import Implementation
+from jaxlayers.reindex.indices import Ids, Indices, Mode, as_indices, as_mode, resolve
+from jaxlayers.reindex.layout import gather_layout
+from jaxlayers.reindex.mesh_axes import explicit_axes, place
+
+_COMPARING = (reductions.segment_max, reductions.segment_min, reductions.segment_softmax)
+_DIVIDING = (reductions.segment_mean, reductions.segment_softmax)
+
+
+def segment_sum(
+    data: Tree,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Mode | None = None,
+    out_sharding: Any = None,
+    *,
+    axis: int = 0,
+    implementation: Implementation | None = None,
+    dtype: DTypeLike | None = None,
+) -> Tree:
+    """Sums the rows of `data` that share an id: the transpose of `batch_reindex`.
+
+    bfloat16 and float16 are summed in float32 and rounded once. The same input gives the same bits
+    on every run, and a NaN or inf reaches only its own segment.
+
+    Args:
+        data: An array of numbers, or a pytree of them. From `axis` on, each shape starts with that
+            of `segment_ids`. A list or tuple of nothing but such rows counts as one array.
+        segment_ids: Integers of any shape, in any order.
+        num_segments: The size of the result along `axis`. It must not be traced. With None, it is
+            one more than the largest id, which must then be known.
+        indices_are_sorted: JAX's hint. It changes nothing, so a false one does no harm.
+        unique_indices: The same.
+        bucket_size: The same: the sums are accurate without it.
+        mode: As in `batch_reindex`. A row is dropped wherever that would fill one.
+        out_sharding: The result's sharding, or a pytree of them. By default, on an Explicit mesh,
+            the segments are replicated and the other axes are sharded as in `data`.
+        axis: The axis of the result that holds the segments.
+        implementation: What computes the sum. `None` picks the best for the platform.
+        dtype: A floating dtype for the result of every floating leaf, with no rounding before.
+
+    Returns:
+        The sums, like `data`. An empty segment is 0.
+
+    Raises:
+        IndexError: If a known id is out of range and `mode` is `None` or `"raise"`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxlayers as jl
+        >>> jl.segment_sum(jnp.array([1.0, 2.0, 4.0]), [2, 0, 2], 3)
+        Array([2., 0., 5.], dtype=float32)
+    """
+    backends.check(implementation)
+    options = (num_segments, mode, out_sharding, axis, implementation, dtype)
+    return _apply(reductions.segment_sum, data, segment_ids, *options)
+
+
+def segment_mean(
+    data: Tree,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Mode | None = None,
+    out_sharding: Any = None,
+    *,
+    axis: int = 0,
+    implementation: Implementation | None = None,
+    dtype: DTypeLike | None = None,
+) -> Tree:
+    """Averages the rows that share an id. It is called as `segment_sum` is.
+
+    An empty segment is 0, and integers give floats.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxlayers as jl
+        >>> jl.segment_mean(jnp.array([1.0, 2.0, 4.0]), [2, 0, 2], 3)
+        Array([2. , 0. , 2.5], dtype=float32)
+    """
+    backends.check(implementation)
+    options = (num_segments, mode, out_sharding, axis, implementation, dtype)
+    return _apply(reductions.segment_mean, data, segment_ids, *options)
+
+
+def segment_max(
+    data: Tree,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Mode | None = None,
+    out_sharding: Any = None,
+    *,
+    axis: int = 0,
+    implementation: Implementation | None = None,
+    dtype: DTypeLike | None = None,
+) -> Tree:
+    """Finds the largest value of each segment. It is called as `segment_sum` is.
+
+    As in JAX, an empty segment has the dtype's lowest value, and rows that tie share the gradient.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxlayers as jl
+        >>> jl.segment_max(jnp.array([1.0, 2.0, 4.0]), [2, 0, 2], 3)
+        Array([  2., -inf,   4.], dtype=float32)
+    """
+    backends.check(implementation)
+    options = (num_segments, mode, out_sharding, axis, implementation, dtype)
+    return _apply(reductions.segment_max, data, segment_ids, *options)
+
+
+def segment_min(
+    data: Tree,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Mode | None = None,
+    out_sharding: Any = None,
+    *,
+    axis: int = 0,
+    implementation: Implementation | None = None,
+    dtype: DTypeLike | None = None,
+) -> Tree:
+    """Finds the smallest value of each segment. It is called as `segment_sum` is.
+
+    As in JAX, an empty segment has the dtype's highest value, and rows that tie share the gradient.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxlayers as jl
+        >>> jl.segment_min(jnp.array([1.0, 2.0, 4.0]), [2, 0, 2], 3)
+        Array([ 2., inf,  1.], dtype=float32)
+    """
+    backends.check(implementation)
+    options = (num_segments, mode, out_sharding, axis, implementation, dtype)
+    return _apply(reductions.segment_min, data, segment_ids, *options)
+
+
+def segment_softmax(
+    data: Tree,
+    segment_ids: Indices,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Mode | None = None,
+    out_sharding: Any = None,
+    *,
+    axis: int = 0,
+    implementation: Implementation | None = None,
+    dtype: DTypeLike | None = None,
+) -> Tree:
+    """Takes a softmax over the rows of each segment. It is called as `segment_sum` is.
+
+    The result has the shape of `data`. A row that is dropped or `-inf` gets 0 and no gradient, even
+    if its whole segment is so. Rows of `+inf` share their segment equally.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxlayers as jl
+        >>> jl.segment_softmax(jnp.array([900.0, 2.0, 900.0, -jnp.inf]), [2, 0, 2, 1], 3)
+        Array([0.5, 1. , 0.5, 0. ], dtype=float32)
+    """
+    backends.check(implementation)
+    options = (num_segments, mode, out_sharding, axis, implementation, dtype)
+    return _apply(reductions.segment_softmax, data, segment_ids, *options)
+
+
+def _apply(
+    reduce: reductions.Reduce,
+    data: Tree,
+    segment_ids: Indices,
+    num_segments: int | None,
+    mode: Mode | None,
+    out_sharding: Any,
+    axis: int,
+    implementation: Implementation | None,
+    dtype: DTypeLike | None,
+) -> Tree:
+    arguments.check_dtype(dtype)
+    ids, axis = as_indices(segment_ids, "segment_ids"), arguments.as_integer(axis, "axis")
+    count = arguments.count_segments(num_segments, ids)
+    leaves, structure = arguments.named_leaves(_one_array_or_a_tree(data, ids, axis), "data")
+    starts = {name: _start(leaf.shape, ids.shape, axis) for name, leaf in leaves.items()}
+    for name, leaf in leaves.items():
+        if reduce in _COMPARING and jnp.iscomplexobj(leaf):
+            raise TypeError(f"{name} must be real to be compared, got {leaf.dtype}.")
+        if leaf.dtype != bool or reduce not in _COMPARING:
+            arguments.as_numbers(leaf, name)
+        if starts[name] < 0:
+            raise ValueError(
+                f"{name} has shape {leaf.shape}, which does not hold the shape {ids.shape} of "
+                f"segment_ids at axis {axis}; give one id for each row."
+            )
+    resolved = resolve(ids, count, as_mode(mode), "segment_ids")
+
+    results = []
+    placements = arguments.placements(out_sharding, structure)
+    for leaf, start, placement in zip(leaves.values(), starts.values(), placements, strict=True):
+        if reduce in _DIVIDING and not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            leaf = leaf.astype(float)
+        layout = gather_layout(leaf.ndim - ids.ndim + 1, start, ids.ndim).reversed()
+        mesh_axes = explicit_axes(placement, len(layout.target))[start]
+        segments = reductions.Segments(layout, start, count, mesh_axes, implementation)
+        result = reduce(segments, leaf, resolved, arguments.result_dtype(leaf.dtype, dtype))
+        results.append(place(result, placement))
+    return structure.unflatten(results)
+
+
+def _one_array_or_a_tree(data: Tree, ids: Ids, axis: int) -> Tree:
+    """A list or tuple is one array if it is nothing but scalars, or rows that fit the ids."""
+    if type(data) not in (list, tuple):
+        return data
+    if any(np.ndim(leaf) for leaf in jax.tree.leaves(data)):
+        try:
+            shape = jax.eval_shape(jnp.asarray, data).shape
+        except (TypeError, ValueError):
+            return data
+        if _start(shape, ids.shape, axis) < 0:
+            return data
+    return arguments.as_array(data, "data")
+
+
+def _start(shape: tuple[int, ...], ids: tuple[int, ...], axis: int) -> int:
+    """Returns `axis` counted from the front, or -1 unless the shape of the ids begins there."""
+    ndim = len(shape) - len(ids) + 1
+    start = axis + (ndim if axis < 0 else 0)
+    return start if 0 <= start < ndim and shape[start : start + len(ids)] == ids else -1
