@@ -24,10 +24,22 @@ from jaxlayers.loss import (
     memory_loss,
     torch_callback,
 )
-from jaxlayers.reindex import available_implementations, batch_reindex, segment_sum
+from jaxlayers.reindex import (
+    Edges,
+    available_implementations,
+    batch_reindex,
+    gather_dot,
+    gather_sum,
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_softmax,
+    segment_sum,
+)
 
 __all__ = [
     "DataLoader",
+    "Edges",
     "Event",
     "EvolutionStrategy",
     "FiniteDifference",
@@ -43,9 +55,15 @@ __all__ = [
     "from_events",
     "from_parquet",
     "from_root",
+    "gather_dot",
+    "gather_sum",
     "memory_loss",
     "prefetch_to_device",
     "rebatch",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_softmax",
     "segment_sum",
     "split",
     "torch_callback",

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxlayers.reindex import batch_reindex
 
@@ -34,14 +35,29 @@ class Held:
 
 
 def keywords(function: Callable[..., Any]) -> list[str]:
-    """Returns the names of the options of `function`: its keyword-only parameters."""
-    return inspect.getfullargspec(function).kwonlyargs
+    """Returns the names of the options of `function`: all that follows its inputs."""
+    spec = inspect.getfullargspec(function)
+    positional = spec.args[2:] if function is batch_reindex else []
+    return [name for name in positional + spec.kwonlyargs if name != "out"]
 
 
-def look_up(table: jax.Array, ids: jax.Array, dtype: Any, **options: Any) -> jax.Array:
-    """Gathers embeddings before it casts them, so that the gradient is never rounded to `dtype`."""
-    floating = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
-    return batch_reindex(table, ids, dtype=dtype if floating else None, **options)
+def look_up(
+    function: Callable[..., jax.Array],
+    table: jax.Array,
+    dtype: DTypeLike | None,
+    hook: Callable[[jax.Array], jax.Array] | None,
+) -> jax.Array:
+    """Returns `function(table, dtype=)`, for a module whose own `promote_dtype` is `hook`.
+
+    A hook sees the whole table, as in Flax. Without one, only the rows are cast: the values are
+    the same, and the gradient is never rounded to `dtype`.
+    """
+    if hook is not None:
+        return function(hook(table))
+    if dtype is None or jnp.issubdtype(dtype, jnp.floating):
+        rows = function(table, dtype=dtype)
+        return rows if dtype is None else rows.astype(dtype)
+    return function(table.astype(dtype))
 
 
 def is_random(options: Mapping[str, Any]) -> bool:

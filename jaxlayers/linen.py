@@ -1,18 +1,20 @@
 """Flax Linen modules over the functions of jaxlayers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from flax.linen import dtypes
 
 from jaxlayers.flax_shared import Held, is_random, keywords, look_up
 from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
-from jaxlayers.reindex import Implementation, Mode, batch_reindex
+from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options, gather_sum
 
-__all__ = ["BatchReindex", "Embed", "ImageTransform", "MemoryLoss"]
+__all__ = ["BatchReindex", "Embed", "EmbedBag", "ImageTransform", "MemoryLoss"]
 
 
 def _options(module: nn.Module, function: Callable[..., Any]) -> dict[str, Any]:
@@ -31,15 +33,18 @@ class BatchReindex(nn.Module):
         Array([2., 0.], dtype=float32)
     """
 
-    axis: int = 0
+    axis: int | None = 0
     mode: Mode | None = None
     fill_value: complex | None = None
     implementation: Implementation | None = None
     forward_mode: bool = False
     out_sharding: Any = None
     dtype: Any = None
+    unique_indices: bool = False
+    indices_are_sorted: bool = False
 
     def __post_init__(self) -> None:
+        check_options(_options(self, batch_reindex))
         self.out_sharding = Held(self.out_sharding)
         super().__post_init__()
 
@@ -48,7 +53,27 @@ class BatchReindex(nn.Module):
         return batch_reindex(x, indices, **_options(self, batch_reindex))
 
 
-class Embed(nn.Embed):
+class _Table(nn.Embed):
+    """Flax's table, with the options of a lookup."""
+
+    mode: Mode | None = None
+    implementation: Implementation | None = None
+
+    def __post_init__(self) -> None:
+        check_options({"mode": self.mode, "implementation": self.implementation})
+        super().__post_init__()
+
+    @nn.nowrap
+    def _look_up(self, function: Callable[..., jax.Array], **options: Any) -> jax.Array:
+        def hook(table: jax.Array) -> jax.Array:
+            return cast(jax.Array, self.promote_dtype(table, dtype=self.dtype, inexact=False)[0])
+
+        options |= {"mode": self.mode, "implementation": self.implementation}
+        own = None if self.promote_dtype is dtypes.promote_dtype else hook
+        return look_up(functools.partial(function, **options), self.embedding, self.dtype, own)
+
+
+class Embed(_Table):
     """Flax's `Embed` with an accurate, deterministic gradient. Checkpoints move either way.
 
     It has the fields of `flax.linen.Embed`, and these.
@@ -56,7 +81,7 @@ class Embed(nn.Embed):
     Attributes:
         mode: What an id out of range does, as in `batch_reindex`. -1 does not wrap.
         implementation: As in `batch_reindex`.
-        forward_mode: As in `batch_reindex`.
+        forward_mode: As in `batch_reindex`, but on by default, since Flax allows `jax.jvp`.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -66,14 +91,52 @@ class Embed(nn.Embed):
         (1, 3, 8)
     """
 
-    mode: Mode | None = None
-    implementation: Implementation | None = None
-    forward_mode: bool = False
+    forward_mode: bool = True
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """Returns the row of each id, with the shape `inputs.shape + (features,)`."""
-        rows = look_up(self.embedding, inputs, **_options(self, batch_reindex))
-        return cast(jax.Array, self.promote_dtype(rows, dtype=self.dtype, inexact=False)[0])
+        return self._look_up(batch_reindex, indices=inputs, forward_mode=self.forward_mode)
+
+
+class EmbedBag(_Table):
+    """Sums the embeddings of each bag of ids, through `gather_sum`. It has `Embed`'s parameters.
+
+    It has the fields of `flax.linen.Embed`, and these.
+
+    Attributes:
+        mode: What an id out of range does, as in `gather_sum`. With `"fill"`, -1 pads a bag.
+        implementation: As in `gather_sum`.
+        mean: Whether to average a bag, over the ids kept or by their weights.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxlayers.linen import EmbedBag
+        >>> embed, ids = EmbedBag(100, 8, mode="fill"), jnp.array([[3, 7, 3], [5, -1, -1]])
+        >>> embed.apply(embed.init(jax.random.key(0), ids), ids).shape
+        (2, 8)
+    """
+
+    mean: bool = False
+
+    def __call__(
+        self,
+        inputs: jax.Array | Edges,
+        segment_ids: jax.Array | None = None,
+        num_segments: int | None = None,
+        *,
+        weights: jax.Array | None = None,
+        out_sharding: Any = None,
+    ) -> jax.Array:
+        """Returns a row for each bag: the last axis of `inputs`, or else a segment."""
+        return self._look_up(
+            gather_sum,
+            indices=inputs,
+            segment_ids=segment_ids,
+            num_segments=num_segments,
+            weights=weights,
+            mean=self.mean,
+            out_sharding=out_sharding,
+        )
 
 
 class MemoryLoss(nn.Module):

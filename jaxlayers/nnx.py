@@ -1,17 +1,19 @@
 """Flax NNX modules over the functions of jaxlayers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from flax import nnx
+from flax.nnx.nn import dtypes
 
 from jaxlayers.flax_shared import Held, is_random, keywords, look_up
 from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
-from jaxlayers.reindex import Implementation, Mode, batch_reindex
+from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options, gather_sum
 
-__all__ = ["BatchReindex", "Embed", "ImageTransform", "MemoryLoss"]
+__all__ = ["BatchReindex", "Embed", "EmbedBag", "ImageTransform", "MemoryLoss"]
 
 
 class _Options:
@@ -57,13 +59,39 @@ class BatchReindex(nnx.Module):
 
     def __init__(self, **options: Any) -> None:
         self.options = _Options(batch_reindex, options)
+        check_options(options)
 
     def __call__(self, x: Any, indices: Any) -> Any:
         """Returns `x[indices]`."""
         return batch_reindex(x, indices, **self.options.values)
 
 
-class Embed(nnx.Embed):
+class _Table(nnx.Embed):
+    """Flax's table, with the options of a lookup."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        mode: Mode | None,
+        implementation: Implementation | None,
+        **options: Any,
+    ) -> None:
+        check_options({"mode": mode, "implementation": implementation})
+        super().__init__(num_embeddings, features, **options)
+        self.mode = mode
+        self.implementation = implementation
+
+    def _look_up(self, function: Callable[..., jax.Array], **options: Any) -> jax.Array:
+        def hook(table: jax.Array) -> jax.Array:
+            return self.promote_dtype((table,), dtype=self.dtype, inexact=False)[0]
+
+        options |= {"mode": self.mode, "implementation": self.implementation}
+        own = None if self.promote_dtype is dtypes.promote_dtype else hook
+        return look_up(functools.partial(function, **options), self.embedding[...], self.dtype, own)
+
+
+class Embed(_Table):
     """Flax's `Embed` with an accurate, deterministic gradient. Checkpoints move either way.
 
     Args:
@@ -71,7 +99,7 @@ class Embed(nnx.Embed):
         features: The size of each.
         mode: What an id out of range does, as in `batch_reindex`. -1 does not wrap.
         implementation: As in `batch_reindex`.
-        forward_mode: As in `batch_reindex`.
+        forward_mode: As in `batch_reindex`, but on by default, since Flax allows `jax.jvp`.
         **options: The keywords of `flax.nnx.Embed`: `rngs`, `dtype`, `param_dtype` and the rest.
 
     Examples:
@@ -90,26 +118,71 @@ class Embed(nnx.Embed):
         *,
         mode: Mode | None = None,
         implementation: Implementation | None = None,
-        forward_mode: bool = False,
+        forward_mode: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(num_embeddings, features, **options)
-        self.mode = mode
-        self.implementation = implementation
+        super().__init__(num_embeddings, features, mode, implementation, **options)
         self.forward_mode = forward_mode
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         """Returns the row of each id, with the shape `inputs.shape + (features,)`."""
-        rows = look_up(
-            self.embedding[...],
-            inputs,
-            self.dtype,
-            mode=self.mode,
-            implementation=self.implementation,
-            forward_mode=self.forward_mode,
+        return self._look_up(
+            batch_reindex, indices=inputs, forward_mode=self.forward_mode, out_sharding=out_sharding
+        )
+
+
+class EmbedBag(_Table):
+    """Sums the embeddings of each bag of ids, through `gather_sum`. It has `Embed`'s parameters.
+
+    Args:
+        num_embeddings: The number of rows in the table.
+        features: The size of each.
+        mean: Whether to average a bag, over the ids kept or by their weights.
+        mode: What an id out of range does, as in `gather_sum`. With `"fill"`, -1 pads a bag.
+        implementation: As in `gather_sum`.
+        **options: The keywords of `flax.nnx.Embed`: `rngs`, `dtype`, `param_dtype` and the rest.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jaxlayers.nnx import EmbedBag
+        >>> embed = EmbedBag(100, 8, mean=True, mode="fill", rngs=nnx.Rngs(0))
+        >>> embed(jnp.array([[3, 7, 3], [5, -1, -1]])).shape
+        (2, 8)
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        mean: bool = False,
+        mode: Mode | None = None,
+        implementation: Implementation | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(num_embeddings, features, mode, implementation, **options)
+        self.mean = mean
+
+    def __call__(  # type: ignore[override]
+        self,
+        inputs: jax.Array | Edges,
+        segment_ids: jax.Array | None = None,
+        num_segments: int | None = None,
+        *,
+        weights: jax.Array | None = None,
+        out_sharding: Any = None,
+    ) -> jax.Array:
+        """Returns a row for each bag: the last axis of `inputs`, or else a segment."""
+        return self._look_up(
+            gather_sum,
+            indices=inputs,
+            segment_ids=segment_ids,
+            num_segments=num_segments,
+            weights=weights,
+            mean=self.mean,
             out_sharding=out_sharding,
         )
-        return self.promote_dtype((rows,), dtype=self.dtype, inexact=False)[0]
 
 
 class MemoryLoss(nnx.Module):

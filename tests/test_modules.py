@@ -1,6 +1,7 @@
 """The NNX and Linen modules, beside Flax's own and the functions that they wrap."""
 
 import dataclasses
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +44,8 @@ def test_batch_reindex():
 )
 def test_linen_fields_are_the_keywords(module, function):
     defaults = {field.name: field.default for field in dataclasses.fields(module)}
-    assert {name: defaults[name] for name in keywords(function)} == function.__kwdefaults__
+    parameters = inspect.signature(function).parameters
+    assert all(defaults[name] == parameters[name].default for name in keywords(function))
 
 
 def test_a_misspelt_option_fails_at_once():

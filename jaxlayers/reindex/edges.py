@@ -96,7 +96,7 @@ class Edges:
 
 
 def sorted_arrays(edges: Edges) -> dict[str, jax.Array]:
-    """Returns the sorted arrays by role, or none if `shard_map` or the like has cut or stacked them."""
+    """Returns the sorted arrays by role, or none once they have been cut or stacked."""
     count = edges._sizes[2]
     if edges.indices.size != count or any(x.shape != (count,) for x in edges._sorted):
         return {}

@@ -138,7 +138,7 @@ def gather_dot(
         implementation: What computes the dots and the gradients.
 
     Returns:
-        An array with the shape of the indices, and then the axes between the tables' first and last.
+        An array with the shape of the indices, and then the tables' middle axes.
 
     Raises:
         IndexError: If a known index is out of range and `mode` is `None` or `"raise"`.
@@ -167,7 +167,10 @@ def gather_dot(
         arrays = dict(zip(("source_ids", "target_ids"), _broadcast(sources, targets), strict=True))
 
     common = _common_dtype(x, y)
-    arrays |= {"source": arguments.summable_as(x, common), "target": arguments.summable_as(y, common)}
+    arrays |= {
+        "source": arguments.summable_as(x, common),
+        "target": arguments.summable_as(y, common),
+    }
     entries, row = names("e", arrays["source_ids"].ndim), names("w", x.ndim - 1)
     presorted = "order_by_target" in arrays
     layout = Layout((ROWS, *row), (SEGMENTS, *row), entries, entries + row[:-1], presorted)
@@ -181,7 +184,7 @@ def _as_table(x: ArrayLike, name: str, ndim: int) -> jax.Array:
     table = arguments.as_numbers(x, name)
     if table.ndim < ndim:
         raise ValueError(
-            f"{name} has shape {table.shape}, but needs {ndim} or more axes; add one with [..., None]."
+            f"{name} has shape {table.shape}, but needs {ndim} or more axes; add [..., None]."
         )
     return table
 
@@ -224,9 +227,15 @@ def _read_entries(
     edges = indices if isinstance(indices, Edges) else None
     if isinstance(indices, Edges):
         if segment_ids is not None or num_segments is not None:
-            raise TypeError("Edges hold both arrays of ids and the sizes; pass no others with them.")
+            raise TypeError(
+                "Edges hold both arrays of ids and the sizes; pass no others with them."
+            )
         _check_edges(indices.num_rows, "num_rows", table, "x")
-        indices, segment_ids, num_segments = indices.indices, indices.segment_ids, indices.num_segments
+        indices, segment_ids, num_segments = (
+            indices.indices,
+            indices.segment_ids,
+            indices.num_segments,
+        )
     sources = as_indices(indices, "indices")
     if segment_ids is None:
         if num_segments is not None or sources.ndim == 0:
@@ -255,7 +264,9 @@ def _mean(
     dtype = sum_dtype(table.dtype)
     sums = bind_sum(layout, arrays, out_dtype=dtype, **params)
     # The divisors are the same sum, over a table whose one row is ones.
-    weighted = [n if d in layout.heads else 1 for d, n in zip(layout.source, table.shape, strict=True)]
+    weighted = [
+        n if d in layout.heads else 1 for d, n in zip(layout.source, table.shape, strict=True)
+    ]
     ids = arrays["source_ids"]
     first_row = jnp.where(in_range(ids, table.shape[0]), 0, jnp.full_like(ids, -1))
     ones = arrays | {"source": jnp.ones(weighted, dtype), "source_ids": first_row}

@@ -91,7 +91,9 @@ def resolve(ids: Ids, size: int, mode: Mode | None, name: str) -> jax.Array:
     dtype = index_dtype(size)
     if mode in ("clip", "wrap"):
         if size == 0 and ids.size:
-            raise IndexError(f"mode={mode!r} found no row to {mode} {name} to: the axis has size 0.")
+            raise IndexError(
+                f"mode={mode!r} found no row to {mode} {name} to: the axis has size 0."
+            )
         return jnp.clip(narrow(ids, dtype), 0, size - 1) if mode == "clip" else _wrap(ids, size)
     narrowed = narrow(ids, dtype)
     if mode not in (None, "raise") or ids.size == 0:

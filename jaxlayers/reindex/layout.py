@@ -96,7 +96,9 @@ class Layout(NamedTuple):
         """Returns the roles of that primitive's operands, in their order."""
         return tuple(role for role in self.dims() if role != result)
 
-    def sizes(self, shapes: Mapping[str, Sequence[int]], num_segments: int | None) -> dict[str, int]:
+    def sizes(
+        self, shapes: Mapping[str, Sequence[int]], num_segments: int | None
+    ) -> dict[str, int]:
         """Returns the size of each dimension, given the shapes of the operands by role."""
         dims = self.dims()
         sizes = {d: n for role in shapes for d, n in zip(dims[role], shapes[role], strict=True)}

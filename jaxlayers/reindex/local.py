@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxlayers.reindex.backends import BACKENDS
 from jaxlayers.reindex.backends.entries import Entries, sum_dtype
-from jaxlayers.reindex.indices import index_dtype, in_range
+from jaxlayers.reindex.indices import in_range, index_dtype
 from jaxlayers.reindex.layout import BY_TARGET, Dims, Layout, indexed
 
 Arrays = Mapping[str, jax.Array]

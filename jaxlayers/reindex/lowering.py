@@ -43,14 +43,18 @@ def lower_gather(
     return _lower(_untyped(gather, ctx), ctx, layout.by_role(operands, "target"))
 
 
-def lower_sum(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+def lower_sum(
+    platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any
+) -> Any:
     """Lowers to one kernel call on each device, and a reduction where the entries are split."""
     params["implementation"] = _choose(params["implementation"], platform, ctx)
     reduction = sharding.Reduction("target", local.local_sum, lax.psum)
     return _lower_reduction(reduction, platform, ctx, args, **params)
 
 
-def lower_dot(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+def lower_dot(
+    platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any
+) -> Any:
     """Lowers to one kernel call on each device, and a reduction where the tables are split."""
     params["implementation"] = _choose(params["implementation"], platform, ctx)
     reduction = sharding.Reduction("weights", local.local_dot, lax.psum)
@@ -66,7 +70,9 @@ def lower_extreme(
     return _lower_reduction(reduction, platform, ctx, args, **params)
 
 
-def lower_order(platform: str | None, ctx: mlir.LoweringRuleContext, keys: Any, *, size: int) -> Any:
+def lower_order(
+    platform: str | None, ctx: mlir.LoweringRuleContext, keys: Any, *, size: int
+) -> Any:
     """Lowers to the sort of the platform's default backend."""
     sort = backends.BACKENDS[_choose(None, platform, ctx)].sort_order
     return _lower(_untyped(lambda arrays: sort(arrays["keys"], size), ctx), ctx, {"keys": keys})
@@ -94,12 +100,18 @@ def _lower_reduction(
     # custom_partitioning puts a pointer into the program, which cannot be exported and which
     # changes its key in the persistent cache, so it is used only where nothing else will do.
     may_partition = platform in PLATFORMS and not _is_for_export(ctx)
-    if may_partition and not out.mesh.are_all_axes_explicit and (auto := _partitioning_context(ctx)):
+    if (
+        may_partition
+        and not out.mesh.are_all_axes_explicit
+        and (auto := _partitioning_context(ctx))
+    ):
         function = functools.partial(sharding.on_auto_mesh, reduction, **options)
         return _lower(_untyped(function, ctx), auto, values)
     if out.mesh.explicit_axes:
         options |= {"out_sharding": out, "segment_axes": segment_axes}
-        return _lower(functools.partial(sharding.on_explicit_mesh, reduction, **options), ctx, values)
+        return _lower(
+            functools.partial(sharding.on_explicit_mesh, reduction, **options), ctx, values
+        )
     return _lower(functools.partial(reduction.local, **options), ctx, values)
 
 

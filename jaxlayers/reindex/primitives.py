@@ -37,7 +37,9 @@ order_p = Primitive("sort_order")
 RESULT = {gather_p: "target", sum_p: "target", extreme_p: "target", dot_p: "weights"}
 
 
-def bind(primitive: Primitive, layout: Layout, arrays: Mapping[str, Any], **params: Any) -> jax.Array:
+def bind(
+    primitive: Primitive, layout: Layout, arrays: Mapping[str, Any], **params: Any
+) -> jax.Array:
     """Applies a primitive to those of `arrays`, by role, that `layout` calls for."""
     operands = (arrays[role] for role in layout.roles(RESULT[primitive]))
     return primitive.bind(*operands, layout=layout, **params)
@@ -57,7 +59,9 @@ def bind_sum(
     """Applies `sum_p`, or `gather_p` where that does the same: XLA can fuse a gather."""
     params = {"out_dtype": jnp.dtype(out_dtype), "implementation": implementation}
     if layout.is_gather:
-        return bind(gather_p, layout, arrays, fill=None if poison else 0, forward_mode=True, **params)
+        return bind(
+            gather_p, layout, arrays, fill=None if poison else 0, forward_mode=True, **params
+        )
     params |= {"num_segments": num_segments, "segment_axes": segment_axes}
     return bind(sum_p, layout, arrays, poison=poison, is_gradient=is_gradient, **params)
 

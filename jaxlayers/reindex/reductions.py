@@ -138,10 +138,10 @@ def _shares_jvp(segments: Segments, primals: Any, tangents: Any) -> tuple[jax.Ar
 
 
 @_as_one_program
-def segment_softmax(segments: Segments, data: jax.Array, ids: jax.Array, dtype: np.dtype) -> jax.Array:
+def segment_softmax(
+    segments: Segments, data: jax.Array, ids: jax.Array, dtype: np.dtype
+) -> jax.Array:
     """Computes in the dtype of the sums throughout."""
     logits = arguments.summable_as(data, dtype)
     logits = logits.astype(sum_dtype(logits.dtype))
     return _shares(segments._replace(mesh_axes=()), logits, ids).astype(dtype)
-
-

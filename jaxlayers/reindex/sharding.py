@@ -202,7 +202,9 @@ def on_auto_mesh(
     call.def_partition(
         partition,
         sharding_rule=f"{', '.join(' '.join(dims[role]) for role in roles)} -> {' '.join(out)}",
-        reduction_factors=tuple(sorted({d for role in roles for d in dims[role]} - {*out, "sorted"})),
+        reduction_factors=tuple(
+            sorted({d for role in roles for d in dims[role]} - {*out, "sorted"})
+        ),
     )
     # The persistent cache cannot see into `partition`, and would confuse these.
     with set_xla_metadata(jaxlayers=str((reduction.local.__name__, layout, options))):

@@ -131,7 +131,7 @@ def test_checkify(mode, flagged, bad):
     [
         (X, [0.0], {}, TypeError, "must be integers, got float64"),
         (X, [True], {}, TypeError, "got bool; use jnp.nonzero"),
-        (X, [0], {"mode": "wrap"}, ValueError, "mode must be .* got 'wrap'"),
+        (X, [0], {"mode": "edge"}, ValueError, "mode must be .* got 'edge'"),
         (X, [0], {"axis": 1}, ValueError, r"x has shape \(3,\), and so no axis 1"),
         ([1.0, 2.0], [0], {}, ValueError, "A list counts as a pytree"),
         ({"a": X, "b": X[:2]}, [0], {}, ValueError, r"x\['b'\] has size 2 .* x\['a'\] has 3"),

@@ -14,6 +14,10 @@ from jaxlayers.reindex.backends.entries import Entries
 Implementation = Literal["cpu", "gpu", "xla"]
 
 
+def _sort_order(keys: jax.Array, size: int) -> jax.Array:
+    return xla.sort_by_id(keys, jax.lax.iota(keys.dtype, keys.shape[0]), size)[1]
+
+
 class Backend(NamedTuple):
     """Kernels for real floating arrays, none of whose sizes is 0.
 
@@ -30,16 +34,14 @@ class Backend(NamedTuple):
     unavailable: Callable[[], str | None]
     gather_sum: Callable[[jax.Array, Entries, int, DTypeLike, bool], jax.Array]
     gather_dot: Callable[[jax.Array, jax.Array, Entries], jax.Array] = xla.gather_dot
-    sort_order: Callable[[jax.Array, int], jax.Array] = lambda keys, size: xla.sort_by_id(
-        keys, jax.lax.iota(keys.dtype, keys.shape[0]), size
-    )[1]
+    sort_order: Callable[[jax.Array, int], jax.Array] = _sort_order
 
 
 # In order of preference. "gpu" stays behind "xla" until it has passed its tests on real hardware.
 BACKENDS: dict[str, Backend] = {
     "cpu": Backend("cpu", cpu.unavailable, cpu.gather_sum, cpu.gather_dot, cpu.sort_order),
     "xla": Backend(None, lambda: None, xla.gather_sum),
-    "gpu": Backend("cuda", gpu.unavailable, gpu.gather_sum),
+    "gpu": Backend("cuda", gpu.unavailable, lambda *args: gpu.gather_sum(*args)),
 }
 
 
@@ -91,7 +93,7 @@ def choose(implementation: str | None, platform: str | None, for_export: bool) -
             f"{implementation!r} runs only on the platform {backend.platform!r}, "
             f"but this computation is for {platform or 'another'}"
         )
-    elif platform == "cuda" and _default_platform() == "cpu" and gpu.CAN_BE_LOWERED:
+    elif platform == "cuda" and _default_platform() == "cpu" and jax.__version_info__ >= (0, 11, 2):
         why = None  # The program is compiled ahead of time, for a GPU that this host may lack.
     else:
         why = backend.unavailable()
