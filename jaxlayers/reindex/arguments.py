@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -83,7 +83,7 @@ def as_integer(value: Any, name: str) -> int:
 def as_size(size: Any, name: str) -> int:
     """Returns the size of an axis, which under `jax.export` may be symbolic."""
     if jax.export.is_symbolic_dim(size):
-        return size
+        return cast(int, size)
     if (size := as_integer(size, name)) < 0:
         raise ValueError(f"{name} must be 0 or more, got {size}.")
     return size

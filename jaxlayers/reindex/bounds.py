@@ -49,7 +49,9 @@ def check_at_run_time(ids: jax.Array, narrowed: jax.Array, size: int, name: str)
     shape, zero = ids.shape, jax.ShapeDtypeStruct((), narrowed.dtype)
 
     def fail(position: Any, value: Any) -> None:
-        raise _out_of_range(name, shape, np.asarray(position)[()], np.asarray(value)[()], size)
+        raise _out_of_range(
+            name, shape, np.asarray(position).item(), np.asarray(value).item(), size
+        )
 
     # On a CPU this runs on every device, so that all fail and none is left waiting for the others.
     # Elsewhere its buffers are in device memory, which NumPy cannot read.

@@ -30,7 +30,7 @@ def gradient(
     # here, because JAX would do it only after they have been rounded.
     shared = max((varying_axes(x, beyond=primal) for x in arrays.values()), key=len)
     dtype = sum_dtype(primal.dtype) if shared else primal.dtype
-    params = {"out_dtype": dtype, "implementation": implementation}
+    params: dict[str, Any] = {"out_dtype": dtype, "implementation": implementation}
     if role == "weights":
         out = bind(dot_p, layout, arrays, **params)
     else:

@@ -1,6 +1,7 @@
 """`gather_sum` and `gather_dot`, which use gathered rows without ever holding them."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -196,7 +197,7 @@ def _common_dtype(x: jax.Array, y: jax.Array) -> np.dtype:
         return jnp.result_type(x, y)
 
 
-def _broadcast(sources: jax.Array, targets: jax.Array) -> list[jax.Array]:
+def _broadcast(sources: jax.Array, targets: jax.Array) -> Sequence[jax.Array]:
     if sources.shape == targets.shape:
         return [sources, targets]
     try:
@@ -231,11 +232,8 @@ def _read_entries(
                 "Edges hold both arrays of ids and the sizes; pass no others with them."
             )
         _check_edges(indices.num_rows, "num_rows", table, "x")
-        indices, segment_ids, num_segments = (
-            indices.indices,
-            indices.segment_ids,
-            indices.num_segments,
-        )
+        segment_ids, num_segments = indices.segment_ids, indices.num_segments
+        indices = indices.indices
     sources = as_indices(indices, "indices")
     if segment_ids is None:
         if num_segments is not None or sources.ndim == 0:

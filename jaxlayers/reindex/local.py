@@ -75,7 +75,7 @@ def local_sum(
             entries.weights,
         )
     elif is_gradient and _is_mostly_empty(x, entries, size):
-        sums = _sum_lazily(lambda *args: kernel(x, *args, out_dtype, poison), entries, size)
+        sums = _sum_lazily(lambda e, n: kernel(x, e, n, out_dtype, poison), entries, size)
     else:
         sums = kernel(x, entries, size, out_dtype, poison)
     return flat.target(sums).astype(out_dtype)
@@ -193,8 +193,8 @@ class _Flat(NamedTuple):
             weights = weights.reshape(self.size(layout.entries), self.size(layout.heads))
             weights = weights.astype(sum_dtype(arrays["source"].dtype))
         if layout.presorted and jnp.issubdtype(arrays["source"].dtype, jnp.inexact):
-            sources, targets, order = (arrays[role] for role in BY_TARGET)
-            return Entries(sources, targets, weights, order)
+            source_ids, target_ids, order = (arrays[role] for role in BY_TARGET)
+            return Entries(source_ids, target_ids, weights, order)
         in_turn = self.rows(layout.source) == layout.entries
         bags = self.rows(layout.target)
         in_bags = bags == layout.entries[: len(bags)] and not in_turn and foreign is None
@@ -269,8 +269,8 @@ def _sum_lazily(add: Callable[[Entries, int], jax.Array], entries: Entries, size
     count = len(entries.targets)
     position = lax.iota(entries.targets.dtype, count)
     # A row's slot is the position of its first entry. All rows with none share a last, empty slot.
-    slots = jnp.full_like(position, count, shape=size).at[entries.targets]
-    slots = slots.min(position, mode="drop", wrap_negative_indices=False)
+    empty = jnp.full_like(position, count, shape=size)
+    slots = empty.at[entries.targets].min(position, mode="drop", wrap_negative_indices=False)
     own = slots.at[entries.targets].get(
         mode="fill", fill_value=count + 1, wrap_negative_indices=False
     )

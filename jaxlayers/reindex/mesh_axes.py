@@ -55,8 +55,9 @@ def place(x: jax.Array, placement: Placement) -> jax.Array:
         return jax.reshard(x, placement)
 
     def like_placement(dims: Iterable[Axes]) -> NamedSharding | P:
-        named = isinstance(placement, NamedSharding)
-        return NamedSharding(placement.mesh, to_spec(dims)) if named else to_spec(dims)
+        if isinstance(placement, NamedSharding):
+            return NamedSharding(placement.mesh, to_spec(dims))
+        return to_spec(dims)
 
     explicit = explicit_axes(placement, x.ndim)
     if explicit != axes_of(jax.typeof(x)):

@@ -25,7 +25,7 @@ class Segments(NamedTuple):
 
     layout: Layout
     axis: int
-    count: int
+    size: int
     mesh_axes: Axes
     implementation: Implementation | None
 
@@ -36,7 +36,7 @@ class Segments(NamedTuple):
             {"source": data, "target_ids": ids},
             out_dtype=dtype,
             implementation=self.implementation,
-            num_segments=self.count,
+            num_segments=self.size,
             segment_axes=self.mesh_axes,
         )
 
@@ -53,7 +53,7 @@ class Segments(NamedTuple):
     def kept(self, ids: jax.Array, like: jax.Array) -> jax.Array:
         """Returns which rows have a segment, with a dimension for each of the data's."""
         axes = axes_of(jax.typeof(like))[self.axis : self.axis + ids.ndim]
-        kept = with_axes(in_range(ids, self.count), axes)
+        kept = with_axes(in_range(ids, self.size), axes)
         return lax.expand_dims(kept, [self.layout.source.index(d) for d in self.layout.width])
 
 
@@ -84,7 +84,7 @@ def _extreme(largest: bool, segments: Segments, data: jax.Array, ids: jax.Array)
         data,
         ids,
         layout=segments.layout,
-        num_segments=segments.count,
+        num_segments=segments.size,
         segment_axes=segments.mesh_axes,
         out_dtype=data.dtype,
         largest=largest,

@@ -158,7 +158,7 @@ def on_explicit_mesh(
     """Runs a primitive on arrays whose types hold their shardings."""
     types = {role: jax.typeof(x) for role, x in arrays.items()}
     plan = _Plan(reduction, layout, types, axes_of, segment_axes)
-    with jax.sharding.use_abstract_mesh(out_sharding.mesh):
+    with jax.sharding.use_abstract_mesh(out_sharding.mesh.abstract_mesh):
         out = jax.shard_map(
             lambda arrays: plan.run(arrays, **options),
             out_specs=to_spec(plan.out_axes),
