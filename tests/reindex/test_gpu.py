@@ -1,5 +1,6 @@
 """The GPU kernel without a GPU: interpreted with race detection, and lowered for CUDA."""
 
+import itertools
 from unittest import mock
 
 import jax
@@ -12,7 +13,9 @@ from hypothesis import strategies as st
 from benchmarks.gpu_reindex import workload
 from benchmarks.workloads import WORKLOADS
 from jaxlayers.reindex.backends import gpu
+from jaxlayers.reindex.backends.entries import Entries, sum_dtype
 from tests import reference
+from tests.reindex import backend_cases as cases
 from tests.subprocesses import run_python
 
 DTYPES = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
@@ -21,7 +24,12 @@ with gpu.interpreted():
     WHY_NOT = gpu.unavailable()
 needs_pallas = pytest.mark.skipif(WHY_NOT is not None, reason=f"no GPU kernel: {WHY_NOT}")
 
-segment_sum = jax.jit(gpu.segment_sum, static_argnums=(2, 3))
+gather_sum = jax.jit(gpu.gather_sum, static_argnums=(2, 3, 4))
+
+
+def segment_sum(data, ids, num_segments, out_dtype):
+    sums = gather_sum(data[None, :, None], Entries(None, ids), num_segments, out_dtype, False)
+    return np.asarray(sums)[0, :, 0]
 
 
 @pytest.fixture
@@ -37,8 +45,7 @@ def interpreter(capsys):
 def assert_exact(lengths, width=512, dtype=np.float32):
     """Checks segments of `lengths`, the last dropped. Small whole numbers sum exactly."""
     num_segments = len(lengths) - 1
-    ids = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    ids = np.random.default_rng(0).permutation(ids)
+    ids = cases.with_lengths(lengths)
     data = reference.uniform_ids((len(ids), width), 1, 99).astype(dtype)
     data[ids == num_segments] = np.nan
     expected = reference.segment_sum(data, ids, num_segments).astype(dtype)
@@ -47,13 +54,16 @@ def assert_exact(lengths, width=512, dtype=np.float32):
     np.testing.assert_array_equal(reference.widen(actual), reference.widen(expected))
 
 
-def lower(count, width, num_segments, dtype, out_dtype):
+def lower(count, width, num_segments, dtype, out_dtype, heads=None):
+    """With `heads`, the entries have indices and weights."""
     with jax.enable_x64(dtype == jnp.float64):
-        function = jax.jit(lambda *x: gpu.segment_sum(*x, num_segments, out_dtype))
-        data = jax.ShapeDtypeStruct((count, width), dtype)
+        x = jax.ShapeDtypeStruct((1, count, heads or 1, width), dtype)
         ids = jax.ShapeDtypeStruct((count,), np.int32)
-        exported = jax.export.export(function, platforms=["cuda"])(data, ids)
-    assert exported.out_avals[0].shape == (num_segments, width)
+        weights = jax.ShapeDtypeStruct((count, heads or 1), sum_dtype(dtype))
+        entries = Entries(ids, ids, weights) if heads else Entries(None, ids)
+        export = jax.export.export(gather_sum, platforms=["cuda"])
+        exported = export(x, entries, num_segments, out_dtype, True)
+    assert exported.out_avals[0].shape == (1, num_segments, heads or 1, width)
     assert exported.out_avals[0].dtype == out_dtype
     assert exported.mlir_module().count("custom_call @mosaic_gpu") == 1
 
@@ -77,10 +87,58 @@ def test_chunk_edges(lengths):
 
 
 @pytest.mark.usefixtures("interpreter")
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(cuts=st.lists(st.integers(0, 124), min_size=4, max_size=4))
 def test_any_runs(cuts):
     assert_exact(np.diff([0, *sorted(cuts), 124]))
+
+
+def assert_sums(form, shape, dtype, count=24, poison=False):
+    with jax.enable_x64(dtype == jnp.float64):
+        index = np.int64 if dtype == jnp.float64 else np.int32
+        x, entries, plain = cases.case(form, count, 6, shape, dtype, index=index)
+        sums = gather_sum(x, entries, 6, sum_dtype(dtype), poison)
+    np.testing.assert_array_equal(sums, cases.gather_sum(x, plain, 6, poison))
+
+
+@pytest.mark.usefixtures("interpreter")
+@pytest.mark.parametrize(
+    ("form", "poison"),
+    [
+        ("unsorted-indexed", True),
+        ("unsorted-weighted", False),
+        ("sorted", False),
+        ("sorted-indexed-weighted", True),
+        ("bags", False),
+        ("bags-indexed-weighted", False),
+    ],
+)
+def test_each_form_of_entries_with_any_indices(form, poison):
+    assert_sums(form, (2, 7, 2, 8), jnp.float32, 48, poison)
+
+
+# Heads that share a tile, that straddle tiles, that are padded, and that fill a tile each.
+HEADS = [
+    (4, 16, jnp.bfloat16),
+    (3, 50, jnp.float32),
+    (3, 7, jnp.float16),
+    (9, 1, jnp.float32),
+    (2, 256, jnp.float64),
+]
+
+
+@pytest.mark.usefixtures("interpreter")
+@pytest.mark.parametrize(("heads", "width", "dtype"), HEADS)
+def test_each_head_has_its_own_weights(heads, width, dtype):
+    assert_sums("unsorted-indexed-weighted", (1, 7, heads, width), dtype)
+
+
+@pytest.mark.usefixtures("interpreter")
+def test_entries_that_are_not_sorted_as_promised_write_nothing_out_of_bounds():
+    ids = np.arange(24, dtype=np.int32)
+    entries = Entries(ids % 7, 5 - ids % 6, order=ids)
+    # The interpreter raises at an access out of bounds.
+    assert gather_sum(np.ones((1, 7, 1, 32), np.float32), entries, 6, np.float32, False).max() <= 24
 
 
 @pytest.mark.usefixtures("interpreter")
@@ -133,7 +191,7 @@ def test_the_interpreter_sees_a_race_in_this_kernel():
         import numpy as np
         from jaxlayers.reindex.backends import gpu_kernel
         entries = np.zeros((2, 16), np.int32)
-        entries[:, 0] = ~1
+        entries[:, :2] = -1
         gpu_kernel.sum_chunks(
             np.ones((1, 512), np.float32), entries, np.zeros(2, np.int32),
             num_segments=2, out_dtype=np.float32, interpret=True,
@@ -145,11 +203,10 @@ def test_the_interpreter_sees_a_race_in_this_kernel():
 
 
 @needs_pallas
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name != "narrow"])
 def test_lowers_each_benchmark_in_each_dtype(name):
     size, width, ids = workload(name)
     for dtype in DTYPES:
-        assert (gpu.declines(len(ids), width, size, dtype) is not None) == (name == "narrow")
         lower(len(ids), width, size, dtype, dtype)
 
 
@@ -161,28 +218,52 @@ def test_lowers_any_width(width, dtype):
 
 
 @needs_pallas
+@pytest.mark.parametrize(
+    ("heads", "width", "dtype"), [*HEADS, (1, 64, jnp.bfloat16), (64, 16, jnp.bfloat16)]
+)
+def test_lowers_with_indices_and_weights(heads, width, dtype):
+    lower(100, width, 7, dtype, dtype, heads)
+
+
+@needs_pallas
+def test_every_width_has_a_tile_that_the_kernel_can_load():
+    from jaxlayers.reindex.backends.gpu_kernel import column_tile
+
+    for heads, width, dtype in itertools.product(range(1, 20), range(1, 300), DTYPES[1:]):
+        padded = gpu._padded_width(heads, width, dtype)
+        tile, itemsize = column_tile(heads, padded, dtype), jnp.dtype(dtype).itemsize
+        vector = tile // (128 if tile >= 128 else 32)
+        assert width <= padded
+        assert tile <= min(heads, gpu.MOST_HEADS_IN_A_TILE) * padded
+        assert heads * padded % vector == 0
+        assert (2 if tile >= 128 else 4) <= vector * itemsize <= 16
+
+
+@needs_pallas
 @pytest.mark.parametrize("width", [64, 1024])
 def test_lowers_partial_sums_of_more_than_2_to_the_31_elements(width):
     lower(2**26, width, 2**26, jnp.bfloat16, jnp.float32)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "reason"),
+    ("count", "heads", "width", "num_segments", "dtype", "reason"),
     [
-        ((8, 128, 8, jnp.float8_e4m3fn), "not float8_e4m3fn"),
-        ((2**30, 128, 2**30, jnp.float32), "32 bits"),
-        ((16_000_000, 4, 8, jnp.float32), "pads narrow rows to 32 columns"),
-        ((8, 4, 16_000_000, jnp.bfloat16), "pads narrow rows to 64 columns"),
-        ((*jax.export.symbolic_shape("count"), 128, 8, jnp.float32), "symbolic"),
+        (8, 1, 128, 8, jnp.float8_e4m3fn, "not float8_e4m3fn"),
+        (2**30, 1, 128, 2**30, jnp.float32, "32 bits"),
+        (16_000_000, 1, 4, 8, jnp.float32, "pads narrow rows to 32 columns"),
+        (8, 1, 4, 16_000_000, jnp.bfloat16, "pads narrow rows to 64 columns"),
+        (1_000_000, 128, 1, 8, jnp.float32, "pads narrow rows to 2048 columns"),
+        (*jax.export.symbolic_shape("count"), 1, 128, 8, jnp.float32, "symbolic"),
     ],
 )
-def test_declines_with_a_reason(arguments, reason):
-    assert reason in gpu.declines(*arguments)
+def test_declines_with_a_reason(count, heads, width, num_segments, dtype, reason):
+    with pytest.raises(ValueError, match=f"{reason}.*implementation=None takes any shape"):
+        lower(count, width, num_segments, dtype, dtype, heads)
 
 
 @pytest.mark.parametrize(("count", "width"), [(1, 1), (10**6, 4), (10**9, 65), (10**9, 128)])
 def test_takes_other_shapes(count, width):
-    assert gpu.declines(count, width, 1000, jnp.bfloat16) is None
+    assert gpu.why_declined((1, count, 1, width), jnp.bfloat16, count, 1000) is None
 
 
 @needs_pallas

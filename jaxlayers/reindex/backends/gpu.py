@@ -1,12 +1,13 @@
-"""The segment sum for NVIDIA GPUs from Hopper on, around the kernel in `gpu_kernel`.
+"""The sums for NVIDIA GPUs from Hopper on, around the kernel in `gpu_kernel`.
 
-The row numbers are sorted by id together with one marker for each segment, which follows its rows.
-That list is cut into chunks of one length, so all blocks have equal work, however hot one segment
-is and however many are empty, and the result needs no zeroing. The kernel writes the segments that
-lie inside a chunk. Those that cross an edge are finished here, from the chunks' partial sums.
+The entries are sorted by segment, and a marker is put behind each segment's. That list is cut into
+chunks of one length, so all blocks have equal work, however hot one segment is and however many are
+empty, and the result needs no zeroing. The kernel writes the segments that lie inside a chunk.
+Those that cross an edge are finished here, from the chunks' partial sums.
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,11 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxlayers.reindex.backends import runs, xla
-from jaxlayers.reindex.backends.gpu_interpreter import interpret, interpreted, is_interpreted
+from jaxlayers.reindex.backends.entries import Entries, sum_dtype
+from jaxlayers.reindex.backends.gpu_interpreter import interpret, is_interpreted
+from jaxlayers.reindex.backends.gpu_interpreter import interpreted as interpreted
 
-__all__ = ["declines", "interpreted", "is_interpreted", "segment_sum", "unavailable"]
+CAN_BE_LOWERED = jax.__version_info__ >= (0, 11, 2)
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -25,13 +28,16 @@ _DTYPES = ("float16", "bfloat16", "float32", "float64")
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 256
 _BLOCKS_TO_FILL_A_GPU = 4096
 
+# A block reads a weight for each head among its columns, so it takes only so many heads.
+MOST_HEADS_IN_A_TILE = 8
+
 # Narrow rows are padded in a copy, which only pays while it is small.
 _LARGEST_PADDED_COPY = 256 << 20
 
 
 def unavailable() -> str | None:
     """Returns why the kernel cannot run on the default device, or None if it can."""
-    if jax.__version_info__ < (0, 11, 2):
+    if not CAN_BE_LOWERED:
         return f"it needs JAX 0.11.2 or later, and this is {jax.__version__}"
     if is_interpreted():
         return None
@@ -48,53 +54,101 @@ def unavailable() -> str | None:
     return None
 
 
-def declines(count: int, width: int, num_segments: int, dtype: DTypeLike) -> str | None:
-    """Returns why the kernel does not take this input, or None if it does."""
+def why_declined(
+    shape: Sequence[int], dtype: DTypeLike, count: int, num_segments: int, weighted: bool = False
+) -> str | None:
+    """Returns why the kernel does not take `count` entries into such a table, or None."""
     if jnp.dtype(dtype).name not in _DTYPES:
         return f"it sums {', '.join(_DTYPES)}, not {jnp.dtype(dtype).name}"
-    if any(map(jax.export.is_symbolic_dim, (count, width, num_segments))):
+    if any(map(jax.export.is_symbolic_dim, (*shape, count, num_segments))):
         return "it needs sizes that are known when it is compiled, not symbolic ones"
-    if count + num_segments > (limit := 2**31 - 2 * _LONGEST_CHUNK):
-        return f"it numbers rows and segments in 32 bits, so it takes {limit:,} of them in all"
-    padded, itemsize = padded_width(width, dtype), jnp.dtype(dtype).itemsize
-    if padded > width + 1 and max(count, num_segments) * padded * itemsize > _LARGEST_PADDED_COPY:
+    rows, heads, width = _by_head(shape, weighted)
+    if max(count + num_segments, rows) > (limit := 2**31 - 2 * _LONGEST_CHUNK):
         return (
-            f"it pads narrow rows to {padded} columns, "
+            f"it counts in 32 bits, so it takes {limit:,} rows, "
+            "and as many entries and segments in all"
+        )
+    padded = _padded_width(heads, width, dtype)
+    copy = max(rows, num_segments) * heads * padded * jnp.dtype(dtype).itemsize
+    if padded > width + 1 and copy > _LARGEST_PADDED_COPY:
+        return (
+            f"it pads narrow rows to {heads * padded} columns, "
             f"which here would take over {_LARGEST_PADDED_COPY >> 20} MiB"
         )
     return None
 
 
-def padded_width(width: int, dtype: DTypeLike) -> int:
-    """Returns the least width, from `width` on, that the kernel takes."""
-    if width >= 128:
+def _by_head(shape: Sequence[int], weighted: bool) -> tuple[int, int, int]:
+    """Returns the table's shape with all columns that share a weight side by side."""
+    outer, rows, heads, width = shape
+    return (rows, heads, outer * width) if weighted else (rows, 1, heads * outer * width)
+
+
+def _padded_width(heads: int, width: int, dtype: DTypeLike) -> int:
+    """Returns the least width of a head, from `width` on, that the kernel takes."""
+    if heads > MOST_HEADS_IN_A_TILE:
+        return max(width, 128 // MOST_HEADS_IN_A_TILE)
+    if heads * width >= 128:
         return width
     # A row has to give each of a warp's 32 threads a whole 4-byte word.
     word = max(4 // jnp.dtype(dtype).itemsize, 1)
-    return max(32 * word, width + -width % word)
+    width = max(width, -(-32 * word // heads))
+    return width + heads * width % word
+
+
+def gather_sum(
+    x: jax.Array, entries: Entries, num_segments: int, out_dtype: DTypeLike, poison: bool
+) -> jax.Array:
+    """Does what `xla.gather_sum` does.
+
+    Raises:
+        ValueError: If the kernel does not take this input.
+    """
+    count, weighted = entries.length(x), entries.weights is not None
+    if why := why_declined(x.shape, x.dtype, count, num_segments, weighted):
+        raise ValueError(
+            f"implementation='gpu' cannot sum {count} entries, from {x.shape[1]} rows of "
+            f"{x.size // x.shape[1]} {x.dtype} values, into {num_segments} segments: {why}. "
+            "implementation=None takes any shape."
+        )
+    from jaxlayers.reindex.backends import gpu_kernel  # Pallas is slow to import.
+
+    rows, heads, width = _by_head(x.shape, weighted)
+    padded = _padded_width(heads, width, x.dtype)
+    table = x.transpose(1, 2, 0, 3).reshape(rows, heads, width)
+    table = jnp.pad(table, ((0, 0), (0, 0), (0, padded - width))).reshape(rows, heads * padded)
+
+    tiles = -(-heads * padded // gpu_kernel.column_tile(heads, padded, x.dtype))
+    length = _chunk_length((count + num_segments) * tiles)
+    in_order = xla.in_sorted_order(entries, rows, num_segments)
+    operands = _cut_into_chunks(in_order, count, rows, num_segments, length)
+    kernel = functools.partial(
+        gpu_kernel.sum_chunks,
+        num_segments=num_segments,
+        out_dtype=x.dtype if out_dtype == x.dtype else sum_dtype(x.dtype),
+        missing=None if entries.sources is None else jnp.nan if poison else 0.0,
+    )
+    if is_interpreted():
+        partial_sums = interpret(kernel, table, *operands)
+    else:
+        partial_sums = kernel(table, *operands)
+    inner, first, last = partial_sums
+    sums = _finish_edges(inner, first, last, first_ids=operands[1]).astype(out_dtype)
+    sums = sums.reshape(num_segments, heads, padded)[..., :width]
+    return sums.reshape(num_segments, x.shape[2], x.shape[0], x.shape[3]).transpose(2, 0, 1, 3)
+
+
+def declines(count: int, width: int, num_segments: int, dtype: DTypeLike) -> str | None:
+    """Returns why `segment_sum` does not take this input, or None."""
+    return why_declined((1, count, 1, width), dtype, count, num_segments)
 
 
 def segment_sum(
     data: jax.Array, ids: jax.Array, num_segments: int, out_dtype: DTypeLike
 ) -> jax.Array:
-    """Sums the rows of `data` by `ids`, dropping those whose id is `num_segments`."""
-    from jaxlayers.reindex.backends import gpu_kernel  # Pallas is slow to import.
-
-    count, width = data.shape
-    padded = padded_width(width, data.dtype)
-    data = jnp.pad(data, ((0, 0), (0, padded - width)))
-    tiles = -(-padded // gpu_kernel.column_tile(padded, data.dtype))
-    length = _chunk_length((count + num_segments) * tiles)
-    entries, first_ids = _cut_into_chunks(ids, num_segments, length)
-
-    kernel = functools.partial(
-        gpu_kernel.sum_chunks, num_segments=num_segments, out_dtype=out_dtype
-    )
-    if is_interpreted():
-        sums, heads, tails = interpret(kernel, data, entries, first_ids)
-    else:
-        sums, heads, tails = kernel(data, entries, first_ids)
-    return _finish_edges(sums, heads, tails, first_ids)[:, :width]
+    """Sums the rows of `data` by `ids`, dropping those whose id is out of range."""
+    sums = gather_sum(data[None, :, None], Entries(None, ids), num_segments, out_dtype, False)
+    return sums[0, :, 0]
 
 
 def _chunk_length(work: int) -> int:
@@ -104,17 +158,27 @@ def _chunk_length(work: int) -> int:
     return length
 
 
-def _cut_into_chunks(ids: jax.Array, num_segments: int, length: int) -> tuple[jax.Array, jax.Array]:
-    """Returns the sorted entries, `[chunks, length]`, and the segment that each chunk starts in."""
-    segments = lax.iota(jnp.int32, num_segments)
-    # The padding is row 0, dropped: like all dropped rows, it sorts behind the last marker.
-    padding = jnp.zeros(-(len(ids) + num_segments) % length, jnp.int32)
-    ids, entries = xla.sort_by_id(
-        jnp.concatenate([ids, segments, padding + num_segments]),
-        jnp.concatenate([lax.iota(jnp.int32, len(ids)), ~segments, padding]),
-        num_segments,
-    )
-    return entries.reshape(-1, length), ids[::length]
+def _cut_into_chunks(
+    entries: Entries, count: int, rows: int, num_segments: int, length: int
+) -> tuple[jax.Array, ...]:
+    """Returns what the kernel takes after the table, given the entries in sorted order."""
+    sources, targets, weights, _ = entries
+    position = lax.iota(jnp.int32, count)
+    sources = position if sources is None else jnp.where(sources < 0, rows, sources)
+    targets = runs.bag_ids(num_segments, count // num_segments) if targets is None else targets
+    # An entry moves back by one place for each segment before its own. The gaps are the markers.
+    places = position + targets.astype(jnp.int32)
+    chunks = -(-(count + num_segments) // length)
+
+    def spread(values: jax.Array, gap: int) -> jax.Array:
+        gaps = jnp.full_like(values, gap, shape=(chunks * length, *values.shape[1:]))
+        spaced = runs.set_where(gaps, targets < num_segments, places, values)
+        return spaced.reshape(chunks, length, *values.shape[1:])
+
+    chunked = spread(sources.astype(jnp.int32), -1)
+    markers = (chunked < 0).sum(1, dtype=jnp.int32)
+    first_ids = jnp.minimum(lax.cumsum(markers) - markers, num_segments)
+    return (chunked, first_ids) if weights is None else (chunked, first_ids, spread(weights, 0))
 
 
 def _finish_edges(
@@ -128,5 +192,5 @@ def _finish_edges(
     chunk = lax.iota(jnp.int32, chunks)
     marked = jnp.where(has_marker, chunk, chunks)
     owners = lax.cummin(jnp.pad(marked[1:], (0, 1), constant_values=chunks), reverse=True)
-    edges = runs.sum_sorted(runs.load_from(tails[None, :, None]), owners, chunks)[0, :, 0] + heads
+    edges = runs.sum_sorted(runs.load_from(tails), owners, chunks) + heads
     return runs.set_where(sums, has_marker, first_ids, edges.astype(sums.dtype))

@@ -1,6 +1,6 @@
 """The Mosaic GPU kernel, which sums fixed chunks of a list of entries.
 
-An entry is a row to add, or `~segment`, a marker that ends that segment: the running sum is
+An entry is a row to scale and add, or -1, a marker that ends a segment: the running sum is
 written out and starts again at zero. One block takes one chunk and one tile of columns. Its threads
 each keep a few columns in registers and never talk to one another, so the kernel has no shared
 memory, barrier or atomic.
@@ -16,6 +16,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
 from jax.typing import DTypeLike
 
+from jaxlayers.reindex.backends.entries import sum_dtype
+from jaxlayers.reindex.backends.gpu import MOST_HEADS_IN_A_TILE
+
 # Type checkers may see JAX 0.10's older API, with which this module is never used.
 plgpu: Any = mosaic_gpu
 
@@ -23,15 +26,19 @@ _WARPS, _LANES = 4, 32
 _THREADS = _WARPS * _LANES
 _LOAD_BYTES = 16
 
+# The segment that a block is in, and its sum so far.
+_State = tuple[jax.Array, jax.Array]
 
-def column_tile(width: int, dtype: DTypeLike) -> int:
+
+def column_tile(heads: int, head_width: int, dtype: DTypeLike) -> int:
     """Returns the columns that one block sums: a power of two, and one load for each thread."""
+    width = heads * head_width
     # A load must be aligned in every row, so its length has to divide the width.
     vector = math.gcd(width, _LOAD_BYTES // jnp.dtype(dtype).itemsize)
-    if width % _THREADS == 0:
-        return math.gcd(width, _THREADS * vector)
-    threads = _THREADS if width > _THREADS else _LANES
-    return min(1 << (width.bit_length() - 1), threads * vector)
+    threads = _THREADS if width >= _THREADS else _LANES
+    most = min(min(heads, MOST_HEADS_IN_A_TILE) * head_width, threads * vector)
+    tile = 1 << (most.bit_length() - 1)
+    return math.gcd(width, tile) if width % _THREADS == 0 else tile
 
 
 def _layout(tile: int) -> Any:
@@ -51,20 +58,24 @@ def sum_chunks(
     data: jax.Array,
     entries: jax.Array,
     first_ids: jax.Array,
+    weights: jax.Array | None = None,
     *,
     num_segments: int,
     out_dtype: DTypeLike,
+    missing: float | None = None,
     interpret: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Sums the rows of `data` between the markers of each chunk.
+    """Sums the weighted rows of `data` between the markers of each chunk.
 
     Args:
-        data: The rows, `[count, width]`, where the width is one that `gpu.padded_width` gives.
+        data: `[rows, heads * width]`, padded as `gpu.gather_sum` pads it.
         entries: `[chunks, length]`, where the length is a multiple of 16.
-        first_ids: The segment of each chunk's first entry. Chunks of dropped rows, for which it is
-            `num_segments`, are skipped.
-        num_segments: The number of markers.
+        first_ids: The segment of each chunk's first entry. Chunks behind the last segment, for
+            which it is `num_segments`, are skipped.
+        weights: `[chunks, length, heads]` in the dtype of the sums, or None for ones.
+        num_segments: The number of markers that count.
         out_dtype: The dtype of the complete sums.
+        missing: What an entry adds if it equals `rows`, or None if no entry does.
         interpret: Whether to run in Pallas's interpreter.
 
     Returns:
@@ -73,61 +84,92 @@ def sum_chunks(
         marker. Whatever no chunk has a value for is left uninitialised.
     """
     chunks, length = entries.shape
-    width = data.shape[1]
-    tile = column_tile(width, data.dtype)
+    rows, width = data.shape
+    num_heads = 1 if weights is None else weights.shape[2]
+    head_width = width // num_heads
+    tile = column_tile(num_heads, head_width, data.dtype)
     tiles = pl.cdiv(width, tile)
     layout = _layout(tile)
+    wide = sum_dtype(data.dtype)
+    starts = [min(column, width - tile) for column in range(0, width, tile)]
+    span = max((start + tile - 1) // head_width - start // head_width + 1 for start in starts)
     # Loads that start before the first is awaited. To hide the latency of its memory, each of an
     # H100's multiprocessors needs about 20 KB on the way, and about eight blocks fit on one.
-    in_flight = 16 if tile * data.itemsize <= 512 else 8
-    sum_dtype = jnp.float64 if data.dtype == jnp.float64 else jnp.float32
+    # The weights of several heads need the registers of half those loads.
+    in_flight = 16 if tile * data.itemsize <= 512 and span == 1 else 8
 
-    def segment_sum_kernel(*refs: Any) -> None:
-        data, entries, first_ids, sums, heads, tails = refs
+    def gather_sum_kernel(*refs: Any) -> None:
+        data, entries, first_ids, *scaling, sums, heads, tails = refs
         block = lax.axis_index("block")
         chunk = lax.div(block, jnp.int32(tiles))
         first_column = (block - chunk * tiles) * tile
         columns = pl.ds(first_column, tile)
         # Loads cannot be masked, so the last tile moves left until it ends with the row.
-        loaded_columns = pl.ds(jnp.minimum(first_column, width - tile), tile)
+        first_loaded = jnp.minimum(first_column, width - tile)
         first_id = first_ids[chunk]
-        zeros = plgpu.layout_cast(jnp.zeros(tile, sum_dtype), layout)
 
-        def load(entry: jax.Array) -> jax.Array:
-            # A marker loads row 0 in vain, which keeps branches from between the loads.
-            row = data.at[jnp.maximum(entry, 0), loaded_columns]
-            return plgpu.load(row, layout=layout, optimized=False)
+        def full(value: float) -> jax.Array:
+            return plgpu.layout_cast(jnp.full(tile, value, wide), layout)
 
-        def add(total: jax.Array, entry: jax.Array, row: jax.Array) -> jax.Array:
+        def load(ref: Any, *row: jax.Array) -> jax.Array:
+            part = ref.at[*row, pl.ds(first_loaded, tile)]
+            return plgpu.load(part, layout=layout, optimized=False)
+
+        first_head = lax.div(first_loaded, jnp.int32(head_width))
+        head_of_column = load(scaling[1]) if span > 1 else None
+
+        def weight_of_each_column(position: jax.Array) -> jax.Array:
+            weight = jnp.broadcast_to(scaling[0][chunk, position, first_head], tile)
+            for offset in range(1, span):
+                head = jnp.minimum(first_head + offset, num_heads - 1)
+                own = jnp.broadcast_to(scaling[0][chunk, position, head], tile)
+                weight = lax.select(head_of_column == head, own, weight)
+            return weight
+
+        def term(position: jax.Array, entry: jax.Array) -> jax.Array:
+            # A marker or a missing row loads row 0 in vain, which keeps the loads free of branches.
+            row = load(data, jnp.where((entry < 0) | (entry == rows), 0, entry))
+            return row.astype(wide) * weight_of_each_column(position) if scaling else row
+
+        def add(state: _State, entry: jax.Array, row: jax.Array) -> _State:
+            segment, total = state
+
             @pl.when(entry < 0)
             def _() -> None:
-                @pl.when(~entry == first_id)
+                @pl.when(segment == first_id)
                 def _() -> None:
                     heads[chunk, columns] = total
 
-                @pl.when(~entry != first_id)
+                @pl.when((segment != first_id) & (segment < num_segments))
                 def _() -> None:
-                    sums[~entry, columns] = total.astype(out_dtype)
+                    sums[segment, columns] = total.astype(out_dtype)
 
-            return lax.select(
-                jnp.broadcast_to(entry < 0, tile), zeros, total + row.astype(sum_dtype)
-            )
+            row = row.astype(wide)
+            if missing is not None:
+                row = lax.select(jnp.broadcast_to(entry == rows, tile), full(missing), row)
+            total = lax.select(jnp.broadcast_to(entry < 0, tile), full(0), total + row)
+            return segment + (entry < 0).astype(jnp.int32), total
 
-        def add_batch(batch: jax.Array, total: jax.Array) -> jax.Array:
-            batch_entries = [entries[chunk, batch * in_flight + i] for i in range(in_flight)]
-            rows = [load(entry) for entry in batch_entries]
-            for entry, row in zip(batch_entries, rows, strict=True):
-                total = add(total, entry, row)
-            return total
+        def add_batch(batch: jax.Array, state: _State) -> _State:
+            positions = [batch * in_flight + i for i in range(in_flight)]
+            batch_entries = [entries[chunk, position] for position in positions]
+            terms = list(map(term, positions, batch_entries))
+            for entry, row in zip(batch_entries, terms, strict=True):
+                state = add(state, entry, row)
+            return state
 
         @pl.when(first_id < num_segments)
         def _() -> None:
             batches = jnp.int32(length // in_flight)
-            tails[chunk, columns] = lax.fori_loop(jnp.int32(0), batches, add_batch, zeros)
+            _, tail = lax.fori_loop(jnp.int32(0), batches, add_batch, (first_id, full(0)))
+            tails[chunk, columns] = tail
 
-    edges = jax.ShapeDtypeStruct((chunks, tiles * tile), sum_dtype)
+    scaling = [] if weights is None else [weights]
+    if span > 1:
+        scaling.append(lax.iota(jnp.int32, width) // head_width)
+    edges = jax.ShapeDtypeStruct((chunks, tiles * tile), wide)
     results = plgpu.kernel(
-        segment_sum_kernel,
+        gather_sum_kernel,
         out_type=(jax.ShapeDtypeStruct((num_segments, tiles * tile), out_dtype), edges, edges),
         # One dimension, because CUDA limits the others to 65,535.
         grid=(chunks * tiles,),
@@ -135,7 +177,7 @@ def sum_chunks(
         # Safe, because the kernel never reads memory that it writes.
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
-    )(data, entries, first_ids)
+    )(data, entries, first_ids, *scaling)
     if width % tile == 0:
         return results
     whole, rest = width - width % tile, width % tile

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from jaxlayers.reindex.backends import runs
 from jaxlayers.reindex.backends.entries import Entries, sum_dtype
-from jaxlayers.reindex.backends.runs import take
+from jaxlayers.reindex.backends.runs import take, where_rows
 
 # Positions are int32, and the last block may reach past the last entry.
 _MOST_ENTRIES = 2**31 - 64
@@ -50,28 +50,33 @@ def gather_sum(
         return (first + second).astype(out_dtype)
     sources, targets, weights, _ = in_sorted_order(entries, x.shape[1], num_segments)
 
-    def load(position: jax.Array) -> jax.Array:
-        used = position >= 0
+    table = x.swapaxes(0, 1)
+
+    def load(position: jax.Array, used: jax.Array) -> jax.Array:
+        # Loads that are not used all read one row, which stays in the cache.
+        position = where_rows(used, position)
         source = position if sources is None else take(sources, position)
-        rows = take(x, source, 1).astype(sum_dtype(x.dtype))
+        rows = take(table, source).astype(sum_dtype(x.dtype))
         if weights is not None:
-            rows *= lax.broadcast_in_dim(take(weights, position), rows.shape, [1, 2])
+            rows *= lax.broadcast_in_dim(take(weights, position), rows.shape, [0, 2])
         if entries.sources is None:
-            return runs.where_rows(used, rows)
+            return where_rows(used, rows)
         if poison:
-            return runs.where_rows(used, runs.where_rows(source >= 0, rows, np.nan))
-        return runs.where_rows(used & (source >= 0), rows)
+            return where_rows(used, where_rows(source >= 0, rows, np.nan))
+        return where_rows(used & (source >= 0), rows)
 
     if targets is None:
-        return runs.sum_bags(load, num_segments, count // num_segments).astype(out_dtype)
-    return runs.sum_sorted(load, targets, num_segments).astype(out_dtype)
+        sums = runs.sum_bags(load, num_segments, count // num_segments)
+    else:
+        sums = runs.sum_sorted(load, targets, num_segments)
+    return sums.astype(out_dtype).swapaxes(0, 1)
 
 
 def _halves(x: jax.Array, entries: Entries, num_segments: int) -> list[tuple[jax.Array, Entries]]:
     count = entries.length(x)
     sources, targets, weights = _by_position(entries)
     if targets is None:
-        targets = lax.broadcasted_iota(np.int32, (num_segments, count // num_segments), 0).ravel()
+        targets = runs.bag_ids(num_segments, count // num_segments)
     return [
         (
             x[:, half] if sources is None else x,
@@ -98,9 +103,10 @@ def in_sorted_order(entries: Entries, num_rows: int, num_segments: int) -> Entri
     sources, targets, weights = _by_position(entries)
     if sources is not None and entries.sources is not None:
         sources = _or_else(sources, num_rows, -1)
+    if targets is not None:
+        targets = _or_else(targets, num_segments, num_segments)
     if targets is None or entries.order is not None:
         return Entries(sources, targets, weights)
-    targets = _or_else(targets, num_segments, num_segments)
     if sources is not None and weights is None:
         targets, sources = sort_by_id(targets, sources, num_segments)
         return Entries(sources, targets)
@@ -146,7 +152,7 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
     if sources is None:
         sources = lax.iota(np.int32 if targets is None else targets.dtype, count)
     if targets is None:
-        targets = lax.broadcasted_iota(np.int32, (y.shape[0], count // y.shape[0]), 0).ravel()
+        targets = runs.bag_ids(y.shape[0], count // y.shape[0])
 
     def dots(sources: jax.Array, targets: jax.Array) -> jax.Array:
         products = take(x, sources).astype(dtype) * take(y, targets).astype(dtype)
