@@ -28,7 +28,7 @@ plugins:
         python:
           options:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
-            filters: ["!^_", "^__call__$"]
+            filters: ["!^_", "^__call__$", "!^(blocks|earlier|even_blocks|in_blocks|lookahead|pause|row_bytes|span)$"]
             merge_init_into_class: true
             separate_signature: true
             show_root_heading: true
