@@ -10,7 +10,6 @@ With `--small` it also runs on a CPU, with the kernel in Pallas's interpreter. T
 command works; its timings mean nothing.
 """
 
-import contextlib
 import itertools
 import os
 import subprocess
@@ -27,7 +26,7 @@ import numpy as np
 import jaxlayers as jl
 from benchmarks import gpu_reindex, harness
 from benchmarks.workloads import WORKLOADS
-from jaxlayers.reindex.backends import gpu
+from tests.reindex import interpreter
 
 ROOT = Path(__file__).parent.parent
 # The tests are stopped after the first, and no workload starts after the second.
@@ -129,9 +128,9 @@ def main():
     tables = {"Tests": tests}
     try:
         tables["Prefetching (target: a ratio of 1.05 at most)"] = time_prefetch(args.small)
-        with contextlib.nullcontext() if on_gpu else gpu.interpreted():
+        with interpreter.running("gpu") as why_not:
             unproven = None if kernel_outcomes == {"passed"} else "it did not pass its tests"
-            absent = {"gpu": gpu.unavailable() or unproven, "torch": gpu_reindex.why_no_torch()}
+            absent = {"gpu": why_not or unproven, "torch": gpu_reindex.why_no_torch()}
             time_reindex(args.small, absent, deadline, tables)
     finally:
         harness.report({name: rows for name, rows in tables.items() if rows}, args.json)

@@ -122,7 +122,7 @@ def measure(name, dtype, contenders, bandwidth, small):
 def declined(name, dtype, small):
     """Returns why the kernel does not take a workload, or None."""
     size, width, ids = workload(name, small)
-    return gpu.declines(len(ids), width, size, dtype)
+    return gpu.why_declined((1, len(ids), 1, width), dtype, len(ids), size)
 
 
 def against_targets(rows):

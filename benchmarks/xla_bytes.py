@@ -1,18 +1,23 @@
-"""Counts what the compiled backward pass moves through memory. Nothing is run or timed.
+"""Counts the bytes that the compiled backward pass moves, and times its compilation.
 
-The counts come from the optimised program, for the reindexing workloads at 16 times the indices, in
-bfloat16. "Written" adds up the results of all its kernels, and counts a table that is updated in
-place in full. "Scratch" is the compiler's peak of temporary memory. Both are multiples of the
-cotangent's size. The "scan" program is the usual way to avoid a scatter: sort the rows, run a
-segmented `associative_scan` and pick each segment's last row.
+Nothing is run. The counts come from the optimised program, for the reindexing workloads at 16 times
+the indices, in bfloat16. "Written" adds up the results of all its kernels, and counts a table that
+is updated in place in full. "Scratch" is the compiler's peak of temporary memory. Both are
+multiples of the cotangent's size. The "scan" program is the usual way to avoid a scatter: sort the
+rows, run a segmented `associative_scan` and pick each segment's last row.
+
+Compilation is timed on one program that holds the gradients of 16 lookups, each of another shape:
+from 1,000 to 181,000 indices, into 500 to 8,000 rows of 16 to 256 columns. Its time is the
+processor time of tracing, lowering and compiling, summed over threads.
 
 With `--h100`, XLA compiles for that GPU without one being present; JAX's CUDA plugin must be
-installed. It then uses its own sorting network, where a real GPU gets CUB's radix sort.
+installed.
 """
 
 import functools
 import math
 import re
+import time
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +25,8 @@ from jax.experimental import topologies
 
 import jaxlayers as jl
 from benchmarks import harness
-from benchmarks.gpu_reindex import SCALE, workload
-from benchmarks.workloads import WORKLOADS
+from benchmarks.gpu_reindex import SCALE, declined, workload
+from benchmarks.workloads import WORKLOADS, backward
 from jaxlayers.reindex.backends import gpu
 
 H100 = """
@@ -72,48 +77,84 @@ def kernel_results(program, computation="ENTRY"):
             )
 
 
-def main():
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--h100", action="store_true", help="compile for an H100, without one")
-    args = parser.parse_args()
-    device = jax.devices()[0]
-    if args.h100:
-        target = topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1")
-        device = target.devices[0]
+def spec_on(device):
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
-    spec = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
+    return functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
 
-    rows = []
+
+def count_bytes(device, small):
+    spec, rows = spec_on(device), []
+    has_kernel = gpu.CAN_BE_LOWERED and device.platform == "gpu"
     for name in WORKLOADS:
-        size, width, ids = workload(name, args.small)
+        size, width, ids = workload(name, small)
         count = len(ids)
-        programs = {
-            "scan": functools.partial(scan_sum, num_segments=size),
-            "xla": functools.partial(jl.segment_sum, num_segments=size, implementation="xla"),
+        ours = ["xla", "gpu"] if has_kernel and not declined(name, "bfloat16", small) else ["xla"]
+        programs = {"scan": scan_sum} | {
+            which: functools.partial(jl.segment_sum, implementation=which) for which in ours
         }
-        has_kernel = args.h100 or not gpu.unavailable()
-        if has_kernel and not gpu.declines(count, width, size, jnp.bfloat16):
-            # The public function would refuse, because the default device may be a CPU.
-            programs["gpu"] = functools.partial(
-                gpu.segment_sum, num_segments=size, out_dtype=jnp.bfloat16
-            )
         for program, function in programs.items():
             operands = spec((count, width), jnp.bfloat16), spec((count,), jnp.int32)
-            compiled = jax.jit(function).lower(*operands).compile()
+            compiled = jax.jit(function, static_argnums=2).lower(*operands, size).compile()
             written, cotangent = list(kernel_results(compiled.as_text())), 2 * count * width
             rows.append(
                 {
                     "workload": name,
                     "program": program,
-                    "kernels": len(written),
-                    "written": sum(written) / cotangent,
-                    "of which the result": size / count,
-                    "scratch": compiled.memory_analysis().temp_size_in_bytes / cotangent,
+                    "kernel launches": len(written),
+                    "written, cotangents": sum(written) / cotangent,
+                    "of which the result, cotangents": size / count,
+                    "scratch, cotangents": compiled.memory_analysis().temp_size_in_bytes
+                    / cotangent,
                 }
             )
+    return rows
+
+
+def time_compilation(device, lookups):
+    spec = spec_on(device)
+    sizes = [500 * (i + 1) for i in range(lookups)]
+    counts = [int(1000 * 2 ** (i / 2)) for i in range(lookups)]
+    operands = [(spec((n, 16 << i % 5), "f4"), spec((n,), "i4")) for i, n in enumerate(counts)]
+
+    def seconds(gather, sizes):
+        def gradients(operands):
+            return [backward(gather, n)(*pair) for n, pair in zip(sizes, operands, strict=False)]
+
+        start = time.process_time()
+        jax.jit(gradients).lower(operands).compile()
+        return time.process_time() - start
+
+    ours = functools.partial(jl.batch_reindex, implementation="xla")
+    seconds(ours, [7])  # Warms the compiler up.
+    theirs, total = seconds(functools.partial(jnp.take, axis=0), sizes), seconds(ours, sizes)
+    return {
+        "compiled for": device.device_kind,
+        "jnp.take, s": theirs,
+        '"xla", s': total,
+        "added for each shape, s": (total - theirs) / lookups,
+    }
+
+
+def main():
+    parser = harness.argument_parser(__doc__)
+    parser.add_argument("--h100", action="store_true", help="compile for an H100, without one")
+    args = parser.parse_args()
+    if args.h100:
+        # Otherwise the plugin looks for a GPU, and gives up if there is none.
+        jax.config.update("jax_platforms", "cpu")
+    devices = jax.devices()[:1]
+    if args.h100:
+        h100 = topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1")
+        devices = [*devices, h100.devices[0]]
     sizes = "small sizes" if args.small else f"{SCALE} times the indices"
-    title = f"Bytes in multiples of the cotangent ({sizes}), compiled for {device.device_kind}"
-    harness.report({title: rows}, args.json)
+    lookups = 2 if args.small else 16
+    tables = {
+        f"Bytes ({sizes}), compiled for {devices[-1].device_kind}": count_bytes(
+            devices[-1], args.small
+        ),
+        f"Compiling {lookups} lookups": [time_compilation(device, lookups) for device in devices],
+    }
+    harness.report(tables, args.json)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ With JAXLAYERS_SMALL_GPU_TESTS=1 they use small sizes and also run on a CPU, wit
 Pallas's interpreter, so that the tests themselves are known to work.
 """
 
-import contextlib
 import functools
 import os
 import re
@@ -19,6 +18,7 @@ from benchmarks import workloads
 from benchmarks.gpu_reindex import workload
 from jaxlayers.reindex.backends import gpu
 from tests import reference
+from tests.reindex import interpreter
 
 SMALL = bool(os.environ.get("JAXLAYERS_SMALL_GPU_TESTS"))
 ON_GPU = jax.default_backend() == "gpu"
@@ -105,9 +105,9 @@ def test_the_demo_learns_the_digits(capsys):
 # The kernel comes last: a fault in it would fail every later test of this process.
 @pytest.fixture(scope="module", params=["xla", "gpu"])
 def implementation(request):
-    with contextlib.nullcontext() if ON_GPU else gpu.interpreted():
-        if request.param == "gpu" and (why := gpu.unavailable()):
-            pytest.skip(f"no GPU kernel: {why}")
+    with interpreter.running(request.param) as why_not:
+        if why_not:
+            pytest.skip(f"no GPU kernel: {why_not}")
         yield request.param
 
 
@@ -118,7 +118,8 @@ def backward(implementation, size):
 
 def assert_exact(implementation, size, width, ids, dtype):
     """Small whole numbers sum exactly, and XLA's integer scatter gives the answer in any order."""
-    if implementation == "gpu" and (why := gpu.declines(len(ids), width, size, dtype)):
+    why = gpu.why_declined((1, len(ids), 1, width), dtype, len(ids), size)
+    if implementation == "gpu" and why:
         pytest.skip(f"the kernel declines: {why}")
     values = jax.random.randint(jax.random.key(0), (len(ids), width), -7, 9, jnp.int8)
     kept = (ids >= 0)[:, None]

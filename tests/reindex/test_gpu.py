@@ -16,12 +16,12 @@ from jaxlayers.reindex.backends import gpu
 from jaxlayers.reindex.backends.entries import Entries, sum_dtype
 from tests import reference
 from tests.reindex import backend_cases as cases
+from tests.reindex.interpreter import interpreted
 from tests.subprocesses import run_python
 
 DTYPES = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
 
-with gpu.interpreted():
-    WHY_NOT = gpu.unavailable()
+WHY_NOT = None if gpu.CAN_BE_LOWERED else gpu.unavailable()
 needs_pallas = pytest.mark.skipif(WHY_NOT is not None, reason=f"no GPU kernel: {WHY_NOT}")
 
 gather_sum = jax.jit(gpu.gather_sum, static_argnums=(2, 3, 4))
@@ -36,7 +36,7 @@ def segment_sum(data, ids, num_segments, out_dtype):
 def interpreter(capsys):
     if WHY_NOT:
         pytest.skip(f"no GPU kernel: {WHY_NOT}")
-    with gpu.interpreted():
+    with interpreted():
         yield
     # JAX 0.12 raises on a race, but 0.11 only prints it.
     assert "RACE DETECTED" not in capsys.readouterr().out

@@ -12,9 +12,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxlayers as jl
-from jaxlayers.reindex.backends import gpu
 from tests import reference
 from tests.reference import assert_is_sum, normal, uniform_ids
+from tests.reindex import interpreter
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 
@@ -36,7 +36,7 @@ LAYOUTS = {
 
 
 def skip_if_interpreted():
-    if gpu.is_interpreted():
+    if interpreter.is_interpreted():
         pytest.skip("the interpreter is a callback, which custom_partitioning cannot hold")
 
 

@@ -41,7 +41,7 @@ class Backend(NamedTuple):
 BACKENDS: dict[str, Backend] = {
     "cpu": Backend("cpu", cpu.unavailable, cpu.gather_sum, cpu.gather_dot, cpu.sort_order),
     "xla": Backend(None, lambda: None, xla.gather_sum),
-    "gpu": Backend("cuda", gpu.unavailable, lambda *args: gpu.gather_sum(*args)),
+    "gpu": Backend("cuda", gpu.unavailable, gpu.gather_sum),
 }
 
 
@@ -87,13 +87,12 @@ def choose(implementation: str | None, platform: str | None, for_export: bool) -
         # An exported program must run where jaxlayers is not installed.
         return "xla" if for_export else _default(platform)
     backend = BACKENDS[implementation]
-    anywhere = backend.platform is None or (implementation == "gpu" and gpu.is_interpreted())
-    if not anywhere and platform != backend.platform:
+    if backend.platform not in (None, platform):
         why: str | None = (
             f"{implementation!r} runs only on the platform {backend.platform!r}, "
             f"but this computation is for {platform or 'another'}"
         )
-    elif platform == "cuda" and _default_platform() == "cpu" and jax.__version_info__ >= (0, 11, 2):
+    elif platform == "cuda" and _default_platform() == "cpu" and gpu.CAN_BE_LOWERED:
         why = None  # The program is compiled ahead of time, for a GPU that this host may lack.
     else:
         why = backend.unavailable()

@@ -6,7 +6,6 @@ empty, and the result needs no zeroing. The kernel writes the segments that lie 
 Those that cross an edge are finished here, from the chunks' partial sums.
 """
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -16,8 +15,6 @@ from jax.typing import DTypeLike
 
 from jaxlayers.reindex.backends import runs, xla
 from jaxlayers.reindex.backends.entries import Entries, sum_dtype
-from jaxlayers.reindex.backends.gpu_interpreter import interpret, is_interpreted
-from jaxlayers.reindex.backends.gpu_interpreter import interpreted as interpreted
 
 CAN_BE_LOWERED = jax.__version_info__ >= (0, 11, 2)
 
@@ -39,8 +36,6 @@ def unavailable() -> str | None:
     """Returns why the kernel cannot run on the default device, or None if it can."""
     if not CAN_BE_LOWERED:
         return f"it needs JAX 0.11.2 or later, and this is {jax.__version__}"
-    if is_interpreted():
-        return None
     device = jax.default_device.value
     if not isinstance(device, jax.Device):
         device = jax.local_devices(backend=device)[0]
@@ -107,8 +102,8 @@ def gather_sum(
     count, weighted = entries.length(x), entries.weights is not None
     if why := why_declined(x.shape, x.dtype, count, num_segments, weighted):
         raise ValueError(
-            f"implementation='gpu' cannot sum {count} entries, from {x.shape[1]} rows of "
-            f"{x.size // x.shape[1]} {x.dtype} values, into {num_segments} segments: {why}. "
+            f"implementation='gpu' cannot sum {x.dtype}[{x.shape[1]}, {x.size // x.shape[1]}], "
+            f"by {count} entries, into {num_segments} segments: {why}. "
             "implementation=None takes any shape."
         )
     from jaxlayers.reindex.backends import gpu_kernel  # Pallas is slow to import.
@@ -121,34 +116,19 @@ def gather_sum(
     tiles = -(-heads * padded // gpu_kernel.column_tile(heads, padded, x.dtype))
     length = _chunk_length((count + num_segments) * tiles)
     in_order = xla.in_sorted_order(entries, rows, num_segments)
-    operands = _cut_into_chunks(in_order, count, rows, num_segments, length)
-    kernel = functools.partial(
-        gpu_kernel.sum_chunks,
+    chunked, first_ids, *weights = _cut_into_chunks(in_order, count, rows, num_segments, length)
+    partial_sums = gpu_kernel.sum_chunks(
+        table,
+        chunked,
+        first_ids,
+        *weights,
         num_segments=num_segments,
         out_dtype=x.dtype if out_dtype == x.dtype else sum_dtype(x.dtype),
         missing=None if entries.sources is None else jnp.nan if poison else 0.0,
     )
-    if is_interpreted():
-        partial_sums = interpret(kernel, table, *operands)
-    else:
-        partial_sums = kernel(table, *operands)
-    inner, first, last = partial_sums
-    sums = _finish_edges(inner, first, last, first_ids=operands[1]).astype(out_dtype)
+    sums = _finish_edges(*partial_sums, first_ids).astype(out_dtype)
     sums = sums.reshape(num_segments, heads, padded)[..., :width]
     return sums.reshape(num_segments, x.shape[2], x.shape[0], x.shape[3]).transpose(2, 0, 1, 3)
-
-
-def declines(count: int, width: int, num_segments: int, dtype: DTypeLike) -> str | None:
-    """Returns why `segment_sum` does not take this input, or None."""
-    return why_declined((1, count, 1, width), dtype, count, num_segments)
-
-
-def segment_sum(
-    data: jax.Array, ids: jax.Array, num_segments: int, out_dtype: DTypeLike
-) -> jax.Array:
-    """Sums the rows of `data` by `ids`, dropping those whose id is out of range."""
-    sums = gather_sum(data[None, :, None], Entries(None, ids), num_segments, out_dtype, False)
-    return sums[0, :, 0]
 
 
 def _chunk_length(work: int) -> int:

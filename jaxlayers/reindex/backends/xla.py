@@ -182,11 +182,3 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
     if entries.order is None:
         return result
     return runs.set_where(jnp.zeros_like(result), entries.order >= 0, entries.order, result)
-
-
-def segment_sum(
-    data: jax.Array, ids: jax.Array, num_segments: int, out_dtype: DTypeLike
-) -> jax.Array:
-    """Sums the rows of `data` by `ids`, dropping those whose id is out of range."""
-    sums = gather_sum(data[None, :, None], Entries(None, ids), num_segments, out_dtype, False)
-    return sums[0, :, 0]

@@ -9,11 +9,12 @@ meshes, because a callback inside `custom_partitioning` crashes the process.
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
+
+from jaxlayers.reindex.backends import BACKENDS, gpu
 
 # Unlike a plain flag, this is part of the key of JAX's caches.
 _interpreting = jax.make_user_context(default_value=False)
@@ -22,26 +23,47 @@ _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def interpreted() -> Iterator[None]:
-    """Makes the `"gpu"` implementation run in the interpreter, with race detection."""
-    with _interpreting(True):
+def interpreted():
+    """Makes `"gpu"` run in the interpreter, with race detection, if this JAX has the kernel."""
+    if not gpu.CAN_BE_LOWERED or is_interpreted():
+        yield
+        return
+    from jaxlayers.reindex.backends import gpu_kernel
+
+    kernel = gpu_kernel.sum_chunks
+
+    def sum_chunks(*operands, **options):
+        return _interpret(functools.partial(kernel, **options), *operands)
+
+    anywhere = BACKENDS["gpu"]._replace(platform=None, unavailable=lambda: None)
+    with (
+        _interpreting(True),
+        mock.patch.dict(BACKENDS, gpu=anywhere),
+        mock.patch.object(gpu_kernel, "sum_chunks", sum_chunks),
+    ):
         yield
 
 
-def is_interpreted() -> bool:
-    """Returns whether `interpreted` is in force."""
+def is_interpreted():
     return _interpreting.value
 
 
-def interpret(kernel: Callable[..., Any], *operands: jax.Array) -> Any:
-    """Returns `kernel(*operands, interpret=True)`, computed on the host."""
+@contextlib.contextmanager
+def running(implementation):
+    """Interprets `"gpu"` on a CPU. Gives why the implementation still cannot run, or None."""
+    needed = implementation == "gpu" and jax.default_backend() == "cpu"
+    with interpreted() if needed else contextlib.nullcontext():
+        yield BACKENDS[implementation].unavailable()
+
+
+def _interpret(kernel, *operands):
     program = jax.jit(functools.partial(kernel, interpret=True))
     dtypes = [x.dtype for x in operands]
     results = jax.eval_shape(kernel, *operands)
 
     # Callbacks run on XLA's threads, which do not see `with jax.enable_x64()` and would narrow
     # float64. So arrays cross as bytes, and the interpreter gets the process-wide setting.
-    def run(*buffers: jax.Array) -> list[np.ndarray]:
+    def run(*buffers):
         arrays = [np.asarray(x).view(dtype) for x, dtype in zip(buffers, dtypes, strict=True)]
         with _lock:
             x64 = jax.enable_x64.get_global()
@@ -51,7 +73,7 @@ def interpret(kernel: Callable[..., Any], *operands: jax.Array) -> Any:
             finally:
                 jax.config.update("jax_enable_x64", x64)
 
-    def as_bytes(arrays: Any) -> list[jax.Array]:
+    def as_bytes(arrays):
         return [x.view(np.uint8) for x in arrays]
 
     buffers = jax.pure_callback(run, jax.eval_shape(as_bytes, results), *as_bytes(operands))
