@@ -1,8 +1,10 @@
+import struct
 import sys
 
 import awkward as ak
 import numpy as np
 import pytest
+import uproot
 
 import jaxlayers as jl
 from tests.data.helpers import assert_same, by_id, write_root
@@ -88,3 +90,64 @@ def test_a_missing_library_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "uproot", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install 'jaxlayers\[root\]'"):
         jl.from_root("a.root", "events")
+
+
+@kinds
+def test_patterns(tmp_path, kind):
+    jets = ak.Array([[1.0]])
+    columns = {"id": IDS[:1], "Jet_pt": jets, "Jet_eta": jets, "Jet_n": IDS[:1]}
+    path = write_root(tmp_path / "a.root", [columns], kind)
+    batch = jl.from_root(path, "events", ["Jet_*", "!*eta"], max_lengths={"Jet_*": 2})[:]
+    assert batch.keys() == {"Jet_n", "Jet_pt", "Jet_pt_length"}
+
+
+@pytest.mark.parametrize("filled", [1, 2])
+def test_a_branch_shorter_than_its_tree(tmp_path, filled):
+    path = tmp_path / "a.root"
+    with uproot.recreate(path, compression=None) as file:
+        file.mktree("events", {"w": "f8"}).extend({"w": np.ones(filled)})
+    # uproot cannot write such a tree, so raise the tree's own count of entries.
+    with uproot.open(path) as file:
+        sizes = [file["events"].member(name) for name in ("fTotBytes", "fZipBytes")]
+    old, new = (struct.pack(">3q", entries, *sizes) for entries in (filled, 4))
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    with pytest.raises(ValueError, match=rf"'w' .* has {filled} entries but its tree has 4.*'!w'"):
+        jl.from_root(path, "events")
+
+
+def reinterpret(monkeypatch, **interpretations):
+    """uproot writes no objects, so this makes it read some branches of numbers as if they were."""
+    plain = uproot.TBranch.interpretation.fget
+    chosen = property(lambda branch: interpretations.get(branch.name) or plain(branch))
+    monkeypatch.setattr(uproot.TBranch, "interpretation", chosen)
+
+
+def vector_class():
+    def strided(**members):
+        return uproot.AsStridedObjects(uproot.models.TObject.Model_TObject, list(members.items()))
+
+    number = np.dtype(">f8")
+    return strided(**{"@fBits": np.dtype(">u8")}, fP=strided(fX=number), fE=number)
+
+
+@pytest.mark.usefixtures("either_way")
+def test_objects_and_vectors_of_them_over_the_edges_of_baskets(tmp_path, monkeypatch):
+    met = np.arange(18.0).reshape(6, 3)
+    columns = {"id": IDS, "met": met, "jet": ak.Array([[], *met[1:].tolist()])}
+    edges = [(0, 1), (1, 2), (2, 4), (4, 6)]
+    path = write_root(tmp_path / "a.root", [rows(columns, *edge) for edge in edges])
+    reinterpret(monkeypatch, met=vector_class(), jet=uproot.AsJagged(vector_class()))
+    expected = {"id": IDS, "met.fP.fX": met[:, 1], "met.fE": met[:, 2]}
+    for name, column in {"jet.fP.fX": 1, "jet.fE": 2}.items():
+        expected[name] = np.where(IDS, met[:, column], 0)[:, None]
+        expected[f"{name}_length"] = np.int32(IDS > 0)
+    assert_same(by_id(jl.from_root(path, "events", ["!njet"], max_lengths={"jet": 1})), expected)
+
+
+def test_a_branch_that_uproot_cannot_decode_is_named(tmp_path, monkeypatch):
+    path = write_root(tmp_path / "a.root", [PLAIN])
+    unknown = uproot.interpretation.identify.UnknownInterpretation("no streamer", str(path), "p4")
+    reinterpret(monkeypatch, p4=unknown)
+    with pytest.raises(TypeError, match=r"Branch 'p4' of .*a\.root .* cannot decode.* '!p4'"):
+        jl.from_root(path, "events")
+    assert jl.from_root(path, "events", ["!p4"])[:].keys() == {"id", "flag"}

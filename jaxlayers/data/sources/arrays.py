@@ -37,6 +37,15 @@ class Arrays(Source):
         leaves = (Mapped(x) if isinstance(x, np.memmap) else x for x in self._leaves)
         return Arrays, (jax.tree.unflatten(self._structure, leaves),)
 
+    def earlier(self) -> Source:
+        """Returns the same rows, sized as if HDF5's array types held one value."""
+        if not self._stored:
+            return self
+        leaves = (x.earlier() if isinstance(x, Stored) else x for x in self._leaves)
+        earlier = Arrays(self._structure.unflatten(leaves))
+        earlier.row_bytes, earlier.like = row_bytes(earlier._leaves), self.like
+        return earlier
+
     def _size_in_blocks(self) -> int:
         size = row_bytes([self._largest])
         by_row = isinstance(self._largest, Stored) and self._largest.chunk_rows == 1

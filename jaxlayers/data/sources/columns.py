@@ -24,8 +24,19 @@ class Stored:
             import h5py
 
             if h5py.check_string_dtype(dataset.dtype):
-                self._reader = dataset.asstr()
-        self.dtype: np.dtype = self[:0].dtype
+                # Many writers declare ASCII whatever they store. The escapes lose no byte.
+                self._reader = dataset.asstr("utf-8", "surrogateescape")
+        # HDF5's array types add axes that the dataset's own shape lacks.
+        nothing = self[:0]
+        self.shape = (self.shape[0], *nothing.shape[1:])
+        self._row_shape = nothing.shape[1:]
+        self.dtype: np.dtype = nothing.dtype
+
+    def earlier(self) -> "Stored":
+        """Returns a copy that claims the shape by which the first release sized its rows."""
+        earlier = Stored(self._dataset, self._name)
+        earlier.shape = tuple(self._dataset.shape)
+        return earlier
 
     def __reduce__(self) -> tuple[Callable[..., "Stored"], tuple]:
         if is_instance(self._dataset, "h5py", "Dataset"):
@@ -45,7 +56,7 @@ class Stored:
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Reads these rows, and each chunk that they touch once."""
-        result = host_arrays.empty((len(rows), *self.shape[1:]), self.dtype)
+        result = host_arrays.empty((len(rows), *self._row_shape), self.dtype)
         order = np.argsort(rows)
         # Rows that share a page come in one read too.
         together = max(self.chunk_rows, PAGE_BYTES // row_bytes([self]))

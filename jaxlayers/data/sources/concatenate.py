@@ -1,27 +1,32 @@
 """Several sources, one after the other."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxlayers.data.core import host_arrays
-from jaxlayers.data.core.trees import Batch, Structure, describe, leaf_name, to_numpy
+from jaxlayers.data.core.trees import Batch, Structure, describe, leaf_name, to_array, to_numpy
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.source import Block, Source
 
 
-def concatenate(sources: Sequence[Any], *, labels: Any = None) -> Source:
+def concatenate(
+    sources: Sequence[Any], *, labels: Any = None, constants: Mapping[str, ArrayLike] | None = None
+) -> Source:
     """Joins sources of one structure end to end, and copies nothing.
 
     Args:
         sources: A list of anything that `DataLoader` takes. Their dtypes are promoted as in NumPy.
         labels: One value for each source, which all its rows get. A dict gains the column
             `"label"`, a tuple gains a last entry, and a lone array becomes `(array, label)`.
+        constants: More such columns by name, as in `{"cross_section": [0.2, 831.8]}`, for sources
+            whose rows are dicts.
 
     Returns:
         A source for `DataLoader` or `split`.
@@ -36,14 +41,30 @@ def concatenate(sources: Sequence[Any], *, labels: Any = None) -> Source:
     if not isinstance(sources, list | tuple) or not sources:
         raise TypeError(f"Expected a list of one or more sources, but got {sources!r:.80}.")
     parts = [as_source(source) for source in sources]
+    if constants is not None and not isinstance(constants, Mapping):
+        raise TypeError(f"constants must be a dict of columns, but got {constants!r:.80}.")
+    columns = {
+        name: _one_for_each(parts, to_array, values, f"constants[{name!r}]")
+        for name, values in (constants or {}).items()
+    }
     if labels is not None:
-        labels = to_numpy(labels, "labels")
-        if labels.shape[:1] != (len(parts),):
-            raise ValueError(
-                f"labels has shape {labels.shape} but there are {len(parts)} sources; give one "
-                "value for each source."
-            )
-    return _Concatenation(parts, labels)
+        labels = _one_for_each(parts, to_numpy, labels, "labels")
+    return _Concatenation(parts, labels, columns)
+
+
+def _one_for_each(
+    parts: list[Source],
+    convert: Callable[[ArrayLike, str], np.ndarray],
+    given: ArrayLike,
+    name: str,
+) -> np.ndarray:
+    values = convert(given, name)
+    if values.shape[:1] != (len(parts),):
+        raise ValueError(
+            f"{name} has shape {values.shape} but there are {len(parts)} sources; give one "
+            "value for each source."
+        )
+    return values
 
 
 def _common_like(parts: dict[int, Source]) -> Batch:
@@ -72,6 +93,17 @@ def _common_like(parts: dict[int, Source]) -> Batch:
     return structure.unflatten(leaves)
 
 
+def _with_constant(like: Batch, name: str, column: np.ndarray) -> Batch:
+    if not isinstance(like, dict):
+        raise TypeError(
+            f"constants adds columns to dicts, but the sources have rows of {describe(like)}; "
+            "use labels."
+        )
+    if name in like:
+        raise ValueError(f"The sources have a {name!r} column already; name the constant anew.")
+    return {**like, name: column}
+
+
 def _with_label(like: Batch, label: np.ndarray) -> Batch:
     if isinstance(like, dict):
         if "label" in like:
@@ -83,19 +115,27 @@ def _with_label(like: Batch, label: np.ndarray) -> Batch:
 
 
 class _Concatenation(Source):
-    def __init__(self, parts: list[Source], labels: np.ndarray | None) -> None:
+    def __init__(
+        self, parts: list[Source], labels: np.ndarray | None, constants: dict[str, np.ndarray]
+    ) -> None:
         self._parts = parts
         self._labels = labels
+        self._constants = constants
         self._edges = np.cumsum([0, *map(len, parts)])
         self.opaque = any(part.opaque for part in parts)
         self.block_bytes = sum(part.block_bytes for part in parts)
         self.like = _common_like({i: p for i, p in enumerate(parts) if len(p)} or {0: parts[0]})
+        added = {}
+        for name, values in constants.items():
+            self.like = _with_constant(self.like, name, empty := values[:0])
+            added[id(empty)] = values
         if labels is not None:
-            label = labels[:0]
-            self.like = _with_label(self.like, label)
-            self._label_slot = [leaf is label for leaf in jax.tree.leaves(self.like)].index(True)
+            self.like = _with_label(self.like, empty := labels[:0])
+            added[id(empty)] = labels
         self._structure: Structure
         self._leaves, self._structure = jax.tree.flatten(self.like)
+        # For each leaf, its value in each part if it is one of ours.
+        self._added = [added.get(id(leaf)) for leaf in self._leaves]
 
     def __len__(self) -> int:
         return int(self._edges[-1])
@@ -111,12 +151,12 @@ class _Concatenation(Source):
         return self._structure.unflatten(results)
 
     def _conform(self, index: int, leaves: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-        """Adds a part's label to its leaves, and gives them the common dtypes."""
-        ahead = [next(leaves)]  # It tells the number of rows, should the label come first.
+        """Adds a part's constants to its leaves, and gives them the common dtypes."""
+        ahead = [next(leaves)]  # It tells the number of rows, should a constant come first.
         rows = len(ahead[0])
         for slot, like in enumerate(self._leaves):
-            if self._labels is not None and slot == self._label_slot:
-                yield np.broadcast_to(self._labels[index, ...], (rows, *like.shape[1:]))
+            if (values := self._added[slot]) is not None:
+                yield np.broadcast_to(values[index, ...], (rows, *like.shape[1:]))
                 continue
             leaf = ahead.pop() if ahead else next(leaves)
             # Only the first row of a source with its own `__getitem__` has been seen before.
@@ -129,7 +169,9 @@ class _Concatenation(Source):
         yield from leaves  # There are none, but a file's reader tidies up once it has run out.
 
     def earlier(self) -> Source:
-        return _Concatenation([part.earlier() for part in self._parts], self._labels)
+        return _Concatenation(
+            [part.earlier() for part in self._parts], self._labels, self._constants
+        )
 
     def _read_block(self, index: int, read: Callable, streams: dict) -> Iterator[np.ndarray]:
         return self._conform(index, read(streams))

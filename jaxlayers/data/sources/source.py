@@ -16,6 +16,9 @@ from jaxlayers.data.order.blocks import Extent
 # A source that takes no more than this once decoded is kept in memory, and shuffled like an array.
 IN_MEMORY_BYTES = 256 * MIB
 
+# The least and the greatest value of some columns, by name.
+Ranges = dict[str, tuple[float | str | bytes, float | str | bytes]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Block(Extent):
@@ -25,10 +28,12 @@ class Block(Extent):
         read: Yields the leaves one by one, so that each can be dropped once it is rearranged. It
             gets a dict that lasts as long as the run, in which to leave streams for later blocks.
         pick: Returns which of the rows that `read` yields are meant, if not all.
+        ranges: Returns those of its columns that hold few values, where metadata tells them.
     """
 
     read: Callable[[dict], Iterator[np.ndarray]]
     pick: Callable[[], np.ndarray] | None = None
+    ranges: Callable[[], Ranges] = dict
 
     def select(self, rows: int, pick: Callable[[], np.ndarray]) -> "Block":
         """Returns a block of the `rows` rows that `pick` chooses from this one."""

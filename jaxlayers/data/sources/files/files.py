@@ -1,26 +1,29 @@
 """What the sources over Parquet and ROOT files have in common."""
 
-import glob
+import abc
+import bisect
+import dataclasses
 import importlib
 import itertools
 import os
 import threading
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from types import ModuleType
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
 
-import jax
 import numpy as np
 
 from jaxlayers.data.core import host_arrays
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.trees import describe
-from jaxlayers.data.sources.source import Block, Source
+from jaxlayers.data.sources.files.conversion import Cells, Conversion
+from jaxlayers.data.sources.source import Block, Ranges, Source
+
+if TYPE_CHECKING:
+    from jaxlayers.data.sources.files.location import Location
 
 Paths: TypeAlias = str | os.PathLike | Iterable[str | os.PathLike]
+Columns: TypeAlias = dict[str, np.ndarray]
 
 # These two decide the blocks, and so the order: like it, they may never change.
 # Smaller row groups or clusters are read together, to spread the cost of each read.
@@ -29,193 +32,256 @@ SMALLEST_BLOCK_BYTES = 4 * MIB
 LARGEST_BLOCK_BYTES = 128 * MIB
 
 
-def require(module: str, extra: str) -> ModuleType:
-    """Imports an optional library."""
+def require(extra: str, *modules: str) -> None:
+    """Imports optional libraries."""
     try:
-        return importlib.import_module(module)
+        for module in modules:
+            importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"Reading these files needs {error.name}; run: pip install 'jaxlayers[{extra}]'"
         ) from error
 
 
-def find(paths: Paths, suffixes: Sequence[str]) -> list[tuple[Path, tuple[str, ...]]]:
-    """Returns the files that paths, globs and folders stand for, in an order that hosts share.
+class File(abc.ABC):
+    """One file, of which only the metadata is kept. Its groups are row groups or clusters."""
 
-    Each comes with the subfolders that lead to it from the folder that was named, if any.
-    """
-    files = []
-    for entry in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(entry).expanduser().absolute()
-        found: dict[Path, tuple[str, ...]] = {}
-        for match in [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True)):
-            for file in _in_folder(match, suffixes) if match.is_dir() else [match]:
-                found.setdefault(file, file.relative_to(match).parts[:-1])
-        if not found:
-            raise FileNotFoundError(f"Found no {suffixes[0]} file at {str(path)!r}.")
-        files += sorted(found.items())
-    if not files:
-        raise ValueError("Got an empty list of paths.")
-    return files
+    location: "Location"
+    # What its format calls a column.
+    noun: str
+    # Whether a group can only be decoded from its start.
+    sequential: bool
+    # The row at which each group starts, and the last one ends. No group is empty.
+    edges: list[int]
+    # No rows of each chosen column. A file with no rows often has no types, so it has no columns.
+    columns: dict[str, Cells]
 
+    @abc.abstractmethod
+    def read(
+        self, names: Sequence[str], start: int, stop: int, streams: dict
+    ) -> Iterator[tuple[str, Cells]]:
+        """Yields these rows of some columns. A column may come in several pieces, in order."""
 
-def _in_folder(folder: Path, suffixes: Sequence[str]) -> list[Path]:
-    # Names such as `_SUCCESS` and `.part-0.crc` are what Spark and others keep beside the data.
-    files = [
-        Path(name)
-        for name in glob.glob(os.path.join(glob.escape(str(folder)), "**"), recursive=True)
-        if os.path.isfile(name)
-        and not any(
-            p.startswith("_") and "=" not in p for p in Path(name).relative_to(folder).parts
-        )
-    ]
-    ours = [f for f in files if not f.suffix or {*map(str.lower, f.suffixes)} & {*suffixes}]
-    if others := sorted({*files} - {*ours}):
-        warnings.warn(
-            f"Left out {len(others)} files in {folder} that do not end in {suffixes[0]}, such as "
-            f"{others[0].name}. To choose the files yourself, pass a glob.",
-            stacklevel=4,
-        )
-    return ours
+    @abc.abstractmethod
+    def sizes(self, like: Columns, earlier: bool) -> list[int]:
+        """Returns the memory that each group takes, or what the first release took it to be."""
+
+    def ranges(self, groups: range) -> Ranges:
+        """Returns what its metadata tells of the columns that may be classes."""
+        return {}
+
+    def where(self, name: str) -> str:
+        """Names a column in a message."""
+        return f"{self.noun} {name!r} of {self.location}"
 
 
-def choose(wanted: Sequence[str] | None, present: Sequence[str], path: Path) -> list[str]:
-    """Returns the names to read from a file, sorted as the keys of a batch are."""
-    names = present if wanted is None else [wanted] if isinstance(wanted, str) else wanted
-    for name in names:
-        if name not in present:
-            raise ValueError(f"{path} has no column {name!r}; it has {list(present)}.")
-        if present.count(name) > 1:
-            raise ValueError(f"{path} has several columns named {name!r}; leave them out.")
-    if not names:
-        raise ValueError(f"No column is chosen from {path}; it has {list(present)}.")
-    return sorted(set(names))
+def open_files(files: Sequence[File], conversion: Conversion) -> "Files":
+    """Returns the source over some files, once it has found the categories that were not given."""
+    files = list(files)
+    filled = [file for file in files if file.columns]
+    if not filled:
+        return Files(files, conversion)
+    conversion.check(filled[0].columns)
+    given = dict(conversion.coded(filled[0].columns))
+    found: dict[str, set] = {name: set() for name, values in given.items() if values is None}
+    if found:
+        _common_like(filled, conversion)
+        for file in filled:
+            streams: dict = {}
+            with file.location.unchanged():
+                for start, stop in itertools.pairwise(file.edges):
+                    for name, cells in file.read(list(found), start, stop, streams):
+                        found[name].update(cells.values.ravel().tolist())
+    lists = {name: sorted(found[name]) if x is None else x for name, x in given.items()}
+    codes = {name: dict(zip(values, itertools.count())) for name, values in lists.items()}
+    return Files(files, dataclasses.replace(conversion, codes=codes))
 
 
-@contextmanager
-def reading(path: Path, kind: str, what: str = "") -> Iterator[None]:
-    """Names the file in whatever a library raises over it."""
-    try:
-        yield
-    except (MemoryError, PermissionError, FileNotFoundError):
-        raise
-    except Exception as error:
-        raise OSError(
-            f"Cannot read {what}{path}, which may be truncated, damaged or no {kind} file: {error}"
-        ) from error
+class Files(Source):
+    """Files with the same columns, one after the other."""
+
+    def __init__(self, files: list[File], conversion: Conversion, earlier: bool = False) -> None:
+        self._arguments = (files, conversion, earlier)
+        self._conversion = conversion
+        self._files = [file for file in files if file.columns]
+        self.like = _common_like(self._files, conversion)
+        self._blocks: list[Block] = []
+        # The file of each block, and the rows at which that file starts and the groups do.
+        self._homes: list[tuple[File, int]] = []
+        self._groups = [0]
+        for file in self._files:
+            blocks = list(self._cut(file, file.sizes(self.like, earlier)))
+            self._blocks += blocks
+            self._homes += [(file, start := self._groups[-1])] * len(blocks)
+            self._groups += [start + edge for edge in file.edges[1:]]
+        self._edges = list(itertools.accumulate((b.rows for b in self._blocks), initial=0))
+        self.block_bytes = sum(block.nbytes for block in self._blocks)
+        self.row_bytes = max(self.block_bytes // max(len(self), 1), 1)
+        self._kept: Columns = {}
+        self._missing = np.ones(len(self._groups) - 1, bool)
+        self._complete = False
+        self._loading = threading.Lock()
+
+    def _cut(self, file: File, sizes: list[int]) -> Iterator[Block]:
+        for span in _merged(sizes):
+            first, end = file.edges[span.start], file.edges[span.stop]
+            nbytes = sum(sizes[span.start : span.stop])
+            step = -(-(end - first) // max(-(-nbytes // LARGEST_BLOCK_BYTES), 1))
+            for start in range(first, end, step):
+                stop = min(start + step, end)
+                yield Block(
+                    stop - start,
+                    nbytes * (stop - start) // (end - first),
+                    partial(_leaves, file, self._conversion, self.like, start, stop),
+                    ranges=partial(file.ranges, span),
+                    file=str(file.location),
+                    continues=file.sequential and start > first,
+                )
+
+    def __reduce__(self) -> tuple[type, tuple[list[File], Conversion, bool]]:
+        return Files, self._arguments
+
+    def __len__(self) -> int:
+        return self._edges[-1]
+
+    @property
+    def categories(self) -> dict[str, list]:
+        """For each coded column, the value of each code. Pass it on to code other files alike."""
+        return {name: list(codes) for name, codes in self._conversion.codes.items()}
+
+    def earlier(self) -> Source:
+        """Returns the same rows in the blocks of the first release."""
+        return Files(self._files, self._conversion, earlier=True)
+
+    def blocks(self) -> list[Block]:
+        """Returns the row groups or clusters of all files."""
+        return self._blocks
+
+    def read(self, rows: np.ndarray) -> Columns:
+        """Returns these rows. What is decoded of a small source is kept."""
+        if self.in_blocks or not len(rows):
+            return self._decode(rows)
+        if not self._complete:
+            self._keep(int(rows.min()), int(rows.max()))
+        return {name: host_arrays.take(column, rows) for name, column in self._kept.items()}
+
+    def _empty(self, rows: int) -> Columns:
+        return {k: host_arrays.empty((rows, *x.shape[1:]), x.dtype) for k, x in self.like.items()}
+
+    def _keep(self, first: int, last: int) -> None:
+        """Decodes the groups from one row to another: all that a shard of partitions needs."""
+        low, high = bisect.bisect(self._groups, first) - 1, bisect.bisect(self._groups, last)
+        if not self._missing[low:high].any():
+            return
+        with self._loading:
+            self._kept = self._kept or self._empty(len(self))
+            streams: dict = {}
+            changes = np.flatnonzero(np.diff(self._missing[low:high], prepend=0, append=0)) + low
+            for begin, end in changes.reshape(-1, 2).tolist():
+                start = self._groups[begin]
+                while start < self._groups[end]:
+                    block = bisect.bisect(self._edges, start) - 1
+                    stop = min(self._edges[block + 1], self._groups[end])
+                    file, offset = self._homes[block]
+                    span = (start - offset, stop - offset)
+                    leaves = _leaves(file, self._conversion, self.like, *span, streams)
+                    for column, leaf in zip(self._kept.values(), leaves, strict=True):
+                        column[start:stop] = leaf
+                    start = stop
+                self._missing[begin:end] = False
+            self._complete = not self._missing.any()
+
+    def _decode(self, rows: np.ndarray) -> Columns:
+        batch = self._empty(len(rows))
+        order = None if (rows[1:] > rows[:-1]).all() else np.argsort(rows)
+        rows = rows if order is None else rows[order]
+        cuts = np.searchsorted(rows, self._edges)
+        streams: dict = {}
+        for index in np.flatnonzero(np.diff(cuts)).tolist():
+            block, span = self._blocks[index], slice(cuts[index], cuts[index + 1])
+            whole = order is None and span.stop - span.start == block.rows
+            picks = ... if whole else rows[span] - self._edges[index]
+            for column, leaf in zip(batch.values(), block.read(streams), strict=True):
+                column[span if order is None else order[span]] = leaf[picks]
+        return batch
+
+    def __repr__(self) -> str:
+        count = len(self._arguments[0])
+        return f"{super().__repr__()[:-1]} in {count:,} file{'s' * (count > 1)}>"
 
 
-def merged(sizes: Sequence[int]) -> Iterator[range]:
-    """Groups consecutive row groups or clusters, given their bytes, until they are worth a read."""
+def _merged(sizes: Sequence[int]) -> Iterator[range]:
+    """Joins consecutive groups, given their bytes, until they are worth a read."""
     start = total = 0
     for index, size in enumerate(sizes):
         if index > start and total + size > SMALLEST_BLOCK_BYTES:
             yield range(start, index)
             start, total = index, 0
         total += size
-    if sizes:
-        yield range(start, len(sizes))
+    yield range(start, len(sizes))
 
 
-def piece_rows(rows: int, nbytes: int) -> int:
-    """Returns the length of the fewest equal pieces that are small enough to be blocks."""
-    return -(-rows // max(-(-nbytes // LARGEST_BLOCK_BYTES), 1))
+def _leaves(
+    file: File, conversion: Conversion, like: Columns, start: int, stop: int, streams: dict
+) -> Iterator[np.ndarray]:
+    """Yields some rows of each column in the order of `like`, each as soon as it is whole."""
+    rows, keys = stop - start, list(reversed(like))
+    arrays: Columns = {}
+    filled = dict.fromkeys(like, 0)
+    with file.location.unchanged():
+        for name, cells in file.read(list(file.columns), start, stop, streams):
+            for key, piece in conversion(name, file.where(name), cells).items():
+                if key not in like or piece.shape[1:] != like[key].shape[1:]:
+                    raise ValueError(f"{file.where(name)} changes its type; leave it out.")
+                if len(piece) == rows:
+                    arrays[key] = piece
+                else:
+                    if key not in arrays:
+                        arrays[key] = np.empty((rows, *piece.shape[1:]), piece.dtype)
+                    arrays[key][filled[key] : filled[key] + len(piece)] = piece
+                filled[key] += len(piece)
+            # The last one waits for the checks, without which nobody has a whole row.
+            while len(keys) > 1 and filled[keys[-1]] == rows:
+                yield arrays.pop(keys.pop())
+        for key in keys:
+            if filled[key] != rows:
+                raise ValueError(
+                    f"{file.where(key)} gave {filled[key]:,} values for the {rows:,} rows from "
+                    f"{start:,} on; leave it out."
+                )
+    yield arrays.pop(keys.pop())
 
 
-def in_key_order(keys: Iterable[str], columns: Iterable[dict[str, Any]]) -> Iterator[np.ndarray]:
-    """Yields the arrays of some dicts in the order of the sorted keys, each as soon as it can."""
-    waiting: dict[str, np.ndarray] = {}
-    columns = iter(columns)
-    for key in sorted(keys):
-        while key not in waiting:
-            waiting |= next(columns)
-        yield waiting.pop(key)
+def _common_like(files: Sequence[File], conversion: Conversion) -> Columns:
+    """Returns a batch of no rows, on which all files must agree."""
+    first: Columns = {}
+    for file in files:
+        like: Columns = {}
+        for name, cells in file.columns.items():
+            for key, array in conversion(name, file.where(name), cells).items():
+                if key in like:
+                    raise ValueError(
+                        f"{file.location} has a column {key!r}, which is also the name for the "
+                        "lengths of a jagged column; leave one of the two out."
+                    )
+                like[key] = array
+        first = first or dict(sorted(like.items()))
+        _check_agreement(like, str(file.location), first, str(files[0].location))
+    return first
 
 
-def add_columns(batch: dict[str, Any], columns: dict[str, Any], path: Path) -> None:
-    """Adds columns to a batch, unless that would replace one."""
-    for name in batch.keys() & columns.keys():
+def _check_agreement(
+    like: Mapping[str, np.ndarray], file: str, first_like: Mapping[str, np.ndarray], first: str
+) -> None:
+    if names := sorted(like.keys() ^ first_like.keys()):
         raise ValueError(
-            f"{path} has a column {name!r}, which is also the name for the lengths of a jagged "
-            "column; leave one of the two out."
+            f"Only one of {file} and {first} has the columns {names}; name the columns to read, "
+            "from those that all files have."
         )
-    batch |= columns
-
-
-class File(Protocol):
-    """One file, of which only the metadata is kept."""
-
-    path: Path
-    # A batch of no rows.
-    like: dict[str, np.ndarray]
-    blocks: list[Block]
-
-
-class Files(Source):
-    """Files with the same columns, one after the other."""
-
-    def __init__(self, files: Sequence[File]) -> None:
-        self._files = files
-        # A file with no rows often has no types either.
-        first, *others = [file for file in files if file.blocks] or files[:1]
-        for file in others:
-            _check_agreement(file, first)
-        self.like = dict(sorted(first.like.items()))
-        self._blocks = [block for file in files for block in file.blocks]
-        self._edges = list(itertools.accumulate((b.rows for b in self._blocks), initial=0))
-        self.block_bytes = sum(block.nbytes for block in self._blocks)
-        self.row_bytes = max(self.block_bytes // max(len(self), 1), 1)
-        self._whole: dict[str, np.ndarray] | None = None
-        self._loading = threading.Lock()
-
-    def __reduce__(self) -> tuple[type, tuple[Sequence[File]]]:
-        return Files, (self._files,)
-
-    def __len__(self) -> int:
-        return self._edges[-1]
-
-    def blocks(self) -> list[Block]:
-        """Returns the row groups or clusters of all files."""
-        return self._blocks
-
-    def read(self, rows: np.ndarray) -> Any:
-        """Returns these rows. A small source is decoded once and kept."""
-        if self.in_blocks:
-            return self._decode(rows)
-        with self._loading:
-            if self._whole is None:
-                self._whole = self._decode(None)
-        return {name: host_arrays.take(column, rows) for name, column in self._whole.items()}
-
-    def _decode(self, rows: np.ndarray | None) -> dict[str, np.ndarray]:
-        size = len(self) if rows is None else len(rows)
-        batch = jax.tree.map(lambda x: host_arrays.empty((size, *x.shape[1:]), x.dtype), self.like)
-        streams: dict = {}
-        for block, (start, stop) in zip(self._blocks, itertools.pairwise(self._edges), strict=True):
-            places: slice | np.ndarray = slice(start, stop)
-            if rows is not None:
-                places = np.flatnonzero((start <= rows) & (rows < stop))
-                if not places.size:
-                    continue
-            for column, leaf in zip(batch.values(), block.read(streams), strict=True):
-                column[places] = leaf if rows is None else leaf[rows[places] - start]
-        return batch
-
-    def __repr__(self) -> str:
-        count = len(self._files)
-        return f"{super().__repr__()[:-1]} in {count:,} file{'s' * (count > 1)}>"
-
-
-def _check_agreement(file: File, first: File) -> None:
-    if names := sorted(file.like.keys() ^ first.like.keys()):
-        raise ValueError(
-            f"Only one of {file.path} and {first.path} has the columns {names}; name the columns "
-            "to read, from those that all files have."
-        )
-    for name, ours in file.like.items():
-        theirs = first.like[name]
+    for name, ours in like.items():
+        theirs = first_like[name]
         if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
             raise ValueError(
-                f"Column {name!r} is {describe(ours)} in {file.path} but {describe(theirs)} in "
-                f"{first.path}. Leave it out, or open the files apart and `concatenate` them."
+                f"Column {name!r} is {describe(ours)} in {file} but {describe(theirs)} in "
+                f"{first}. Leave it out, or open the files apart and `concatenate` them."
             )

@@ -1,0 +1,86 @@
+"""Columns that a Parquet file does not store: its folders' keys, and an evenly spaced index."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from jaxlayers.data.sources.files.conversion import Cells, Nulls
+from jaxlayers.data.sources.files.finding import Found
+
+
+class Implied(NamedTuple):
+    """A column whose rows follow from their numbers.
+
+    Attributes:
+        value: One value for all rows, which may be None, or a range with one for each.
+        dtype: The type of the values.
+        default: Whether it is read without being named.
+        counted: Whether the first release knew it, and so counted it in the size of a row.
+    """
+
+    value: int | str | range | None
+    dtype: type
+    default: bool = True
+    counted: bool = False
+
+    def cells(self, start: int, stop: int) -> Cells:
+        """Returns these rows."""
+        if isinstance(self.value, range):
+            rows = self.value[start:stop]
+            return Cells(np.arange(rows.start, rows.stop, rows.step, dtype=np.int64))
+        if self.value is None and start < stop:
+            return Cells(np.empty(0, self.dtype), [Nulls(np.ones(stop - start, bool))])
+        values: np.ndarray = np.empty(stop - start, self.dtype)
+        values.fill(0 if self.value is None else self.value)
+        return Cells(values)
+
+
+def _keys(folders: Sequence[str]) -> set[str]:
+    return {unquote(name.partition("=")[0]) for name in folders if "=" in name}
+
+
+def partitions(files: Sequence[Found]) -> list[dict[str, Implied]]:
+    """Returns each file's columns from its folders named `key=value`."""
+    keys = {key for file in files for key in _keys(file.folders())}
+    if not keys:
+        return [{} for _ in files]
+    import pyarrow.dataset as ds
+
+    # Read as text, since pyarrow's own guess would make a number of a code such as "07".
+    hive = ds.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())))
+    # Of two folders with one key, the first counts, which is to be the innermost.
+    paths = ("".join(f"{name}/" for name in reversed(file.folders())) for file in files)
+    texts = [ds.get_partition_keys(hive.parse(path)) for path in paths]
+    words = {
+        key
+        for text in texts
+        for key, value in text.items()
+        if value is not None and not re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value)
+    }
+    return [
+        {
+            key: Implied(
+                value if key in words or value is None else int(value),
+                object if key in words else np.int64,
+                default=key in _keys(file.folders(file.depth)),
+                counted=key in _keys(file.folders(file.searched)),
+            )
+            for key, value in text.items()
+        }
+        for file, text in zip(files, texts, strict=True)
+    ]
+
+
+def pandas_index(schema: pa.Schema, rows: int) -> dict[str, Implied]:
+    """Returns a named `RangeIndex`, of which pandas stores only the ends."""
+    for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index.get("name") is not None:
+            values = range(index["start"], index["stop"], index["step"])
+            # A slice of a table keeps the metadata of the whole, which then says nothing of it.
+            if len(values) == rows:
+                return {str(index["name"]): Implied(values, np.int64)}
+    return {}

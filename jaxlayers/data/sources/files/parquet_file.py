@@ -1,0 +1,329 @@
+"""One Parquet file. Importing this imports pyarrow."""
+
+import base64
+import bisect
+import contextlib
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import types
+
+from jaxlayers.data.core.host_arrays import MIB
+from jaxlayers.data.core.trees import row_bytes
+from jaxlayers.data.sources.files import files, finding, implied, nesting
+from jaxlayers.data.sources.files.conversion import Cells, Conversion, choose
+from jaxlayers.data.sources.files.location import Location
+from jaxlayers.data.sources.source import Ranges
+
+# Columns are decoded this much at a time, which bounds the memory for their conversion.
+_READ_BYTES = 16 * MIB
+# What pyarrow needs for each value in a list, however small: two levels, and four bytes or eight.
+_LISTED_VALUE_BYTES = 16
+# To read strings as a dictionary holds all the distinct ones of a row group.
+_DICTIONARY_BYTES = 64 * MIB
+_SAMPLE_ROWS = 256
+# A column of numbers may be one of classes if a row group has this many rows for each value.
+_ROWS_IN_CLASS = 16
+
+
+class _Column(NamedTuple):
+    """A column of a batch: its field, its part of that, and the stored columns that it needs."""
+
+    field: str
+    part: nesting.Part
+    indices: range
+
+
+def open_all(
+    found: Sequence[finding.Found], wanted: Sequence[str] | None, conversion: Conversion
+) -> list["ParquetFile"]:
+    """Opens files, and gives a field that holds only nulls in one the type it has in the others."""
+    opened = finding.each(lambda file: ParquetFile(Location(file.system, file.path)), found)
+    filled = [file for file in opened if file.edges[-1]]
+    untyped = {name for file in filled for name in file.untyped}
+    known: dict[str, pa.Schema] = {}
+    for file in filled if untyped else ():
+        for field in file.schema:
+            if field.name in untyped:
+                schemas = [known.get(field.name, pa.schema([])), pa.schema([field])]
+                with contextlib.suppress(pa.ArrowException):  # The source names the two files.
+                    known[field.name] = pa.unify_schemas(schemas, promote_options="permissive")
+    known_types = {name: schema.types[0] for name, schema in known.items()}
+    empties: dict[tuple, Cells] = {}
+    for file, keys in zip(opened, implied.partitions(found), strict=True):
+        if file.edges[-1]:
+            file.choose(wanted, keys, known_types, conversion, empties)
+    return opened
+
+
+class ParquetFile(files.File):
+    """Reads the footer at once. It has columns after `choose`."""
+
+    noun = "Column"
+    sequential = True
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.columns = {}
+        with location.decoding("Parquet"):
+            with pq.ParquetFile(location.open(), coerce_int96_timestamp_unit="us") as file:
+                self._metadata, self.schema = file.metadata, file.schema_arrow
+            self._int96_unit = self._unit_of_old_timestamps()
+            if self._int96_unit != "us":
+                self.schema = self._metadata.schema.to_arrow_schema()
+            # Some writers leave the footer's own count of rows at 0.
+            rows = [
+                self._metadata.row_group(i).num_rows for i in range(self._metadata.num_row_groups)
+            ]
+            self._groups = [group for group, count in enumerate(rows) if count]
+            self.edges = list(itertools.accumulate(filter(None, rows), initial=0))
+            self._implied = implied.pandas_index(self.schema, self.edges[-1])
+        self.untyped = {
+            field.name
+            for field in self.schema
+            if any(types.is_null(part.type) for part in nesting.parts(field.type))
+        }
+
+    def _unit_of_old_timestamps(self) -> str:
+        """Nanoseconds wrap outside the years 1677 to 2262, so they need the writer's word."""
+        stored = self._metadata.schema
+        old = [i for i in range(len(stored)) if stored.column(i).physical_type == "INT96"]
+        if old and (text := (self._metadata.metadata or {}).get(b"ARROW:schema")):
+            written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+            parts = [part for field in written for part in nesting.parts(field.type)]
+            if all(getattr(parts[i].type, "unit", None) == "ns" for i in old):
+                return "ns"
+        return "us"
+
+    def choose(
+        self,
+        wanted: Sequence[str] | None,
+        keys: Mapping[str, implied.Implied],
+        known_types: Mapping[str, pa.DataType],
+        conversion: Conversion,
+        empties: dict[tuple, Cells],
+    ) -> None:
+        """Settles the columns to read. Files share `empties`, the columns of no rows by type."""
+        self._casts = {name: known_types[name] for name in self.untyped & known_types.keys()}
+        stored = list(self._all_columns())
+        known = defaultdict(list)
+        for name, column, _ in stored:
+            for prefix in itertools.accumulate((column.field, *column.part.names), "{}.{}".format):
+                known[prefix].append(name)
+        default = [name for name, *_ in stored if not re.fullmatch(r"__index_level_\d+__", name)]
+        counts = Counter(name for name, *_ in stored)
+        others = {k: v for k, v in {**self._implied, **keys}.items() if k not in known}
+        default += [name for name, column in others.items() if column.default]
+        names = choose(wanted, default, known | {k: [k] for k in others}, str(self.location))
+        self._implied = {name: others[name] for name in names if name in others}
+        self._stored: dict[str, _Column] = {}
+        self._nulls: dict[str, np.dtype] = {}
+        by_name = {name: rest for name, *rest in stored}
+        for name in names:
+            if name in others:
+                self.columns[name] = others[name].cells(0, 0)
+                continue
+            if counts[name] > 1:
+                raise ValueError(
+                    f"{self.location} has several columns named {name!r}; leave them out."
+                )
+            column, type_ = by_name[name]
+            self._stored[name] = column
+            if types.is_null(column.part.type):
+                self._nulls[name] = _dtype_for(conversion.fill(name))
+            kind = (type_, column.part.steps, self._nulls.get(name))
+            if kind not in empties:
+                empties[kind] = self._cells(name, pa.nulls(0, type_))
+            self.columns[name] = empties[kind]
+        self._weigh()
+
+    def _all_columns(self) -> Iterator[tuple[str, _Column, pa.DataType]]:
+        first = 0
+        for field in self.schema:
+            whole = range(first, first := first + len(list(nesting.parts(field.type))))
+            type_ = self._casts.get(field.name, field.type)
+            for index, part in enumerate(nesting.parts(type_)):
+                # To read only a part of a map, or of what is to be cast, would change its type.
+                together = field.name in self._casts or {0, 1} & {*part.steps}
+                indices = whole if together else whole[index : index + 1]
+                yield ".".join((field.name, *part.names)), _Column(field.name, part, indices), type_
+
+    def _chunks(self, index: int) -> list[pq.ColumnChunkMetaData]:
+        return [self._metadata.row_group(group).column(index) for group in self._groups]
+
+    def _weigh(self) -> None:
+        """Works out what a row of each column takes, and how to read strings."""
+        rows = np.diff(self.edges)
+        self._weights: dict[str, int] = {}
+        self._text_bytes: dict[str, np.ndarray] = {}
+        self._dictionaries: set[int] = set()
+        for name, (field, part, indices) in self._stored.items():
+            values, levels = self.columns[name]
+            weight = row_bytes([values])
+            if levels or values.ndim > 1 or values.dtype.hasobject:
+                chunks = [chunk for index in indices for chunk in self._chunks(index)]
+                count = sum(chunk.num_values for chunk in chunks)
+                each = max(_LISTED_VALUE_BYTES, row_bytes([values.ravel()]))
+                weight = max(count * each // self.edges[-1], weight)
+            if values.dtype.hasobject:
+                stored = [chunk.total_uncompressed_size for chunk in chunks]
+                sizes = np.reshape(stored, (len(indices), -1)).sum(axis=0)
+                encodings = {encoding for chunk in chunks for encoding in chunk.encodings}
+                if "DELTA_BYTE_ARRAY" in encodings or types.is_fixed_size_binary(part.type):
+                    # What is stored says little of these: each string may be mostly its neighbour.
+                    sizes = np.maximum(sizes, rows * self._sampled_row_bytes(name))
+                elif len(indices) == 1 and field not in self._casts and _in_dictionaries(chunks):
+                    self._dictionaries.add(indices[0])
+                self._text_bytes[name] = sizes
+                weight += int((sizes // rows).max())
+            self._weights[name] = weight
+
+    def _sampled_row_bytes(self, name: str) -> int:
+        batches = self._batches([name], self._groups[:1], _SAMPLE_ROWS, whole=False)
+        with self.location.decoding("Parquet"), contextlib.closing(batches):
+            sample = next(batches)
+        return sample.nbytes // len(sample)
+
+    def sizes(self, like: files.Columns, earlier: bool) -> list[int]:
+        """Returns the size of each row group, which the types tell for all but strings."""
+        texts = [name for name in self._text_bytes if like[name].dtype.hasobject]
+        extras = [self._text_bytes[name] for name in texts]
+        if earlier:
+            unknown = {name for name, column in self._implied.items() if not column.counted}
+            like = {name: array for name, array in like.items() if name not in unknown}
+            prefixes = tuple(f"{name}." for name in texts)
+            extras = [
+                np.array([chunk.total_uncompressed_size for chunk in self._chunks(index)])
+                for index, column in enumerate(self._metadata.schema)
+                if f"{column.path}.".startswith(prefixes)
+            ]
+        return sum(extras, np.diff(self.edges) * row_bytes(list(like.values()))).tolist()
+
+    def ranges(self, groups: range) -> Ranges:
+        """Returns the least and greatest value of each column that has few in these groups."""
+        found: Ranges = {
+            name: (column.value, column.value)
+            for name, column in self._implied.items()
+            if isinstance(column.value, int | str)
+        }
+        metadata = [self._metadata.row_group(self._groups[group]) for group in groups]
+        rows = self.edges[groups.stop] - self.edges[groups.start]
+        for name, column in self._stored.items():
+            values, levels = self.columns[name]
+            if levels or values.ndim > 1 or values.dtype.kind not in "Obiuf":
+                continue
+            ends = []
+            for chunk in (group.column(column.indices[0]) for group in metadata):
+                known = chunk.statistics
+                if known is None or not known.has_min_max:
+                    break
+                low, high = known.min, known.max
+                if isinstance(low, str | bytes):
+                    few = low == high or chunk.total_uncompressed_size < 2 * chunk.num_values
+                else:
+                    few = low % 1 == high % 1 == 0 and (high - low) * _ROWS_IN_CLASS < rows
+                if not few:
+                    break
+                ends += [low, high]
+            else:
+                found[name] = (min(ends), max(ends))
+        return found
+
+    def read(
+        self, names: Sequence[str], start: int, stop: int, streams: dict
+    ) -> Iterator[tuple[str, Cells]]:
+        """Yields these rows of some columns, a few MiB at a time."""
+        for name in names:
+            if name in self._implied:
+                yield name, self._implied[name].cells(start, stop)
+        first, end = bisect.bisect(self.edges, start) - 1, bisect.bisect_left(self.edges, stop)
+        whole = (start, stop) == (self.edges[first], self.edges[end])
+        stored = [name for name in names if name in self._stored]
+        for bundle in self._bundles(stored, self.edges[end] - self.edges[first]):
+            # Parquet can only be decoded from the start of a row group, so one piece of a large
+            # group leaves its stream open for the next.
+            position, batches = start, streams.pop((self, bundle, start, end), None)
+            if batches is None:
+                position = self.edges[first]
+                step = min(_READ_BYTES // sum(map(self._weights.__getitem__, bundle)), stop - start)
+                batches = self._batches(bundle, self._groups[first:end], max(step, 1), whole)
+            while position < stop:
+                with self.location.decoding("Parquet"):
+                    batch = next(batches, None)
+                    if batch is None:
+                        raise EOFError(f"its row groups end before row {position + 1:,}.")
+                wanted = batch[max(start - position, 0) : stop - position]
+                rest = batch[min(stop - position, len(batch)) :]
+                position += len(batch)
+                for name in bundle if len(wanted) else ():
+                    yield name, self._cells(name, wanted.column(self._stored[name].field))
+            if stop < self.edges[end]:
+                streams[self, bundle, stop, end] = (
+                    itertools.chain([rest], batches) if len(rest) else batches
+                )
+
+    def _bundles(self, names: list[str], rows: int) -> Iterator[tuple[str, ...]]:
+        """Returns the columns to read together. All pieces of a row group get the same."""
+        weights = [self._weights[name] for name in names]
+        rows = min(rows, files.LARGEST_BLOCK_BYTES // max(sum(weights), 1) + 1)
+        start = total = 0
+        for index, weight in enumerate(weights):
+            if index > start and (total + weight) * rows > _READ_BYTES:
+                yield tuple(names[start:index])
+                start, total = index, 0
+            total += weight
+        if names:
+            yield tuple(names[start:])
+
+    def _batches(
+        self, names: Sequence[str], groups: list[int], step: int, whole: bool
+    ) -> Generator[pa.RecordBatch, None, None]:
+        indices = sorted({index for name in names for index in self._stored[name].indices})
+        paths = [self._metadata.schema.column(index).path for index in indices]
+        local = self.location.local
+        with pq.ParquetFile(
+            self.location.open(),
+            metadata=self._metadata,
+            read_dictionary=[index for index in indices if index in self._dictionaries],
+            buffer_size=0 if whole else 1 << 16 if local else MIB,
+            pre_buffer=whole and not local,  # It joins neighbouring columns into one request.
+            coerce_int96_timestamp_unit=self._int96_unit,
+            page_checksum_verification=True,
+        ) as file:
+            # pyarrow cannot join the dictionaries of several row groups inside a list or struct.
+            apart = any(self.columns[name].values.dtype.hasobject for name in names)
+            for some in [[group] for group in groups] if apart else [groups]:
+                yield from file.iter_batches(step, some, paths, use_threads=False)
+
+    def _cells(self, name: str, array: pa.Array) -> Cells:
+        field, part, _ = self._stored[name]
+        if field in self._casts:
+            array = array.cast(self._casts[field])
+        null = self._nulls.get(name, np.dtype(float))
+        return nesting.cells(array, part.steps, null, self.where(name))
+
+
+def _in_dictionaries(chunks: list[pq.ColumnChunkMetaData]) -> bool:
+    """Whether strings are stored as a dictionary, and not mostly after one that overflowed."""
+    return all(
+        any("DICTIONARY" in encoding for encoding in chunk.encodings)
+        and (
+            chunk.total_uncompressed_size <= _DICTIONARY_BYTES
+            or chunk.data_page_offset - (chunk.dictionary_page_offset or chunk.data_page_offset)
+            > chunk.total_compressed_size // 2
+        )
+        for chunk in chunks
+    )
+
+
+def _dtype_for(fill: object) -> np.dtype:
+    """Returns the type of a column that holds only nulls in every file."""
+    if isinstance(fill, str | bytes):
+        return np.dtype(object)
+    return np.dtype(float) if fill is None else np.asarray(fill).dtype

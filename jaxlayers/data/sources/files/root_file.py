@@ -1,0 +1,225 @@
+"""The tree in one ROOT file. Importing this imports uproot."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import awkward as ak
+import numpy as np
+import uproot
+from uproot.behaviors.RNTuple import RNTuple
+
+from jaxlayers.data.core.trees import row_bytes
+from jaxlayers.data.sources.files import files
+from jaxlayers.data.sources.files.conversion import Cells, Fixed, Lists, Nulls, choose
+from jaxlayers.data.sources.files.finding import Found
+from jaxlayers.data.sources.files.location import Location, TransferError
+
+Tree: TypeAlias = uproot.TTree | RNTuple
+
+_OPEN_FILES = 32
+
+
+class RootFile(files.File):
+    """A TTree or an RNTuple. A branch of objects gives a column for each member."""
+
+    noun = "Branch"
+    sequential = False
+
+    def __init__(self, found: Found, tree: str, branches: Sequence[str] | None) -> None:
+        self.location = Location(found.system, found.path)
+        self._tree = tree
+        self.edges = [0]
+        self.columns = {}
+        self._branches: dict[str, str] = {}
+        self._text_bytes: dict[str, int] = {}
+        with contextlib.closing(self._opened()) as stream:
+            table = next(stream)
+            if not table.num_entries:
+                return
+            present, default = _names(table)
+            names = choose(branches, default, {x: [x] for x in present}, str(self.location))
+            if isinstance(table, RNTuple):
+                starts = [cluster.num_first_entry for cluster in table.cluster_summaries]
+            else:
+                self._check_lengths(table, names)
+                chosen = {id(table[name]) for name in names}
+                starts = table.common_entry_offsets(filter_branch=lambda x: id(x) in chosen)
+            rows = int(table.num_entries)
+            self.edges = sorted({0, *(int(start) for start in starts if start < rows), rows})
+            for name in names:
+                self._add(table, name)
+
+    def _opened(self) -> Generator[Tree, None, None]:
+        """Yields the tree again and again, and closes the file when it is dropped."""
+        location = self.location
+        with location.decoding("ROOT"):
+            # No caches, no threads, and no memory map, whose pages would count as resident.
+            directory = uproot.open(
+                Path(location.path) if location.local else location.open(),
+                array_cache=None,
+                object_cache=None,
+                handler=uproot.MultithreadedFileSource if location.local else uproot.ObjectSource,
+                use_threads=False,
+            )
+        with directory:
+            with location.decoding("ROOT"):
+                if location.size < directory.file.fEND:
+                    raise EOFError(f"its header promises {directory.file.fEND:,} bytes.")
+                table = directory.get(self._tree)
+            if not isinstance(table, uproot.TTree | RNTuple):
+                raise ValueError(
+                    f"{location} has no TTree or RNTuple named {self._tree!r}; it has "
+                    f"{directory.classnames(cycle=False)}."
+                )
+            while True:
+                yield table
+
+    def _check_lengths(self, table: uproot.TTree, names: list[str]) -> None:
+        if short := [name for name in names if table[name].num_entries < table.num_entries]:
+            raise ValueError(
+                f"{self.where(short[0])} has {table[short[0]].num_entries:,} entries but its tree "
+                f"has {table.num_entries:,}. Leave out such branches, by adding "
+                f"{[f'!{name}' for name in short]} to those to read."
+            )
+
+    def _add(self, table: Tree, name: str) -> None:
+        for column, array in _members(name, self._no_entries(table, name)):
+            cells = self._cells(column, array)
+            self.columns[column], self._branches[column] = cells, name
+            if cells.values.dtype.hasobject and isinstance(table, uproot.TTree):
+                self._text_bytes[column] = int(table[name].member("fTotBytes")) // self.edges[-1]
+
+    def _no_entries(self, table: Tree, name: str) -> np.ndarray | ak.Array:
+        kind = getattr(table[name], "interpretation", None)
+        # Even a read of no entries fetches a basket, which the commonest types can do without.
+        if kind is not None and _is_plain(kind):
+            return np.empty(0, kind.to_dtype)
+        if isinstance(kind, uproot.AsJagged) and _is_plain(kind.content):
+            return ak.unflatten(np.empty(0, kind.content.to_dtype), np.zeros(0, int))
+        # For objects, uproot gives other fields without entries than with some.
+        return self._array(table, name, 0, int(_holds_objects(table[name])))[:0]
+
+    def sizes(self, like: files.Columns, earlier: bool) -> list[int]:
+        """Returns the size of each cluster, which the types tell for all but strings."""
+        size = row_bytes(list(like.values()))
+        if not earlier:
+            size += sum(x for name, x in self._text_bytes.items() if like[name].dtype.hasobject)
+        return [size * (stop - start) for start, stop in itertools.pairwise(self.edges)]
+
+    def read(
+        self, names: Sequence[str], start: int, stop: int, streams: dict
+    ) -> Iterator[tuple[str, Cells]]:
+        """Yields these rows of some columns, branch by branch."""
+        # Opening a tree can cost more than reading a cluster, so the latest ones stay open.
+        idle = streams.setdefault("trees", {})
+        stream = idle.pop(self, None) or self._opened()
+        table = next(stream)
+        wanted = set(names)
+        for branch in dict.fromkeys(self._branches[name] for name in names):
+            for column, array in _members(branch, self._array(table, branch, start, stop)):
+                if column in wanted and self._branches[column] == branch:
+                    yield column, self._cells(column, array)
+        idle[self] = stream
+        for file in list(idle)[:-_OPEN_FILES]:
+            idle.pop(file, None)
+
+    def _array(self, table: Tree, name: str, start: int, stop: int) -> np.ndarray | ak.Array:
+        branch = table[name]
+        kind = getattr(branch, "interpretation", None)
+        end = stop
+        if isinstance(kind, uproot.AsStridedObjects):
+            # uproot 5.7.9 looks for the next basket when a read of these ends where one starts.
+            edges = set(branch.entry_offsets[1:-1])
+            while end in edges and end < branch.num_entries:
+                end += 1
+        # Plain numbers need no detour through Awkward Array.
+        library = "np" if _is_plain(kind) else "ak"
+        with self._decoding(name, branch, of_types=start == stop or _holds_objects(branch)):
+            array = branch.array(entry_start=start, entry_stop=end, library=library)
+        return array if end == stop else array[: stop - start]
+
+    @contextlib.contextmanager
+    def _decoding(self, name: str, branch: uproot.TBranch, of_types: bool) -> Iterator[None]:
+        """Blames a failure on the branch's type if that may be at fault, and else on the file."""
+        if not of_types:
+            with self.location.decoding("ROOT", f"branch {name!r} of "):
+                yield
+            return
+        try:
+            yield
+        except (MemoryError, TransferError):
+            raise
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise TypeError(
+                f"{self.where(name)} is a {branch.typename}, which uproot cannot decode "
+                f"({type(error).__name__}: {reason:.200}). Leave it out, by adding "
+                f"{'!' + name!r} to the branches to read."
+            ) from error
+
+    def _cells(self, name: str, array: np.ndarray | ak.Array) -> Cells:
+        levels: list[Lists | Fixed | Nulls] = []
+        while not isinstance(array, np.ndarray):
+            kind = array.type.content
+            if isinstance(kind, ak.types.OptionType):
+                if (mask := np.asarray(ak.is_none(array))).any():
+                    levels.append(Nulls(mask))
+                array = ak.drop_none(array, axis=0)
+            elif kind.parameter("__array__") in ("string", "bytestring"):
+                array = np.array(array.to_list(), object)
+            elif isinstance(kind, ak.types.NumpyType):
+                array = ak.to_numpy(array, allow_missing=False)
+            elif isinstance(kind, ak.types.RegularType):
+                levels.append(Fixed(len(array), kind.size))
+                array = ak.flatten(array)
+            elif isinstance(kind, ak.types.ListType):
+                levels.append(Lists(np.asarray(ak.num(array))))
+                array = ak.flatten(array)
+            else:
+                raise TypeError(
+                    f"{self.where(name)} holds values of type {kind}, which make no array; leave "
+                    "it out."
+                )
+        return Cells(array, levels)
+
+
+def _names(table: Tree) -> tuple[list[str], list[str]]:
+    """Returns the names that a user may ask for, and those that cover all the data once."""
+    if isinstance(table, RNTuple):
+        return table.keys(), table.keys(recursive=False)
+    # A branch with sub-branches is only their container.
+    paths = [path for path, branch in table.iteritems() if not branch.branches]
+    counts = Counter(table.keys(full_paths=False))
+    short = [name if counts[name := path.split("/")[-1]] == 1 else path for path in paths]
+    return list(dict.fromkeys(short + paths)), short
+
+
+def _is_plain(kind: uproot.interpretation.Interpretation) -> bool:
+    return type(kind) is uproot.AsDtype and not kind.to_dtype.names
+
+
+def _holds_objects(branch: uproot.TBranch) -> bool:
+    """Whether this is a branch of a TTree with more than numbers, lists of them or a string."""
+    kind = getattr(branch, "interpretation", None)
+    if isinstance(kind, uproot.AsJagged):
+        kind = kind.content
+    plain = kind is None or isinstance(kind, uproot.interpretation.numerical.Numerical)
+    return isinstance(kind, uproot.AsStridedObjects) or not (
+        plain or isinstance(kind, uproot.AsStrings)
+    )
+
+
+def _members(
+    name: str, array: np.ndarray | ak.Array
+) -> Iterator[tuple[str, np.ndarray | ak.Array]]:
+    """Yields the innermost fields by dotted name, without ROOT's own, whose names start with @."""
+    if isinstance(array, np.ndarray) or not array.fields:
+        yield name, array
+        return
+    for field in array.fields:
+        if "@" not in field:
+            yield from _members(f"{name}.{field.replace('/', '.')}", array[field])
