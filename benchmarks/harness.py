@@ -1,6 +1,7 @@
 """Timing and reporting that every benchmark shares."""
 
 import argparse
+import ctypes
 import json
 import os
 import platform
@@ -34,6 +35,19 @@ def interleave(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict
             jax.block_until_ready(contenders[name]())
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(values[1:]) for name, values in seconds.items()}
+
+
+def extra_bytes(call: Callable[[], Any]) -> int:
+    """Returns the rise in peak resident memory during a call, less its results. Linux only."""
+
+    def peak():
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    result = jax.block_until_ready(call())
+    return max(peak() - before - sum(x.nbytes for x in jax.tree.leaves(result)), 0)
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:

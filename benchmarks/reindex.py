@@ -154,19 +154,6 @@ def time_forward(cell):
     }
 
 
-def extra_bytes(call):
-    """Linux only: it lets a process reset its own peak."""
-
-    def peak():
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = peak()
-    result = call().block_until_ready()
-    return max(peak() - before - result.nbytes, 0)
-
-
 def time_growth(name, dtype, scale):
     cells = {size: Cell(name, dtype, scale * size) for size in (1, 10)}
     contenders = {}
@@ -182,7 +169,7 @@ def time_growth(name, dtype, scale):
         "jaxlayers": ours,
         "floor": floor,
         "ratio": ours / floor,
-        "extra memory, MB": extra_bytes(contenders["ours", 10]) / 1e6,
+        "extra memory, MB": harness.extra_bytes(contenders["ours", 10]) / 1e6,
         "cotangent, MB": cells[10].cotangent.nbytes / 1e6,
     }
 

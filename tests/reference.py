@@ -53,3 +53,30 @@ def normal(shape, dtype=np.float32, seed=0):
 
 def uniform_ids(shape, low, high, seed=1):
     return np.random.default_rng(seed).integers(low, high, shape, dtype=np.int32)
+
+
+def gather_sum(x, indices, segment_ids, num_segments, weights=None, mean=False):
+    """One entry at a time, dropping those with an id out of range."""
+    x, indices, segment_ids = widen(x), np.asarray(indices), np.asarray(segment_ids)
+    weights = np.ones(indices.shape, int) if weights is None else widen(weights)
+    weights = weights.reshape(weights.shape + (1,) * (indices.ndim + x.ndim - 1 - weights.ndim))
+    sums = np.zeros((num_segments, *x.shape[1:]), np.result_type(x, weights))
+    totals = np.zeros_like(sums)
+    for e in np.ndindex(indices.shape):
+        if 0 <= indices[e] < len(x) and 0 <= segment_ids[e] < num_segments:
+            sums[segment_ids[e]] += weights[e] * x[indices[e]]
+            totals[segment_ids[e]] += weights[e]
+    return sums / np.where(totals == 0, np.inf, totals) if mean else sums
+
+
+def gather_dot(x, indices, y, other_indices):
+    return (widen(take(x, indices)) * widen(take(y, other_indices))).sum(-1)
+
+
+def assert_close(actual, expected, dtype=None):
+    """Allows for one rounding to the dtype, and for short sums of terms near 1 before it."""
+    assert actual.shape == np.shape(expected)
+    assert dtype is None or actual.dtype == dtype
+    eps = float(jnp.finfo(actual.dtype).eps) if jnp.issubdtype(actual.dtype, jnp.inexact) else 0
+    summing = 100 * min(eps, 2.0**-23)
+    np.testing.assert_allclose(widen(actual), expected, rtol=eps / 2 + summing, atol=summing)

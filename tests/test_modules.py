@@ -1,6 +1,7 @@
 """The NNX and Linen modules, beside Flax's own and the functions that they wrap."""
 
 import dataclasses
+import functools
 import inspect
 
 import jax
@@ -196,3 +197,66 @@ def test_modules_show_their_options():
         text = repr(module(recording, user_state=new_state(), normalization="full"))
         assert all(word in text for word in ("recording", "<dict>", "'full'"))
     assert "<array of shape (8, 8, 3)>" in repr(jl_nnx.ImageTransform(**AUGMENT))
+
+
+def embed_function(kind, **options):
+    """Returns a table module of NNX or Linen as a function of its table and its inputs."""
+    if issubclass(kind, nn.Module):
+        module = kind(5, 3, **options)
+        return lambda x, *args, **kw: module.apply({"params": {"embedding": x}}, *args, **kw)
+    graph, state = nnx.split(kind(5, 3, rngs=nnx.Rngs(0), **options))
+    return lambda x, *args, **kw: nnx.merge(graph, jax.tree.map(lambda _: x, state))(*args, **kw)
+
+
+@pytest.mark.parametrize(("ours", "flax"), [(jl_nnx, nnx), (jl_linen, nn)])
+def test_promote_dtype_gets_the_table_and_forward_mode_works(ours, flax):
+    def scale(*arrays, dtype, inexact):
+        return [x / abs(x).max() for x in jax.tree.leaves(arrays)]
+
+    def with_tangent(kind, then, **options):
+        function = embed_function(kind, **options)
+        return jax.jvp(lambda x: then(function(x, IDS[:1, :2])), (jnp.asarray(X),), (X * X,))
+
+    for options in ({}, {"promote_dtype": scale}):
+        expected = with_tangent(flax.Embed, lambda rows: rows.sum(-2), **options)
+        np.testing.assert_allclose(
+            with_tangent(ours.Embed, lambda rows: rows.sum(-2), **options), expected, 1e-5
+        )
+        np.testing.assert_allclose(
+            with_tangent(ours.EmbedBag, lambda rows: rows, **options), expected, 1e-5
+        )
+
+
+@pytest.mark.parametrize("ours", [jl_nnx, jl_linen])
+def test_embed_bag(ours):
+    bag = embed_function(ours.EmbedBag, mean=True, mode="fill", dtype=jnp.bfloat16)
+    ids, weights, bags = IDS - 1, np.abs(normal(IDS.shape)), np.indices(IDS.shape)[0]
+    expected = reference.gather_sum(X, ids, bags, 2, weights, mean=True)
+    reference.assert_close(bag(X, ids, weights=weights), expected, jnp.bfloat16)
+    reference.assert_close(bag(X, ids, bags, 2, weights=weights), expected, jnp.bfloat16)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_embed_takes_out_sharding_on_an_auto_mesh():
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))):
+        rows = embed_function(jl_nnx.Embed)(X, IDS, out_sharding=jax.P("d"))
+    assert rows.sharding.spec[0] == "d"
+    np.testing.assert_array_equal(rows, X[IDS])
+
+
+@pytest.mark.parametrize("ours", [jl_nnx, jl_linen])
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("Embed", {"mode": "pad"}, "mode must be"),
+        ("EmbedBag", {"implementation": "tpu"}, "implementation must be"),
+        ("BatchReindex", {"fill_value": 1}, "fill_value needs mode='fill'"),
+        ("BatchReindex", {"dtype": int}, "dtype must be floating"),
+        ("BatchReindex", {"axis": 0.5}, "axis must be a Python int"),
+    ],
+)
+def test_options_are_checked_when_a_module_is_built(ours, name, options, message):
+    kind = getattr(ours, name)
+    build = functools.partial(embed_function, kind) if "Embed" in name else kind
+    with pytest.raises((TypeError, ValueError), match=message):
+        build(**options)

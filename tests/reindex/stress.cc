@@ -1,15 +1,16 @@
-// Runs the kernel on hostile ids, in every dtype and instruction set, with one thread and several.
+// Runs the kernels on hostile ids, in every dtype and instruction set, with one thread and several.
 // Buffers have their exact size, so that a sanitizer sees any step outside them.
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <random>
 #include <thread>
 #include <vector>
 
-#include "segment_sum.h"
+#include "kernels.h"
 
 namespace jaxlayers {
 namespace {
@@ -18,19 +19,26 @@ using Bytes = std::vector<char>;
 std::mt19937_64 generator(0);
 int checks = 0;
 
-void Check(bool holds, const char* what, const Problem& p) {
+struct Shape {
+  int64_t outer, count, rows, segments, heads, width;
+};
+
+// How the entries are given.
+enum class Form { kRowsInTurn, kIndexed, kBags, kSorted, kFalselySorted };
+
+void Check(bool holds, const char* what, const Shape& s) {
   ++checks;
   if (holds) return;
-  std::printf("%s: [%ld, %ld, %ld, %ld] into %ld\n", what, long(p.batch), long(p.outer),
-              long(p.count), long(p.width), long(p.segments));
+  std::printf("%s: %ld entries from [%ld, %ld, %ld, %ld] into %ld\n", what, long(s.count),
+              long(s.outer), long(s.rows), long(s.heads), long(s.width), long(s.segments));
   std::exit(1);
 }
 
-std::vector<Arithmetic> InstructionSets(Dtype dtype) {
-  std::vector<Arithmetic> sets{baseline::ArithmeticFor(dtype)};
+std::vector<InstructionSet> InstructionSets() {
+  std::vector<InstructionSet> sets{baseline::ArithmeticFor};
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) sets.push_back(avx2::ArithmeticFor(dtype));
-  if (__builtin_cpu_supports("avx512bw")) sets.push_back(avx512::ArithmeticFor(dtype));
+  if (__builtin_cpu_supports("avx2")) sets.push_back(avx2::ArithmeticFor);
+  if (__builtin_cpu_supports("avx512bw")) sets.push_back(avx512::ArithmeticFor);
 #endif
   return sets;
 }
@@ -57,65 +65,170 @@ double Value(const Bytes& bytes, int64_t i, Dtype dtype) {
   return dtype == Dtype::kFloat32 ? At<float>(bytes, i) : Decode(At<uint16_t>(bytes, i), dtype);
 }
 
-Bytes Run(Problem p, const Arithmetic& math, int threads) {
-  const int64_t size = p.batch * p.outer * p.segments * p.width;
-  Bytes out(size * (p.rounded ? math.data_bytes : math.sum_bytes), 0x55);
+Dtype SumDtype(Dtype dtype) { return dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32; }
+
+// Random numbers in a dtype, and their exact values.
+struct Numbers {
+  Numbers(int64_t size, Dtype dtype) : values(size) {
+    for (double& value : values) value = (int64_t(generator() % 2001) - 1000) / 997.0;
+    const std::vector<float> floats(values.begin(), values.end());
+    const Arithmetic math = baseline::ArithmeticFor(dtype);
+    bytes.resize(size * math.data_bytes);
+    math.round(bytes.data(), dtype == Dtype::kFloat64 ? (void*)values.data() : floats.data(), size);
+    for (int64_t i = 0; i < size; ++i) values[i] = Value(bytes, i, dtype);
+  }
+  std::vector<double> values;
+  Bytes bytes;
+};
+
+template <typename Problem, typename Kernel>
+Bytes Run(Kernel kernel, Problem p, int64_t bytes, InstructionSet set, int threads) {
+  Bytes out(bytes, 0x55);
   p.out = out.data();
   std::vector<std::thread> pool;
-  SegmentSum(p, math, {threads, [&](std::function<void()> task) { pool.emplace_back(task); }});
+  kernel(p, set, {threads, [&](std::function<void()> task) { pool.emplace_back(task); }});
   for (std::thread& thread : pool) thread.join();
   return out;
 }
 
+Bytes Sum(const SumProblem& p, InstructionSet set, int threads) {
+  const int64_t size = p.outer * p.entries.segments * p.heads * p.width;
+  return Run(GatherSum, p, size * set(p.out_dtype).data_bytes, set, threads);
+}
+
+Bytes Dot(const DotProblem& p, InstructionSet set, int threads) {
+  return Run(GatherDot, p, p.entries.count * p.heads * set(p.x_dtype).sum_bytes, set, threads);
+}
+
+// One in eight is out of range, and three in eight hit the last row.
 template <typename Id>
-void Stress(Problem p, Dtype dtype) {
+std::vector<Id> HostileIds(int64_t count, int64_t size) {
   using Limits = std::numeric_limits<Id>;
   const int64_t hostile[] = {-1,
-                             p.segments,
-                             -p.segments - 1,
+                             size,
+                             -size - 1,
                              Limits::min(),
                              Limits::max(),
                              Limits::min() + int64_t{1},
                              sizeof(Id) == 8 ? int64_t{1} << 32 : 1 << 30};
-  std::vector<Id> ids(p.batch * p.count);
+  std::vector<Id> ids(count);
   for (Id& id : ids) {
-    const int kind = p.segments ? generator() % 8 : 0;
-    id = kind == 0  ? hostile[generator() % 7]
-         : kind < 4 ? p.segments - 1
-                    : generator() % p.segments;
+    const int kind = size ? generator() % 8 : 0;
+    id = kind == 0 ? hostile[generator() % 7] : kind < 4 ? size - 1 : generator() % size;
   }
+  return ids;
+}
 
-  const std::vector<Arithmetic> sets = InstructionSets(dtype);
-  const int64_t size = p.batch * p.outer * p.count * p.width;
-  std::vector<double> doubles(size);
-  for (double& value : doubles) value = int64_t(generator() % 2001 - 1000) / 997.0;
-  const std::vector<float> floats(doubles.begin(), doubles.end());
-  Bytes data(size * sets[0].data_bytes);
-  const void* values = dtype == Dtype::kFloat64 ? (const void*)doubles.data() : floats.data();
-  sets[0].round(data.data(), values, size);
-
-  p.data = data.data();
-  p.ids = ids.data();
-  p.wide_ids = sizeof(Id) == 8;
-  const Bytes out = Run(p, sets[0], 1);
-  for (const Arithmetic& math : sets) Check(Run(p, math, 5) == out, "other bits", p);
-
-  std::vector<double> sums(p.batch * p.outer * p.segments * p.width), bounds(sums.size());
-  for (int64_t i = 0; i < size; ++i) {
-    const int64_t row = i / p.width, plane = row / p.count;
-    const int64_t id = ids[plane / p.outer * p.count + row % p.count];
-    if (id < 0 || id >= p.segments) continue;
-    const int64_t to = (plane * p.segments + id) * p.width + i % p.width;
-    sums[to] += Value(data, i, dtype);
-    bounds[to] += 1e-6;
+// Entries in their own order, and in the form that the kernels get.
+template <typename Id>
+struct List {
+  List(const Shape& s, Form form)
+      : sources(HostileIds<Id>(s.count, s.rows)), targets(HostileIds<Id>(s.count, s.segments)) {
+    if (form == Form::kRowsInTurn) std::iota(sources.begin(), sources.end(), 0);
+    for (int64_t e = 0; form == Form::kBags && e < s.count; ++e) {
+      targets[e] = e / (s.count / s.segments);
+    }
+    given_sources = sources, given_targets = targets, order = HostileIds<Id>(s.count, s.count);
+    if (form == Form::kSorted) {
+      SortOrder(targets.data(), s.count, s.segments, order.data());
+      bool stable = true;
+      for (int64_t k = 0; k < s.count; ++k) {
+        given_sources[k] = sources[order[k]];
+        given_targets[k] = std::min<uint64_t>(targets[order[k]], s.segments);
+        stable &= !k || std::pair(given_targets[k - 1], order[k - 1]) <
+                            std::pair(given_targets[k], order[k]);
+      }
+      Check(stable, "wrong order", s);
+    }
+    entries = {form == Form::kRowsInTurn ? nullptr : given_sources.data(),
+               form == Form::kBags ? nullptr : given_targets.data(),
+               form >= Form::kSorted ? order.data() : nullptr,
+               sizeof(Id) == 8,
+               s.count,
+               s.rows,
+               s.segments};
   }
-  const Dtype out_dtype = p.rounded || dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32;
+  bool HasSource(int64_t e) const { return sources[e] >= 0 && sources[e] < entries.rows; }
+  bool HasTarget(int64_t e) const { return targets[e] >= 0 && targets[e] < entries.segments; }
+
+  std::vector<Id> sources, targets, given_sources, given_targets, order;
+  Entries entries;
+};
+
+template <typename Id>
+void StressSum(const Shape& s, Form form, const List<Id>& list, const Numbers& x, Dtype dtype) {
+  const bool weighted = generator() % 3, poison = generator() % 4 == 0;
+  const Dtype out_dtype = dtype == Dtype::kFloat64 ? dtype : Dtype(generator() % 3);
+  const Numbers weights(weighted * s.count * s.heads, SumDtype(dtype));
+  const SumProblem p{list.entries, x.bytes.data(), weighted ? weights.bytes.data() : nullptr,
+                     nullptr,      s.outer,        s.heads,
+                     s.width,      dtype,          out_dtype,
+                     poison};
+  const Bytes out = Sum(p, baseline::ArithmeticFor, 1);
+  for (const auto set : InstructionSets()) Check(Sum(p, set, 5) == out, "other sums' bits", s);
+  if (form == Form::kFalselySorted) return;
+
+  const int64_t columns = s.heads * s.width;
+  std::vector<double> sums(s.outer * s.segments * columns), bounds(sums.size(), 1e-7);
+  for (int64_t outer = 0; outer < s.outer; ++outer) {
+    for (int64_t e = 0; e < s.count; ++e) {
+      if (!list.HasTarget(e) || !(poison || list.HasSource(e))) continue;
+      for (int64_t i = 0; i < columns; ++i) {
+        const int64_t to = (outer * s.segments + list.targets[e]) * columns + i;
+        const double weight = weighted ? weights.values[e * s.heads + i / s.width] : 1;
+        sums[to] += list.HasSource(e)
+                        ? weight * x.values[(outer * s.rows + list.sources[e]) * columns + i]
+                        : NAN;
+        bounds[to] += 1e-6;
+      }
+    }
+  }
   bool close = true;
   for (size_t i = 0; i < sums.size(); ++i) {
-    const double rounding = p.rounded ? std::abs(sums[i]) / 256 : 0;
-    close &= std::abs(Value(out, i, out_dtype) - sums[i]) <= bounds[i] + rounding;
+    const double got = Value(out, i, out_dtype);
+    const double rounding = out_dtype == SumDtype(dtype) ? 0 : std::abs(sums[i]) / 256;
+    const bool overflows = out_dtype == Dtype::kFloat16 && std::abs(sums[i]) > 65000;
+    close &= std::isnan(sums[i]) ? std::isnan(got)
+                                 : overflows || std::abs(got - sums[i]) <= bounds[i] + rounding;
   }
-  Check(close, "wrong sums", p);
+  Check(close, "wrong sums", s);
+}
+
+template <typename Id>
+void StressDot(const Shape& s, Form form, const List<Id>& list, const Numbers& x, Dtype dtype) {
+  const Dtype y_dtype = dtype == Dtype::kFloat64 ? dtype : Dtype(generator() % 3);
+  const Numbers y(s.segments * s.heads * s.width, y_dtype);
+  const DotProblem p{list.entries, x.bytes.data(), y.bytes.data(), nullptr,
+                     s.heads,      s.width,        dtype,          y_dtype};
+  const Bytes out = Dot(p, baseline::ArithmeticFor, 1);
+  // A false order may name an entry twice, and threads would then race for it.
+  const int threads = form == Form::kFalselySorted ? 1 : 5;
+  for (const auto set : InstructionSets())
+    Check(Dot(p, set, threads) == out, "other dots' bits", s);
+  if (form == Form::kFalselySorted) return;
+
+  bool close = true;
+  for (int64_t i = 0; i < s.count * s.heads; ++i) {
+    const int64_t e = i / s.heads, head = i % s.heads;
+    double dot = 0;
+    for (int64_t j = 0; list.HasSource(e) && list.HasTarget(e) && j < s.width; ++j) {
+      dot += x.values[(list.sources[e] * s.heads + head) * s.width + j] *
+             y.values[(list.targets[e] * s.heads + head) * s.width + j];
+    }
+    close &= std::abs(Value(out, i, SumDtype(dtype)) - dot) <= 1e-6 * s.width;
+  }
+  Check(close, "wrong dots", s);
+}
+
+template <typename Id>
+void Stress(Shape s, Form form, Dtype dtype) {
+  if (form == Form::kRowsInTurn) s.rows = s.count;
+  if (form == Form::kBags) s.count = s.segments ? s.count / s.segments * s.segments : 0;
+  if (s.count == 0 && form != Form::kRowsInTurn) return;
+  const List<Id> list(s, form);
+  const Numbers x(s.outer * s.rows * s.heads * s.width, dtype);
+  if (s.count) StressSum(s, form, list, x, dtype);
+  if (s.outer == 1) StressDot(s, form, list, x, dtype);
 }
 
 // Every 16-bit pattern loads as its value, and every gap between two rounds to nearest, ties to
@@ -135,12 +248,20 @@ void CheckConversions(Dtype dtype) {
                     {uint16_t(bits), uint16_t(bits + bits % 2), uint16_t(bits + 1)});
   }
   const int32_t id = 0;
-  const Problem p{patterns.data(), &id, nullptr, 1, 1, 1, 1, 1 << 16, false, false};
-  for (const Arithmetic& math : InstructionSets(dtype)) {
+  const Shape p{1, 1, 1, 1, 1, 1 << 16};
+  const Entries entry{nullptr, &id, nullptr, false, 1, 1, 1};
+  for (const InstructionSet set : InstructionSets()) {
+    const Arithmetic math = set(dtype);
     std::vector<uint16_t> rounded(probes.size()), back(1 << 16);
     math.round(rounded.data(), probes.data(), probes.size());
     Check(rounded == expected, "wrong rounding", p);
-    const Bytes loaded = Run(p, math, 1);
+    for (const uint32_t nan : {0x7f800001u, 0xffffffffu}) {
+      math.round(back.data(), &nan, 1);
+      Check(std::isnan(Decode(back[0], dtype)), "a NaN was rounded away", p);
+    }
+    const Bytes loaded = Sum(
+        {entry, patterns.data(), nullptr, nullptr, 1, 1, 1 << 16, dtype, Dtype::kFloat32, false},
+        set, 1);
     math.round(back.data(), loaded.data(), 1 << 16);
     for (const uint16_t bits : patterns) {
       const double value = Decode(bits, dtype);
@@ -159,26 +280,34 @@ int main() {
   CheckConversions(Dtype::kFloat16);
   CheckConversions(Dtype::kBfloat16);
 
-  // batch, outer, count, segments, width
-  std::vector<std::vector<int64_t>> shapes = {
-      {0, 1, 5, 3, 2},          {1, 1, 0, 3, 2},
-      {1, 1, 5, 0, 2},          {1, 1, 5, 3, 0},            // empty
-      {2, 2, 20000, 3, 17},     {1, 1, 2200000, 2, 1},      // streamed, in pieces
-      {1, 1, 400000, 45000, 3},                             // streamed, with prefetching
-      {2, 2, 40000, 9001, 17},  {1, 1, 70000, 3000000, 1},  // sorted, one with a hot block
-      {1, 2, 130, 3, 2100},     {1, 1, 2100, 70, 2049},     // in tiles of columns
-      {3000, 2, 3, 4, 5}};
+  // outer, count, rows, segments, heads, width
+  std::vector<Shape> shapes = {{0, 5, 4, 3, 1, 2},  // empty
+                               {1, 5, 0, 3, 1, 2},
+                               {1, 5, 4, 0, 1, 2},
+                               {1, 5, 4, 3, 1, 0},
+                               {2, 20000, 99, 3, 1, 17},  // streamed, in pieces
+                               {1, 600000, 9, 2, 1, 1},
+                               {1, 400000, 50, 45000, 1, 3},  // streamed, with prefetching
+                               {2, 40000, 700, 9001, 2, 9},   // sorted by block, with a hot one
+                               {1, 70000, 50, 3000000, 1, 1},
+                               {2, 130, 9, 3, 1, 2100},  // in tiles of columns
+                               {1, 1100, 9, 70, 1, 2049},
+                               {1, 1100, 9, 70, 5, 500},
+                               {1, 30, 9, 7, 2, 2100},
+                               {1, 30, 9, 7, 2100, 1}};
   for (int64_t width = 1; width <= 130; width += width < 34 ? 1 : 2) {
-    shapes.push_back({1, 1, 50, 7, width});
+    shapes.insert(shapes.end(),
+                  {{1, 50, 9, 7, 1, width}, {1, 20, 9, 7, 3, width}, {1, 20, 9, 7, width, 1}});
   }
-  for (const auto& s : shapes) {
-    for (const Dtype dtype :
-         {Dtype::kFloat16, Dtype::kBfloat16, Dtype::kFloat32, Dtype::kFloat64}) {
-      const bool half = dtype == Dtype::kFloat16 || dtype == Dtype::kBfloat16;
-      Problem p{nullptr, nullptr, nullptr, s[0], s[1], s[2], s[3], s[4], false, half};
-      Stress<int32_t>(p, dtype);
-      p.rounded = false;
-      if (dtype == Dtype::kBfloat16 || p.count < 1000) Stress<int64_t>(p, dtype);
+  for (const Shape& s : shapes) {
+    for (int form = 0; form <= int(Form::kFalselySorted); ++form) {
+      // Small shapes take every dtype, and large ones take turns.
+      const bool small = s.count < 1000 && s.segments < 1000;
+      for (int turn = 0; turn < (small ? 4 : 1); ++turn) {
+        const Dtype dtype = Dtype(small ? turn : generator() % 4);
+        Stress<int32_t>(s, Form(form), dtype);
+        if (small || generator() % 2) Stress<int64_t>(s, Form(form), dtype);
+      }
     }
   }
   std::printf("%d checks hold\n", checks);

@@ -53,8 +53,9 @@ std::optional<Entries> ReadEntries(const Buffer& sources, const Buffer& targets,
   const bool narrow = type == ffi::S32 && (!Optional(sources) || rows <= INT32_MAX);
   if (type != ffi::S64 && !narrow) return std::nullopt;
   if (!Optional(targets) && (segments == 0 || count == 0 || count % segments)) return std::nullopt;
-  return Entries{Optional(sources), Optional(targets), Optional(order), type == ffi::S64,
-                 count,             rows,              segments};
+  return Entries{
+      Optional(sources), Optional(targets), Optional(order), type == ffi::S64, count, rows,
+      segments};
 }
 
 template <typename Kernel>
@@ -79,8 +80,16 @@ ffi::Error Sum(ffi::ThreadPool pool, Buffer x, Buffer weights, Buffer sources, B
         "expected floating tables [outer, rows, heads, width], weights [count, heads] in the type "
         "of the sums, and int32 or int64 indices [count]");
   }
-  const SumProblem problem{*entries, x.untyped_data(), Optional(weights), out->untyped_data(), d[0],
-                           d[2],     d[3],             *FloatDtype(x),    *FloatDtype(*out),   poison};
+  const SumProblem problem{*entries,
+                           x.untyped_data(),
+                           Optional(weights),
+                           out->untyped_data(),
+                           d[0],
+                           d[2],
+                           d[3],
+                           *FloatDtype(x),
+                           *FloatDtype(*out),
+                           poison};
   return Run(pool, [&](Threads threads) { GatherSum(problem, BestArithmeticFor, threads); });
 }
 
@@ -95,8 +104,8 @@ ffi::Error Dot(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer sources, Buffer 
         "expected floating tables [rows, heads, width], int32 or int64 indices [count], and a "
         "result [count, heads] in the type of the sums");
   }
-  const DotProblem problem{*entries, x.untyped_data(), y.untyped_data(), out->untyped_data(),
-                           d[1],     d[2],             *FloatDtype(x),   *FloatDtype(y)};
+  const DotProblem problem{*entries, x.untyped_data(), y.untyped_data(), out->untyped_data(), d[1],
+                           d[2],     *FloatDtype(x),   *FloatDtype(y)};
   return Run(pool, [&](Threads threads) { GatherDot(problem, BestArithmeticFor, threads); });
 }
 
@@ -121,10 +130,11 @@ auto WithEntries() {
 }  // namespace
 }  // namespace jaxlayers
 
-#define EXPORT_HANDLER(name, function, binding)                                               \
+#define EXPORT_HANDLER(name, function, binding)                                              \
   extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* name(XLA_FFI_CallFrame*); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(name, jaxlayers::function, jaxlayers::binding)
 
 EXPORT_HANDLER(jaxlayers_segment_sum, Sum, WithEntries().Attr<bool>("poison"));
 EXPORT_HANDLER(jaxlayers_gather_dot, Dot, WithEntries());
-EXPORT_HANDLER(jaxlayers_sort_order, Order, Begin().Ret<xla::ffi::AnyBuffer>().Attr<int64_t>("size"));
+EXPORT_HANDLER(jaxlayers_sort_order, Order,
+               Begin().Ret<xla::ffi::AnyBuffer>().Attr<int64_t>("size"));

@@ -1,0 +1,117 @@
+"""segment_mean, segment_max, segment_min and segment_softmax, against JAX, jraph and SciPy."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import jraph
+import numpy as np
+import pytest
+import scipy.special
+from jax.test_util import check_grads
+
+import jaxlayers as jl
+from tests.reference import assert_close, normal, uniform_ids, widen
+
+# Segment 4 is empty, and two rows are dropped.
+DATA, IDS = normal((12, 3)), np.int32([3, 0, 3, -1, 2, 0, 3, 1, 5, 0, 3, 2])
+NAMES = ["segment_sum", "segment_mean", "segment_max", "segment_min", "segment_softmax"]
+
+
+def with_gradient(function, data):
+    out, pull_back = jax.vjp(function, data)
+    return out, pull_back(jnp.asarray(normal(out.shape, out.dtype, 5)))[0]
+
+
+@pytest.mark.usefixtures("default_promotion")
+@pytest.mark.parametrize("name", NAMES)
+def test_against_jraph(implementation, name):
+    ids = IDS % 4
+    ours = functools.partial(getattr(jl, name), implementation=implementation)
+    actual, expected = (
+        jax.jit(lambda data, f=f: with_gradient(lambda x: f(x, ids, 5), data))(DATA)
+        for f in (ours, getattr(jraph, name))
+    )
+    jax.tree.map(assert_close, actual, expected)
+
+
+@pytest.mark.parametrize("name", ["segment_max", "segment_min"])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8, np.uint32, np.bool_])
+def test_extremes_agree_with_jax_on_ties_and_empty_segments(name, dtype):
+    data = uniform_ids((12, 3), 0, 2).astype(dtype)
+    floating = jnp.issubdtype(dtype, jnp.floating)
+    if floating:
+        data[IDS == 2] = [-np.inf, np.inf, 0]
+    results = []
+    for module in (jl, jax.ops):
+        f = functools.partial(getattr(module, name), segment_ids=IDS, num_segments=5, mode="drop")
+        results.append(jax.jit(functools.partial(with_gradient, f) if floating else f)(data))
+    for ours, theirs in zip(*map(jax.tree.leaves, results), strict=True):
+        assert ours.dtype == dtype
+        np.testing.assert_allclose(
+            widen(ours) * 1, widen(theirs) * 1, 2**-7 * (dtype == jnp.bfloat16) + 1e-6
+        )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_nan_reaches_only_its_segment(name):
+    data = np.where(np.isin(np.arange(12), [1, 3])[:, None], np.nan, DATA)
+    result = getattr(jl, name)(data, IDS, 5, mode="fill")
+    segments = IDS if name == "segment_softmax" else np.arange(5)
+    np.testing.assert_array_equal(np.isnan(result).all(1), segments == 0)
+    assert not np.isnan(result[segments != 0]).any()
+
+
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_against_finite_differences(name, x64):
+    function = jax.jit(lambda x: getattr(jl, name)(x, IDS, 4, mode="fill") ** 2)
+    check_grads(function, (jnp.asarray(DATA, np.float64),), order=2)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_axes_pytrees_and_dtype(name):
+    function = functools.partial(getattr(jl, name), mode="fill")
+    half = DATA.astype(jnp.bfloat16)
+    tree = {"half": half.T.reshape(3, 4, 3), "pair": (DATA.T.reshape(3, 4, 3), None)}
+    results = function(tree, IDS.reshape(4, 3), 5, axis=1, dtype=jnp.float32)
+    for result, data in zip(jax.tree.leaves(results), (half.astype(np.float32), DATA), strict=True):
+        assert_close(result.reshape(3, -1).T, function(data, IDS, 5), np.float32)
+
+
+def test_means_are_rounded_once_and_integers_give_floats():
+    data = jnp.full(100_000, 3, jnp.float16)  # Their sum is above float16's largest.
+    assert jl.segment_mean(data, jnp.zeros(100_000, int), 2).tolist() == [3, 0]
+    assert jl.segment_mean(jnp.array([1, 2]), [0, 0]).tolist() == [1.5]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_softmax_is_stable(dtype):
+    logits = (1000 + 8 * DATA).astype(dtype)
+    expected = np.zeros(logits.shape)
+    for segment in range(4):
+        expected[IDS == segment] = scipy.special.softmax(widen(logits)[IDS == segment], axis=0)
+    assert_close(jl.segment_softmax(logits, IDS, 5, mode="fill"), expected, dtype)
+
+
+def test_softmax_of_masked_and_dropped_rows():
+    logits = jnp.array([-np.inf, -np.inf, 0, -np.inf, 0, np.nan, np.inf, 3, np.inf])
+    ids = [0, 0, 1, 1, 1, -1, 2, 2, 2]
+    shares, pull_back = jax.vjp(lambda x: jl.segment_softmax(x, ids, 3, mode="fill"), logits)
+    assert shares.tolist() == [0, 0, 0.5, 0, 0.5, 0, 0.5, 0, 0.5]
+    # The gradient of an entropy is infinite at a share of 0.
+    (gradient,) = pull_back(jnp.where(shares == 0, np.inf, jnp.arange(9.0)))
+    assert gradient.tolist() == [0, 0, -0.5, 0, 0.5, 0, -0.5, 0, 0.5]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("count", "segments"), [(0, 2), (2, 0)])
+def test_empty_sizes(name, count, segments):
+    result = getattr(jl, name)(jnp.ones((count, 3)), [0] * count, segments, mode="fill")
+    value = {"segment_max": -np.inf, "segment_min": np.inf}.get(name, 0)
+    rows = count if name == "segment_softmax" else segments
+    np.testing.assert_array_equal(result, np.full((rows, 3), value, np.float32), strict=True)
+
+
+def test_complex_numbers_have_no_order():
+    with pytest.raises(TypeError, match=r"data\['z'\] must be real"):
+        jl.segment_max({"z": jnp.ones(2, complex)}, [0, 0])
