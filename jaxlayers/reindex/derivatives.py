@@ -110,8 +110,7 @@ _reverse_only_p.def_impl(_refuse_forward_mode)
 mlir.register_lowering(_reverse_only_p, _refuse_forward_mode)
 ad.deflinear2(_reverse_only_p, lambda cotangent, _: [cotangent])
 batching.fancy_primitive_batchers[_reverse_only_p] = lambda _, operands, dims: (
-    _reverse_only_p.bind(*operands),
-    dims[0],
+    (_reverse_only_p.bind(*operands), None) if dims[0] is None else _refuse_forward_mode()
 )
 
 ad.primitive_jvps[gather_p] = _gather_jvp

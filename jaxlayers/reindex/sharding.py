@@ -67,6 +67,8 @@ def result_sharding(
     )
     meshes = [x.sharding.mesh for x in operands.values()]
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    if mesh.empty and segment_axes:
+        mesh = jax.sharding.get_abstract_mesh()
     return NamedSharding(mesh, to_spec(_of_result(layout, result, _assign(claims), segment_axes)))
 
 
@@ -198,13 +200,12 @@ def on_auto_mesh(
     def whole(*operands: jax.Array) -> jax.Array:
         return reduction.local(dict(zip(roles, operands, strict=True)), layout=layout, **options)
 
+    in_order = dict.fromkeys(d for role in roles for d in dims[role])
     call = custom_partitioning(whole)
     call.def_partition(
         partition,
         sharding_rule=f"{', '.join(' '.join(dims[role]) for role in roles)} -> {' '.join(out)}",
-        reduction_factors=tuple(
-            sorted({d for role in roles for d in dims[role]} - {*out, "sorted"})
-        ),
+        reduction_factors=tuple(d for d in in_order if d not in (*out, "sorted")),
     )
     # The persistent cache cannot see into `partition`, and would confuse these.
     with set_xla_metadata(jaxlayers=str((reduction.local.__name__, layout, options))):
