@@ -9,6 +9,8 @@ nav:
   - index.md
   - reindexing.md
   - loss.md
+  - host_call.md
+  - estimators.md
   - images.md
   - modules.md
   - loading.md

@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 SECTIONS = {
     "reindex": "Reindexing",
-    "loss": "A loss from a callback",
+    "loss": "Host code",
     "loader": "Loading and prefetching",
     "rebatching": "Rebatching",
     "files": "Files",

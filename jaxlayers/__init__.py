@@ -21,7 +21,9 @@ from jaxlayers.loss import (
     FiniteDifference,
     LossResult,
     check_gradient,
+    host_call,
     memory_loss,
+    torch_call,
     torch_callback,
 )
 from jaxlayers.reindex import (
@@ -57,6 +59,7 @@ __all__ = [
     "from_root",
     "gather_dot",
     "gather_sum",
+    "host_call",
     "memory_loss",
     "prefetch_to_device",
     "rebatch",
@@ -66,6 +69,7 @@ __all__ = [
     "segment_softmax",
     "segment_sum",
     "split",
+    "torch_call",
     "torch_callback",
     "transform_images",
 ]

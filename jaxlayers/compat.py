@@ -1,9 +1,14 @@
-"""Differences between the supported JAX versions."""
+"""What differs between JAX versions, or leans on what JAX does not promise.
+
+Each item has a test in `tests/test_compat.py` that fails when JAX changes under it.
+"""
 
 import functools
 from typing import Any
 
 import jax
+from jax.experimental import io_callback
+from jax.extend.core import Effect
 
 
 @functools.cache
@@ -20,3 +25,19 @@ def device_for_callbacks() -> Any:
 
     client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     return client.devices()[0]
+
+
+@functools.cache
+def io_effects(explanation: str) -> frozenset[Effect]:
+    """Returns the effect of `io_callback`, which JAX's transformations know but do not export.
+
+    JAX refuses the effect under `jax.checkpoint` with an error that no primitive can intercept, but
+    that prints the effect. This one equals JAX's own, and prints as `explanation`.
+    """
+    (original,) = jax.make_jaxpr(lambda: io_callback(print, None))().effects
+    methods = {
+        "__repr__": lambda _: explanation,
+        "__eq__": lambda _, other: isinstance(other, type(original)),
+        "__hash__": lambda _: hash(original),
+    }
+    return frozenset([type("HostEffect", (type(original),), methods)()])

@@ -1,6 +1,5 @@
 """`memory_loss`: checks the arguments, picks the source of the gradient and scales the result."""
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
@@ -9,26 +8,28 @@ import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
+from jaxlayers.loss import arguments
+from jaxlayers.loss.callback import Callback
 from jaxlayers.loss.derivatives import host_loss, scaled_input_loss
-from jaxlayers.loss.estimators import Estimator, EvolutionStrategy
-from jaxlayers.loss.evaluation import Callback, Evaluation
+from jaxlayers.loss.estimators import Gradient
+from jaxlayers.loss.evaluation import Evaluation
 from jaxlayers.loss.normalization import fixed_normalizer, normalize
 from jaxlayers.loss.result import as_result, aux_leaves, check_count_shape
 from jaxlayers.loss.transport import Types
-from jaxlayers.loss.trees import is_floating, leaf_name, loss_dtype
+from jaxlayers.loss.trees import PyTree, loss_dtype
 
 _NAMED_GRADIENTS = ("callback", "autodiff", "scaled_input")
 
 
 def memory_loss(
     callback: Callable[..., Any],
-    *inputs: Any,
-    gradient: Literal["callback", "autodiff", "scaled_input"] | Estimator = "callback",
+    *inputs: PyTree,
+    gradient: Literal["callback", "autodiff", "scaled_input"] | Gradient = "callback",
     normalization: Literal["valid", "full", "batch_size", "none"] = "valid",
     class_axis: int | None = -1,
     weight: ArrayLike = 1.0,
-    user_state: Any = None,
-    aux_like: Any = None,
+    user_state: object = None,
+    aux_like: PyTree = None,
     key: jax.Array | None = None,
     axis_name: Hashable | None = None,
 ) -> Any:
@@ -56,6 +57,7 @@ def memory_loss(
             callback may change it. The call is then an effect: never dropped or repeated, an error
             under `jax.checkpoint`, and visible after `jax.effects_barrier()`.
         aux_like: A pytree of arrays or `jax.ShapeDtypeStruct`s that describes the callback's `aux`.
+            Only under `"autodiff"` has `aux` a gradient; `host_call` gives one to any result.
         key: The random key of an `EvolutionStrategy`.
         axis_name: An axis of the enclosing `shard_map` or `vmap`, or a tuple of them. The callback
             sees each device's rows; loss and normalizer are summed over the axis, `aux` is not.
@@ -73,26 +75,26 @@ def memory_loss(
         >>> print(*step(jnp.array([1.0, 5.0]), jnp.array([0.0, 2.0])))
         5.0 [1. 3.]
     """
-    _check_options(callback, gradient, weight, user_state, key)
-    leaves, tree = jax.tree.flatten(inputs)
-    leaves = [_as_array(leaf, tree, index) for index, leaf in enumerate(leaves)]
+    _check_options(callback, gradient, weight, user_state)
+    seed = arguments.estimator_inputs(gradient, key, axis_name, user_state)
+    leaves, tree = arguments.flatten_inputs(inputs)
     normalizer = fixed_normalizer(normalization, leaves, class_axis)
-    aux_tree, aux_types = _describe_aux(aux_like)
+    aux_types, aux_tree = ((), None) if aux_like is None else arguments.describe(aux_like)
 
     if gradient == "autodiff":
         total, count, aux = _trace(callback, tree, leaves, normalizer, aux_tree, aux_types)
         loss = normalize(total, count, normalization, axis_name)
     else:
-        leaves = [_for_host(leaf, tree, index) for index, leaf in enumerate(leaves)]
+        leaves = arguments.for_host(leaves, tree)
         evaluation = Evaluation(
-            callback=Callback(callback, user_state, tree, may_have_grads=gradient == "callback"),
-            estimator=gradient if isinstance(gradient, Estimator) else None,
+            callback=Callback(callback, user_state, tree),
+            may_have_grads=gradient == "callback",
+            estimator=gradient if isinstance(gradient, Gradient) else None,
             normalizer=normalizer,
             divide=axis_name is None,
             aux_tree=aux_tree,
             aux_types=aux_types,
         )
-        seed = [_seed(key, axis_name)] if isinstance(gradient, EvolutionStrategy) else []
         rule = scaled_input_loss if gradient == "scaled_input" else host_loss
         loss, aux = rule(evaluation, normalization, axis_name, *leaves, *seed)
 
@@ -100,21 +102,19 @@ def memory_loss(
     return loss if aux_tree is None else (loss, aux_tree.unflatten(aux))
 
 
-def _check_options(callback: Any, gradient: Any, weight: Any, user_state: Any, key: Any) -> None:
+def _check_options(
+    callback: object, gradient: object, weight: ArrayLike, user_state: object
+) -> None:
     if not callable(callback):
         raise TypeError(
             f"memory_loss needs a callback as its first argument, got {type(callback).__name__}. "
             "Call it as memory_loss(callback, *inputs)."
         )
     named = isinstance(gradient, str) and gradient in _NAMED_GRADIENTS
-    if not named and not isinstance(gradient, Estimator):
+    if not named and not isinstance(gradient, Gradient):
         raise ValueError(
             f"gradient must be one of {_NAMED_GRADIENTS}, FiniteDifference() or "
             f"EvolutionStrategy(), got {gradient!r}."
-        )
-    if isinstance(gradient, EvolutionStrategy) and key is None:
-        raise ValueError(
-            "EvolutionStrategy draws random numbers; pass key=, a new jax.random key at each step."
         )
     if gradient == "autodiff" and user_state is not None:
         raise ValueError(
@@ -126,42 +126,6 @@ def _check_options(callback: Any, gradient: Any, weight: Any, user_state: Any, k
             f"weight must be a scalar, but has shape {jnp.shape(weight)}. Pass per-example weights "
             "to the callback as an input."
         )
-
-
-def _as_array(leaf: Any, tree: PyTreeDef, index: int) -> jax.Array:
-    # JAX would try to read a string as a dtype.
-    if not isinstance(leaf, str):
-        with contextlib.suppress(TypeError, ValueError):
-            return jnp.asarray(leaf)
-    raise TypeError(
-        f"{leaf_name(tree, index)} is a {type(leaf).__name__}, not an array of numbers. Bind it "
-        "with functools.partial, or pass it as user_state."
-    )
-
-
-def _for_host(leaf: jax.Array, tree: PyTreeDef, index: int) -> jax.Array:
-    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        raise TypeError(
-            f"{leaf_name(tree, index)} is a random key, which NumPy cannot hold. Pass "
-            "jax.random.key_data(key), and seed numpy.random.default_rng with it."
-        )
-    # NumPy sums narrow floats in their own precision, and SciPy and PyTorch refuse some.
-    return leaf.astype(jnp.float32) if is_floating(leaf) and leaf.dtype.itemsize < 4 else leaf
-
-
-def _describe_aux(aux_like: Any) -> tuple[PyTreeDef | None, Types]:
-    if aux_like is None:
-        return None, ()
-    leaves, tree = jax.tree.flatten(aux_like)
-    return tree, tuple(
-        jax.ShapeDtypeStruct(getattr(like, "shape", ()), jnp.result_type(like)) for like in leaves
-    )
-
-
-def _seed(key: Any, axis_name: Hashable | None) -> jax.Array:
-    if axis_name is not None:
-        key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
-    return jax.random.bits(key, (4,), jnp.uint32)
 
 
 def _trace(

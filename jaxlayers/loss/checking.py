@@ -1,39 +1,49 @@
-"""Compares a callback's gradient with finite differences."""
+"""Compares a callback's gradient, or a `vjp`, with finite differences."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
+from jaxlayers.loss import differences
+from jaxlayers.loss.arguments import refuse_masked
+from jaxlayers.loss.callback import Callback
 from jaxlayers.loss.estimators import FiniteDifference
-from jaxlayers.loss.evaluation import Callback
-from jaxlayers.loss.result import gradient_leaves
-from jaxlayers.loss.trees import is_floating, leaf_name
+from jaxlayers.loss.probes import Probes, Reader
+from jaxlayers.loss.result import gradient_leaves, host_result, unmasked
+from jaxlayers.loss.trees import PyTree, is_floating, leaf_name
 
-# The first suits float64; the second, a callback that rounds to float32 on the way.
-_STEPS = (1e-6, 5e-3)
+# After the search for each element's own step, fixed ones for a callback too noisy for it.
+_STEPS = (None, 1e-6, 5e-3)
 
 
 def check_gradient(
-    callback: Callable[..., Any],
-    *inputs: Any,
+    callback: Callable[..., PyTree],
+    *inputs: PyTree,
+    vjp: Callable[..., PyTree] | None = None,
     rtol: float = 1e-3,
     atol: float | None = None,
-    user_state: Any = None,
+    user_state: object = None,
+    probe_state: Callable[[Any], object] | None = None,
 ) -> None:
-    """Checks that a callback's `grads` are the derivative of its summed loss.
+    """Checks that a callback's `grads`, or a function's `vjp`, give the true derivative.
 
     Floating inputs are passed as float64. It calls the callback at least twice for each element,
     so give it a small batch. Inputs whose gradient is `None` are skipped.
 
     Args:
-        callback: A callback for `memory_loss` that returns its own gradient.
+        callback: A callback for `memory_loss` that returns its own gradient or, with `vjp`, a
+            function for `host_call`.
         *inputs: Pytrees of arrays, away from any kink in the loss.
+        vjp: As in `host_call`. It is checked on one random cotangent, the same at each run.
         rtol: The tolerance relative to each element's derivative.
         atol: The absolute tolerance. By default, `rtol` times the largest derivative in that array.
         user_state: Passed on to the callback.
+        probe_state: Makes, from `user_state`, what each call gets in its place, such as
+            `copy.deepcopy`.
 
     Raises:
         AssertionError: If the gradient is wrong. The message names the worst element.
@@ -41,7 +51,7 @@ def check_gradient(
     Examples:
         >>> import numpy as np
         >>> import jaxlayers as jl
-        >>> jl.check_gradient(lambda x: (x**2, 2 * x), np.array([1.0, 3.0]))
+        >>> jl.check_gradient(np.sin, np.array([1.0, 3.0]), vjp=lambda dy, x: dy * np.cos(x))
         >>> jl.check_gradient(lambda x: (x**2, x), np.array([1.0, 3.0]))
         ... # doctest: +NORMALIZE_WHITESPACE
         Traceback (most recent call last):
@@ -49,55 +59,108 @@ def check_gradient(
         callback gives 3, finite differences give 6.
     """
     leaves, tree = jax.tree.flatten(inputs)
+    for index, leaf in enumerate(leaves):
+        refuse_masked(leaf, tree, index)
     leaves = [np.array(x, np.float64 if is_floating(np.asarray(x)) else None) for x in leaves]
-    call = Callback(callback, user_state, tree, may_have_grads=True)
+    state = user_state if probe_state is None or user_state is None else probe_state(user_state)
+    read: Reader
     with jax.enable_x64():
-        result = call(leaves)
+        returned = Callback(callback, state, tree)(leaves)
+        if vjp is None:
+            read, given = _read_loss, host_result(returned, may_have_grads=True).grads
+        else:
+            cotangent, weights = _random_cotangent(returned)
+            read = functools.partial(_read_weighted, weights)
+            given = Callback(vjp, state, tree)(leaves, cotangent)
+        size = sum(np.abs(term).sum(dtype=np.float64) for term in read(returned, ()))
+        source = "callback" if vjp is None else "vjp"
         # Copied, because the callback may refill one buffer at each call.
         grads = {
             index: grad.astype(np.float64)
-            for index, grad in enumerate(gradient_leaves(result.grads, tree, leaves))
+            for index, grad in enumerate(gradient_leaves(given, tree, leaves, source=source))
             if grad is not None and grad.size
         }
         if not grads:
-            raise AssertionError("The callback gave no gradient for any input; nothing to check.")
-        size = np.abs(result.loss).sum(dtype=np.float64)
-        compare = functools.partial(_compare, call, leaves, rtol=rtol, atol=atol, size=size)
-        compared = {index: compare(index, grad) for index, grad in grads.items()}
+            raise AssertionError(f"The {source} gave no gradient for any input; nothing to check.")
 
-    wrong = sum(np.count_nonzero(excess > 1) for excess, _ in compared.values())
-    if wrong:
+        def probes(index: int, step: float | None) -> Probes:
+            estimator = FiniteDifference(step, probe_state=probe_state)
+            call = Callback(callback, user_state, tree)
+            return Probes(call, estimator, leaves, [index], read, is_loss=True)
+
+        compared = {
+            index: _compare([probes(index, step) for step in _STEPS], grad, rtol, atol, size)
+            for index, grad in grads.items()
+        }
+    _judge(compared, grads, tree, source)
+
+
+def _read_loss(returned: PyTree, _: tuple[int, ...]) -> list[np.ndarray]:
+    return [host_result(returned, may_have_grads=True).loss]
+
+
+def _random_cotangent(output: PyTree) -> tuple[PyTree, list[np.ndarray | None]]:
+    """Returns a cotangent and its leaves. No element is near 0, where it would hide a fault."""
+    rng = np.random.default_rng(0)
+    leaves, tree = jax.tree.flatten(output)
+    weights = [
+        np.asarray(rng.uniform(0.5, 1.5, x.shape) * rng.choice([-1, 1], x.shape))
+        if is_floating(x)
+        else None
+        for x in map(np.asarray, leaves)
+    ]
+    if all(weight is None for weight in weights):
+        raise AssertionError("The function has no floating output; nothing to check.")
+    return jax.tree.unflatten(tree, [None if w is None else w.copy() for w in weights]), weights
+
+
+def _read_weighted(
+    weights: Sequence[np.ndarray | None], returned: PyTree, _: tuple[int, ...]
+) -> list[np.ndarray]:
+    pairs = zip(weights, jax.tree.leaves(returned), strict=True)
+    return [np.asarray(w * np.asarray(unmasked(x, "out"))) for w, x in pairs if w is not None]
+
+
+def _compare(
+    each: Sequence[Probes], grad: np.ndarray, rtol: float, atol: float | None, size: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each element's error in units of its tolerance, and its numeric derivative."""
+    attempts: list[tuple[np.ndarray, np.ndarray]] = []
+    for probes in each:
+        assert isinstance(probes.estimator, FiniteDifference)
+        try:
+            with np.errstate(all="ignore"):
+                (found,) = differences.differentiate(probes.estimator, probes).values()
+        except Exception:
+            if not attempts:
+                raise
+            continue  # A fixed step has left the callback's domain.
+        numeric = differences.as_leaf(found.slope[..., 0], grad)
+        known = np.abs(np.nan_to_num(numeric, posinf=0, neginf=0))
+        step = probes.estimator.step or 1e-6
+        rounding = np.finfo(np.float64).eps * (size + step) / step
+        tolerance = rtol * known + (rtol * known.max() if atol is None else atol) + rounding
+        with np.errstate(invalid="ignore"):
+            excess = np.nan_to_num(np.abs(grad - numeric) / tolerance, nan=np.inf)
+        attempts.append((np.asarray(excess), numeric))
+        if excess.max() <= 1:
+            break
+    return min(attempts, key=lambda attempt: np.count_nonzero(attempt[0] > 1))
+
+
+def _judge(
+    compared: dict[int, tuple[np.ndarray, np.ndarray]],
+    grads: dict[int, np.ndarray],
+    tree: PyTreeDef,
+    source: str,
+) -> None:
+    if wrong := sum(np.count_nonzero(excess > 1) for excess, _ in compared.values()):
         index = max(compared, key=lambda i: compared[i][0].max())
         excess, numeric = compared[index]
         where = np.unravel_index(excess.argmax(), excess.shape)
         element = str(list(map(int, where))) if where else ""
         raise AssertionError(
             f"The gradient is wrong in {wrong:,} of {sum(g.size for g in grads.values()):,} "
-            f"elements. The worst is {leaf_name(tree, index)}{element}: the callback gives "
+            f"elements. The worst is {leaf_name(tree, index)}{element}: the {source} gives "
             f"{grads[index][where]:.6g}, finite differences give {numeric[where]:.6g}."
         )
-
-
-def _compare(
-    call: Callback,
-    leaves: list[np.ndarray],
-    index: int,
-    grad: np.ndarray,
-    *,
-    rtol: float,
-    atol: float | None,
-    size: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each element's error in units of its tolerance, and its numeric derivative."""
-    attempts = []
-    for step in _STEPS:
-        (numeric,) = call.estimate(FiniteDifference(step), leaves, [index])
-        known = np.abs(np.nan_to_num(numeric, posinf=0, neginf=0))
-        rounding = np.finfo(np.float64).eps * (size + step) / step
-        tolerance = rtol * known + (rtol * known.max() if atol is None else atol) + rounding
-        with np.errstate(invalid="ignore"):
-            excess = np.nan_to_num(np.abs(grad - numeric) / tolerance, nan=np.inf)
-        attempts.append((np.asarray(excess), np.asarray(numeric)))
-        if excess.max() <= 1:
-            return attempts[-1]
-    return min(attempts, key=lambda attempt: np.count_nonzero(attempt[0] > 1))

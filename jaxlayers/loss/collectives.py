@@ -28,7 +28,7 @@ def failing_together(send: Transport, alarm: Transport, axes: tuple[Hashable, ..
     def call(
         function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
     ) -> Sequence[jax.Array]:
-        report = "The callback of memory_loss failed in another process, which has the cause."
+        report = "A host callback failed in another process, which has the cause."
 
         def attempt(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
             nonlocal report

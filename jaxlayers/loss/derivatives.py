@@ -1,7 +1,7 @@
 """Tells JAX the derivative of a loss that was computed on the host.
 
 The rules are `custom_jvp`s, linear in the tangents, so reverse and forward mode both follow from
-one call. A second derivative reaches `host_call` itself, which refuses it.
+one call. A second derivative reaches the primitive itself, which refuses it.
 """
 
 import dataclasses
@@ -12,13 +12,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import zero_from_primal
 
+from jaxlayers.loss import placement
+from jaxlayers.loss.arguments import moving_tangents
 from jaxlayers.loss.estimators import check_estimator
 from jaxlayers.loss.evaluation import Evaluation
-from jaxlayers.loss.host_call import host_call
 from jaxlayers.loss.normalization import normalize
-from jaxlayers.loss.trees import is_floating, leaf_name, loss_dtype
+from jaxlayers.loss.primitive import on_host
+from jaxlayers.loss.trees import loss_dtype
 
 Arrays = list[jax.Array]
 
@@ -29,7 +31,7 @@ def _evaluate(
     """Returns the host's loss, normalizer, aux and gradients."""
     scalar = jax.ShapeDtypeStruct((), loss_dtype(inputs))
     grads = (jax.ShapeDtypeStruct(inputs[i].shape, inputs[i].dtype) for i in evaluation.wanted)
-    outputs = host_call(
+    outputs = on_host(
         evaluation,
         (scalar, scalar, *evaluation.aux_types, *grads),
         inputs,
@@ -62,11 +64,12 @@ def _host_loss_jvp(
     inputs: Sequence[jax.Array],
     tangents: Sequence[Any],
 ) -> Any:
-    moving = _moving(evaluation, inputs, tangents)
+    moving = moving_tangents(evaluation.callback.tree, inputs, tangents)
     evaluation = dataclasses.replace(evaluation, wanted=tuple(moving))
     if evaluation.estimator is not None:
         check_estimator(evaluation.estimator, evaluation.callback.tree, inputs, evaluation.wanted)
     loss, normalizer, aux, grads = _evaluate(evaluation, axis_name, inputs)
+    grads = [placement.hint(g, inputs[i], g.ndim) for g, i in zip(grads, moving, strict=True)]
     slope = _dot(grads, moving, loss)
     if not evaluation.divide:
         loss, slope = (normalize(x, normalizer, normalization, axis_name) for x in (loss, slope))
@@ -81,7 +84,7 @@ def _scaled_input_jvp(
     inputs: Sequence[jax.Array],
     tangents: Sequence[Any],
 ) -> Any:
-    moving = _moving(evaluation, inputs, tangents)
+    moving = moving_tangents(evaluation.callback.tree, inputs, tangents)
     loss, aux = _loss(evaluation, normalization, axis_name, *inputs)
     slope = jnp.zeros_like(loss)
     for index, tangent in moving.items():
@@ -97,24 +100,6 @@ def _sum_over_shards(term: jax.Array, axis_name: Any) -> jax.Array:
     alike = tracked - jax.typeof(term).manual_axis_type.varying
     axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
     return jax.lax.psum(term, tuple(axis for axis in axes if axis not in alike))
-
-
-def _moving(
-    evaluation: Evaluation, inputs: Sequence[jax.Array], tangents: Sequence[Any]
-) -> dict[int, jax.Array]:
-    """Returns the tangents of the leaves being differentiated, by leaf number."""
-    moving = {
-        index: tangent
-        for index, tangent in enumerate(tangents)
-        if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
-    }
-    for index in moving:
-        if not is_floating(inputs[index]):
-            raise TypeError(
-                f"memory_loss cannot differentiate {leaf_name(evaluation.callback.tree, index)}, "
-                f"of dtype {inputs[index].dtype}. Pass its real and imaginary parts separately."
-            )
-    return moving
 
 
 def _dot(grads: Arrays, tangents: Mapping[int, jax.Array], like: jax.Array) -> jax.Array:

@@ -1,34 +1,80 @@
-"""Gradients estimated from a black box's values alone."""
+"""The options of gradients that are estimated from a black box's values, and their checks."""
 
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss.trees import for_each_leaf, leaf_name
-
-# Gives the callback's loss, in float64, with some leaves of the inputs replaced.
-Probe = Callable[[Mapping[int, np.ndarray]], np.ndarray]
+from jaxlayers.loss.trees import PyTree, for_each_leaf, leaf_name
 
 
-@dataclasses.dataclass(frozen=True)
-class FiniteDifference:
-    """Central differences, as the `gradient` of `memory_loss`.
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Estimator:
+    """How an estimator makes its probes: the calls on moved inputs."""
 
-    It calls the callback twice for each element being differentiated, and once for the loss.
+    vectorized: bool = False
+    executor: Executor | None = None
+    probe_state: Callable[[Any], object] | None = None
+
+    def __post_init__(self) -> None:
+        if self.executor is not None and not callable(getattr(self.executor, "submit", None)):
+            raise TypeError(
+                f"executor must be a concurrent.futures.Executor, got {self.executor!r}. Pass "
+                "ThreadPoolExecutor(16), for example."
+            )
+        if self.executor is not None and self.vectorized:
+            raise ValueError(
+                "vectorized=True makes one call of all probes, which leaves an executor nothing to "
+                "share out. Pass one of the two."
+            )
+        if self.probe_state is not None and not callable(self.probe_state):
+            raise TypeError(
+                "probe_state must be a function of user_state, such as copy.deepcopy, got "
+                f"{self.probe_state!r}."
+            )
+
+    def _identity(self) -> Hashable:
+        # JAX and Flax hash and compare static arguments, and a field may hold dicts and arrays.
+        def comparable(name: str, value: object) -> Hashable:
+            if name not in ("step", "sigma"):
+                return value if isinstance(value, Hashable) else id(value)
+            leaves, tree = jax.tree.flatten(value)
+            return tree, *((np.shape(x), np.asarray(x, np.float64).tobytes()) for x in leaves)
+
+        return type(self), *(comparable(name, value) for name, value in vars(self).items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Estimator) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FiniteDifference(Estimator):
+    """Finite differences, as the `gradient` of `memory_loss` or `host_call`.
+
+    It calls the callback twice for each element being differentiated, and once for the value. With
+    `step=None`, an element that the usual step does not suit takes more calls.
 
     Attributes:
-        step: An element `x` moves by `step * max(abs(x), 1)` each way. A number, or a pytree of
-            numbers that mirrors the inputs as `grads` does. `None` is the cube root of the dtype's
-            epsilon: 5e-3 in float32 and 6e-6 in float64.
-        independent: Declares that `loss[i]` depends on row i of the differentiated inputs alone.
-            All rows then move in one call, so the cost is that of one row.
-        max_calls: A gradient that needs more calls than this is refused when it is traced.
+        step: None finds each element a step that gives its derivative to 1%, and warns where there
+            is none. Otherwise `x` moves by `step * max(abs(x), 1)` each way. A number, an array
+            that broadcasts to the input, or a pytree of them that mirrors the inputs.
+        independent: Declares that row i of the result depends on row i of the differentiated inputs
+            alone. All rows then move in one call, so the cost is that of one row.
+        max_calls: A gradient is refused, when it is traced, if two calls an element exceed this.
+        vectorized: The callback takes many probes at once. In every call, each leaf of its inputs
+            and of its results has one more axis in front.
+        executor: Runs the probes side by side, on its threads or processes.
+        probe_state: Makes, from `user_state`, what a probe gets in its place, such as
+            `copy.deepcopy`. By default, probes get `user_state` itself.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -39,31 +85,35 @@ class FiniteDifference:
         [ 2. -4.]
     """
 
-    step: Any = None
+    step: PyTree = None
     independent: bool = False
     max_calls: int = dataclasses.field(default=10_000, kw_only=True)
 
     def __post_init__(self) -> None:
-        _check_positive(self.step, "step")
-
-    def __hash__(self) -> int:
-        # Flax hashes a module's static fields, and `step` may be a dict.
-        return hash((*jax.tree.leaves(self.step), self.independent, self.max_calls))
+        super().__post_init__()
+        object.__setattr__(self, "step", _positive(self.step, "step"))
 
 
-@dataclasses.dataclass(frozen=True)
-class EvolutionStrategy:
-    """An antithetic Gaussian estimate, as the `gradient` of `memory_loss`, which then needs `key`.
+@dataclasses.dataclass(frozen=True, eq=False)
+class EvolutionStrategy(Estimator):
+    """An antithetic Gaussian estimate, as the `gradient` of `memory_loss` or `host_call`.
 
     It is unbiased for the gradient of the loss smoothed by Gaussian noise, so it suits losses with
-    steps and plateaus. It calls the callback `2 * samples + 1` times, whatever the inputs' size.
+    steps and plateaus. It needs a `key`, and calls the callback `2 * samples + 1` times, whatever
+    the inputs' size.
 
     Attributes:
         samples: The number of directions, each tried both ways.
-        sigma: The noise's standard deviation. A number, or a pytree of numbers that mirrors the
-            inputs as `grads` does.
-        independent: Declares that `loss[i]` depends on row i of the differentiated inputs alone.
-            Each row is then credited with its own loss, and the other rows add no variance.
+        sigma: The noise's standard deviation. A number, an array that broadcasts to the input, or a
+            pytree of them that mirrors the inputs.
+        independent: Declares that row i of the result depends on row i of the differentiated inputs
+            alone. Each row is then credited with its own result, and the others add no variance.
+        skip_failed: Leaves out the samples for which the callback raises an exception or gives a
+            value that is not finite. True reports their number in a warning. A function is called
+            instead, as `skip_failed(failed, total)`, for each estimate that left some out.
+        vectorized: As in `FiniteDifference`.
+        executor: As in `FiniteDifference`.
+        probe_state: As in `FiniteDifference`.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -76,47 +126,75 @@ class EvolutionStrategy:
     """
 
     samples: int = 64
-    sigma: Any = 0.1
+    sigma: PyTree = 0.1
     independent: bool = False
+    skip_failed: bool | Callable[[int, int], object] = dataclasses.field(
+        default=False, kw_only=True
+    )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not isinstance(self.samples, numbers.Integral) or self.samples < 1:
             raise ValueError(f"samples must be a positive integer, got {self.samples!r}.")
-        _check_positive(self.sigma, "sigma")
-
-    def __hash__(self) -> int:
-        return hash((self.samples, *jax.tree.leaves(self.sigma), self.independent))
-
-
-Estimator = FiniteDifference | EvolutionStrategy
-
-
-def _check_positive(scales: Any, name: str) -> None:
-    for scale in jax.tree.leaves(scales):
-        if np.ndim(scale) or isinstance(scale, str | jax.Array) or not 0 < scale < math.inf:
-            raise ValueError(
-                f"{name} must be a positive Python number or a pytree of them, got {scale!r}."
+        if not isinstance(self.skip_failed, bool) and not callable(self.skip_failed):
+            raise TypeError(
+                "skip_failed must be True, False or a function of (failed, total), got "
+                f"{self.skip_failed!r}."
             )
+        object.__setattr__(self, "sigma", _positive(self.sigma, "sigma"))
 
 
-def _scales(estimator: Estimator, tree: PyTreeDef) -> list[Any]:
+Gradient = FiniteDifference | EvolutionStrategy
+
+
+def _positive(scales: PyTree, name: str) -> PyTree:
+    """Checks `scales`, and copies its arrays, since a compiled step would miss later changes."""
+
+    def check(scale: object) -> object:
+        if isinstance(scale, jax.core.Tracer):
+            raise ValueError(f"{name} cannot be traced. Make the estimator outside jit.")
+        array = np.array(scale)
+        if array.dtype.kind not in "iuf" or not np.all((array > 0) & (array < math.inf)):
+            raise ValueError(
+                f"{name} must be a positive number, an array of them or a pytree of those, got "
+                f"{scale!r}."
+            )
+        array.setflags(write=False)
+        return array if array.ndim else array.item()
+
+    return jax.tree.map(check, scales)
+
+
+def scales_of(estimator: Gradient, tree: PyTreeDef) -> list[PyTree]:
+    """Returns the `step` or `sigma` of each leaf of the inputs."""
     if isinstance(estimator, FiniteDifference):
         return for_each_leaf(estimator.step, tree, "step", repeat=True)
     return for_each_leaf(estimator.sigma, tree, "sigma", repeat=True)
 
 
+def too_small(name: str, tree: PyTreeDef, index: int, x: np.ndarray) -> ValueError:
+    """Returns the error for a `step` or `sigma` that rounding swallows."""
+    return ValueError(
+        f"{name} is too small to change {leaf_name(tree, index)} in {x.dtype}; raise it, or enable "
+        "x64. It may be an array, with a value for each element."
+    )
+
+
 def check_estimator(
-    estimator: Estimator, tree: PyTreeDef, leaves: Sequence[Any], wanted: Sequence[int]
+    estimator: Gradient, tree: PyTreeDef, leaves: Sequence[jax.Array], wanted: Sequence[int]
 ) -> None:
     """Refuses, from the shapes alone, an estimate that cannot work or would take too long."""
-    scales = _scales(estimator, tree)
+    scales = scales_of(estimator, tree)
+    option = "step" if isinstance(estimator, FiniteDifference) else "sigma"
     for index in wanted:
-        if np.ndim(scales[index]) or isinstance(scales[index], dict):
+        scale, shape, name = scales[index], leaves[index].shape, leaf_name(tree, index)
+        if scale is None and option == "sigma":
+            raise ValueError(f"sigma is None for {name}, which needs a gradient.")
+        if scale is not None and not _broadcasts(scale, shape):
             raise ValueError(
-                f"{estimator} must give one number for {leaf_name(tree, index)}, an array."
+                f"{option} must give one number for {name}, or an array that broadcasts to its "
+                f"shape {shape}, but gives {scale!r}."
             )
-        if scales[index] is None and isinstance(estimator, EvolutionStrategy):
-            raise ValueError(f"sigma is None for {leaf_name(tree, index)}, which needs a gradient.")
     shapes = {leaf_name(tree, index): leaves[index].shape for index in wanted}
     rows = {shape[:1] for shape in shapes.values()}
     if estimator.independent and (len(rows) > 1 or () in rows):
@@ -138,92 +216,8 @@ def check_estimator(
             )
 
 
-def estimate(
-    estimator: Estimator,
-    probe: Probe,
-    tree: PyTreeDef,
-    inputs: Mapping[int, np.ndarray],
-    seed: np.ndarray | None,
-) -> list[np.ndarray]:
-    """Returns the gradient of the summed loss for each of `inputs`, keyed by leaf number."""
-    scales = _scales(estimator, tree)
-    rows = len(next(iter(inputs.values()))) if estimator.independent else None
-
-    def rise(above: Mapping[int, np.ndarray], below: Mapping[int, np.ndarray]) -> np.ndarray:
-        high, low = probe(above), probe(below)
-        if rows is None:
-            # Subtracting first keeps the examples that did not move out of the rounding.
-            return np.sum(high - low) if high.shape == low.shape else high.sum() - low.sum()
-        if high.shape[:1] != (rows,):
-            raise ValueError(
-                f"independent=True needs a loss for each of the {rows} rows, but the callback's "
-                f"loss has shape {high.shape}. Return the per-example losses, not their sum."
-            )
-        return np.sum(high - low, axis=tuple(range(1, high.ndim)))
-
-    if isinstance(estimator, EvolutionStrategy):
-        for index, x in inputs.items():
-            if x.size and np.all(x + float(scales[index]) == x):
-                raise _too_small(f"sigma={scales[index]}", tree, index, x)
-        return _evolve(rise, inputs, scales, estimator.samples, np.random.default_rng(seed))
-    return [
-        _differences(rise, index, x, scales[index], estimator.independent, tree)
-        for index, x in inputs.items()
-    ]
-
-
-def _too_small(scale: str, tree: PyTreeDef, index: int, x: np.ndarray) -> ValueError:
-    return ValueError(
-        f"{scale} is too small to change {leaf_name(tree, index)} in {x.dtype}; raise it, or "
-        "enable x64."
-    )
-
-
-def _differences(
-    rise: Callable[..., np.ndarray],
-    index: int,
-    x: np.ndarray,
-    step: float | None,
-    independent: bool,
-    tree: PyTreeDef,
-) -> np.ndarray:
-    if step is None:
-        # Balances the truncation error, step ** 2, against the rounding error, eps / step.
-        step = float(np.finfo(x.dtype).eps) ** (1 / 3)
-    # An infinite element, such as a masked logit, stays where it is and gets no gradient.
-    finite = np.isfinite(x)
-    centre = np.where(finite, x, 0)
-    distance = float(step) * np.maximum(np.abs(centre), 1)
-    high, low = np.asarray(x + distance), np.asarray(x - distance)
-    # The run that the dtype really took, which is not quite the one asked for.
-    run = np.subtract(centre + distance, centre - distance, dtype=np.float64)
-    if not run.all():
-        raise _too_small(f"step={step}", tree, index, x)
-    rises = np.empty(x.shape)
-    for element in np.ndindex(x.shape[independent:]):
-        where = (slice(None), *element) if independent else element
-        above, below = x.copy(), x.copy()
-        above[where], below[where] = high[where], low[where]
-        rises[where] = rise({index: above}, {index: below})
-    return rises / run
-
-
-def _evolve(
-    rise: Callable[..., np.ndarray],
-    inputs: Mapping[int, np.ndarray],
-    sigmas: Sequence[Any],
-    samples: int,
-    rng: np.random.Generator,
-) -> list[np.ndarray]:
-    sums = {index: np.zeros(x.shape) for index, x in inputs.items()}
-    for _ in range(samples):
-        noise = {index: rng.standard_normal(x.shape) for index, x in inputs.items()}
-        above, below = (
-            {i: np.asarray(x + sign * sigmas[i] * noise[i], x.dtype) for i, x in inputs.items()}
-            for sign in (1, -1)
-        )
-        gain = rise(above, below)
-        for index, direction in noise.items():
-            # Transposed, so that a gain for each row broadcasts along the first axis.
-            sums[index] += (direction.T * gain).T
-    return [total / (2 * samples * sigmas[index]) for index, total in sums.items()]
+def _broadcasts(scale: object, shape: tuple[int, ...]) -> bool:
+    if not isinstance(scale, np.ndarray):
+        return isinstance(scale, numbers.Real)
+    sizes = zip(reversed(scale.shape), reversed(shape), strict=False)
+    return scale.ndim <= len(shape) and all(size in (1, full) for size, full in sizes)

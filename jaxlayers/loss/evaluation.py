@@ -2,81 +2,26 @@
 
 import dataclasses
 import math
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss.estimators import Estimator, EvolutionStrategy, estimate
+from jaxlayers.loss import differences, evolution
+from jaxlayers.loss.callback import Callback
+from jaxlayers.loss.estimators import EvolutionStrategy, Gradient
+from jaxlayers.loss.probes import Probes, holding_state, tabulate
 from jaxlayers.loss.result import (
     LossResult,
-    as_result,
     aux_leaves,
     check_count_shape,
     gradient_leaves,
+    host_result,
+    read_loss,
     real_array,
 )
-
-# Devices call back from threads of their own, and a user's state need not be thread-safe.
-_STATE_LOCK = threading.RLock()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Callback:
-    """The user's function and state, comparable so that JAX's caches recognise a repeated call."""
-
-    function: Callable[..., Any]
-    state: Any = dataclasses.field(repr=False)
-    tree: PyTreeDef
-    may_have_grads: bool
-
-    def __call__(self, leaves: Sequence[np.ndarray]) -> LossResult:
-        """Calls the function on read-only `leaves`; the result's loss is an array."""
-        for leaf in leaves:
-            leaf.setflags(write=False)
-        inputs = self.tree.unflatten(leaves)
-        try:
-            if self.state is None:
-                returned = self.function(*inputs)
-            else:
-                with _STATE_LOCK:
-                    returned = self.function(*inputs, user_state=self.state)
-        except ValueError as error:
-            if "read-only" in str(error):
-                error.add_note("A loss callback's inputs are read-only; change a copy, x.copy().")
-            raise
-        loss, *rest = as_result(returned, may_have_grads=self.may_have_grads)
-        return LossResult(real_array(loss, "loss"), *rest)
-
-    def estimate(
-        self,
-        estimator: Estimator,
-        leaves: Sequence[np.ndarray],
-        wanted: Sequence[int],
-        seed: np.ndarray | None = None,
-    ) -> list[np.ndarray]:
-        """Returns the estimated gradient of the summed loss for the leaves numbered `wanted`."""
-
-        def probe(moved: Mapping[int, np.ndarray]) -> np.ndarray:
-            point = [moved.get(index, leaf) for index, leaf in enumerate(leaves)]
-            return self(point).loss.astype(np.float64)
-
-        return estimate(estimator, probe, self.tree, {i: leaves[i] for i in wanted}, seed)
-
-    def _identity(self) -> tuple[Any, ...]:
-        # Each access to a method makes a new object, so that is known by its two parts.
-        function = getattr(self.function, "__func__", self.function)
-        owner = getattr(self.function, "__self__", None)
-        return id(function), id(owner), id(self.state), self.tree, self.may_have_grads
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Callback) and self._identity() == other._identity()
-
-    def __hash__(self) -> int:
-        return hash(self._identity())
+from jaxlayers.loss.transport import Types
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +30,8 @@ class Evaluation:
 
     Attributes:
         callback: What it calls.
-        estimator: The source of the gradient, or None for the callback's own. An evolution
-            strategy's seed follows the inputs' leaves.
+        may_have_grads: Whether the callback is the source of the gradient.
+        estimator: The source otherwise, if any. An evolution strategy's seed follows the leaves.
         normalizer: A fixed normalizer, or None for the callback's count.
         divide: Whether loss and gradients come divided by the normalizer. The host has to copy
             them anyway, so this saves the device a pass over the gradients.
@@ -96,11 +41,12 @@ class Evaluation:
     """
 
     callback: Callback
-    estimator: Estimator | None
+    may_have_grads: bool
+    estimator: Gradient | None
     normalizer: int | None
     divide: bool
     aux_tree: PyTreeDef | None
-    aux_types: tuple[jax.ShapeDtypeStruct, ...]
+    aux_types: Types
     wanted: tuple[int, ...] = ()
 
     def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
@@ -108,23 +54,16 @@ class Evaluation:
         tree = self.callback.tree
         leaves = inputs[: tree.num_leaves]
         grads: Sequence[np.ndarray | None] = ()
-        if self.wanted and self.estimator is not None:
-            seed = inputs[-1] if isinstance(self.estimator, EvolutionStrategy) else None
-            grads = self.callback.estimate(self.estimator, leaves, self.wanted, seed)
-        # After the estimator's probes, so that user_state is left describing the real inputs.
-        result = self.callback(leaves)
-        if self.wanted and self.estimator is None:
-            given = gradient_leaves(result.grads, tree, leaves)
-            grads = [given[index] for index in self.wanted]
+        if self.estimator is None:
+            result, divisor = self._evaluate(leaves, outputs)
+            if self.wanted:
+                given = gradient_leaves(result.grads, tree, leaves)
+                grads = [given[index] for index in self.wanted]
+        else:
+            with holding_state(self.callback):
+                estimated, divisor = self._estimate(self.estimator, inputs, outputs)
+            grads = [estimated.get(index) for index in self.wanted]
 
-        normalizer = _count(result) if self.normalizer is None else self.normalizer
-        divisor = (normalizer or 1) if self.divide else 1
-        outputs[0][...] = result.loss.sum(dtype=np.float64) / divisor
-        outputs[1][...] = normalizer
-        if self.aux_tree is not None:
-            aux = aux_leaves(result.aux, self.aux_tree, self.aux_types, np)
-            for out, leaf in zip(outputs[2:], aux, strict=False):
-                out[...] = leaf
         for out, grad in zip(outputs[2 + len(self.aux_types) :], grads, strict=True):
             if grad is None:
                 out[...] = 0
@@ -133,10 +72,64 @@ class Evaluation:
             else:
                 np.divide(grad, out.dtype.type(divisor), out=out)
 
+    def _evaluate(
+        self, leaves: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
+    ) -> tuple[LossResult, float]:
+        """Makes the real call and writes all but the gradients, whose divisor it also returns."""
+        if self.estimator is not None and self.estimator.vectorized:
+            result = _only_probe(self.callback([leaf[None] for leaf in leaves]))
+        else:
+            result = host_result(self.callback(leaves), may_have_grads=self.may_have_grads)
+        normalizer = _count(result) if self.normalizer is None else self.normalizer
+        divisor = (normalizer or 1) if self.divide else 1
+        outputs[0][...] = result.loss.sum(dtype=np.float64) / divisor
+        outputs[1][...] = normalizer
+        if self.aux_tree is not None:
+            aux = aux_leaves(result.aux, self.aux_tree, self.aux_types, np)
+            for out, leaf in zip(outputs[2:], aux, strict=False):
+                out[...] = leaf
+        return result, divisor
+
+    def _estimate(
+        self, estimator: Gradient, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
+    ) -> tuple[Mapping[int, np.ndarray], float]:
+        leaves = inputs[: self.callback.tree.num_leaves]
+        wanted = [index for index in self.wanted if leaves[index].size]
+        if not wanted:
+            return {}, self._evaluate(leaves, outputs)[1]
+        probes = Probes(self.callback, estimator, leaves, wanted, read_loss, is_loss=True)
+        if isinstance(estimator, EvolutionStrategy):
+            grads = evolution.gradients(estimator, probes, inputs[-1])
+            return grads, self._evaluate(leaves, outputs)[1]
+        if self.callback.state is None:
+            result, divisor = self._evaluate(leaves, outputs)
+            centre = tabulate([result.loss], (), probes.rows if estimator.independent else None)
+            found = differences.differentiate(estimator, probes, centre)
+        else:
+            # The probes come first, so that they see the state that the real call will.
+            found = differences.differentiate(estimator, probes)
+            _, divisor = self._evaluate(leaves, outputs)
+        differences.warn_of_unresolved(probes, found)
+        grads = {i: differences.as_leaf(x.slope[..., 0], leaves[i]) for i, x in found.items()}
+        return grads, divisor
+
+
+def _only_probe(returned: object) -> LossResult:
+    """Reads the result of a vectorized callback whose leading axis has length 1."""
+    result = host_result(returned, may_have_grads=False)
+    (loss,) = read_loss(result, (1,))
+    # What has no such axis is left for the checks of its shape to judge.
+    aux, count = jax.tree.map(
+        lambda x: x[0] if np.shape(x)[:1] == (1,) else x, (result.aux, result.count)
+    )
+    return LossResult(loss[0, ...], None, aux, count)
+
 
 def _count(result: LossResult) -> float:
     if result.count is None:
         return result.loss.size
+    if np.ma.is_masked(result.count):
+        return 0  # The sum of an array that is masked throughout.
     count = real_array(result.count, "count")
     check_count_shape(count.shape)
     if not 0 <= count < math.inf:

@@ -1,6 +1,7 @@
 """What a callback returns, and the checks on it."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -8,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss.trees import for_each_leaf, is_floating, leaf_name
+from jaxlayers.loss.transport import Types
+from jaxlayers.loss.trees import PyTree, for_each_leaf, is_floating, leaf_name
 
 
 class LossResult(NamedTuple):
     """What the callback of `memory_loss` returns. A plain tuple in this order does too.
 
     Attributes:
-        loss: A scalar, or an array of per-example values.
+        loss: A scalar, or an array of per-example values. Those that a masked array hides are left
+            out of the sum and of the default count.
         grads: The gradient of `sum(loss)`: shaped like the only input, or a tuple with an entry
             for each of several. An entry of `None` gives that input or subtree no gradient.
         aux: Further results, shaped like `memory_loss`'s `aux_like`.
@@ -56,10 +59,46 @@ def as_result(returned: Any, *, may_have_grads: bool) -> LossResult:
     return result
 
 
+def host_result(returned: PyTree, *, may_have_grads: bool) -> LossResult:
+    """Is `as_result` with the loss as a NumPy array, in which masked values count for nothing."""
+    loss, grads, aux, count = as_result(returned, may_have_grads=may_have_grads)
+    array = real_array(loss, "loss")
+    if count is None and _has_mask(loss):
+        count = np.ma.count(np.ma.asarray(loss))
+    return LossResult(array, grads, aux, count)
+
+
+def read_loss(returned: PyTree, lead: tuple[int, ...]) -> list[np.ndarray]:
+    """Returns the loss of a probe, or of as many as `lead` says."""
+    loss = real_array(as_result(returned, may_have_grads=False).loss, "loss")
+    if loss.shape[: len(lead)] != lead:
+        raise ValueError(
+            f"vectorized=True needs a loss for each of the {lead[0]} probes along the first axis, "
+            f"but the callback's loss has shape {loss.shape}. Sum over the other axes alone."
+        )
+    return [loss]
+
+
+def _has_mask(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(isinstance(item, np.ma.MaskedArray) for item in value)
+    return isinstance(value, np.ma.MaskedArray)
+
+
+def unmasked(value: PyTree, name: str) -> PyTree:
+    """Returns a result that goes to JAX as it is, and so must hide nothing."""
+    if _has_mask(value) and np.ma.is_masked(np.ma.asarray(value)):
+        raise ValueError(
+            f"The callback's {name} has masked values, and JAX has no masks. Return x.filled(0), "
+            "and numpy.ma.getmaskarray(x) beside it if you need the mask."
+        )
+    return value
+
+
 def real_array(value: Any, what: str) -> np.ndarray:
-    """Returns `value` as a NumPy array of floats, integers or booleans."""
+    """Returns `value` as a NumPy array of floats, integers or booleans, with 0 where masked."""
     try:
-        array = np.asarray(value)
+        array = np.asarray(np.ma.asarray(value).filled(0) if _has_mask(value) else value)
     except ValueError as error:
         raise TypeError(f"The callback's {what} must be a number or one array: {error}") from None
     if array.dtype.kind not in "fiub" and not is_floating(array):
@@ -77,74 +116,105 @@ def check_count_shape(shape: tuple[int, ...]) -> None:
 
 
 def gradient_leaves(
-    grads: Any, tree: PyTreeDef, inputs: Sequence[np.ndarray]
+    grads: PyTree, tree: PyTreeDef, inputs: Sequence[np.ndarray], source: str = "callback"
 ) -> list[np.ndarray | None]:
     """Returns the checked gradient, or None, for each leaf of the inputs."""
+    if grads is None and source == "vjp":
+        raise TypeError("The vjp returned None; is a return statement missing?")
     if grads is None:
         raise TypeError(
             "The callback returned no gradient. Return (loss, grads), or pass gradient='autodiff' "
             "for JAX code, or FiniteDifference() or EvolutionStrategy() for a black box."
         )
-    entries = for_each_leaf(grads, tree, "The callback's gradient", repeat=False)
+    entries = for_each_leaf(grads, tree, f"The {source}'s gradient", repeat=False)
     return [
-        None if entry is None else _gradient_leaf(entry, inputs[index], tree, index)
+        None if entry is None else _gradient_leaf(entry, inputs[index], tree, index, source)
         for index, entry in enumerate(entries)
     ]
 
 
-def _gradient_leaf(entry: Any, x: np.ndarray, tree: PyTreeDef, index: int) -> np.ndarray | None:
+def _gradient_leaf(
+    entry: Any, x: np.ndarray, tree: PyTreeDef, index: int, source: str
+) -> np.ndarray | None:
+    if (
+        type(entry) is np.ndarray
+        and entry.shape == x.shape
+        and entry.dtype.kind == x.dtype.kind == "f"
+    ):
+        return entry
     if getattr(entry, "dtype", None) == jax.dtypes.float0:
         return None
     grad = real_array(entry, "gradient")
     if grad.shape != x.shape:
         raise ValueError(
-            f"The callback's gradient for {leaf_name(tree, index)} has shape {grad.shape}, but "
-            f"that input has shape {x.shape}. Return the gradient of sum(loss), shaped like it."
+            f"The {source}'s gradient for {leaf_name(tree, index)} has shape {grad.shape}, but "
+            f"that input has shape {x.shape}. Return a gradient that is shaped like it."
         )
     if not is_floating(x):
         if grad.any():
             raise TypeError(
-                f"The callback gave a gradient for {leaf_name(tree, index)}, whose dtype "
+                f"The {source} gave a gradient for {leaf_name(tree, index)}, whose dtype "
                 f"{x.dtype} can take none. Return None for it, or pass it as floats."
             )
         return None
     if not is_floating(grad):
         raise TypeError(
-            f"The callback's gradient for {leaf_name(tree, index)} has dtype {grad.dtype}; it "
+            f"The {source}'s gradient for {leaf_name(tree, index)} has dtype {grad.dtype}; it "
             "must be floating. Was it built in an integer array?"
         )
     return grad
 
 
-def aux_leaves(aux: Any, tree: PyTreeDef, types: Sequence[Any], xp: Any) -> list[Any]:
+def aux_leaves(aux: PyTree, tree: PyTreeDef, types: Types, xp: ModuleType) -> list[Any]:
     """Returns the leaves of `aux` as arrays of `xp`, checked against those of `aux_like`."""
     if aux is None:
         raise TypeError(
             "aux_like was given, but the callback returned no aux. Return "
             "LossResult(loss, grads, aux=...)."
         )
+    leaves = declared_leaves(aux, tree, types, xp, "aux")
+    return [leaf.astype(like.dtype) for leaf, like in zip(leaves, types, strict=True)]
+
+
+def declared_leaves(
+    value: PyTree,
+    tree: PyTreeDef,
+    types: Types,
+    xp: ModuleType,
+    name: str,
+    lead: tuple[int, ...] = (),
+) -> list[Any]:
+    """Returns the leaves of `value` as arrays of `xp` that fit `types`, with `lead` in front."""
     try:
-        entries = tree.flatten_up_to(aux)
+        entries = tree.flatten_up_to(value)
     except ValueError:
         raise ValueError(
-            f"The callback's aux has the structure {jax.tree.structure(aux)}, but aux_like has "
-            f"{tree}."
+            f"The callback's {name} has the structure {jax.tree.structure(value)}, but {name}_like "
+            f"has {tree}."
         ) from None
     leaves = []
-    for index, (entry, like) in enumerate(zip(entries, types, strict=True)):
-        leaf = xp.asarray(entry)
-        if leaf.shape != like.shape or _kind(leaf.dtype) > _kind(like.dtype):
+    for index, (leaf, like) in enumerate(zip(entries, types, strict=True)):
+        if _has_mask(leaf):
+            leaf = np.asarray(unmasked(leaf, leaf_name(tree, index, name)))
+        try:
+            leaf = xp.asarray(leaf)
+        except ValueError as error:
+            where = leaf_name(tree, index, name)
+            raise TypeError(f"The callback's {where} must be one array: {error}") from None
+        is_cast = leaf.dtype != like.dtype
+        if leaf.shape != lead + like.shape or (is_cast and _kind(leaf.dtype) > _kind(like.dtype)):
             raise ValueError(
-                f"The callback's {leaf_name(tree, index, 'aux')} is {leaf.dtype}{list(leaf.shape)}"
-                f", but aux_like declares {like.dtype}{list(like.shape)}."
+                f"The callback's {leaf_name(tree, index, name)} is {leaf.dtype}{list(leaf.shape)}"
+                f", but {name}_like declares {like.dtype}{list(like.shape)}"
+                + (f", and vectorized=True puts an axis of {lead[0]} in front." if lead else ".")
             )
-        cast = leaf.astype(like.dtype)
-        if xp is np and like.dtype.kind in "iu" and not np.array_equal(cast, leaf):
+        is_integer = is_cast and xp is np and like.dtype.kind in "iu"
+        if is_integer and not np.array_equal(leaf.astype(like.dtype), leaf):
             raise OverflowError(
-                f"The callback's {leaf_name(tree, index, 'aux')} holds values that do not fit "
-                f"the {like.dtype} that aux_like declares."
+                f"The callback's {leaf_name(tree, index, name)} holds values that do not fit "
+                f"the {like.dtype} that {name}_like declares."
             )
-        leaves.append(cast)
+        leaves.append(leaf)
     return leaves
 
 

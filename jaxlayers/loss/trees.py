@@ -2,17 +2,20 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+PyTree: TypeAlias = Any
+
 
 def is_floating(array: Any) -> bool:
     """Whether `array` holds real floats, bfloat16 included."""
-    return jnp.issubdtype(array.dtype, jnp.floating)
+    # The first test is the quick one, and this runs at each call of a callback.
+    return getattr(array.dtype, "kind", None) == "f" or jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def loss_dtype(arrays: Iterable[Any]) -> np.dtype:

@@ -1,6 +1,7 @@
 """Callbacks and meshes that several test files share."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType
 
@@ -41,3 +42,19 @@ def normal(*shape, seed=0):
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
     jax.tree.map(lambda a, e: np.testing.assert_allclose(a, e, rtol, atol), actual, expected)
+
+
+def reference(x, w):
+    """A layer in JAX, with a `w` that is shared along the leading axes of `x`."""
+    return jnp.sin(x * jnp.broadcast_to(w, x.shape))
+
+
+def on_host(source, **options):
+    """Returns `reference` as a `host_call`, whose derivative is a "vjp" or "differences"."""
+
+    def vjp(cotangent, x, w):
+        inner = cotangent * np.cos(x * w)
+        return inner * w, (inner * x).reshape(-1 if w.size else 0, *w.shape).sum(0)
+
+    options |= {"vjp": vjp} if source == "vjp" else {"gradient": jl.FiniteDifference()}
+    return lambda x, w: jl.host_call(lambda x, w: np.sin(x * w), x, w, out_like=x, **options)

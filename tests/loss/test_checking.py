@@ -1,3 +1,5 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,3 +56,40 @@ def test_tiny_gradients_are_checked_too():
 def test_nothing_to_check_is_no_pass():
     with pytest.raises(AssertionError, match="nothing to check"):
         jl.check_gradient(lambda x, y: (0.0, (None, None)), X, X)
+
+
+@pytest.mark.parametrize("fault", [None, "transposed", "ignores the cotangent", "one output"])
+def test_a_vjp(fault):
+    matrix = normal(3, 3)
+
+    def fn(x, labels):
+        return {"y": x @ matrix, "top": x.argmax(), "z": np.sin(x)}
+
+    def vjp(cotangent, x, labels):
+        assert cotangent["top"] is None
+        dy = np.ones_like(x) if fault == "ignores the cotangent" else cotangent["y"]
+        dz = 0 if fault == "one output" else cotangent["z"]
+        return dy @ (matrix if fault == "transposed" else matrix.T) + dz * np.cos(x), None
+
+    if fault is None:
+        assert jl.check_gradient(fn, X, np.arange(4), vjp=vjp) is None
+    else:
+        with pytest.raises(AssertionError, match=r"worst is inputs\[0\].*the vjp gives"):
+            jl.check_gradient(fn, X, np.arange(4), vjp=vjp)
+
+
+def test_tiny_inputs_stay_in_their_domain():
+    x = np.array([1e-10, 1e-7, 1.0])
+    jl.check_gradient(lambda x: (sum(map(math.log, x)), 1 / x), x, atol=0)
+    with pytest.raises(AssertionError, match="3 of 3"):
+        jl.check_gradient(lambda x: (sum(map(math.log, x)), 1.01 / x), x, atol=0)
+
+
+def test_probe_state_leaves_the_state_alone():
+    def callback(x, user_state):
+        user_state.append(None)
+        return len(user_state) * x, np.full(x.shape, 1.0 * len(user_state))
+
+    state = [None]
+    jl.check_gradient(callback, X, user_state=state, probe_state=list)
+    assert state == [None]

@@ -86,7 +86,7 @@ def test_the_key_alone_decides_the_noise():
 @pytest.mark.parametrize("rows", [8, 800])
 @pytest.mark.parametrize(
     ("estimator", "calls"),
-    [(jl.FiniteDifference(independent=True), 7), (jl.EvolutionStrategy(5, independent=True), 11)],
+    [(jl.FiniteDifference(0.01, True), 7), (jl.EvolutionStrategy(5, independent=True), 11)],
 )
 def test_calls_do_not_grow_with_the_batch(rows, estimator, calls):
     callback = Counted(lambda x: (x**2).sum(1))
@@ -94,7 +94,9 @@ def test_calls_do_not_grow_with_the_batch(rows, estimator, calls):
     assert len(callback.calls) == calls
 
 
-@pytest.mark.parametrize("estimator", [jl.FiniteDifference(max_calls=25), jl.EvolutionStrategy(12)])
+@pytest.mark.parametrize(
+    "estimator", [jl.FiniteDifference(0.01, max_calls=25), jl.EvolutionStrategy(12)]
+)
 def test_only_differentiated_leaves_move_and_evaluation_moves_none(run, estimator):
     callback = Counted(lambda x, targets: ((x - targets[:4]) ** 2).sum())
     loss, targets = run(loss_of(callback, gradient=estimator, key=KEY)), normal(50, 3)
@@ -141,7 +143,9 @@ def test_estimates_that_cannot_work(estimator, inputs, message):
         estimated(lambda x, y: np.sum(x), estimator, argnums=(0, 1))(*inputs)
 
 
-@pytest.mark.parametrize("bad", [0, -1.0, np.nan, np.inf, "small", np.ones(2), {"a": 0.0}], ids=str)
+@pytest.mark.parametrize(
+    "bad", [0, -1.0, np.nan, np.inf, "small", np.arange(2), {"a": 0.0}], ids=str
+)
 def test_bad_options(bad):
     with pytest.raises(ValueError, match="step must be a positive"):
         jl.FiniteDifference(bad)

@@ -1,12 +1,14 @@
 """Each mistake gets a message that names its cause, and breaks nothing."""
 
+import ctypes
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxlayers as jl
-from tests.loss.callbacks import Counted, assert_close, loss_of, normal, square
+from tests.loss.callbacks import loss_of, normal, square
 from tests.subprocesses import run_python
 
 X = normal(4, 3)
@@ -138,6 +140,14 @@ def test_an_exception_reaches_the_caller_once_and_the_next_step_works(stateful):
             rows = lambda x: jax.device_put(x, jax.P("data"))
             check(loss, rows)
             check(jax.shard_map(lambda x: loss(x, axis_name="data"), out_specs=jax.P()), rows)
+
+            def layer(x, **options):
+                fn, vjp = lambda x, **_: x, lambda dy, x, **_: dy * simulate(x)[1]
+                y = jl.host_call(fn, x, out_like=x, vjp=vjp, user_state=state, **options).sum()
+                return jax.lax.psum(y, "data") if options else y
+
+            check(layer, rows)
+            check(jax.shard_map(lambda x: layer(x, axis_name="data"), out_specs=jax.P()), rows)
             if state is not None:
                 try:
                     jax.jit(lambda x: (loss(x), None)[1])(rows(-np.ones((8, 8))))
@@ -154,42 +164,52 @@ def test_an_exception_reaches_the_caller_once_and_the_next_step_works(stateful):
     assert (done.stdout, done.stderr) == ("checked\n", "")
 
 
-def test_large_inputs_are_copied_for_a_callback_that_keeps_them():
-    callback = Counted(lambda x: 0.0)
-    step = jax.jit(lambda x: jl.memory_loss(callback, x + 1))
-    for i in range(3):
-        step(LARGE * i).block_until_ready()
-    assert [np.unique(x).item() for (x,) in callback.calls] == [1, 2, 3]
-
-
-def test_large_inputs_are_copied_for_a_callback_that_forces_a_write():
-    def callback(x):
-        x.setflags(write=True)
-        x[0] = 7
-        return 0.0
-
-    step, x = jax.jit(loss_of(callback)), jnp.array(LARGE)
-    jax.block_until_ready([step(x) for _ in range(3)])
-    np.testing.assert_array_equal(x, 1)
-
-
-@pytest.mark.parametrize("then_raise", [False, True])
-def test_keeping_a_lent_input_is_an_error_and_ends_the_lending(then_raise):
+def test_a_callback_may_begin_to_keep_large_inputs_at_any_step():
     kept = []
 
     def callback(x):
-        if x[0] > 1:
-            kept.append(x[:3])
-        if x[0] == 2 and then_raise:
-            raise ArithmeticError
-        return square(x)
+        if x[0] >= 3:
+            kept.append(x)
+        return 0.0
 
-    step = jax.jit(jax.grad(loss_of(callback, normalization="none")))
-    for _ in range(2):
-        assert_close(step(LARGE), 2)
-    with pytest.raises(Exception, match=r"kept a large input.*x\.copy\(\)") as raised:
-        step(2 * LARGE).block_until_ready()
-    assert ("ArithmeticError" in str(raised.value)) == then_raise
-    kept.clear()
-    jax.block_until_ready([step(3 * LARGE), step(LARGE)])
-    assert_close(kept, [3])
+    step = jax.jit(lambda x: jl.memory_loss(callback, x + 1))
+    for i in range(5):
+        step(LARGE * i).block_until_ready()
+    assert [np.unique(x).item() for x in kept] == [3, 4, 5]
+
+
+def test_native_code_cannot_change_the_callers_array(run):
+    def clip_in_place(x):
+        first = x.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        first[0] = min(first[0], 1)
+        return 0.0
+
+    step, x = run(loss_of(clip_in_place)), jnp.array(5 * LARGE)
+    jax.block_until_ready([step(LARGE), step(x)])
+    np.testing.assert_array_equal(x, 5)
+
+
+@pytest.mark.parametrize(
+    "leaf",
+    [np.array([1, 2**32 + 7]), np.uint64(2**32), -(2**31) - 1, np.array([1e300]), 1e300],
+    ids=str,
+)
+def test_values_that_do_not_survive_narrowing_are_refused(leaf):
+    message = r"inputs\[0\]\['ids'\] holds .* does not fit the .*32.*Enable x64"
+    with pytest.raises(OverflowError, match=message):
+        jl.memory_loss(lambda _: 0.0, {"ids": leaf})
+    with pytest.raises(OverflowError, match=message):
+        jl.host_call(lambda _: 0.0, {"ids": leaf}, out_like=0.0)
+    with jax.enable_x64():
+        assert jl.memory_loss(lambda x: np.all(x == leaf), leaf) == 1
+
+
+def test_a_mask_that_jax_would_lose_is_refused():
+    hidden = np.ma.masked_greater(X, 0)
+    for call in (jl.memory_loss, jl.check_gradient):
+        with pytest.raises(TypeError, match=r"inputs\[0\] is a masked array.*filled"):
+            call(square, hidden)
+    with pytest.raises(ValueError, match=r"aux\['a'\] has masked values"):
+        jl.memory_loss(lambda: (0, None, {"a": hidden}), aux_like={"a": X})
+    with pytest.raises(ValueError, match="out has masked values"):
+        jl.host_call(lambda: list(hidden), out_like=X)

@@ -52,6 +52,36 @@ def test_a_detached_loss_has_a_value_but_no_gradient(torch):
         jax.grad(loss)(X)
 
 
+def test_a_frozen_module_between_two_layers(torch, run):
+    module = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Dropout(), torch.nn.Tanh())
+    with pytest.raises(ValueError, match=r"Sequential is in training mode.*eval\(\)"):
+        jl.torch_call(module, X, out_like=X[:, :2])
+    module.eval()
+    weight, bias = (parameter.detach().numpy() for parameter in module.parameters())
+
+    def step(layer):
+        return run(jax.value_and_grad(lambda x: (layer(jnp.sin(x)) ** 2).sum()))(X)
+
+    actual = step(lambda x: jl.torch_call(module, x, out_like=X[:, :2]))
+    assert_close(actual, step(lambda x: jnp.tanh(x @ weight.T + bias[None])))
+    assert all(parameter.grad is None for parameter in module.parameters())
+
+
+def test_a_torch_layer_with_several_inputs_and_outputs(torch):
+    def fn(x, rows, scale):
+        return {"y": x[rows] * scale, "top": x.argmax(), "constant": torch.ones(())}
+
+    def loss(x, scale):
+        like = {"y": X[:2], "top": 0, "constant": 0.0}
+        out = jl.torch_call(fn, x, np.array([1, 1]), scale, out_like=like, argnums=0)
+        return out["y"].sum() + out["constant"], out["top"]
+
+    grads, top = jax.grad(loss, (0, 1), has_aux=True)(X, 3.0)
+    assert_close((grads, top), ((np.outer([0, 6, 0, 0], np.ones(3)), 0), X.argmax()))
+    with pytest.raises(TypeError, match="No output of the module has a gradient"):
+        jax.grad(lambda x: jl.torch_call(torch.Tensor.detach, x, out_like=x))(1.0)
+
+
 def test_without_torch_the_error_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match=r"pip install 'jaxlayers\[torch\]'"):

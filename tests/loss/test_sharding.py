@@ -1,4 +1,4 @@
-"""memory_loss on eight devices."""
+"""memory_loss and host_call on eight devices."""
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +7,17 @@ import pytest
 from jax import P
 
 import jaxlayers as jl
-from jaxlayers.loss.transport import portable
-from tests.loss.callbacks import Counted, assert_close, loss_of, make_mesh, normal, shard, square
+from tests.loss.callbacks import (
+    Counted,
+    assert_close,
+    loss_of,
+    make_mesh,
+    normal,
+    on_host,
+    reference,
+    shard,
+    square,
+)
 
 X = normal(16, 4)
 KINDS = pytest.mark.parametrize("kind", ["Auto", "Explicit"])
@@ -31,14 +40,18 @@ def test_the_callback_sees_the_whole_batch_once(run, kind, stateful):
     assert_close((value, grad), ((X**2).mean(), X / 32))
     assert_close(callback.calls, [(X,)])
     assert jax.typeof(grad) == jax.typeof(x)
+    assert grad.sharding.is_equivalent_to(x.sharding, 2)
 
 
 @KINDS
-def test_vmap_over_a_sharded_axis(kind):
+@pytest.mark.parametrize("in_context", [True, False])
+def test_vmap_over_a_sharded_axis_stays_sharded(kind, in_context):
     mesh = make_mesh(kind)
-    with jax.set_mesh(mesh):
-        actual = jax.jit(jax.vmap(jax.value_and_grad(loss_of(square))))(shard(X, mesh, "data"))
+    x = shard(X, mesh, "data")
+    with jax.set_mesh(mesh if in_context else None):
+        actual = jax.jit(jax.vmap(jax.value_and_grad(loss_of(square))))(x)
     assert_close(actual, ((X**2).mean(1), X / 2))
+    assert all(leaf.sharding.is_equivalent_to(x.sharding, leaf.ndim) for leaf in actual)
 
 
 @pytest.mark.usefixtures("x64")
@@ -122,20 +135,33 @@ def test_a_sharded_step_with_no_mesh_in_context(placed):
     assert_close(callback.calls, [(X,)])
 
 
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("effectful", [False, True])
-def test_the_transport_for_accelerators(effectful):
-    def function(inputs, outputs):
-        for x, out in zip(inputs, outputs, strict=True):
-            out[...] = x * 3
+@KINDS
+@pytest.mark.parametrize("source", ["vjp", "differences"])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_host_call_and_its_gradient_are_sharded_like_the_batch(kind, source, mapped):
+    def step(layer, x):
+        def loss(x):
+            y = layer(x, X[0])
+            return (y**2).sum(), y
 
-    inputs = [np.array(1 + 2.0**-40), np.full((2, 3), 2**40), X, np.array([1j / 3]), X[:0]]
-    types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
-    # On a device of a mesh, XLA calls back from a thread that has not enabled x64.
-    send = on_each_device(
-        lambda *xs: portable(function, types, xs, effectful),
-        make_mesh("Auto", (2,)),
-        in_specs=(P(),) * len(inputs),
-    )
-    for actual, x in zip(jax.jit(send)(*inputs), inputs, strict=True):
-        np.testing.assert_array_equal(actual, x * 3, strict=True)
+        grad = jax.grad(loss, has_aux=True)
+        return jax.jit(jax.vmap(grad) if mapped else grad)(x)
+
+    mesh = make_mesh(kind, (4, 2), ("data", "model"))
+    x = shard(X, mesh, "data")
+    with jax.set_mesh(mesh):
+        grad, y = step(on_host(source), x)
+    assert_close((grad, y), step(reference, X), atol=1e-3)
+    assert grad.sharding.is_equivalent_to(x.sharding, 2)
+    assert y.sharding.is_equivalent_to(x.sharding, 2)
+
+
+@pytest.mark.parametrize("source", ["vjp", "differences"])
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_host_call_in_shard_map_sums_the_gradient_of_a_shared_input(source, check_vma):
+    def gradients(layer):
+        return jax.jit(jax.grad(lambda *xs: (layer(*xs) ** 2).sum(), (0, 1)))(X, X[0])
+
+    layer, mesh = on_host(source, axis_name="data"), make_mesh("Auto")
+    layer = on_each_device(layer, mesh, (P("data"), P()), P("data"), check_vma=check_vma)
+    assert_close(gradients(layer), gradients(reference), atol=2e-3)

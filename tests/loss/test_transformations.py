@@ -155,7 +155,8 @@ def test_user_state_is_held_by_identity():
 
 
 def test_user_state_is_an_error_under_remat():
-    with pytest.raises(NotImplementedError, match=r"Effects not supported.*remat"):
+    message = r"memory_loss or host_call with user_state.*Move the call out"
+    with pytest.raises(NotImplementedError, match=message):
         jax.grad(jax.checkpoint(loss_of(record, user_state=[])))(X)
 
 

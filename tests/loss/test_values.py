@@ -55,6 +55,24 @@ def test_pytrees_with_none_for_leaves_and_subtrees(run):
     assert_close(grads, (expected, [0, 0]))
 
 
+@pytest.mark.parametrize("gradient", ["callback", jl.FiniteDifference()], ids=["own", "estimated"])
+@pytest.mark.parametrize("limit", [0.0, -9.0], ids=["some masked", "all masked"])
+def test_masked_values_count_for_nothing(run, gradient, limit):
+    def callback(x):
+        shown = np.ma.array(x, mask=limit < X)
+        return jl.LossResult(3 * shown, 3 + 0 * shown if gradient == "callback" else None)
+
+    kept = limit >= X
+    expected = 3 * X[kept].sum() / max(kept.sum(), 1), 3 * kept / max(kept.sum(), 1)
+    assert_close(run(jax.value_and_grad(loss_of(callback, gradient=gradient)))(X), expected, 1e-3)
+
+
+def test_masks_in_a_list_and_the_masked_constant():
+    rows = [np.ma.array([2.0, 99.0], mask=[0, 1]), np.ma.array([4.0, 6.0])]
+    assert jl.memory_loss(lambda: rows) == 4
+    assert jl.memory_loss(lambda: jl.LossResult(np.ma.masked, count=np.ma.masked)) == 0
+
+
 def test_no_inputs(run):
     assert run(loss_of(lambda: [1.0, 2.0], weight=2))() == 3
 

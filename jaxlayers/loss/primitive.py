@@ -5,29 +5,40 @@ computation is lowered. The primitive defers the choice until then; see `transpo
 """
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
-from jaxlayers.compat import device_for_callbacks
-from jaxlayers.loss import transport
+from jaxlayers.compat import io_effects
+from jaxlayers.loss import placement, transport
 from jaxlayers.loss.collectives import failing_together, from_first_device
-from jaxlayers.loss.lending import in_place_lending
 from jaxlayers.loss.transport import HostFunction, Types
 
-_host_call_p = Primitive("memory_loss_callback")
+_host_call_p = Primitive("host_callback")
 _host_call_p.multiple_results = True
 
+_EFFECT = (
+    "memory_loss or host_call with user_state. jax.checkpoint would repeat the call, and change "
+    "the state twice. Move the call out of the checkpointed function, or bind a state that it only "
+    "reads with functools.partial"
+)
 
-def host_call(
+
+class _Transpose(NamedTuple):
+    """Says that a call is linear in all but its first `fixed` inputs, and gives its transpose."""
+
+    function: HostFunction
+    fixed: int
+    effectful: bool
+
+
+def on_host(
     function: HostFunction,
     types: Types,
     inputs: Sequence[jax.Array],
@@ -44,10 +55,44 @@ def host_call(
         effectful: Whether the call must be neither dropped nor repeated.
         axis_name: The axes whose devices all fail when the function raises on one.
     """
-    axes = axis_name if isinstance(axis_name, tuple) else () if axis_name is None else (axis_name,)
     return _host_call_p.bind(
-        *inputs, function=function, types=types, effectful=effectful, axes=axes
+        *inputs,
+        function=function,
+        types=types,
+        effectful=effectful,
+        axes=_as_tuple(axis_name),
+        transpose=None,
     )
+
+
+def linear_on_host(
+    function: HostFunction,
+    transpose: HostFunction,
+    types: Types,
+    inputs: Sequence[jax.Array],
+    tangents: Sequence[jax.Array],
+    *,
+    effectful: bool,
+    axis_name: Hashable | None,
+) -> list[jax.Array]:
+    """Is `on_host` for a function of `(*inputs, *tangents)` that is linear in the tangents.
+
+    Reverse mode calls `transpose` instead, on the inputs and the cotangents, and it is that call
+    which `effectful` describes.
+    """
+    return _host_call_p.bind(
+        *inputs,
+        *tangents,
+        function=function,
+        types=types,
+        effectful=False,
+        axes=_as_tuple(axis_name),
+        transpose=_Transpose(transpose, len(inputs), effectful),
+    )
+
+
+def _as_tuple(axis_name: Hashable | None) -> tuple[Hashable, ...]:
+    return axis_name if isinstance(axis_name, tuple) else () if axis_name is None else (axis_name,)
 
 
 @_host_call_p.def_impl
@@ -62,14 +107,8 @@ def _run_eagerly(*inputs: Any, function: HostFunction, types: Types, **params: A
 
 
 _run_compiled = jax.jit(
-    _host_call_p.bind, static_argnames=("function", "types", "effectful", "axes")
+    _host_call_p.bind, static_argnames=("function", "types", "effectful", "axes", "transpose")
 )
-
-
-@functools.cache
-def _io_effects() -> Any:
-    """Returns the effects of `io_callback`, which JAX's transformations know but do not export."""
-    return jax.make_jaxpr(lambda: io_callback(print, None))().effects
 
 
 @_host_call_p.def_effectful_abstract_eval
@@ -87,15 +126,39 @@ def _abstract_eval(*inputs: Any, types: Types, effectful: bool, **_: Any) -> Any
         )
         for like in types
     ]
-    return outputs, _io_effects() if effectful else frozenset()
+    return outputs, io_effects(_EFFECT) if effectful else frozenset()
 
 
 def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
     raise TypeError(
-        "memory_loss cannot take a second derivative through a host callback, which gives only "
-        "the first. Write the callback in JAX and pass gradient='autodiff', or put "
+        "JAX cannot take a second derivative through a host callback, which gives only the first. "
+        "Write the callback in JAX (for memory_loss, pass gradient='autodiff'), or put "
         "jax.lax.stop_gradient on its inputs."
     )
+
+
+def _transpose(
+    cotangents: Sequence[Any],
+    *operands: Any,
+    transpose: _Transpose,
+    axes: tuple[Hashable, ...],
+    **_: Any,
+) -> list[jax.Array | None]:
+    inputs, tangents = operands[: transpose.fixed], operands[transpose.fixed :]
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(operands)
+    avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in tangents]
+    grads = on_host(
+        transpose.function,
+        tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals),
+        [*inputs, *map(ad.instantiate_zeros, cotangents)],
+        effectful=transpose.effectful,
+        axis_name=axes,
+    )
+    return [None] * len(inputs) + [
+        placement.like(grad, tangent.aval) if ad.is_undefined_primal(tangent) else None
+        for grad, tangent in zip(grads, tangents, strict=True)
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,9 +167,10 @@ class _Mapped:
 
     function: HostFunction
     mapped: tuple[bool, ...]
+    rows: int
 
     def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        for row in range(len(outputs[0])):
+        for row in range(self.rows):
             self.function(
                 [x[row, ...] if m else x for x, m in zip(inputs, self.mapped, strict=True)],
                 [out[row, ...] for out in outputs],
@@ -114,23 +178,44 @@ class _Mapped:
 
 
 def _batch(
+    axis: Any,
     inputs: Sequence[jax.Array],
-    axes: Sequence[int | None],
+    dims: Sequence[int | None],
     /,
     *,
     function: HostFunction,
     types: Types,
+    transpose: _Transpose | None,
     **params: Any,
-) -> Any:
-    mapped = tuple(axis is not None for axis in axes)
-    inputs = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(inputs, axes, strict=True)]
-    rows = len(inputs[mapped.index(True)])
+) -> tuple[list[jax.Array], list[int | None]]:
+    if all(dim is None for dim in dims):
+        outputs = _host_call_p.bind(
+            *inputs, function=function, types=types, transpose=transpose, **params
+        )
+        return outputs, [None] * len(outputs)
+    fixed = len(inputs) if transpose is None else transpose.fixed
+    # Each row gives a shared tangent a gradient of its own; the broadcast's transpose sums them.
+    mapped = tuple(dim is not None or i >= fixed for i, dim in enumerate(dims))
+    inputs = [
+        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if is_mapped else x
+        for x, dim, is_mapped in zip(inputs, dims, mapped, strict=True)
+    ]
+    if transpose is not None:
+        backward = _Mapped(transpose.function, mapped[:fixed] + (True,) * len(types), axis.size)
+        transpose = transpose._replace(function=backward)
     outputs = _host_call_p.bind(
         *inputs,
-        function=_Mapped(function, mapped),
-        types=tuple(jax.ShapeDtypeStruct((rows, *like.shape), like.dtype) for like in types),
+        function=_Mapped(function, mapped, axis.size),
+        types=tuple(jax.ShapeDtypeStruct((axis.size, *like.shape), like.dtype) for like in types),
+        transpose=transpose,
         **params,
     )
+    first = inputs[mapped.index(True)]
+    if axis.explicit_mesh_axis is not None:
+        rows = jax.typeof(first).sharding.update(spec=jax.P(axis.explicit_mesh_axis))
+        outputs = [placement.reshard(out, rows) for out in outputs]
+    elif transpose is None:
+        outputs = [placement.hint(out, first, 1) for out in outputs]
     return outputs, [0] * len(outputs)
 
 
@@ -141,6 +226,7 @@ def _lower(
     types: Types,
     effectful: bool,
     axes: tuple[Hashable, ...],
+    transpose: _Transpose | None,
 ) -> Any:
     context = ctx.module_context.axis_context
     on_cpu = tuple(ctx.module_context.platforms) == ("cpu",)
@@ -154,17 +240,18 @@ def _lower(
     elif not on_cpu:
         call = transport.portable
     elif context.num_devices == 1:
-        call = in_place_lending
+        call = transport.in_place
     else:
         call = from_first_device(context.num_devices)
         # It may bring a mesh of its own, so the types must not name another.
         ctx = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in])
-    guarded = transport.with_context(function, device_for_callbacks() if on_cpu else None)
+    guarded = transport.with_context(function, on_cpu=on_cpu)
     rule = mlir.lower_fun(lambda *xs: call(guarded, types, xs, effectful), multiple_results=True)
     return rule(ctx, *inputs)
 
 
 ad.primitive_jvps[_host_call_p] = _refuse_derivative
-batching.primitive_batchers[_host_call_p] = _batch
+ad.primitive_transposes[_host_call_p] = _transpose
+batching.fancy_primitive_batchers[_host_call_p] = _batch
 # A TPU gives each callback a channel of its own, so two calls cannot share one lowering.
 mlir.register_lowering(_host_call_p, _lower, cacheable=False)

@@ -1,0 +1,60 @@
+"""Calls the user's function."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from jaxlayers.loss.trees import PyTree
+
+# Devices call back from threads of their own, and a user's state need not be thread-safe.
+STATE_LOCK = threading.RLock()
+
+
+def invoke(
+    function: Callable[..., PyTree], arguments: Sequence[PyTree], keywords: Mapping[str, object]
+) -> PyTree:
+    """Calls `function`, and explains the error of a write to its inputs."""
+    try:
+        return function(*arguments, **keywords)
+    except ValueError as error:
+        if "read-only" in str(error):
+            error.add_note("A callback's inputs are read-only; change a copy, x.copy().")
+        raise
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Callback:
+    """The user's function and state, comparable so that JAX's caches recognise a repeated call."""
+
+    function: Callable[..., PyTree]
+    state: object = dataclasses.field(repr=False)
+    tree: PyTreeDef
+
+    def __call__(self, leaves: Sequence[np.ndarray], *before: PyTree) -> PyTree:
+        """Returns what the function does for the arguments `before` and then the inputs."""
+        arguments = before + self.inputs(leaves)
+        if self.state is None:
+            return invoke(self.function, arguments, {})
+        with STATE_LOCK:
+            return invoke(self.function, arguments, {"user_state": self.state})
+
+    def inputs(self, leaves: Sequence[np.ndarray]) -> tuple[PyTree, ...]:
+        """Returns the inputs that have these leaves, made read-only."""
+        for leaf in leaves:
+            leaf.setflags(write=False)
+        return self.tree.unflatten(leaves)
+
+    def _identity(self) -> Hashable:
+        # Each access to a method makes a new object, so that is known by its two parts.
+        function = getattr(self.function, "__func__", self.function)
+        owner = getattr(self.function, "__self__", None)
+        return id(function), id(owner), id(self.state), self.tree
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Callback) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())

@@ -1,0 +1,88 @@
+"""Antithetic Gaussian samples of a black box's slope."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlayers.loss.estimators import EvolutionStrategy, scales_of, too_small
+from jaxlayers.loss.probes import Probes
+
+
+class Samples(NamedTuple):
+    """Some samples. The derivative is the mean of `rises` times `directions` over those kept.
+
+    Attributes:
+        directions: The noise over its variance, as `[sample, row, element]`, by leaf number.
+        rises: Half the change of the result, as `[sample, row, entry]`; 0 where it is left out.
+        kept: `[sample, row]`.
+    """
+
+    directions: Mapping[int, np.ndarray]
+    rises: np.ndarray
+    kept: np.ndarray
+
+
+def draw(strategy: EvolutionStrategy, probes: Probes, seed: np.ndarray) -> Iterator[Samples]:
+    """Yields the samples, in batches that depend on the shapes alone."""
+    tree = probes.callback.tree
+    inputs = {index: probes.leaves[index] for index in probes.wanted}
+    sigmas = scales_of(strategy, tree)
+    for index, x in inputs.items():
+        if np.all(np.asarray(x + sigmas[index], x.dtype) == x):
+            raise too_small("sigma", tree, index, x)
+    if probes.is_loss:
+        probes.width = 1
+    ends = np.cumsum([x.size for x in inputs.values()])
+    batch = probes.pairs_at_once(ends[-1])
+    rng, skip = np.random.default_rng(seed), bool(strategy.skip_failed)
+    for start in range(0, strategy.samples, batch):
+        count = min(batch, strategy.samples - start)
+        noises = np.split(rng.standard_normal((count, ends[-1])), ends[:-1], axis=1)
+        moved, directions = {}, {}
+        for (index, x), noise in zip(inputs.items(), noises, strict=True):
+            noise = noise.reshape(count, *x.shape)
+            shift = sigmas[index] * noise
+            moved[index] = np.concatenate([x + shift, x - shift], dtype=x.dtype)
+            directions[index] = (noise / sigmas[index]).reshape(count, probes.rows, -1)
+        values = probes(moved, 2 * count, tolerant=skip, summed=probes.is_loss)
+        with np.errstate(invalid="ignore"):
+            rises = (values[:count] - values[count:]) / 2
+        kept = np.isfinite(rises).all(-1) | (not skip)
+        rises[~kept] = 0
+        yield Samples(directions, rises, kept)
+
+
+def count_kept(strategy: EvolutionStrategy, probes: Probes, kept: np.ndarray) -> np.ndarray:
+    """Reports the samples that were left out, and returns how many are left, as `[row, 1]`."""
+    counts = kept.sum(0)
+    if not counts.all():
+        where = f" for row {counts.argmin()}" if strategy.independent else ""
+        raise FloatingPointError(
+            f"All {strategy.samples} samples failed{where}, which leaves no gradient. Lower sigma, "
+            "or keep the inputs where the callback works."
+        ) from probes.error
+    if failed := kept.size - int(counts.sum()):
+        if callable(strategy.skip_failed):
+            strategy.skip_failed(failed, kept.size)
+        else:
+            cause = "no finite value" if probes.error is None else type(probes.error).__name__
+            message = f"EvolutionStrategy left out {failed} of {kept.size} samples: {cause}."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return counts[:, None]
+
+
+def gradients(
+    strategy: EvolutionStrategy, probes: Probes, seed: np.ndarray
+) -> dict[int, np.ndarray]:
+    """Returns the gradient of a loss, by leaf number, without holding all samples at once."""
+    sums: dict[int, np.ndarray] = {}
+    kept = []
+    for samples in draw(strategy, probes, seed):
+        kept.append(samples.kept)
+        for index, direction in samples.directions.items():
+            term = np.einsum("sre,sr->re", direction, samples.rises[..., 0])
+            sums[index] = sums.get(index, 0) + term
+    counts = count_kept(strategy, probes, np.concatenate(kept))
+    return {i: (total / counts).reshape(probes.leaves[i].shape) for i, total in sums.items()}

@@ -1,0 +1,187 @@
+"""The host's side of `host_call`: its outputs, its `vjp`, and estimates of its Jacobian."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from jaxlayers.loss import differences, evolution
+from jaxlayers.loss.callback import Callback
+from jaxlayers.loss.estimators import EvolutionStrategy, Gradient
+from jaxlayers.loss.probes import Probes, holding_state
+from jaxlayers.loss.result import declared_leaves, gradient_leaves
+from jaxlayers.loss.transport import Types
+from jaxlayers.loss.trees import PyTree, is_floating
+
+# Forward mode calls the vjp once for each element of the outputs.
+_MAX_PULLS = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """A host function from the inputs' leaves to those of the output.
+
+    Attributes:
+        callback: What it calls.
+        tree: The structure of `out_like`.
+        types: Its leaves, with narrow floats widened.
+        estimator: The source of the derivative, if it is one. A seed then follows the leaves.
+    """
+
+    callback: Callback
+    tree: PyTreeDef
+    types: Types
+    estimator: Gradient | None
+
+    @functools.cached_property
+    def floats(self) -> tuple[int, ...]:
+        """The numbers of the outputs that have a derivative."""
+        return tuple(i for i, like in enumerate(self.types) if is_floating(like))
+
+    def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        """Writes the outputs for `inputs`."""
+        lead: tuple[int, ...] = ()
+        if self.estimator is not None:
+            inputs = inputs[: self.callback.tree.num_leaves]
+            if self.estimator.vectorized:
+                inputs, lead = [x[None] for x in inputs], (1,)
+        leaves = _output_leaves(self.callback(inputs), self.tree, self.types, lead)
+        for out, leaf in zip(outputs, leaves, strict=True):
+            out[...] = leaf[0] if lead else leaf
+
+
+def _output_leaves(
+    returned: PyTree, tree: PyTreeDef, types: Types, lead: tuple[int, ...]
+) -> list[np.ndarray]:
+    if returned is None and types:
+        raise TypeError("The callback returned None; is a return statement missing?")
+    return declared_leaves(returned, tree, types, np, "out", lead)
+
+
+def _read_floats(
+    tree: PyTreeDef, types: Types, returned: PyTree, lead: tuple[int, ...]
+) -> list[np.ndarray]:
+    leaves = _output_leaves(returned, tree, types, lead)
+    return [leaf for leaf, like in zip(leaves, types, strict=True) if is_floating(like)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pull:
+    """A host function from the inputs and the floating outputs' cotangents to the gradients."""
+
+    forward: Forward
+    vjp: Callback
+    wanted: tuple[int, ...]
+
+    def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        """Writes the gradients."""
+        count = self.vjp.tree.num_leaves
+        grads = self.gradients(inputs[:count], inputs[count:])
+        for out, index in zip(outputs, self.wanted, strict=True):
+            out[...] = 0 if grads[index] is None else grads[index]
+
+    def gradients(
+        self, leaves: Sequence[np.ndarray], cotangents: Sequence[np.ndarray]
+    ) -> list[np.ndarray | None]:
+        """Returns the checked gradient, or None, for each leaf of the inputs."""
+        entries: list[np.ndarray | None] = [None] * len(self.forward.types)
+        for index, cotangent in zip(self.forward.floats, cotangents, strict=True):
+            cotangent.setflags(write=False)
+            entries[index] = cotangent
+        grads = self.vjp(leaves, self.forward.tree.unflatten(entries))
+        return gradient_leaves(grads, self.vjp.tree, leaves, source="vjp")
+
+
+@dataclasses.dataclass(frozen=True)
+class Push:
+    """The transpose of `pull`, for forward mode: from inputs and tangents to the outputs' own."""
+
+    pull: Pull
+
+    def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        """Writes the outputs' tangents, each element from one row of the Jacobian."""
+        count = self.pull.vjp.tree.num_leaves
+        leaves, tangents = inputs[:count], inputs[count:]
+        for out in outputs:
+            out[...] = 0
+        if not any(tangent.any() for tangent in tangents):
+            return
+        if (pulls := sum(out.size for out in outputs)) > _MAX_PULLS:
+            raise ValueError(
+                f"Forward mode calls the vjp once for each of the {pulls:,} output elements, above "
+                f"the limit of {_MAX_PULLS:,}. Use reverse mode, or an estimator as gradient."
+            )
+        for number, out in enumerate(outputs):
+            for element in np.ndindex(out.shape):
+                basis = [np.zeros_like(each) for each in outputs]
+                basis[number][element] = 1
+                grads = self.pull.gradients(leaves, basis)
+                pairs = zip((grads[i] for i in self.pull.wanted), tangents, strict=True)
+                out[element] = sum(np.sum(g * t) for g, t in pairs if g is not None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Linearize:
+    """A host function from the inputs to the outputs, followed by factors of their Jacobian.
+
+    The first factor is `[k, row, entry]`. Under finite differences, `k` counts the columns of the
+    `wanted` leaves, and there is no other. Under an evolution strategy it counts the samples, whose
+    directions follow as `[k, row, column]`.
+
+    The probes run here and not in the backward pass, so that they see the state that the real call
+    does, and so that every later product with the Jacobian is JAX code.
+    """
+
+    forward: Forward
+    estimator: Gradient
+    wanted: tuple[int, ...]
+
+    def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        """Writes the outputs and the factors."""
+        forward, count = self.forward, len(self.forward.types)
+        leaves = inputs[: forward.callback.tree.num_leaves]
+        rises, *directions = outputs[count:]
+        read = functools.partial(_read_floats, forward.tree, forward.types)
+        probes = Probes(
+            forward.callback, self.estimator, leaves, self.wanted, read, False, rises.shape[-1]
+        )
+        with holding_state(forward.callback):
+            if isinstance(self.estimator, EvolutionStrategy):
+                _sample(self.estimator, probes, inputs[-1], rises, directions[0])
+            else:
+                found = differences.differentiate(self.estimator, probes)
+                differences.warn_of_unresolved(probes, found)
+                np.concatenate([slopes.slope for slopes in found.values()], out=rises)
+            forward(inputs, outputs[:count])
+
+    def factor_shapes(self, shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, int, int]]:
+        """Returns the shapes of the factors, given those of the wanted leaves."""
+        outputs = [self.forward.types[i].shape for i in self.forward.floats]
+        rows = shapes[0][0] if self.estimator.independent else 1
+        if self.estimator.independent and any(shape[:1] != (rows,) for shape in outputs):
+            raise ValueError(
+                f"independent=True needs each floating output to have the inputs' {rows} rows, but "
+                f"their shapes are {outputs}."
+            )
+        columns, entries = (sum(map(math.prod, each)) // rows for each in (shapes, outputs))
+        if isinstance(self.estimator, EvolutionStrategy):
+            return [(self.estimator.samples, rows, size) for size in (entries, columns)]
+        return [(columns, rows, entries)]
+
+
+def _sample(
+    strategy: EvolutionStrategy,
+    probes: Probes,
+    seed: np.ndarray,
+    rises: np.ndarray,
+    directions: np.ndarray,
+) -> None:
+    kept, start = np.empty(rises.shape[:2], bool), 0
+    for samples in evolution.draw(strategy, probes, seed):
+        batch = slice(start, start + len(samples.kept))
+        kept[batch], rises[batch], start = samples.kept, samples.rises, batch.stop
+        np.concatenate(list(samples.directions.values()), axis=-1, out=directions[batch])
+    rises /= evolution.count_kept(strategy, probes, kept)

@@ -1,0 +1,171 @@
+"""Calls a callback on moved inputs: in turn, side by side, or all at once."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from jaxlayers.loss.callback import STATE_LOCK, Callback, invoke
+from jaxlayers.loss.estimators import Gradient
+from jaxlayers.loss.transport import HostContext
+from jaxlayers.loss.trees import PyTree
+
+# Checks what a callback returned, given the shape that is in front of each of its leaves, and picks
+# the arrays to differentiate. It goes to an executor's processes, so it can be pickled.
+Reader = Callable[[PyTree, tuple[int, ...]], Sequence[np.ndarray]]
+
+# A batch of probes holds about this many numbers, in its inputs or in its results.
+_BATCH_SIZE = 2**23
+
+
+def tabulate(arrays: Sequence[np.ndarray], lead: tuple[int, ...], rows: int | None) -> np.ndarray:
+    """Returns a float64 copy of a result, as `[*lead, row, entry]`; without `rows`, as one row."""
+    for array in arrays:
+        shape = array.shape[len(lead) :]
+        if rows is not None and shape[:1] != (rows,):
+            raise ValueError(
+                f"independent=True needs a loss for each of the {rows} rows, but the callback's "
+                f"loss has shape {shape}. Return the per-example losses, not their sum."
+            )
+    flat = [array.reshape(*lead, rows or 1, -1) for array in arrays]
+    return np.concatenate(flat, axis=-1, dtype=np.float64)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Task:
+    """One call of the callback, on whichever thread or process."""
+
+    function: Callable[..., PyTree]
+    read: Reader
+    lead: tuple[int, ...]
+    rows: int | None
+    summed: bool
+    tolerant: bool
+
+    def __call__(
+        self, inputs: Sequence[PyTree], keywords: Mapping[str, object]
+    ) -> np.ndarray | Exception:
+        try:
+            with np.errstate(all="ignore") if self.tolerant else contextlib.nullcontext():
+                returned = invoke(self.function, inputs, keywords)
+        except Exception as error:
+            if self.tolerant:
+                return error
+            raise
+        table = tabulate(self.read(returned, self.lead), self.lead, self.rows)
+        if not self.summed:
+            return table
+        with np.errstate(invalid="ignore"):
+            return table.sum(-1, keepdims=True)
+
+
+@dataclasses.dataclass
+class Probes:
+    """The callback near one point. Its results are tables: a row of entries for each example.
+
+    Attributes:
+        callback: What is called.
+        estimator: How it is called.
+        leaves: The point.
+        wanted: The numbers of the leaves that may move, none of them empty.
+        read: Picks the arrays to differentiate.
+        is_loss: Whether only the sum of a row's entries matters.
+        width: The number of entries in a row, once it is known.
+        error: The first exception that was tolerated.
+    """
+
+    callback: Callback
+    estimator: Gradient
+    leaves: Sequence[np.ndarray]
+    wanted: Sequence[int]
+    read: Reader
+    is_loss: bool
+    width: int | None = None
+    error: Exception | None = None
+
+    @property
+    def rows(self) -> int:
+        """The number of examples that move independently, or 1."""
+        return len(self.leaves[self.wanted[0]]) if self.estimator.independent else 1
+
+    def pairs_at_once(self, moved: int) -> int:
+        """Returns how many pairs of probes make a batch, if each has `moved` new numbers."""
+        if self.width is None:
+            return 1
+        return max(1, _BATCH_SIZE // (2 * max(moved, self.rows * self.width)))
+
+    def __call__(
+        self,
+        moved: Mapping[int, np.ndarray],
+        count: int,
+        *,
+        tolerant: bool = False,
+        summed: bool = False,
+    ) -> np.ndarray:
+        """Returns `[probe, row, entry]` for `count` probes.
+
+        Args:
+            moved: Leaves to replace, by number, with an axis of probes in front.
+            count: The length of that axis.
+            tolerant: Whether an exception gives NaN.
+            summed: Whether each row comes as its sum.
+        """
+        rows = self.rows if self.estimator.independent else None
+        task = functools.partial(
+            _Task, self.callback.function, self.read, rows=rows, summed=summed, tolerant=tolerant
+        )
+        if not self.estimator.vectorized:
+            results = self._run(task(()), (self._point(moved, i) for i in range(count)))
+            return self._stack(results)
+        whole = [
+            moved[i] if i in moved else np.broadcast_to(leaf, (count, *leaf.shape))
+            for i, leaf in enumerate(self.leaves)
+        ]
+        (result,) = self._run(task((count,)), [whole])
+        if not isinstance(result, Exception):
+            return self._stack(list(result))
+        # Only calls of one probe each can tell which of them failed.
+        each = self._run(task((1,)), ([x[i : i + 1] for x in whole] for i in range(count)))
+        return self._stack([x if isinstance(x, Exception) else x[0] for x in each])
+
+    def _point(self, moved: Mapping[int, np.ndarray], probe: int) -> list[np.ndarray]:
+        return [moved[i][probe, ...] if i in moved else x for i, x in enumerate(self.leaves)]
+
+    def _run(
+        self, task: _Task, points: Iterable[Sequence[np.ndarray]]
+    ) -> list[np.ndarray | Exception]:
+        calls = ((self.callback.inputs(point), self._keywords()) for point in points)
+        if self.estimator.executor is None:
+            return [task(*call) for call in calls]
+        run = functools.partial(HostContext.current().run, task)
+        futures = [self.estimator.executor.submit(run, *call) for call in calls]
+        try:
+            return [future.result() for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def _keywords(self) -> dict[str, object]:
+        state, replace = self.callback.state, self.estimator.probe_state
+        return {} if state is None else {"user_state": state if replace is None else replace(state)}
+
+    def _stack(self, results: Sequence[np.ndarray | Exception]) -> np.ndarray:
+        if self.width is None:
+            self.width = next((x.shape[1] for x in results if isinstance(x, np.ndarray)), None)
+        tables = np.zeros((len(results), self.rows, self.width or 1))
+        for table, result in zip(tables, results, strict=True):
+            if isinstance(result, Exception):
+                self.error = self.error or result
+                table[...] = np.nan
+            elif result.shape == table.shape:
+                table[...] = result
+            else:  # A loss may have another number of terms at each point.
+                table[:, 0] = result.sum(-1)
+        return tables
+
+
+def holding_state(callback: Callback) -> contextlib.AbstractContextManager[object]:
+    """Keeps other calls off `user_state`, so that an estimate and its real call see one state."""
+    return contextlib.nullcontext() if callback.state is None else STATE_LOCK

@@ -1,0 +1,111 @@
+"""FiniteDifference(step=None) gives a derivative to 1%, or says that it cannot."""
+
+import math
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxlayers as jl
+from tests.loss.callbacks import Counted, assert_close, loss_of
+
+WIDE = 10.0 ** np.arange(-10, 11)
+SIGNED = np.concatenate([-WIDE, [0], WIDE])
+
+
+def gradient(callback, x, **options):
+    estimator = jl.FiniteDifference(**options)
+    return jax.grad(loss_of(callback, gradient=estimator, normalization="none"))(x)
+
+
+def line(x):
+    return np.exp(-(((x - 5e-7) / 1e-9) ** 2))
+
+
+CASES = {
+    "log": (lambda x: np.log(x).sum(), lambda x: 1 / x, [*WIDE, 6e-3]),
+    "log that raises": (lambda x: sum(map(math.log, x)), lambda x: 1 / x, WIDE),
+    "power": (lambda x: x**-1.5, lambda x: -1.5 * x**-2.5, WIDE),
+    "squared error": (lambda x: (x - 3) ** 2, lambda x: 2 * (x - 3), SIGNED),
+    "asinh": (lambda x: np.arcsinh(x).sum(), lambda x: (1 + x * x) ** -0.5, SIGNED),
+    "cancellation": (lambda x: (1 + x) - 1, np.ones_like, [1e-10, 2.4e-5, 1e-3]),
+    "float32 inside": (
+        lambda x: np.exp(np.float32(x)).astype(float) / 3,
+        lambda x: np.exp(x) / 3,
+        [1e-10, 1.2e-3, 5.4e-3, 1.2e-2, 1],
+    ),
+    "small residual": (lambda x: (1 + x - 1.01) ** 2, lambda x: 2 * (x - 0.01), WIDE[:8]),
+    "terms of two sizes": (lambda x: [x * x, (x - 1) ** 2], lambda x: 4 * x - 2, WIDE[:8]),
+    "sharp at zero": (lambda x: np.exp(1e10 * x), lambda x: 1e10 + x, [0]),
+    "domain ends at zero": (lambda x: x + np.sqrt(x) ** 4, np.ones_like, [0]),
+    "domain ends at one": (lambda x: math.log(1 - x[0]), lambda x: 1 / (x - 1), [0.999]),
+    "fast wave": (np.sin, np.cos, [100, 1000, 12345]),
+    "narrow line": (line, lambda x: -2e18 * (x - 5e-7) * line(x), [5.005e-7]),
+    "minimum": (lambda x: 1 + (x - 1) ** 2 * x**2, np.zeros_like, [0, 1]),
+    "plateau": (np.max, lambda x: 1.0 * (x == 2), [0, 2, 1, 1.9, 1e-3]),
+    "kink at zero": (np.abs, np.sign, [0, -1e-10]),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", CASES)
+def test_right_to_a_hundredth_with_no_warning(name, dtype):
+    callback, derivative, x = CASES[name]
+    x = np.array(x, dtype)
+    expected = derivative(x.astype(float))
+    with jax.enable_x64(dtype == "float64"):
+        assert_close(gradient(callback, x), expected, 1e-2, 0 if expected.any() else 1e-4)
+
+
+@pytest.mark.parametrize("options", [{"independent": True}, {"vectorized": True}], ids=str)
+def test_rows_and_batches_of_probes_find_the_same_steps(options):
+    def callback(x):
+        return np.log(x[..., 0]) + np.arcsinh(x[..., 1])
+
+    x = np.float32([WIDE, WIDE[::-1]]).T
+    expected = np.stack([1 / WIDE, (1 + WIDE[::-1] ** 2) ** -0.5], 1)
+    assert_close(gradient(callback, x, **options), expected, 1e-2, 0)
+
+
+@settings(max_examples=40)
+@given(st.floats(-10, 3), st.floats(0, 8), st.sampled_from([0.5, 1, 2]))
+def test_never_wrong_in_silence(exponent, offset, power):
+    x = np.float32([10**exponent])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        grad = gradient(lambda x: 10**offset + x**power, x)
+    if not caught:
+        assert_close(grad, power * x ** (power - 1), 1e-2, 1e-3 if x >= 1e-4 else 0)
+
+
+def test_what_float32_hides_is_named_and_float64_resolves():
+    x = np.float32([1e4, 1e-3])
+    with pytest.warns(RuntimeWarning, match=r"cannot resolve .* inputs\[0\]\[1\] \(float32\)"):
+        gradient(lambda x: (x**2).sum(), x)
+    assert_close(gradient(lambda x: (x.astype(float) ** 2).sum(), x), 2 * x, 1e-2)
+    assert_close(gradient(np.square, x), 2 * x, 1e-2)
+
+
+def test_an_ordinary_element_takes_two_calls():
+    callback = Counted(lambda x: (x**2).sum())
+    gradient(callback, np.float32([0.5, -1, 3]))
+    assert len(callback.calls) == 7
+
+
+def test_no_probe_changes_a_sign():
+    callback = Counted(lambda x: 1 + x.sum())
+    x = np.float32([1e-10, -1e-4, 0.1])
+    assert_close(gradient(callback, x), 1, 1e-2)
+    assert all(np.array_equal(np.sign(seen), np.sign(x)) for (seen,) in callback.calls)
+
+
+def test_an_exception_that_no_step_avoids_is_raised():
+    with pytest.raises(KeyError):
+        gradient(lambda x: {1.0: 2.0}[float(x)], 1.0)
+
+
+def test_a_loss_that_is_nan_has_no_finite_gradient():
+    assert np.isnan(gradient(lambda x: x * np.nan, np.float32([1, 0]))).all()

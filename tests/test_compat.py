@@ -1,0 +1,42 @@
+"""What compat.py relies on. A failure here means that JAX has changed, and compat.py must."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import io_callback
+from jax.extend.core import Primitive
+
+from jaxlayers import compat
+
+
+def test_the_device_for_callbacks_belongs_to_a_client_of_its_own():
+    device = compat.device_for_callbacks()
+    if device is None:
+        pytest.skip("This JAX needs no second client.")
+    assert device.client is not jax.devices("cpu")[0].client, "It would share XLA's thread pool."
+    with jax.default_device(device):
+        doubled = jnp.asarray(np.arange(3)) * 2
+    assert doubled.devices() == {device}, "JAX no longer runs code on another client's device."
+    assert doubled.tolist() == [0, 2, 4]
+
+
+def test_the_borrowed_effect_is_that_of_io_callback():
+    own = jax.make_jaxpr(lambda: io_callback(print, None))().effects
+    assert set(own) == compat.io_effects("why"), "io_callback's effect has changed."
+
+
+def test_transformations_treat_the_borrowed_effect_as_their_own():
+    primitive = Primitive("effectful")
+    primitive.def_effectful_abstract_eval(lambda x: (x, compat.io_effects("the explanation")))
+
+    def function(x):
+        primitive.bind(jax.lax.stop_gradient(x))
+        return x * x
+
+    def loop(x):
+        return jax.lax.scan(lambda x, _: (function(x), None), x, length=2)[0]
+
+    assert jax.make_jaxpr(loop)(1.0).effects, "scan has lost the effect."
+    with pytest.raises(NotImplementedError, match="the explanation"):
+        jax.make_jaxpr(jax.grad(jax.checkpoint(function)))(1.0)
