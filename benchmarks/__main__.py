@@ -17,6 +17,7 @@ SECTIONS = {
     "reindex": "Reindexing",
     "loss": "Host code",
     "loader": "Loading and prefetching",
+    "rows": "Processes, packing, subsets and mixtures",
     "rebatching": "Rebatching",
     "files": "Files",
     "xla_bytes": "Memory traffic on a GPU, as compiled",

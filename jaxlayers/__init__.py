@@ -11,9 +11,13 @@ from jaxlayers.data import (
     from_events,
     from_parquet,
     from_root,
+    mix,
+    pack,
+    pad_to,
     prefetch_to_device,
     rebatch,
     split,
+    subset,
 )
 from jaxlayers.images import transform_images
 from jaxlayers.loss import (
@@ -61,6 +65,9 @@ __all__ = [
     "gather_sum",
     "host_call",
     "memory_loss",
+    "mix",
+    "pack",
+    "pad_to",
     "prefetch_to_device",
     "rebatch",
     "segment_max",
@@ -69,6 +76,7 @@ __all__ = [
     "segment_softmax",
     "segment_sum",
     "split",
+    "subset",
     "torch_call",
     "torch_callback",
     "transform_images",

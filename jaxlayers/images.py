@@ -1,13 +1,14 @@
 """Preprocessing and augmentation of image batches, after MyCaffe's DataTransformer."""
 
 import functools
+import math
 import numbers
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 __all__ = ["transform_images"]
 
@@ -15,6 +16,20 @@ Range = tuple[float, float]
 
 # The share of red, green and blue in a pixel's luma (ITU-R BT.601).
 _LUMA = (0.299, 0.587, 0.114)
+# How many regions a random resized crop draws, of which it takes the first that fits.
+_ATTEMPTS = 10
+
+
+class _Geometry(NamedTuple):
+    """The checked options that say where a result's pixels come from."""
+
+    resize: tuple[int, int] | None
+    pad: tuple[int, int]
+    pad_mode: str
+    size: tuple[int, int]
+    area: Range | None
+    ratio: Range
+    mirror: bool
 
 
 def transform_images(
@@ -23,7 +38,12 @@ def transform_images(
     *,
     scale: ArrayLike = 1.0,
     mean: Any = None,
+    resize: int | tuple[int, int] | None = None,
+    pad: int | tuple[int, int] = 0,
+    pad_mode: Literal["constant", "edge", "reflect"] = "constant",
     crop: int | tuple[int, int] | None = None,
+    crop_area: Range | None = None,
+    crop_ratio: Range = (3 / 4, 4 / 3),
     mirror: bool = False,
     brightness: float = 0.0,
     contrast: Range | None = None,
@@ -31,7 +51,7 @@ def transform_images(
     gamma: Range | None = None,
     value_range: Range | None = None,
 ) -> jax.Array:
-    """Crops, mirrors and distorts a batch of images, and returns `(x - mean) * scale`.
+    """Resizes, crops, mirrors and distorts a batch of images, and returns `(x - mean) * scale`.
 
     With a key, each image draws its own crop, mirror and colours. Without one, the crop is central
     and nothing is random. Colours change first, in the order of the arguments and in the units of
@@ -43,8 +63,16 @@ def transform_images(
         key: A random key, or None for evaluation.
         scale: A scalar, or one factor a channel, such as `1 / std`.
         mean: A scalar, one value a channel, or a whole `[height, width, channels]` image, which is
-            cropped and mirrored along with each image.
+            resized, cropped and mirrored along with each image.
+        resize: First resizes to `(height, width)`, or the shorter side to one number. It is
+            bilinear, with antialiasing.
+        pad: Then adds so many pixels on each side, or `(vertical, horizontal)`.
+        pad_mode: What they hold: zeros, the nearest pixel or a mirror image, as in `numpy.pad`.
         crop: The result's `(height, width)`, or one number for both.
+        crop_area: Makes it a random resized crop: a region with a share of the image's area in this
+            range, such as `(0.08, 1.0)`, is resized to `crop`. `resize` then only serves
+            evaluation; without it, evaluation takes the largest central region.
+        crop_ratio: The range of that region's width over its height.
         mirror: Whether to flip half of the images left to right.
         brightness: Adds a value drawn from `[-brightness, brightness]`.
         contrast: The range of a factor on each pixel's distance from its image's mean grey.
@@ -84,8 +112,9 @@ def transform_images(
         key,
         _fitting(scale, "scale", per_channel),
         _fitting(0.0 if mean is None else mean, "mean", [*per_channel, (height, width, channels)]),
-        size=_crop_size(crop, height, width),
-        mirror=bool(mirror),
+        geometry=_geometry(
+            (height, width), resize, pad, pad_mode, crop, crop_area, crop_ratio, bool(mirror)
+        ),
         brightness=(-float(brightness), float(brightness)) if brightness else None,
         contrast=_factors(contrast, "contrast"),
         saturation=_factors(saturation, "saturation"),
@@ -105,18 +134,53 @@ def _fitting(value: Any, name: str, shapes: list[tuple[int, ...]]) -> Any:
     return value
 
 
-def _crop_size(crop: Any, height: int, width: int) -> tuple[int, int]:
-    if crop is None:
-        return height, width
-    size = tuple(crop) if np.ndim(crop) else (crop, crop)
+def _sides(value: Any, name: str, least: int) -> tuple[int, int]:
+    size = tuple(value) if np.ndim(value) else (value, value)
     if len(size) != 2 or not all(isinstance(n, numbers.Integral) for n in size):
-        raise TypeError(f"crop must be an integer or a (height, width) of integers, got {crop!r}.")
-    if not (0 < size[0] <= height and 0 < size[1] <= width):
+        raise TypeError(
+            f"{name} must be an integer or a (height, width) of integers, got {value!r}."
+        )
+    if min(size) < least:
+        raise ValueError(f"{name}={value} does not fit any image: it must be at least {least}.")
+    return int(size[0]), int(size[1])
+
+
+def _geometry(
+    shape: tuple[int, int],
+    resize: int | tuple[int, int] | None,
+    pad: int | tuple[int, int],
+    pad_mode: str,
+    crop: int | tuple[int, int] | None,
+    area: Range | None,
+    ratio: Range,
+    mirror: bool,
+) -> _Geometry:
+    resized = None
+    if resize is not None:
+        resized = _sides(resize, "resize", 1)
+        if not np.ndim(resize):
+            resized = (resized[0] * shape[0] // min(shape), resized[1] * shape[1] // min(shape))
+    pad = _sides(pad, "pad", 0)
+    if pad_mode not in ("constant", "edge", "reflect"):
+        raise ValueError(f"pad_mode must be 'constant', 'edge' or 'reflect', got {pad_mode!r}.")
+    height, width = (side + 2 * extra for side, extra in zip(resized or shape, pad, strict=True))
+    size = (height, width) if crop is None else _sides(crop, "crop", 1)
+    if (area is None or resized is not None) and (size[0] > height or size[1] > width):
         raise ValueError(
             f"crop={crop} does not fit in images of height {height} and width {width}. Images are "
-            "[batch, height, width, channels]; pad them first for a larger crop."
+            "[batch, height, width, channels]; pass pad or resize for a larger crop."
         )
-    return int(size[0]), int(size[1])
+    ratio = _pair(ratio, "crop_ratio")
+    if ratio[0] <= 0:
+        raise ValueError(f"crop_ratio is a range of widths over heights, so above 0; got {ratio}.")
+    if area is not None:
+        area = _pair(area, "crop_area")
+        if crop is None or not 0 < area[0] <= area[1] <= 1:
+            raise ValueError(
+                "crop_area is a range of shares of the image, such as (0.08, 1.0), and needs crop "
+                f"for the result's size; got crop_area={area} and crop={crop}."
+            )
+    return _Geometry(resized, pad, pad_mode, size, area, ratio, mirror)
 
 
 def _pair(value: Any, name: str) -> Range:
@@ -137,7 +201,7 @@ def _factors(value: Any, name: str) -> Range | None:
 @functools.partial(
     jax.jit,
     static_argnames=(
-        *("size", "mirror", "value_range"),
+        *("geometry", "value_range"),
         *("brightness", "contrast", "saturation", "gamma"),
     ),
 )
@@ -147,8 +211,7 @@ def _transform(
     scale: jax.Array,
     mean: jax.Array,
     *,
-    size: tuple[int, int],
-    mirror: bool,
+    geometry: _Geometry,
     brightness: Range | None,
     contrast: Range | None,
     saturation: Range | None,
@@ -162,14 +225,17 @@ def _transform(
     def transform_one(image: jax.Array, key: jax.Array | None) -> jax.Array:
         # Each choice has a key of its own, so that turning one on leaves the others as they were.
         keys = [None] * 3 if key is None else list(jax.random.split(key, 3))
-        window = functools.partial(
-            _window, size=size, key=keys[0], flip=keys[1] if mirror else None
-        )
+        flip = keys[1] if geometry.mirror else None
+        window = functools.partial(_view, geometry=geometry, key=keys[0], flip=flip, dtype=dtype)
         # Cropped before the cast, while the pixels are still narrow.
         x = window(image).astype(dtype)
         if keys[2] is not None and any((brightness, contrast, saturation, gamma)):
             x = _distort(x, keys[2], image.dtype, brightness, contrast, saturation, gamma)
-        offset = window(mean) if mean.ndim == 3 else mean.reshape(1, 1, -1)
+        offset = mean.reshape(1, 1, -1)
+        if mean.ndim == 3:
+            # Black padding has the mean of the nearest pixel taken from it.
+            mode = geometry.pad_mode.replace("constant", "edge")
+            offset = window(mean, geometry=geometry._replace(pad_mode=mode))
         return (x - offset) * scale.reshape(1, 1, -1)
 
     transform_all = jax.vmap(transform_one)
@@ -183,6 +249,55 @@ def _transform(
         least, span = x.min(), x.max() - x.min()
         x = jnp.clip(low + (x - least) / jnp.where(span == 0, 1, span) * (high - low), low, high)
     return x.astype(result_dtype)
+
+
+def _view(
+    image: jax.Array,
+    geometry: _Geometry,
+    key: jax.Array | None,
+    flip: jax.Array | None,
+    dtype: DTypeLike,
+) -> jax.Array:
+    """Resizes, pads, crops and mirrors one image."""
+    resized_crop = geometry.area is not None and (key is not None or geometry.resize is None)
+    if geometry.resize is not None and not resized_crop:
+        image = jax.image.resize(image.astype(dtype), (*geometry.resize, image.shape[2]), "linear")
+    if any(geometry.pad):
+        image = jnp.pad(image, [(n, n) for n in (*geometry.pad, 0)], geometry.pad_mode)
+    if resized_crop:
+        corner, sides = (x.astype(dtype) for x in _region(image.shape[:2], geometry, key))
+        zoom = jnp.asarray(geometry.size, dtype) / sides
+        shape = (*geometry.size, image.shape[2])
+        image = jax.image.scale_and_translate(
+            image.astype(dtype), shape, (0, 1), zoom, -corner * zoom, "linear"
+        )
+    return _window(image, geometry.size, key, flip)
+
+
+def _region(
+    shape: tuple[int, ...], geometry: _Geometry, key: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the top left corner and the sides of the region that a resized crop takes."""
+    assert geometry.area is not None
+    height, width = shape
+    whole = jnp.asarray(shape, "float32")
+
+    def largest(ratio: float) -> jax.Array:
+        return jnp.asarray([min(height, width / ratio), min(width, height * ratio)], "float32")
+
+    if key is None:
+        sides = largest(geometry.size[1] / geometry.size[0])
+        return (whole - sides) / 2, sides
+    keys = jax.random.split(key, 3)
+    area = height * width * jax.random.uniform(keys[0], (_ATTEMPTS,), "float32", *geometry.area)
+    logs = (math.log(ratio) for ratio in geometry.ratio)
+    ratio = jnp.exp(jax.random.uniform(keys[1], (_ATTEMPTS,), "float32", *logs))
+    drawn = jnp.sqrt(jnp.stack([area / ratio, area * ratio], axis=1))
+    fits = (drawn <= whole[None]).all(axis=1)
+    nearest_ratio = min(max(width / height, geometry.ratio[0]), geometry.ratio[1])
+    sides = jnp.where(fits.any(), drawn[fits.argmax()], largest(nearest_ratio))
+    place = jnp.where(fits.any(), jax.random.uniform(keys[2], (2,), "float32"), 0.5)
+    return (whole - sides) * place, sides
 
 
 def _window(

@@ -210,6 +210,11 @@ class ImageTransform(nn.Module):
     value_range: tuple[float, float] | None = None
     deterministic: bool | None = None
     rng_collection: str = "dropout"
+    resize: int | tuple[int, int] | None = None
+    pad: int | tuple[int, int] = 0
+    pad_mode: str = "constant"
+    crop_area: tuple[float, float] | None = None
+    crop_ratio: tuple[float, float] = (3 / 4, 4 / 3)
 
     def __call__(
         self, images: jax.Array, deterministic: bool | None = None, rng: jax.Array | None = None

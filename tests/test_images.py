@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType
+from PIL import Image
 
 from jaxlayers.images import transform_images
 
@@ -207,3 +209,94 @@ def test_traced_mean_and_scale():
 def test_mistakes_are_named_even_without_a_key(shape, options, error, message):
     with pytest.raises(error, match=message):
         transform_images(pixels(*shape), **options)
+
+
+def pillow_resized(image, size, box=None):
+    planes = (Image.fromarray(plane.astype(np.float32)) for plane in np.moveaxis(image, -1, 0))
+    return np.dstack([p.resize(size[::-1], Image.Resampling.BILINEAR, box) for p in planes])
+
+
+@pytest.mark.parametrize(("resize", "size"), [(6, (6, 10)), ((20, 7), (20, 7))])
+def test_resizing_agrees_with_pillow(resize, size):
+    images = pixels(2, 12, 21, 3)
+    expected = [pillow_resized(image, size) for image in images]
+    np.testing.assert_allclose(transform_images(images, resize=resize), expected, atol=1e-2)
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
+def test_padding_comes_before_the_crop(mode):
+    images = pixels(40, 4, 5, 3)
+    padded = np.pad(images, [(0, 0), (2, 2), (1, 1), (0, 0)], mode)
+    out = transform_images(images, KEY, pad=(2, 1), pad_mode=mode, crop=(4, 5), mean=3)
+    np.testing.assert_array_equal(out, transform_images(padded, KEY, crop=(4, 5), mean=3))
+    np.testing.assert_array_equal(transform_images(images, pad=2, crop=(4, 5)), images)
+
+
+def regions(count, height, width, **options):
+    """Reads each resized crop's box from a picture whose pixels hold their own coordinates."""
+    ruler = np.dstack([*np.mgrid[:height, :width] + 0.5, pixels(height, width)]).astype(np.float32)
+    out = np.asarray(transform_images(np.stack([ruler] * count), KEY, crop=64, **options))
+    near, far = out[:, 16, 16, :2], out[:, 47, 47, :2]
+    sides = (far - near) * 64 / 31
+    return ruler, out, (near + far - sides) / 2, sides
+
+
+def test_a_random_resized_crop_draws_area_ratio_and_place_evenly_and_agrees_with_pillow():
+    ruler, out, corners, sides = regions(400, 40, 48, crop_area=(0.1, 0.3), crop_ratio=(0.5, 2))
+    draws = [
+        (sides.prod(axis=1) / (40 * 48) - 0.1) / 0.2,
+        (np.log2(sides[:, 1] / sides[:, 0]) + 1) / 2,
+        *(corners / ([40, 48] - sides)).T,
+    ]
+    for draw in draws:
+        assert -0.001 < draw.min() < draw.max() < 1.001
+        assert scipy.stats.kstest(draw, "uniform").pvalue > 0.001
+    for image, (top, left), (height, width) in zip(out[:5], corners, sides, strict=False):
+        expected = pillow_resized(ruler, (64, 64), (left, top, left + width, top + height))
+        np.testing.assert_allclose(image, expected, atol=0.05)
+
+
+def test_a_region_that_never_fits_becomes_the_largest_central_one():
+    _, _, corners, sides = regions(2, 10, 60, crop_area=(0.9, 1.0), crop_ratio=(1, 2))
+    np.testing.assert_allclose([*corners[0], *sides[0]], [0, 20, 10, 20], atol=1e-3)
+
+
+def test_evaluation_with_a_resized_crop_is_central():
+    (image,) = images = pixels(1, 12, 20, 3)
+    options = {"crop": 4, "crop_area": (0.1, 1)}
+    expected = pillow_resized(image, (6, 10))[1:5, 3:7]
+    np.testing.assert_allclose(
+        transform_images(images, resize=6, **options)[0], expected, atol=0.01
+    )
+    expected = pillow_resized(image, (4, 4), (4, 0, 16, 12))
+    np.testing.assert_allclose(transform_images(images, **options)[0], expected, atol=0.01)
+
+
+@pytest.mark.parametrize("options", [{"crop_area": (0.2, 1)}, {"resize": 9, "pad_mode": "edge"}])
+def test_a_mean_image_follows_the_new_geometry_on_a_mesh(options):
+    image = pixels(6, 7, 3)
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,))
+    images = jax.device_put(np.stack([image] * 4), jax.NamedSharding(mesh, jax.P("data")))
+    with jax.set_mesh(mesh):
+        out = transform_images(
+            images, KEY, mean=image - 1.0, crop=5, pad=1, **{"pad_mode": "reflect", **options}
+        )
+    assert out.sharding.spec[0] == "data"
+    np.testing.assert_allclose(out, 1, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pad": -1}, "at least 0"),
+        ({"resize": 0}, "at least 1"),
+        ({"pad_mode": "wrap"}, "'edge' or 'reflect'"),
+        ({"resize": 3, "crop": 4}, "height 3 and width 3"),
+        ({"crop_area": (0.5, 1)}, "needs crop"),
+        ({"crop": 2, "crop_area": (8, 100)}, "shares of the image"),
+        ({"crop_ratio": (0, 1)}, "above 0"),
+    ],
+)
+def test_bad_geometry_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        transform_images(pixels(1, 6, 6, 3), **options)

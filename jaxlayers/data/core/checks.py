@@ -27,6 +27,24 @@ def integer(name: str, value: Any, minimum: int, maximum: int | None = None) -> 
     return operator.index(value)
 
 
+def lengths(name: str, value: int | Mapping[str, int]) -> int | dict[str, int]:
+    """Returns a length to pad to, or a dict of them."""
+    if not isinstance(value, Mapping):
+        return integer(name, value, 1, MOST_PADDED_LENGTH)
+    return {key: integer(f"{name}[{key!r}]", n, 1, MOST_PADDED_LENGTH) for key, n in value.items()}
+
+
+def shard(value: tuple[int, int]) -> tuple[int, int]:
+    """Returns a shard's index and the number of shards."""
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"shard must be a pair (index, count), but got {value!r}.")
+    index = integer("The shard's index", value[0], 0)
+    count = integer("The shard's count", value[1], 1)
+    if index >= count:
+        raise ValueError(f"shard=(index, count) needs index < count, but got {value!r}.")
+    return index, count
+
+
 def last_batch(value: str, batch_size: int) -> None:
     """Refuses an unknown way to end."""
     if value not in get_args(LastBatch):

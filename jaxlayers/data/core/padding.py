@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxlayers.data.core import checks
 from jaxlayers.data.core.trees import Batch
+
+PadValue: TypeAlias = float | str | bytes | Mapping[str, float | str | bytes]
 
 
 def repeated(slots: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -24,7 +26,7 @@ def with_mask(batch: Batch, rows: int, size: int) -> tuple[Batch, np.ndarray]:
 
 @dataclasses.dataclass(frozen=True)
 class Padding:
-    """The options of a file source for its jagged columns."""
+    """The options of a file source, `pad_to` or `pack` for their jagged columns."""
 
     max_lengths: int | Mapping[str, int] | None
     pad_value: Any
@@ -63,15 +65,19 @@ class Padding:
                 )
             places = np.arange(len(values)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
             values, lengths = values[places < most], np.minimum(lengths, most)
-        fill = self._fill(name, where, values.dtype)
+        fill = self.fill(name, where, values.dtype)
         padded = np.full((len(lengths), most, *values.shape[1:]), fill, values.dtype)
         padded[np.arange(most) < lengths[:, None]] = values
         return {name: padded, f"{name}_length": lengths.astype(np.int32)}
 
-    def _fill(self, name: str, where: str, dtype: np.dtype) -> Any:
-        value = (
-            self.pad_value.get(name, 0) if isinstance(self.pad_value, Mapping) else self.pad_value
-        )
+    def value_for(self, name: str) -> Any:
+        """Returns the pad value that was given for a column."""
+        value = self.pad_value
+        return value.get(name, 0) if isinstance(value, Mapping) else value
+
+    def fill(self, name: str, where: str, dtype: np.dtype) -> Any:
+        """Returns the pad value for a column, which its dtype must be able to hold."""
+        value = self.value_for(name)
         if dtype.hasobject:
             return value if isinstance(value, str | bytes) else ""
         if dtype.kind in "biu":

@@ -39,11 +39,12 @@ class Lookahead(NamedTuple):
 class Stream(abc.ABC):
     """An iterator of batches whose position can be saved. Any stack of streams resumes exactly.
 
-    A loader's iterator and what `rebatch` and `prefetch_to_device` return are streams. A stage of
-    your own keeps the state and the shard in view if it is one too.
+    A loader's iterator and what `rebatch`, `pack` and `prefetch_to_device` return are streams. A
+    stage of your own keeps the state and the shard in view if it is one too.
 
     Attributes:
         shard: `(index, count)` if the batches are one slice each of global batches.
+        endless: Whether it is known to go on for ever, which `pack` needs of a shard.
 
     Examples:
         >>> import numpy as np
@@ -70,6 +71,7 @@ class Stream(abc.ABC):
     """
 
     shard: tuple[int, int] | None = None
+    endless = False
     # The number of the next batch, if it counts on from earlier runs. Keys are folded with it.
     number = 0
     # Whether its batches and states never change once given, so that no stage needs to copy them.

@@ -3,17 +3,23 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import jax
 import numpy as np
 
 from jaxlayers.data.core import host_arrays, trees
-from jaxlayers.data.core.trees import Batch, Leaf
+from jaxlayers.data.core.rows import copied
+from jaxlayers.data.core.trees import Batch, Leaf, Row
+from jaxlayers.data.loader.collate import PadTo
 from jaxlayers.data.loader.schedule import Schedule
+from jaxlayers.data.order.groups import GroupOrder
+from jaxlayers.data.sources.items import stack
 
 Transform: TypeAlias = Callable[[Batch, np.random.Generator], Batch]
+RowTransform: TypeAlias = Callable[[Row, np.random.Generator], Row]
+Collate: TypeAlias = Callable[[list[Row]], Batch]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +28,22 @@ class BatchMaker:
 
     schedule: Schedule
     transform: Transform | None
+    row_transform: RowTransform | None
+    collate: Collate | None
+    # Knows which rows are repeated to fill a run.
+    groups: GroupOrder | None
+
+    @property
+    def as_rows(self) -> bool:
+        """Whether it is to be given lists of rows, one batch at a time."""
+        return self.row_transform is not None or self.collate is not None
 
     def __call__(self, number: int, count: int, read: Callable[[], Batch]) -> list[Batch]:
         """Reads the rows of `count` batches from `number` on at once, and finishes each."""
         made = [read()]
-        if count > 1:
+        if self.as_rows:
+            made = [self._collated(number, made[0])]
+        elif count > 1:
             leaves, structure = trees.flatten(made[0])
             leaves = [x.reshape(count, len(x) // count, *x.shape[1:]) for x in leaves]
             made = [structure.unflatten(batch) for batch in zip(*leaves, strict=True)]
@@ -34,12 +51,58 @@ class BatchMaker:
             made = [self._transformed(self.transform, number + i, x) for i, x in enumerate(made)]
         if self.schedule.last_batch == "pad":
             mask = self.schedule.mask(number)
-            made = [(batch, mask.copy()) for batch in made]
+            masks = np.repeat(mask[None], count, axis=0)
+            if self.groups is not None:
+                epoch = number // self.schedule.per_epoch
+                real = self.groups.real(epoch, self.schedule.positions(number, count))
+                masks &= real.reshape(masks.shape)
+            made = list(zip(made, masks, strict=True))
         return made
+
+    def _each_transformed(self, number: int, rows: list[Row]) -> Iterator[Row]:
+        assert self.row_transform is not None
+        for slot, (row, rng) in enumerate(zip(rows, self.schedule.row_rngs(number), strict=True)):
+            try:
+                result = self.row_transform(row, rng)
+            except Exception as error:
+                epoch, batch = divmod(number, self.schedule.per_epoch)
+                error.add_note(
+                    f"In row_transform, on row {slot} of batch {batch} of epoch {epoch}: "
+                    f"{row!r:.200}"
+                )
+                raise
+            if result is None and self.collate is None:
+                raise TypeError(
+                    "The loader's row_transform returned None; it must return the row. To leave "
+                    "rows out, use subset."
+                )
+            yield result
+
+    def _collated(self, number: int, rows: list[Row]) -> Batch:
+        if self.collate is None:
+            return stack(self._each_transformed(number, rows), range(len(rows)), "rows")
+        if self.row_transform is not None:
+            # It may fill one array again for the next row.
+            rows = [copied(row) for row in self._each_transformed(number, rows)]
+        size = len(rows)
+        try:
+            batch = self.collate(rows)
+        except StopIteration as error:
+            raise RuntimeError("The loader's collate raised StopIteration.") from error
+        if self.collate is list or isinstance(self.collate, PadTo):
+            return batch
+        if batch is None:
+            raise TypeError("The loader's collate returned None; it must return the batch.")
+        if self.schedule.last_batch == "pad" and not (type(batch) is list and len(batch) == size):
+            _check_rows({"rows": size}, _lengths(batch), "collate")
+        return _own(batch, set())
 
     def _transformed(self, transform: Transform, number: int, batch: Batch) -> Batch:
         fresh = jax.tree.leaves(batch)
-        given = _lengths(batch) if self.schedule.last_batch == "pad" else None
+        listed = self.collate is list
+        given = None
+        if self.schedule.last_batch == "pad":
+            given = {"": len(batch)} if listed else _lengths(batch)
         try:
             batch = transform(batch, self.schedule.rng(number))
         except StopIteration as error:
@@ -47,12 +110,13 @@ class BatchMaker:
         if batch is None:
             raise TypeError("The loader's transform returned None; it must return the batch.")
         if given:
-            _check_rows(given, _lengths(batch))
-        return _own(batch, fresh)
+            returned = {"": len(batch)} if listed and type(batch) is list else _lengths(batch)
+            _check_rows(given, returned, "transform")
+        return _own(batch, set(map(id, fresh)))
 
 
-def _own(batch: Batch, fresh: list[Leaf]) -> Batch:
-    """Copies the arrays that are not `fresh`: a transform may fill them again."""
+def _own(batch: Batch, fresh: set[int]) -> Batch:
+    """Copies the arrays whose ids are not `fresh`: a transform may fill them again."""
 
     def own(leaf: Leaf) -> Leaf:
         if trees.is_mapping(leaf):
@@ -61,7 +125,7 @@ def _own(batch: Batch, fresh: list[Leaf]) -> Batch:
             result.update({key: _own(value, fresh) for key, value in leaf.items()})
             return result
         if trees.is_instance(leaf, "torch", "Tensor") or (
-            isinstance(leaf, np.ndarray) and not any(leaf is x for x in fresh)
+            isinstance(leaf, np.ndarray) and id(leaf) not in fresh
         ):
             return host_arrays.copy(trees.to_numpy(leaf, "What the transform returned"))
         return leaf
@@ -76,13 +140,13 @@ def _lengths(batch: Batch) -> dict[str, int]:
     return {jax.tree_util.keystr(path): shapes[slot][0] for path, slot in paths if shapes[slot]}
 
 
-def _check_rows(given: dict[str, int], returned: dict[str, int]) -> None:
+def _check_rows(given: dict[str, int], returned: dict[str, int], function: str) -> None:
     # A leaf that the transform added, such as a list of edges, need not have rows.
     rows = next(iter(given.values()))
     for name, count in returned.items():
         if count != rows and (name in given or rows not in returned.values()):
             raise ValueError(
-                f"The transform got {rows:,} rows but returned {count:,} in batch{name}, so the "
+                f"The {function} got {rows:,} rows but returned {count:,} in batch{name}, so the "
                 "mask of last_batch='pad' would mark the wrong ones. Keep all rows in their order, "
                 "and return a column that says which to ignore."
             )

@@ -52,6 +52,7 @@ class LoaderIterator(Stream):
     def _place(self, epoch: int, batch: int, end_epoch: int | None) -> None:
         self.number = epoch * self._per_epoch + batch
         self._end = None if end_epoch is None else end_epoch * self._per_epoch
+        self.endless = end_epoch is None
         self._next_run.epoch = epoch + bool(batch) if end_epoch is None else end_epoch
 
     def __next__(self) -> Batch:
@@ -74,13 +75,16 @@ class LoaderIterator(Stream):
         except Exception:
             self.close()
             raise
+        except KeyboardInterrupt:
+            if self._pace.processes:
+                self.pause()
+            raise
         finally:
             # A notebook keeps the last traceback, which must keep no threads or batches alive.
             self = workers = None  # type: ignore[assignment]
 
     def _start(self, threads: Threads) -> Workers:
-        reader = self._route.reader(threads, self._pace.workers)
-        return Workers(threads, reader, self._maker, self._pace, self._end)
+        return Workers(threads, self._route, self._maker, self._pace, self._end)
 
     def _advance(self) -> None:
         if self._end is None:

@@ -11,13 +11,17 @@ from numpy.typing import ArrayLike
 
 from jaxlayers.data.core import checks
 from jaxlayers.data.core.host_arrays import MIB
+from jaxlayers.data.core.rows import RAGGED_REMEDY, RaggedRows, ragged
 from jaxlayers.data.core.trees import Batch, to_numpy
-from jaxlayers.data.loader.batches import BatchMaker, Transform
+from jaxlayers.data.loader.batches import BatchMaker, Collate, RowTransform, Transform
+from jaxlayers.data.loader.grouping import GroupRoute
 from jaxlayers.data.loader.iterator import LoaderIterator, NextRun
+from jaxlayers.data.loader.mixture import MixRoute
 from jaxlayers.data.loader.readers import Route
 from jaxlayers.data.loader.schedule import Schedule
 from jaxlayers.data.loader.workers import Pace
 from jaxlayers.data.sources.adapt import as_source
+from jaxlayers.data.sources.mix import Mix
 
 # More threads than this mostly queue for the GIL and for memory.
 _MOST_DEFAULT_WORKERS = 4
@@ -36,7 +40,7 @@ class DataLoader:
     Args:
         source: An array (NumPy, memmap, h5py, JAX, torch or SciPy sparse), a tuple or dict of
             arrays with one length, a pandas or Arrow table, an object with `__len__` and
-            `__getitem__`, or what `split`, `concatenate`, `from_parquet` or `from_root` returns.
+            `__getitem__`, or a `Source`, such as `subset`, `mix` and `from_parquet` return.
         batch_size: Rows in a batch, over all shards together.
         shuffle: Whether each epoch has a new random order.
         seed: Fixes the order and the random numbers of `transform`.
@@ -45,6 +49,13 @@ class DataLoader:
             short batch, or `"pad"` them with repeated rows. With `"pad"`, every batch comes as
             `(batch, mask)`, and the mask is false for the padding.
         sampling_weights: One weight a row. An epoch then draws `len(source)` rows with replacement.
+        groups: One label a row. Each batch then consists of runs of `group_size` rows with one
+            label. A label's rows that fill no run are dropped or padded, as `last_batch` says.
+        group_size: The rows in such a run. It must divide `batch_size`.
+        row_transform: `row_transform(row, rng)` returns a new row, before the rows are stacked. Its
+            `rng` is fixed by the seed, the epoch and the row's position, on any number of shards.
+        collate: `collate(rows)` makes the batch from a list of rows, in place of stacking them.
+            `pad_to(...)` pads ragged rows, and `list` leaves them as they are, for `pack`.
         transform: `transform(batch, rng)` returns a new batch, and runs in the workers. `rng` is a
             NumPy `Generator` fixed by the seed, the epoch, the batch number and the shard. Under
             `"pad"` it must keep the rows and their order.
@@ -52,8 +63,10 @@ class DataLoader:
             The default is up to four, by the number of cores, but one for a source with its own
             `__getitem__`, which may not be safe in several threads. A source that is read in blocks
             has as many again to decode them, and as many to mix them.
+        processes: Whether the workers are processes, for functions or a dataset that are bound by
+            Python. The batches are the same. They start anew with each `iter`.
         read_ahead: The most batches to make ahead, at most 10,000. The default is two for each
-            worker, or a few MiB of small ones.
+            thread or four for each process, or a few MiB of small ones.
         shard: `(index, count)` takes one equal slice of each batch. The default, read at `iter`,
             is this process's place in `jax.distributed`.
 
@@ -79,12 +92,17 @@ class DataLoader:
         epochs: int | None = 1,
         last_batch: checks.LastBatch = "drop",
         sampling_weights: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        group_size: int | None = None,
+        row_transform: RowTransform | None = None,
+        collate: Collate | None = None,
         transform: Transform | None = None,
         workers: int | None = None,
+        processes: bool = False,
         read_ahead: int | None = None,
         shard: tuple[int, int] | None = None,
     ) -> None:
-        self._source = as_source(source)
+        self._source = source if isinstance(source, Mix) else as_source(source)
         rows = len(self._source)
         batch_size = checks.integer("batch_size", batch_size, 1)
         seed = checks.integer("seed", seed, 0)
@@ -93,10 +111,23 @@ class DataLoader:
             workers = checks.integer("workers", workers, 0, checks.MOST_WORKERS)
         if read_ahead is not None:
             read_ahead = checks.integer("read_ahead", read_ahead, 1, checks.MOST_BATCHES_AHEAD)
-        self._workers, self._ahead, self._transform = workers, read_ahead, transform
+        if not isinstance(processes, bool | np.bool_):
+            raise TypeError(
+                f"processes is True or False, but got {processes!r}; pass workers=n too."
+            )
+        self._workers, self._ahead, self._processes = workers, read_ahead, bool(processes)
         checks.last_batch(last_batch, batch_size)
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be a function of (batch, rng), but got {transform!r}.")
+        self._functions = (transform, row_transform, collate)
+        for name, arguments, function in (
+            ("transform", "(batch, rng)", transform),
+            ("row_transform", "(row, rng)", row_transform),
+            ("collate", "a list of rows", collate),
+        ):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function of {arguments}, but got {function!r}.")
+        if row_transform is None and collate is None and not self._source.opaque:
+            for found in filter(None, map(ragged, jax.tree.leaves(self._source.like))):
+                raise RaggedRows(f"{found}, but all rows need one shape. {RAGGED_REMEDY}")
         if not rows:
             raise ValueError("The source is empty; a loader needs at least one row.")
         if rows < batch_size and last_batch == "drop":
@@ -106,9 +137,27 @@ class DataLoader:
                 f"leaves no batch; use last_batch='keep' or 'pad', or smaller batches.{hint}"
             )
         weights = None if sampling_weights is None else _weights(sampling_weights, rows, shuffle)
-        self._next_run = NextRun(Route(self._source, seed, shuffle, weights))
-        self._next_run.route.warn_of_a_poor_shuffle()
-        self._schedule = Schedule(rows, batch_size, last_batch, seed)
+        grouped = groups is not None or group_size is not None
+        if grouped + (weights is not None) + isinstance(source, Mix) > 1:
+            raise ValueError(
+                "groups, sampling_weights and a mix each decide which rows an epoch holds, so a "
+                "loader takes only one of them."
+            )
+        route: Route
+        self._groups = None
+        if grouped:
+            route = GroupRoute(
+                self._source, groups, group_size, batch_size, last_batch, seed, shuffle
+            )
+            self._groups = route.groups
+        elif isinstance(source, Mix):
+            route = MixRoute(source, seed, shuffle)
+        else:
+            route = Route(self._source, seed, shuffle, weights)
+        route.warn_of_a_poor_shuffle()
+        self._next_run = NextRun(route)
+        epoch_rows = rows if self._groups is None else self._groups.rows
+        self._schedule = Schedule(epoch_rows, batch_size, last_batch, seed)
         self._shard = None if shard is None else self._sharded(shard)
         self._settings: dict[str, object] = {
             "rows": rows,
@@ -142,7 +191,7 @@ class DataLoader:
         schedule = self._shard or self._schedule
         if self._shard is None and jax.distributed.is_initialized():
             schedule = self._sharded((jax.process_index(), jax.process_count()))
-        return BatchMaker(schedule, self._transform)
+        return BatchMaker(schedule, *self._functions, self._groups)
 
     def __len__(self) -> int:
         if self._epochs is None:
@@ -167,18 +216,13 @@ class DataLoader:
         )
 
     def _sharded(self, shard: tuple[int, int]) -> Schedule:
-        if not isinstance(shard, tuple | list) or len(shard) != 2:
-            raise TypeError(f"shard must be a pair (index, count), but got {shard!r}.")
-        index = checks.integer("The shard's index", shard[0], 0)
-        count = checks.integer("The shard's count", shard[1], 1)
-        if index >= count:
-            raise ValueError(f"shard=(index, count) needs index < count, but got {shard!r}.")
+        index, count = checks.shard(shard)
         return dataclasses.replace(self._schedule, index=index, count=count)
 
     def _pace(self, schedule: Schedule) -> Pace:
         chunk = 1
         # The user's code may be slow or make large batches, so it gets one at a time.
-        if not self._source.opaque and self._transform is None:
+        if not self._source.opaque and self._functions == (None, None, None):
             batch_bytes = self._source.row_bytes * schedule.batch_size // schedule.count
             # A power of two, so that the prefetcher's groups of batches leave none over.
             chunk = min(2 ** (_CHUNK_BYTES // 2 // batch_bytes).bit_length(), _MOST_CHUNK_BATCHES)
@@ -188,10 +232,12 @@ class DataLoader:
             few_rows = schedule.batch_size // schedule.count < _FEW_ROWS
             spare = chunk > 2 and few_rows and not self._source.in_blocks
             cores = max((os.cpu_count() or 1) - spare, 1)
-            workers = 1 if self._source.opaque else min(cores, _MOST_DEFAULT_WORKERS)
+            shared_dataset = self._source.opaque and not self._processes
+            workers = 1 if shared_dataset else min(cores, _MOST_DEFAULT_WORKERS)
         chunks = 2 * max(workers, 1)
-        read_ahead = self._ahead or chunks * chunk
-        return Pace(workers, read_ahead, min(chunk, max(read_ahead // chunks, 1)))
+        # Processes finish out of turn, and must not wait for the oldest batch to be taken.
+        read_ahead = self._ahead or chunks * chunk * (2 if self._processes else 1)
+        return Pace(workers, read_ahead, min(chunk, max(read_ahead // chunks, 1)), self._processes)
 
 
 def _weights(values: ArrayLike, rows: int, shuffle: bool) -> np.ndarray:

@@ -8,10 +8,12 @@ from typing import Protocol
 
 import numpy as np
 
+from jaxlayers.data.core.rows import unstack
 from jaxlayers.data.core.threads import Threads
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.block_reader import BlockReader
 from jaxlayers.data.order.blocks import BlockOrder
+from jaxlayers.data.order.groups import GroupOrder
 from jaxlayers.data.order.rows import WINDOW_ROWS, Positions, RowOrder, by_window
 from jaxlayers.data.sources.source import Source
 
@@ -60,24 +62,31 @@ class Route:
                 stacklevel=3,
             )
 
-    def reader(self, threads: Threads, workers: int) -> Reader:
-        """Returns a reader for one run."""
+    def reader(self, threads: Threads, workers: int, as_rows: bool = False) -> Reader:
+        """Returns a reader for one run, which gives lists of rows if `as_rows`."""
         if isinstance(self.order, BlockOrder):
-            return BlockReader(self._blocks, self.source.like, self.order, threads, workers)
-        return RowReader(self.source, self.order)
+            reader = BlockReader(self._blocks, self.source.like, self.order, threads, workers)
+            return _Unstacking(reader) if as_rows else reader
+        return RowReader(self.source, self.order, as_rows)
+
+
+class _Unstacking:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
+        read = self._reader.plan(epoch, positions)
+        return lambda: unstack(read())
 
 
 class RowReader:
-    """Reads a source in which any row is as cheap as any other. It and its plans pickle."""
+    """Reads a source in which any row is as cheap as any other."""
 
-    def __init__(self, source: Source, order: RowOrder) -> None:
-        self._source = source
+    def __init__(self, source: Source, order: RowOrder | GroupOrder, as_rows: bool) -> None:
+        self._read = source.read_rows if as_rows else source.read
         self._order = order
         self._lock = threading.Lock()
         self._latest: dict[tuple[int, int], np.ndarray] = {}
-
-    def __reduce__(self) -> tuple[type, tuple[Source, RowOrder]]:
-        return RowReader, (self._source, self._order)
 
     def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
         """Returns a function that reads the rows at these positions."""
@@ -86,7 +95,7 @@ class RowReader:
     def read(self, epoch: int, positions: Positions) -> Batch:
         """Returns the rows at these positions. Any thread may call it."""
         parts = [self._window(epoch, i)[at] for i, at in by_window(positions, WINDOW_ROWS)]
-        return self._source.read(np.concatenate(parts))
+        return self._read(np.concatenate(parts))
 
     def _window(self, epoch: int, index: int) -> np.ndarray:
         rows = self._latest.get((epoch, index))

@@ -1,8 +1,11 @@
 """Which positions of which epoch make up each batch."""
 
 import dataclasses
+import hashlib
 
 import numpy as np
+from numpy.random.bit_generator import ISpawnableSeedSequence
+from numpy.typing import DTypeLike
 
 from jaxlayers.data.core.padding import repeated
 from jaxlayers.data.order.rows import Positions
@@ -65,3 +68,25 @@ class Schedule:
         place = (*divmod(number, self.per_epoch), self.index, self.count)
         seeds = np.random.SeedSequence(self.seed, spawn_key=place)
         return np.random.Generator(np.random.PCG64(seeds))
+
+    def row_rngs(self, number: int) -> list[np.random.Generator]:
+        """Returns the random numbers for each row of a batch. They do not depend on the shard."""
+        prefix = f"{self.seed}/{number // self.per_epoch}/"
+        seeds = (_NamedSeeds(f"{prefix}{position}") for position in self.positions(number, 1))
+        return [np.random.Generator(np.random.PCG64(seed)) for seed in seeds]  # type: ignore[arg-type]
+
+
+class _NamedSeeds(ISpawnableSeedSequence):
+    """Seeds from the hash of a name. NumPy's own sequence would cost more than most rows do."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._spawned = 0
+
+    def generate_state(self, n_words: int, dtype: DTypeLike = np.uint32) -> np.ndarray:  # type: ignore[override]
+        size = n_words * np.dtype(dtype).itemsize
+        return np.frombuffer(hashlib.shake_128(self._name.encode()).digest(size), dtype)
+
+    def spawn(self, n_children: int) -> list["_NamedSeeds"]:  # type: ignore[override]
+        first, self._spawned = self._spawned, self._spawned + n_children
+        return [_NamedSeeds(f"{self._name}/{child}") for child in range(first, self._spawned)]

@@ -1,13 +1,14 @@
 """Worker threads that make a loader's batches before they are asked for."""
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from jaxlayers.data.core.threads import Pool, Task, Threads
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.batches import BatchMaker
-from jaxlayers.data.loader.readers import Reader
+from jaxlayers.data.loader.readers import Route
 
 
 class Pace(NamedTuple):
@@ -17,6 +18,7 @@ class Pace(NamedTuple):
     read_ahead: int
     # How many batches a worker makes at a time: waking a thread costs more than a small batch.
     chunk: int
+    processes: bool = False
 
 
 class _Chunk(NamedTuple):
@@ -29,14 +31,20 @@ class Workers:
     """Gives the batches from some number up to `end`, in order, to one thread."""
 
     def __init__(
-        self, threads: Threads, reader: Reader, maker: BatchMaker, pace: Pace, end: int | None
+        self, threads: Threads, route: Route, maker: BatchMaker, pace: Pace, end: int | None
     ) -> None:
-        self._reader = reader
-        self._maker = maker
+        self._reader = route.reader(threads, pace.workers, maker.as_rows)
+        self._maker: Callable[[int, int, Callable[[], Batch]], list[Batch]] = maker
+        size = pace.workers
+        if pace.processes and size:
+            from jaxlayers.data.loader.processes import Processes
+
+            self._maker = Processes(threads, size, maker, route)
+            size *= 2  # So that a process finds its next batch waiting.
         self._schedule = maker.schedule
         self._pace = pace
         self._end = end
-        self._pool = Pool(threads, pace.workers, "loader")
+        self._pool = Pool(threads, size, "loader")
         self._chunks: deque[_Chunk] = deque()
         # The batch number from which another chunk fits into the read-ahead.
         self._room_at = 0

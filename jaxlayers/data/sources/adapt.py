@@ -7,17 +7,23 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlayers.data.core.rows import RaggedRows
 from jaxlayers.data.core.trees import is_instance, is_mapping, is_sparse, to_numpy
-from jaxlayers.data.sources import frames
+from jaxlayers.data.sources import frames, ragged
 from jaxlayers.data.sources.arrays import Arrays
 from jaxlayers.data.sources.columns import Sparse, Stored
-from jaxlayers.data.sources.items import Items, stack
+from jaxlayers.data.sources.items import Items
 from jaxlayers.data.sources.source import Source
 
 
 def as_source(source: Any) -> Source:
     """Wraps `source`, without reading or copying the arrays in it."""
     if isinstance(source, Source):
+        if source.changes_by_epoch:
+            raise TypeError(
+                "A mix holds other rows in each epoch, and some of them twice, so it cannot be cut "
+                "or joined. Split, cut or join its sources, and mix the results."
+            )
         return source
     if isinstance(source, str | bytes | os.PathLike):
         raise TypeError(
@@ -82,15 +88,16 @@ def _array(value: Any, name: str) -> Any:
     if isinstance(value, np.memmap):
         return value
     if is_instance(value, "pandas", "Series", "Index"):
-        return frames.from_series(value, name)
+        try:
+            return frames.from_series(value, name)
+        except RaggedRows:
+            return ragged.columns_of(value.tolist(), name)
     if is_instance(value, "pyarrow", "Array", "ChunkedArray"):
-        from jaxlayers.data.sources import arrow
-
-        return arrow.from_column(value, name)
+        return ragged.from_arrow(value, name)
     if isinstance(value, list) and value:
         if all(type(row) in (int, float, bool) for row in value):
             return np.array(value)
-        return stack(value, range(len(value)), name)
+        return ragged.columns_of(value, name)
     if isinstance(value, np.ndarray | jax.Array) or is_instance(value, "torch", "Tensor"):
         return to_numpy(value, name)
     if is_sparse(value):

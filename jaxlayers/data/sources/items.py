@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxlayers.data.core import host_arrays, trees
+from jaxlayers.data.core.rows import RAGGED_REMEDY, RaggedRows, copied, unstack
 from jaxlayers.data.core.trees import Batch, Leaf, Row, Structure, describe, leaf_name
 from jaxlayers.data.sources.source import Source
 
@@ -39,6 +40,22 @@ class Items(Source):
             return self.like
         if getattr(self._items, "__getitems__", None) is None:
             return stack(map(self._item, indices), indices, nan_for=self._nan_for)
+        items = self._at_once(indices)
+        return stack(items, indices, nan_for=self._nan_for) if isinstance(items, list) else items
+
+    def read_rows(self, rows: np.ndarray) -> list[Row]:
+        """Returns copies of these rows, in the types that the object gave them."""
+        if getattr(self._items, "__getitems__", None) is None:
+            return [copied(self._item(index)) for index in rows.tolist()]
+        items = self._at_once(rows.tolist())
+        return [copied(item) for item in items] if isinstance(items, list) else unstack(items)
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether it is anything but a list."""
+        return type(self._items) not in (list, range)
+
+    def _at_once(self, indices: list[int]) -> list[Row] | Batch:
         items = self._items.__getitems__(indices)
         if isinstance(items, list):
             counts = {len(items)}
@@ -51,7 +68,7 @@ class Items(Source):
                 f"The source's __getitems__ got {len(indices)} indices but gave "
                 f"{max(counts - {len(indices)}, default=0)} rows; it must give one for each."
             )
-        return stack(items, indices, nan_for=self._nan_for) if isinstance(items, list) else items
+        return items
 
     def _nan_for(self, path: str) -> np.ndarray | None:
         return self._floats.get(path)
@@ -61,7 +78,7 @@ class Items(Source):
         """A row of NaN for each leaf at which some rows have floats."""
         found = {}
         for index in range(0, len(self), -(-len(self) // _SAMPLED_ROWS)):
-            arrays, structure = _arrays_of(self._item(index), f"source[{index}]")
+            arrays, structure = arrays_of(self._item(index), f"source[{index}]")
             for slot, array in enumerate(arrays):
                 if array is not None and array.dtype.kind in "fc":
                     found[leaf_name("", structure, slot)] = np.full_like(array, np.nan)
@@ -84,7 +101,8 @@ def _is_leaf(value: Leaf) -> bool:
     return value is None or trees.is_list_of_values(value)
 
 
-def _arrays_of(row: Row, name: str) -> tuple[list[np.ndarray | None], Structure]:
+def arrays_of(row: Row, name: str) -> tuple[list[np.ndarray | None], Structure]:
+    """Flattens a row into arrays. A None stays."""
     if isinstance(row, Mapping) and not isinstance(row, dict):
         row = dict(row)
     leaves, structure = trees.flatten(row, _is_leaf)
@@ -107,7 +125,7 @@ def stack(
     missing: dict[int, list[int]] = {}
     expected: Structure = None
     for slot, (index, item) in enumerate(zip(indices, items, strict=True)):
-        arrays, structure = _arrays_of(item, f"{name}[{index}]")
+        arrays, structure = arrays_of(item, f"{name}[{index}]")
         if slot == 0:
             expected, columns = structure, [None] * len(arrays)
         elif structure != expected:
@@ -123,10 +141,10 @@ def stack(
                 column = host_arrays.empty((len(indices), *array.shape), array.dtype)
             if array.shape != column.shape[1:] or array.dtype.hasobject != column.dtype.hasobject:
                 path = leaf_name("", expected, position)
-                raise ValueError(
+                raise RaggedRows(
                     f"{name}[{index}]{path} is {describe(array[None])} but "
                     f"{name}[{indices[0]}]{path} is {describe(column)}; all rows need one shape "
-                    "and one kind of value."
+                    f"and one kind of value. {RAGGED_REMEDY}"
                 )
             if array.dtype != column.dtype:
                 dtype = np.promote_types(array.dtype, column.dtype)

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from jaxlayers.data.core.host_arrays import MIB
-from jaxlayers.data.core.trees import Batch, describe, row_bytes
+from jaxlayers.data.core.rows import unstack
+from jaxlayers.data.core.trees import Batch, Row, describe, row_bytes
 from jaxlayers.data.order.blocks import Extent
 
 # A source that takes no more than this once decoded is kept in memory, and shuffled like an array.
@@ -70,6 +71,8 @@ class Source(abc.ABC):
     opaque = False
     # The decoded size of whatever in it is only cheap to read in blocks.
     block_bytes = 0
+    # Whether each epoch holds other rows, so that only a loader can make sense of it.
+    changes_by_epoch = False
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -77,6 +80,15 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def read(self, rows: np.ndarray) -> Batch:
         """Returns a pytree of new arrays that hold these rows, which must be in range."""
+
+    def read_rows(self, rows: np.ndarray) -> list[Row]:
+        """Returns these rows one by one, for `row_transform` and `collate`. They may be ragged."""
+        return unstack(self.read(rows))
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether reading it is work that a process should take on, which then needs a copy."""
+        return self.opaque or not type(self).__module__.startswith("jaxlayers.")
 
     @cached_property
     def like(self) -> Batch:

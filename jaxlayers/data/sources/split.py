@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxlayers.data.core import checks
-from jaxlayers.data.core.trees import Batch
+from jaxlayers.data.core.trees import Batch, Row
 from jaxlayers.data.order.strata import Members, divide
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.source import Block, Source
@@ -71,6 +71,13 @@ class _Part(Source):
 
     def read(self, rows: np.ndarray) -> Batch:
         return self._whole.read(self._members.at(rows))
+
+    def read_rows(self, rows: np.ndarray) -> list[Row]:
+        return self._whole.read_rows(self._members.at(rows))
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self._whole.runs_user_code
 
     def earlier(self) -> Source:
         return _Part(self._whole.earlier(), self._members)

@@ -19,7 +19,7 @@ class Stage(Stream):
     def __init__(self, batches: Iterable[Batch]) -> None:
         self._source = as_stream(batches)
         self._opened_here = self._source is not batches
-        self.shard = self._source.shard
+        self.shard, self.endless = self._source.shard, self._source.endless
         self._turn = threading.RLock()
         self._closed = False
 

@@ -1,0 +1,129 @@
+"""Batches that are lists of rows, whose leaves may differ in length."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jaxlayers.data.core import trees
+from jaxlayers.data.core.trees import Batch, Leaf, Row
+
+RAGGED_REMEDY = (
+    "Pass collate=jl.pad_to(n) to pad the rows, collate=list and then jl.pack to pack them, or a "
+    "row_transform that gives them one shape."
+)
+_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+class RaggedRows(ValueError):
+    """Rows differ in shape, so they cannot be stacked."""
+
+
+def ragged_dtype(description: str) -> np.dtype:
+    """Returns the dtype of a column that holds one array a row, with the words for an error."""
+    return np.dtype(object, metadata={"ragged": description})
+
+
+def ragged(leaf: np.ndarray) -> str | None:
+    """Returns the description of a leaf that has a `ragged_dtype`."""
+    return None if leaf.dtype.metadata is None else leaf.dtype.metadata.get("ragged")
+
+
+def copied(row: Row) -> Row:
+    """Copies a row's containers and arrays, so that changing it changes nothing else."""
+    kind = type(row)
+    if kind in _IMMUTABLE:
+        return row
+    if kind is list:
+        return row.copy() if row and type(row[0]) in (int, float) else [copied(x) for x in row]
+    if isinstance(row, np.ndarray):
+        return np.array(row) if kind is np.memmap else row.copy()
+    if kind is dict or trees.is_mapping(row):
+        return {key: copied(value) for key, value in row.items()}
+    if trees.is_instance(row, "torch", "Tensor"):
+        return row.clone()
+    if jax.tree_util.all_leaves([row]):
+        return row
+    return jax.tree.map(copied, row, is_leaf=lambda child: child is not row)
+
+
+def unstack(batch: Batch) -> list[Row]:
+    """Returns the rows of a batch that nobody else holds."""
+    leaves, structure = trees.flatten(batch)
+    # The elements of an array of objects are still the source's own.
+    columns = (map(copied, x) if x.dtype.hasobject and not ragged(x) else x for x in leaves)
+    return [structure.unflatten(row) for row in zip(*columns, strict=True)]
+
+
+def by_name(rows: Sequence[Row], owner: str) -> dict[str, list[Leaf]]:
+    """Returns each leaf of all rows. Nested names are dotted, and a lone array is `values`."""
+    if isinstance(rows[0], tuple) or rows[0] is None:
+        raise TypeError(
+            f"{owner} names its results after the leaves, so a row must be a dict or one array, "
+            f"but got {rows[0]!r:.80}. Give the loader a row_transform that returns a dict."
+        )
+    if not trees.is_mapping(rows[0]):
+        return {"values": list(rows)}
+    names = rows[0].keys()
+    for index, row in enumerate(rows):
+        if not (type(row) is dict or trees.is_mapping(row)) or row.keys() != names:
+            found = f"has {list(row)}" if trees.is_mapping(row) else f"is {row!r:.80}"
+            raise ValueError(
+                f"Row {index} of a batch {found} but row 0 has {list(names)}; {owner} needs the "
+                "same leaves in all rows."
+            )
+    columns: dict[str, list[Leaf]] = {}
+    for name in names:
+        column = [row[name] for row in rows]
+        if trees.is_mapping(column[0]):
+            columns |= {f"{name}.{key}": x for key, x in by_name(column, owner).items()}
+        else:
+            columns[str(name)] = column
+    return dict(sorted(columns.items()))
+
+
+def is_sequence(value: Leaf) -> bool:
+    """Whether a leaf of a row has a first axis."""
+    return isinstance(value, list | tuple | range) or np.ndim(value) > 0
+
+
+def without_padding(columns: dict[str, list[Leaf]]) -> dict[str, list[Leaf]]:
+    """Cuts each leaf that has a `<name>_length`, as a file's lists do, to that length."""
+    result = dict(columns)
+    for name, column in columns.items():
+        lengths = columns.get(f"{name}_length")
+        if lengths is not None and is_sequence(column[0]):
+            for value, length in zip(column, lengths, strict=True):
+                if not isinstance(length, int | np.integer) or not 0 <= length <= len(value):
+                    raise ValueError(
+                        f"A row's {name + '_length'!r} is {length!r}, which is not how many of the "
+                        f"{len(value):,} values in {name!r} are real; rename it."
+                    )
+            result[name] = [value[:n] for value, n in zip(column, lengths, strict=True)]
+            del result[f"{name}_length"]
+    return result
+
+
+def end_to_end(
+    column: Sequence[Leaf], where: str, pad_value: Leaf = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns one leaf of all rows as a new array, joined on the first axis, and their lengths."""
+    if all(type(x) is list and x and type(x[0]) is int for x in column):
+        # Token ids, for which one conversion is much cheaper than one a row.
+        values = trees.to_array(list(itertools.chain.from_iterable(column)), where)
+        return values, np.array([len(x) for x in column])
+    arrays = [x if type(x) is np.ndarray else trees.to_array(x, where) for x in column]
+    if not all(x.ndim for x in arrays):
+        raise ValueError(f"{where} must be a list or an array in every row, but one has a scalar.")
+    lengths = np.array([len(x) for x in arrays])
+    # An empty Python list says nothing of the dtype or the other axes.
+    typed = [x for x in arrays if len(x)] or [x for x in column if type(x) is np.ndarray]
+    if not typed:
+        return trees.to_array([pad_value])[:0], lengths
+    if len(shapes := {x.shape[1:] for x in typed}) > 1:
+        raise ValueError(
+            f"Only the first axis of {where} may vary, but the others are {min(shapes)} in one row "
+            f"and {max(shapes)} in another. Resize or transpose them in a row_transform."
+        )
+    return np.concatenate(typed), lengths

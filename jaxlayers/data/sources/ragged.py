@@ -1,0 +1,88 @@
+"""Columns in memory whose rows differ in shape."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxlayers.data.core import trees
+from jaxlayers.data.core.rows import RaggedRows, ragged_dtype
+from jaxlayers.data.core.trees import Batch, Leaf, Row
+from jaxlayers.data.sources.items import arrays_of, stack
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Ragged:
+    """All rows' values end to end. Reading gives an array of objects, each a new array."""
+
+    def __init__(self, values: np.ndarray, shapes: np.ndarray, name: str) -> None:
+        self._values = values
+        self._shapes = shapes
+        self._edges = np.concatenate([[0], np.cumsum(shapes.prod(axis=1))])
+        self.shape = (len(shapes),)
+        low, high = (" x ".join(map(str, n)) for n in (shapes.min(axis=0), shapes.max(axis=0)))
+        self.dtype = ragged_dtype(f"{name} holds lists of {low} to {high} values")
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        starts, stops = self._edges[:-1][rows].tolist(), self._edges[1:][rows].tolist()
+        result = np.empty(len(starts), self.dtype)
+        for slot, shape in enumerate(self._shapes[rows].tolist()):
+            result[slot] = self._values[starts[slot] : stops[slot]].reshape(shape).copy()
+        return result
+
+    take = __getitem__
+
+
+def columns_of(rows: Sequence[Row], name: str) -> Batch:
+    """Stacks rows, and makes a `Ragged` of each leaf that does not stack."""
+    try:
+        return stack(rows, range(len(rows)), name)
+    except RaggedRows:
+        pass
+    flat = [arrays_of(row, f"{name}[{index}]") for index, row in enumerate(rows)]
+    structure = flat[0][1]
+    for index, (_, other) in enumerate(flat):
+        if other != structure:
+            raise ValueError(
+                f"{name}[{index}] is a {other} but {name}[0] is a {structure}; all rows need one "
+                "structure."
+            )
+    return structure.unflatten(
+        _column(column, trees.leaf_name(name, structure, slot))
+        for slot, column in enumerate(zip(*(arrays for arrays, _ in flat), strict=True))
+    )
+
+
+def _column(arrays: Sequence[Leaf], name: str) -> np.ndarray | Ragged:
+    if len({x.shape for x in arrays if x is not None}) <= 1:
+        return stack(arrays, range(len(arrays)), name)
+    if any(x is None for x in arrays):
+        raise trees.null_error(name, "a list")
+    # An empty Python list says nothing of the dtype or the other axes.
+    typed = [x for x in arrays if x.shape != (0,)]
+    if len({(x.ndim, x.dtype.hasobject) for x in typed}) > 1 or not typed[0].ndim:
+        raise ValueError(
+            f"The rows of {name} may differ in size, but all need one number of axes and one kind "
+            "of value."
+        )
+    empty = (0, *typed[0].shape[1:])
+    shapes = np.array([empty if x.shape == (0,) else x.shape for x in arrays])
+    return Ragged(np.concatenate([x.ravel() for x in typed]), shapes, name)
+
+
+def from_arrow(column: "pa.Array | pa.ChunkedArray", name: str) -> Batch:
+    """Returns an Arrow column, as a `Ragged` if it holds lists that differ in length."""
+    import pyarrow.compute as pc
+
+    from jaxlayers.data.sources import arrow
+
+    if not arrow.is_jagged(column.type) or column.null_count:
+        return arrow.from_column(column, name)
+    lengths = np.asarray(pc.list_value_length(column), np.int64)
+    if (lengths == lengths[:1]).all():
+        return arrow.from_column(column, name)
+    values = from_arrow(pc.list_flatten(column), name)[:]
+    others = np.broadcast_to(np.array(values.shape[1:], np.int64), (len(lengths), values.ndim - 1))
+    return Ragged(values.ravel(), np.column_stack([lengths, others]), name)

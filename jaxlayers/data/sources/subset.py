@@ -1,0 +1,157 @@
+"""Chosen rows of a source."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxlayers.data.core.host_arrays import MIB
+from jaxlayers.data.core.trees import Batch, Row, Structure, to_numpy
+from jaxlayers.data.sources.adapt import as_source
+from jaxlayers.data.sources.ragged import columns_of
+from jaxlayers.data.sources.source import Block, Source
+
+# How much a function is shown at a time: bytes of arrays, or rows of unknown size.
+_SHOWN_BYTES = 4 * MIB
+_SHOWN_ROWS = 256
+
+
+def subset(source: Any, rows: ArrayLike | Callable[[Batch], ArrayLike]) -> Source:
+    """Returns some rows of a source, and copies none of them.
+
+    Args:
+        source: Anything that `DataLoader` takes.
+        rows: Row numbers, a boolean mask with one entry a row, or a function from a batch to such
+            a mask. The function runs over the source once, now, a few MiB at a time. For a source
+            that is read in blocks, row numbers must be sorted.
+
+    Returns:
+        A source with the rows in the order given.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxlayers as jl
+        >>> jl.subset({"x": np.arange(6) * 10}, [4, 1])[:]
+        {'x': array([40, 10])}
+        >>> jl.subset({"x": np.arange(6) * 10}, lambda batch: batch["x"] > 25)[:]
+        {'x': array([30, 40, 50])}
+    """
+    whole = as_source(source)
+    # Narrow numbers halve what is kept, and what each batch fetches from memory.
+    dtype = np.int32 if len(whole) < 2**31 else np.int64
+    if callable(rows):
+        return _Subset(whole, np.concatenate([np.zeros(0, dtype), *_passing(whole, rows, dtype)]))
+    part = _Subset(whole, _numbers(to_numpy(rows, "rows"), len(whole)).astype(dtype))
+    if whole.in_blocks and not part.is_sorted:
+        raise ValueError(
+            "This source is too large to read row by row, so its subset keeps the stored order. "
+            "Pass np.sort(rows) or a mask; the loader shuffles."
+        )
+    return part
+
+
+def _numbers(rows: np.ndarray, length: int) -> np.ndarray:
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "biu"):
+        raise TypeError(
+            "rows must be a list of integers, a boolean mask or a function, but got "
+            f"{rows.dtype.name}{list(rows.shape)}."
+        )
+    if rows.dtype == bool:
+        if len(rows) != length:
+            raise ValueError(
+                f"The mask has {len(rows):,} entries but the source has {length:,} rows; give one "
+                "for each."
+            )
+        return np.flatnonzero(rows)
+    outside = rows[(rows < -length) | (rows >= length)]
+    if outside.size:
+        raise IndexError(f"Row {outside[0]} is out of range for {length:,} rows.")
+    return rows.astype(np.int64) % max(length, 1)
+
+
+def _in_pieces(source: Source) -> Iterator[tuple[int, Batch]]:
+    """Yields all rows in order, as batches, each after its length."""
+    if source.in_blocks:
+        structure: Structure = jax.tree.structure(source.like)
+        streams: dict = {}
+        for block in source.blocks():
+            # An index array copies, so the function cannot change what a source keeps.
+            pick = np.arange(block.rows) if block.pick is None else block.pick()
+            yield block.rows, structure.unflatten([leaf[pick] for leaf in block.read(streams)])
+        return
+    size = _SHOWN_ROWS if source.opaque else max(_SHOWN_BYTES // source.row_bytes, 1)
+    for start in range(0, len(source), size):
+        rows = np.arange(start, min(start + size, len(source)))
+        if source.opaque:
+            columns = columns_of(source.read_rows(rows), f"source[{start}:]")
+            yield len(rows), jax.tree.map(lambda column: column[:], columns)
+        else:
+            yield len(rows), source.read(rows)
+
+
+def _passing(source: Source, keep: Callable[[Batch], ArrayLike], dtype: type) -> list[np.ndarray]:
+    found: list[np.ndarray] = []
+    start = 0
+    for rows, batch in _in_pieces(source):
+        mask = to_numpy(keep(batch), "The mask")
+        if mask.dtype != bool or mask.shape != (rows,):
+            raise ValueError(
+                f"subset's function got a batch of {rows:,} rows, so it must return bool[{rows}], "
+                f"but it returned {mask.dtype.name}{list(mask.shape)}."
+            )
+        found.append((np.flatnonzero(mask) + start).astype(dtype))
+        start += rows
+    return found
+
+
+def _counted_from(start: int, rows: np.ndarray) -> np.ndarray:
+    return np.subtract(rows, start, dtype=np.int64)
+
+
+class _Subset(Source):
+    def __init__(self, whole: Source, rows: np.ndarray) -> None:
+        self._whole = whole
+        self._rows = rows
+        self.opaque = whole.opaque
+        self.block_bytes = whole.block_bytes
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self._whole.runs_user_code
+
+    @cached_property
+    def is_sorted(self) -> bool:
+        return bool((self._rows[1:] >= self._rows[:-1]).all())
+
+    @cached_property
+    def like(self) -> Batch:
+        if self.opaque and len(self):  # A row that was left out may be unreadable.
+            return jax.tree.map(lambda leaf: leaf[:0], self.read(np.zeros(1, np.int64)))
+        return self._whole.like
+
+    def read(self, rows: np.ndarray) -> Batch:
+        return self._whole.read(self._rows.take(rows).astype(np.int64))
+
+    def read_rows(self, rows: np.ndarray) -> list[Row]:
+        return self._whole.read_rows(self._rows.take(rows).astype(np.int64))
+
+    def earlier(self) -> Source:
+        return _Subset(self._whole.earlier(), self._rows)
+
+    def blocks(self) -> list[Block]:
+        if not self.is_sorted or (self.opaque and not self.in_blocks):
+            return super().blocks()
+        blocks = self._whole.blocks()
+        starts = np.cumsum([0, *(block.rows for block in blocks)], dtype=self._rows.dtype)
+        parts = np.split(self._rows, np.searchsorted(self._rows, starts[1:-1]))
+        return [
+            block.select(len(rows), partial(_counted_from, start, rows))
+            for block, start, rows in zip(blocks, starts.tolist(), parts, strict=False)
+            if len(rows)
+        ]
