@@ -23,7 +23,7 @@ def hint(result: jax.Array, x: jax.Array, axes: int) -> jax.Array:
     `x` and changes nothing. The plainer ways to write that are simplified away too early.
     """
     mesh = jax.typeof(x).sharding.mesh
-    if mesh.size <= 1 or not mesh.are_all_axes_auto or not x.size or not axes:
+    if mesh.size <= 1 or not mesh.are_all_axes_auto or not x.size:
         return result
     corner = jax.lax.stop_gradient(x)[(...,) + (0,) * (x.ndim - axes)]
     never = (corner != corner).astype(jnp.int32) > 1
