@@ -33,10 +33,17 @@ def assert_threads_end():
     until(lambda: not our_threads())
 
 
+def waiting_in_next():
+    """Returns the ids of the threads that are blocked in a `next`, which nothing public shows."""
+    stacks = {
+        ident: [caller.f_code.co_name for caller, _ in walk_stack(frame)]
+        for ident, frame in sys._current_frames().items()
+    }
+    return {i for i, s in stacks.items() if s[0] == "wait" and "__next__" in s and "start" not in s}
+
+
 def main_waits_in_next():
-    frame = sys._current_frames()[threading.main_thread().ident]
-    callers = [caller.f_code.co_name for caller, _ in walk_stack(frame)]
-    return callers[0] == "wait" and "__next__" in callers and "start" not in callers
+    return threading.main_thread().ident in waiting_in_next()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 import threading
+import time
 import traceback
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxlayers as jl
-from jaxlayers.data.device import prefetch
 from tests.data.helpers import (
     Gate,
     Rows,
@@ -225,6 +224,21 @@ def test_by_default_two_large_batches_or_many_small_ones_are_ahead():
             next(batches)
 
 
+def test_the_length_of_an_iterable_whose_iterator_has_none():
+    class Regrouped:
+        def __len__(self):
+            return 3
+
+        def __iter__(self):
+            return jl.rebatch(jl.DataLoader(np.arange(6), 3), 2)
+
+    with jl.prefetch_to_device(Regrouped()) as batches:
+        next(batches)
+        with pytest.raises(ValueError, match="of rebatch"):
+            batches.set_state(batches.get_state() | {"source": {}})
+        assert len(batches) == len(list(batches)) == 2
+
+
 def test_a_delayed_start():
     source = Rows(3)
     batches = jl.prefetch_to_device(source, start=False)
@@ -259,7 +273,7 @@ def test_an_error_comes_with_its_traceback_after_the_batches_before_it():
 
 def test_stats_count_only_the_waiting(monkeypatch):
     spent = [100]
-    monkeypatch.setattr(prefetch, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(spent))
 
     def the_last_row_takes_4(row):
         if row == 2:

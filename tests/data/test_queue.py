@@ -12,29 +12,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxlayers import QueueClosed, RebatchingQueue, prefetch_to_device
-from tests.data.helpers import PATIENCE, assert_threads_end, interrupted
+from jaxlayers import QueueClosed, RebatchingQueue, prefetch_to_device, rebatch
+from tests.data.helpers import (
+    PATIENCE,
+    assert_same,
+    assert_threads_end,
+    interrupted,
+    until,
+    waiting_in_next,
+)
 from tests.subprocesses import run_python
 
 
-class Watched(RebatchingQueue):
-    """Lets a test wait until some thread is about to block in the queue."""
-
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self._blocked = threading.Semaphore(0)
-        for condition in (self._room._condition, self._rows._condition):
-
-            def wait(timeout, wait=condition.wait):
-                self._blocked.release()
-                return wait(timeout)
-
-            condition.wait = wait
-
-    def until_blocked(self):
-        assert self._blocked.acquire(timeout=PATIENCE)
-        with self._lock:  # Free again once that thread really waits.
-            pass
+def until_a_producer_waits(queue):
+    """For a producer that fills the queue and has rows left."""
+    until(lambda: len(queue) == queue.capacity)
+    queue.enqueue_many([])  # It gets its turn only once that producer waits.
 
 
 @contextlib.contextmanager
@@ -87,6 +80,32 @@ def test_python_numbers_take_the_declared_dtype():
     batch = queue.dequeue(1)
     assert [str(x.dtype) for x in batch] == ["bfloat16", "float32", "uint8", "bool", "object"]
     assert [x.item() for x in batch] == [0.5, 2, 255, True, "text"]
+
+
+def test_lists_of_python_numbers_take_the_declared_dtype():
+    queue = RebatchingQueue(4, example_like=(np.float32(0), np.zeros(1, np.uint8)))
+    queue.enqueue_many(([1, 2], [[0], [255]]))
+    for rows in (([1e39], [[0]]), ([0], [[256]]), ([0], [[0.5]]), (["1"], [[0]])):
+        with pytest.raises(TypeError, match="has dtype"):
+            queue.enqueue_many(rows)
+    queue.close()
+    assert_same(queue.dequeue(4), (np.float32([1, 2]), np.uint8([[0], [255]])))
+
+
+def test_a_none_in_a_row_is_a_missing_value():
+    like = {"x": np.zeros(2, jnp.bfloat16), "t": np.datetime64(0, "s"), "n": 0, "unused": None}
+    queue = RebatchingQueue(4, example_like=like)
+    queue.enqueue(like | {"x": None, "t": None})
+    with pytest.raises(ValueError, match=r"example\['n'\] holds a null, which int64"):
+        queue.enqueue(like | {"n": None})
+    with pytest.raises(ValueError, match="structure"):
+        queue.enqueue(like | {"x": None, "n": (1, 2)})
+    with pytest.raises(ValueError, match="at least one array"):
+        RebatchingQueue(1, example_like=0.0).enqueue(None)
+    queue.close()
+    batch = queue.dequeue(4)
+    assert (batch["x"].dtype, np.isnan(batch["x"]).tolist()) == (jnp.bfloat16, [[True, True]])
+    assert np.isnat(batch["t"]).tolist() == [True]
 
 
 X = np.zeros(2, np.float16)
@@ -143,32 +162,30 @@ def test_both_sides_may_exceed_the_capacity():
 
 
 def test_one_free_row_releases_a_producer_of_one_row():
-    queue = Watched(100)
-    queue.enqueue_many(np.arange(100))
+    queue = RebatchingQueue(100)
     with threads_for(queue) as pool:
-        producer = pool.submit(queue.enqueue, 100)
-        queue.until_blocked()
+        producer = pool.submit(queue.enqueue_many, np.arange(101))
+        until_a_producer_waits(queue)
         queue.dequeue(1)
         producer.result(PATIENCE)
     assert len(queue) == queue.capacity == 100
 
 
 def test_a_small_dequeue_does_not_strand_a_large_one():
-    queue = Watched(2)
+    queue = RebatchingQueue(2)
     with threads_for(queue) as pool:
         large = pool.submit(queue.dequeue, 10)
-        queue.until_blocked()
-        queue.enqueue_many(np.arange(3))
+        queue.enqueue_many(np.arange(3), PATIENCE)  # The third fits only once `large` waits.
         assert queue.dequeue(1) == 0
         queue.enqueue_many(np.arange(3, 11), PATIENCE)
         np.testing.assert_array_equal(large.result(PATIENCE), np.arange(1, 11))
 
 
 def test_close_turns_a_waiting_producer_away_and_lets_consumers_drain():
-    queue = Watched(3)
+    queue = RebatchingQueue(3)
     with threads_for(queue) as pool:
         producer = pool.submit(queue.enqueue_many, np.arange(5))
-        queue.until_blocked()
+        until_a_producer_waits(queue)
         queue.close()
         error = producer.exception(PATIENCE)
     assert (type(error), error.enqueued) == (QueueClosed, 3)
@@ -181,15 +198,14 @@ def test_close_turns_a_waiting_producer_away_and_lets_consumers_drain():
 
 @pytest.mark.parametrize("error", [OSError("disk gone"), QueueClosed("another queue")], ids=repr)
 def test_every_waiting_consumer_gets_the_error_and_its_traceback(error):
-    queue = Watched(4)
+    queue = RebatchingQueue(4)
 
     def produce():
         raise error
 
     with threads_for(queue) as pool:
         consumers = [pool.submit(list, queue.batches(2)) for _ in range(2)]
-        queue.until_blocked()
-        queue.until_blocked()
+        until(lambda: len(waiting_in_next()) == 2)
         queue.close(pool.submit(produce).exception())
         assert [consumer.exception(PATIENCE) for consumer in consumers] == [error, error]
     assert "in produce" in "".join(traceback.format_exception(error))
@@ -206,14 +222,14 @@ def test_a_stop_iteration_does_not_pass_for_the_end():
 
 
 def test_ctrl_c_loses_no_row_and_leaves_the_iterator_working():
-    queue = Watched(3)
-    with interrupted(queue.until_blocked) as raised:
+    queue = RebatchingQueue(3)
+    with interrupted(lambda: until_a_producer_waits(queue)) as raised:
         queue.enqueue_many(np.arange(5))
     assert raised.value.enqueued == 3
     batches = queue.batches(5)
-    with interrupted(queue.until_blocked):
+    with interrupted(lambda: queue.enqueue(3, PATIENCE)):  # It fits only once `next` waits.
         next(batches)
-    queue.enqueue_many(np.arange(3, 5), timeout=0)
+    queue.enqueue(4, timeout=0)
     np.testing.assert_array_equal(next(batches), np.arange(5))
 
 
@@ -319,3 +335,16 @@ def test_a_closed_prefetcher_takes_no_rows_from_its_successor():
     assert_threads_end()
     queue.enqueue_many(np.arange(2))
     assert queue.dequeue(2, timeout=0).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("held", [0, 2])
+def test_a_closed_prefetcher_leaves_a_rebatch_with_its_rows(held):
+    queue = RebatchingQueue(8)
+    batches = rebatch(queue.batches(2), 4)
+    queue.enqueue_many(np.arange(held))
+    with prefetch_to_device(batches):
+        until(lambda: not len(queue) and waiting_in_next())
+    assert_threads_end()
+    queue.enqueue_many(np.arange(held, 8))
+    queue.close()
+    assert [batch.tolist() for batch in batches] == [[0, 1, 2, 3], [4, 5, 6, 7]]

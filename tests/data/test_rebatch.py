@@ -1,11 +1,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxlayers import RebatchingQueue, rebatch
+from tests.data.helpers import assert_same
 
 
 def through_a_queue(batches, size, last_batch="keep"):
@@ -84,6 +86,59 @@ def test_longer_strings_are_not_cut_off(regroup):
 
 def test_an_empty_batch_fixes_no_dtype(regroup):
     np.testing.assert_equal(list(regroup([np.array([]), np.arange(2)], 2)), [np.arange(2)])
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ([[None, 0.5], [], [None, None], [1, 2]], [np.nan, 0.5, np.nan, np.nan, 1, 2]),
+        ([[None], [pd.NA, 0.5]], [np.nan, np.nan, 0.5]),
+        ([[np.float32(1)], [None]], np.float32([1, np.nan])),
+        ([[[1.0, None]], [None]], [[1, np.nan], [np.nan, np.nan]]),
+        ([[np.datetime64(0, "s"), None], [pd.NaT]], np.array([0, "NaT", "NaT"], "M8[s]")),
+        ([[["a", "bc"]], [["d", "e"]]], np.array([["a", "bc"], ["d", "e"]], object)),
+    ],
+)
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_list_of_values_is_a_column(regroup, columns, expected, alone):
+    batches = [{"x": x, "y": None if alone else np.zeros(len(x))} for x in columns]
+    (batch,) = regroup(batches, 9)
+    assert_same(batch["x"], np.asarray(expected))
+
+
+def test_any_other_list_is_a_pytree(regroup):
+    batch = {"empty": [], "nothing": [None, None], "some": [None, np.arange(3), None]}
+    assert_same(list(regroup([batch] * 2, 3)), [batch] * 2)
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        ([1, "a", 2], "mixes strings and numbers"),
+        (["a", None], "holds a null"),
+        ([1, None], "holds a null, which int64"),
+        ([[1], [1, 2]], "holds lists that differ in length"),
+    ],
+)
+def test_a_list_that_is_no_array_is_named(regroup, column, message):
+    with pytest.raises(ValueError, match=rf"batch\['x'\] {message}"):
+        list(regroup([{"x": column}], 2))
+
+
+def test_ctrl_c_while_a_batch_is_fetched_from_its_device_loses_no_row():
+    class Fetched:
+        interrupted = False
+
+        def __array__(self, dtype=None, copy=None):
+            if not self.interrupted:
+                self.interrupted = True
+                raise KeyboardInterrupt
+            return np.arange(1, 3)
+
+    batches = rebatch([np.arange(1), Fetched(), np.arange(3, 4)], 4)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert next(batches).tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("size", [2, 3, 7])

@@ -1,5 +1,6 @@
 """Stacks of streams: their state and shard, their threads, and what all of them take in."""
 
+import itertools
 import json
 import threading
 from collections import UserDict
@@ -113,6 +114,30 @@ def test_a_stack_with_no_state_names_the_reason_and_goes_on(stages):
         assert_same(joined(batches), SOURCE)
 
 
+@pytest.mark.parametrize("stages", [[2], [None], [2, None]])
+@pytest.mark.parametrize("base", [object, jl.Stream])
+def test_an_iterator_need_not_implement_its_state(stages, base):
+    class Once(base):
+        def __init__(self):
+            self.batches = iter([SOURCE])
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return next(self.batches)
+
+        def get_state(self, *_):
+            raise NotImplementedError("no way back")
+
+        set_state = close = get_state
+
+    batches = stacked(Once(), stages)
+    with pytest.raises(NotImplementedError, match="no way back"):
+        batches.get_state()
+    assert_same(joined(batches), SOURCE)
+
+
 def test_closing_the_top_ends_all_threads_but_no_iterator_of_the_users():
     below = iter(jl.DataLoader(np.arange(10_000), 10))
     with jl.prefetch_to_device(jl.rebatch(below, 7), 1) as batches:
@@ -167,7 +192,7 @@ def test_moving_an_iterator_under_its_prefetcher_is_an_error():
 
 def test_a_forked_child_gets_an_error_or_its_batches():
     done = run_python("""
-        import os, signal, warnings
+        import os, signal, threading, warnings
         import numpy as np, jaxlayers as jl
 
         warnings.simplefilter("ignore")
@@ -181,6 +206,10 @@ def test_a_forked_child_gets_an_error_or_its_batches():
         ]
         for batches in started:
             next(batches)
+        inside = threading.Barrier(2)
+        started.append(jl.rebatch(iter(lambda: (inside.wait(), inside.wait()), None), 1))
+        threading.Thread(target=next, args=started[-1:], daemon=True).start()
+        inside.wait()
         if not (child := os.fork()):
             signal.alarm(60)
             calls = [lambda b=b: len(list(b)) for b in [unstarted, *started]]
@@ -192,7 +221,7 @@ def test_a_forked_child_gets_an_error_or_its_batches():
             os._exit(0)
         print(os.waitpid(child, 0)[1], len(list(started[1])))
     """)
-    assert done.stdout.split() == ["10000", "9999", *["True"] * 6, "0", "9999"]
+    assert done.stdout.split() == ["10000", "9999", *["True"] * 7, "0", "9999"]
 
 
 @pytest.mark.parametrize("wrap", [iter, jl.prefetch_to_device, lambda x: jl.rebatch(x, 2)])
@@ -280,12 +309,6 @@ def test_a_masked_row_is_named():
             jl.RebatchingQueue(1).enqueue({"x": value})
 
 
-def test_a_batch_may_hold_lists_of_values():
-    (batch,) = jl.rebatch([{"ids": [[1, 2], [3, 4]], "text": ["a", "bc"], "x": [None, 0.5]}], 2)
-    expected = {"ids": [[1, 2], [3, 4]], "text": np.array(["a", "bc"], object), "x": [np.nan, 0.5]}
-    assert_same(batch, {name: np.asarray(column) for name, column in expected.items()})
-
-
 @pytest.mark.parametrize(
     "wrap",
     [lambda x: x, lambda x: jl.rebatch(x, 4), lambda x: (batch for batch in x)],
@@ -299,6 +322,21 @@ def test_by_default_one_batch_leaves_a_queue_ahead_of_time(wrap):
             until(lambda: "1 ready" in repr(batches))
             assert len(queue) == 400 - 4 * (handed_out + 1)
             next(batches)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "ahead"),
+    [(lambda x: itertools.chain([np.arange(4)] * 3, x), 1), (jl.prefetch_to_device, 2)],
+    ids=["after other batches", "prefetched twice"],
+)
+def test_a_queue_is_noticed_late_or_further_down(wrap, ahead):
+    queue = jl.RebatchingQueue(4000)
+    queue.enqueue_many(np.arange(4000))
+    with jl.prefetch_to_device(wrap(queue.batches(4))) as batches:
+        first(10, batches)
+        for _ in range(20):
+            handed_out = int(next(batches)[-1]) + 1
+            until(lambda end=handed_out + 4 * ahead: len(queue) == 4000 - end)
 
 
 def test_a_queues_batch_goes_to_the_device_with_no_further_copy(monkeypatch):

@@ -18,7 +18,9 @@ LastBatch = Literal["drop", "keep", "pad"]
 
 def integer(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
     """Returns `value` as a Python integer, which must lie within the limits."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+    if type(value) is not int and (
+        isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value)
+    ):
         raise TypeError(f"{name} must be an integer, but got {value!r}.")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {value}.")

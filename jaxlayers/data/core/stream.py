@@ -82,7 +82,7 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def get_state(self) -> State:
-        """Returns the position after the last batch handed out."""
+        """Returns the position after the last batch handed out, or raises `NotImplementedError`."""
 
     @abc.abstractmethod
     def set_state(self, state: State) -> None:
@@ -134,13 +134,16 @@ def snapshot(stream: Stream) -> State:
     """Returns a stream's state, safe from later changes, or `NO_STATE`."""
     try:
         return stream.get_state() if stream.fresh else copy.deepcopy(stream.get_state())
-    except NotResumable:
+    except (NotResumable, NotImplementedError):
         return NO_STATE
 
 
 def saved(stream: Stream, state: State) -> State:
     """Returns a `snapshot` for the user to keep, or lets the stream say why there is none."""
-    return stream.get_state() if state is NO_STATE else copy.deepcopy(state)
+    if state is NO_STATE:
+        stream.get_state()
+        raise NotResumable("The stream below gave no state when it was read, so none was kept.")
+    return copy.deepcopy(state)
 
 
 def length(batches: object) -> int | None:
@@ -157,28 +160,24 @@ def as_stream(batches: Iterable[Batch]) -> Stream:
     if isinstance(batches, Mapping):
         raise TypeError("Expected an iterable of batches but got a dict; put it in a DataLoader.")
     iterator = iter(batches)
-    return iterator if isinstance(iterator, Stream) else _Foreign(iterator, length(batches))
+    return iterator if isinstance(iterator, Stream) else _Foreign(iterator)
 
 
 class _Foreign(Stream):
     """Any other iterator. It can be saved if it has `get_state` and `set_state`, as Grain's do."""
 
-    def __init__(self, iterator: Iterator[Batch], length: int | None) -> None:
+    def __init__(self, iterator: Iterator[Batch]) -> None:
         self._iterator = iterator
-        self._left = length
-        self._name = type(iterator).__name__
 
     def __next__(self) -> Batch:
-        batch = next(self._iterator)
-        if self._left:
-            self._left -= 1
-        return batch
+        return next(self._iterator)
 
     def _resumable(self) -> Any:
         if not (hasattr(self._iterator, "get_state") and hasattr(self._iterator, "set_state")):
             raise NotResumable(
-                f"A {self._name} has no get_state and set_state, so its position cannot be saved. "
-                "Pass a DataLoader itself, a jaxlayers.Stream, or an iterator with the two methods."
+                f"A {type(self._iterator).__name__} has no get_state and set_state, so its "
+                "position cannot be saved. Pass a DataLoader itself, a jaxlayers.Stream, or an "
+                "iterator with the two methods."
             )
         return self._iterator
 
@@ -187,12 +186,6 @@ class _Foreign(Stream):
 
     def set_state(self, state: State) -> None:
         self._resumable().set_state(copy.deepcopy(state))
-        self._left = None
 
     def close(self) -> None:
         """The iterator belongs to the user, and a generator cannot be closed while it runs."""
-
-    def __len__(self) -> int:
-        if self._left is None:
-            raise TypeError(f"The {self._name} that is being read has no known length.")
-        return self._left

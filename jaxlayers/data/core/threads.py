@@ -10,7 +10,8 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Generic, NoReturn, Protocol, TypeVar
 
 from jaxlayers.data.core.settings import Settings
 
@@ -23,37 +24,81 @@ _GRACE_SECONDS = 0.5
 _NATIVE_LIBRARIES = ("jax.", "h5py.", "pyarrow.", "uproot.")
 _NATIVE_GRACE_SECONDS = 10.0
 
-_owners: "weakref.WeakSet[Threads]" = weakref.WeakSet()
 # `stop` may run in a finalizer, where taking a lock that is not ours could deadlock. So a thread
 # that waits on such a lock is not notified, and looks up this often.
 _POLL_SECONDS = 0.05
+_FORKED = (
+    "This iterator was started before the process forked, and its threads stayed in the parent. "
+    "Make a new iterator in the child."
+)
 
 
 class Stopped(Exception):
     """The threads that were to give a result have been stopped."""
 
 
-class _Thread(threading.Thread):
-    owner: "weakref.ref[Threads]"
+class _Here(threading.local):
+    owner: "Threads | None" = None
+
+
+class _Forkable(Protocol):
+    def _left_behind(self) -> None: ...
+
+
+_here = _Here()
+_owners: "weakref.WeakSet[Threads]" = weakref.WeakSet()
+_forkable: "weakref.WeakValueDictionary[int, _Forkable]" = weakref.WeakValueDictionary()
 
 
 def wait_unless_stopped(condition: threading.Condition, seconds: float) -> None:
     """Waits up to `seconds`, but raises `Stopped` in a thread of ours that is to end."""
-    thread = threading.current_thread()
-    if not isinstance(thread, _Thread):
+    if _here.owner is None:
         condition.wait(None if seconds > threading.TIMEOUT_MAX else seconds)
         return
     condition.wait(min(seconds, _POLL_SECONDS))
-    owner = thread.owner()
-    if owner is None or owner.stopped:
+    if _here.owner.stopped:
         raise Stopped
 
 
 def note_live_input() -> None:
     """Tells the calling thread's owner that what it reads goes stale while it waits."""
-    thread = threading.current_thread()
-    if isinstance(thread, _Thread) and (owner := thread.owner()):
-        owner.live_input = True
+    if _here.owner is not None:
+        _here.owner.live_input = True
+
+
+def tell_of_forks(owner: _Forkable) -> None:
+    """Has `owner._left_behind()` called in each forked child."""
+    _forkable[id(owner)] = owner
+
+
+class LostLock:
+    """Takes the place of a lock in a forked child, so that no call has to test for a fork."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def acquire(self, blocking: bool) -> bool:
+        """Fails, as it would with the real lock."""
+        return False
+
+    def __enter__(self) -> NoReturn:
+        raise RuntimeError(self._message)
+
+    def __exit__(self, *exception: object) -> None: ...
+
+
+class TakesTurns:
+    """An iterator that threads use one at a time, under `with self._turn`."""
+
+    def __init__(self) -> None:
+        self._turn = threading.RLock()
+        tell_of_forks(self)
+
+    def _left_behind(self) -> None:
+        if self._turn.acquire(blocking=False):
+            self._turn.release()
+        else:
+            self._turn = LostLock(_FORKED)  # type: ignore[assignment]
 
 
 class Threads:
@@ -78,6 +123,7 @@ class Threads:
         self._threads = list(self._earlier)
         self._conditions: list[threading.Condition] = []
         _owners.add(self)
+        tell_of_forks(self)
 
     def condition(self) -> threading.Condition:
         """Returns a new condition on the shared lock, which `stop` notifies."""
@@ -87,16 +133,20 @@ class Threads:
 
     def start(self, name: str, target: Callable[[], None]) -> None:
         """Runs `target` in a new thread, unless these threads have been stopped."""
-        settings = self._settings = self._settings or Settings.current()
+        self._settings = self._settings or Settings.current()
         # NumPy keeps `errstate` in a context variable.
-        arguments = (_run, self._earlier, settings, target)
-        run = contextvars.copy_context().run
-        thread = _Thread(target=run, args=arguments, name=f"jaxlayers-{name}", daemon=True)
-        thread.owner = weakref.ref(self)
+        run = partial(contextvars.copy_context().run, self._run, self._settings, target)
+        thread = threading.Thread(target=run, name=f"jaxlayers-{name}", daemon=True)
         with self.lock:
             if not self.stopped:
                 self._threads.append(thread)
                 thread.start()
+
+    def _run(self, settings: Settings, target: Callable[[], None]) -> None:
+        _here.owner = self
+        self.wait_for_earlier()
+        with settings.applied():
+            target()
 
     def stop(self) -> None:
         """Tells every thread to end and wakes all that wait. Never waits for a thread."""
@@ -123,10 +173,7 @@ class Threads:
     def refuse_after_fork(self) -> None:
         """Raises in a forked child of the process in which the threads run."""
         if self._forked:
-            raise RuntimeError(
-                "This iterator was started before the process forked, and its threads stayed in "
-                "the parent. Make a new iterator in the child."
-            )
+            raise RuntimeError(_FORKED)
 
     def _left_behind(self) -> None:
         if self._threads:
@@ -138,13 +185,6 @@ class Threads:
     def alive(self) -> list[threading.Thread]:
         """Returns the threads that still run, apart from the calling one."""
         return [t for t in self._threads if t.is_alive() and t is not threading.current_thread()]
-
-
-def _run(earlier: list[threading.Thread], settings: Settings, target: Callable[[], None]) -> None:
-    for thread in earlier:
-        thread.join()
-    with settings.applied():
-        target()
 
 
 class Pool:
@@ -244,7 +284,7 @@ def _in_native_library(thread: threading.Thread) -> bool:
 
 
 def _after_fork() -> None:
-    for owner in _owners:
+    for owner in list(_forkable.values()):
         owner._left_behind()
 
 

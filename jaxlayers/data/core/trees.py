@@ -1,5 +1,6 @@
 """The one way in for the user's data: what counts as a leaf, what it becomes, and its name."""
 
+import functools
 import math
 import numbers
 import sys
@@ -19,8 +20,6 @@ Structure: TypeAlias = Any
 
 # Stands in for the size of a string or another object, which is unknown until it is read.
 _OBJECT_BYTES = 64
-# Asking whether something is a `Mapping` is slow, so the commonest leaves are not asked.
-_PLAIN = frozenset({np.ndarray, int, float, str, list})
 
 
 class Shaped(Protocol):
@@ -35,8 +34,7 @@ class Shaped(Protocol):
 
 def is_instance(value: object, module: str, *names: str) -> bool:
     """Tests for a class of an optional library without importing the library."""
-    classes = tuple(getattr(sys.modules.get(module), name, ()) for name in names)
-    return isinstance(value, classes)
+    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
 
 
 def is_sparse(value: object) -> bool:
@@ -49,13 +47,19 @@ def is_mapping(value: object) -> bool:
     return isinstance(value, Mapping) and not is_sparse(value)
 
 
+@functools.lru_cache(maxsize=256)
+def _is_plain(kind: type) -> bool:
+    """Whether `np.asarray` is all that a leaf of this class needs, which saves the other tests."""
+    return kind is np.ndarray or issubclass(kind, (int, float, np.number, np.bool_, jax.Array))
+
+
 def flatten(
     tree: Batch, is_leaf: Callable[[Leaf], bool] | None = None
 ) -> tuple[list[Leaf], Structure]:
     """Flattens a pytree in which any mapping that JAX does not know counts as a dict."""
     leaves, structure = jax.tree_util.tree_flatten(tree, is_leaf)
     for leaf in leaves:
-        if type(leaf) not in _PLAIN and is_mapping(leaf):
+        if not _is_plain(leaf.__class__) and is_mapping(leaf):
             opened = (dict(x) if is_mapping(x) else x for x in leaves)
             return flatten(jax.tree.unflatten(structure, opened), is_leaf)
     return leaves, structure
@@ -74,7 +78,7 @@ def is_list_of_values(value: Leaf) -> bool:
 def _holds_text(value: Leaf) -> bool:
     if type(value) is list:
         return bool(value) and all(map(_holds_text, value))
-    return isinstance(value, str | bytes)
+    return isinstance(value, (str, bytes))
 
 
 def to_numpy(value: Leaf, where: str = "The data") -> np.ndarray:
@@ -95,28 +99,35 @@ def to_numpy(value: Leaf, where: str = "The data") -> np.ndarray:
 
 
 def to_array(value: Leaf, where: str = "The data") -> np.ndarray:
-    """As `to_numpy`, but Python's strings stay objects, and a None among floats is NaN."""
-    if type(value) in (int, float):
-        return np.asarray(value)
+    """As `to_numpy`, but Python's strings stay objects, and a null in a list is NaN or NaT."""
     # NumPy's own strings have a width that would differ between batches, and lose trailing zeros.
     if _holds_text(value):
         return np.array(value, object)
-    array = to_numpy(value, where)
-    if type(value) is list and array.dtype.hasobject:
-        missing = np.array([x is None for x in array.flat]).reshape(array.shape)
-        if missing.any():
-            present = np.array(array[~missing].tolist())
-            if present.dtype.kind not in "fc":
-                raise null_error(where, present.dtype)
-            array = np.full(array.shape, np.nan, present.dtype)
-            array[~missing] = present
+    if type(value) is not list:
+        return to_numpy(value, where)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{where} holds lists that differ in length; pad them.") from error
+    if (
+        array.dtype.kind in "SU"
+        and array.size
+        and not _holds_text(np.array(value, object).tolist())
+    ):
+        raise ValueError(f"{where} mixes strings and numbers in one list; use a tuple or a dict.")
+    if array.dtype.hasobject:
+        nulls = np.array([is_null(x) for x in array.flat], bool).reshape(array.shape)
+        if nulls.any():
+            present = np.array(array[~nulls].tolist())
+            array = np.full(array.shape, missing(present.dtype, where))
+            array[~nulls] = present
     return array
 
 
 def to_arrays(leaves: Sequence[Leaf], structure: Structure, root: str) -> list[np.ndarray]:
     """Calls `to_array` on each leaf. An error names the leaf."""
     try:
-        return [x if type(x) is np.ndarray else to_array(x) for x in leaves]
+        return [np.asarray(x) if _is_plain(x.__class__) else to_array(x) for x in leaves]
     except ValueError:
         pass  # Names cost more than the rest, so only a second attempt looks them up.
     return [to_array(x, leaf_name(root, structure, slot)) for slot, x in enumerate(leaves)]
@@ -138,6 +149,18 @@ def common_length(leaves: Sequence[Shaped], structure: Structure, root: str) -> 
                 f"{leaf_name(root, structure, 0)} has {first[0]:,}; all leaves need one length."
             )
     return first[0]
+
+
+def is_null(value: Leaf) -> bool:
+    """Whether this is None, or pandas's NA or NaT."""
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def missing(dtype: np.dtype, where: str) -> np.ndarray:
+    """Returns the NaN or NaT that stands for a null among values of `dtype`."""
+    if dtype.kind not in "mM" and not jnp.issubdtype(dtype, jnp.inexact):
+        raise null_error(where, dtype)
+    return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)
 
 
 def null_error(where: str, dtype: object) -> ValueError:

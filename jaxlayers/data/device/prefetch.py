@@ -1,20 +1,19 @@
 """Sends batches to the device while the step before them runs."""
 
-import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sized
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxlayers.data.core import checks
 from jaxlayers.data.core.stream import State, Stream, as_stream, length
-from jaxlayers.data.core.threads import Threads
+from jaxlayers.data.core.threads import TakesTurns, Threads, note_live_input
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.device.sender import Sender
-from jaxlayers.data.device.transfer import Transfer
+from jaxlayers.data.device.transfer import Placement, Transfer
 
 _fold_in = jax.jit(jax.random.fold_in)
 
@@ -23,7 +22,7 @@ def prefetch_to_device(
     iterable: Iterable[Batch],
     size: int | None = None,
     *,
-    sharding: Any = None,
+    sharding: Placement = None,
     transform: Callable[..., Batch] | None = None,
     key: jax.Array | None = None,
     start: bool = True,
@@ -60,8 +59,7 @@ def prefetch_to_device(
         raise TypeError(f"transform must be a function of the batch, but got {transform!r}.")
     if key is not None and transform is None:
         raise ValueError("key is only used by transform(batch, key); pass one, or drop the key.")
-    stream = as_stream(iterable)
-    return Prefetcher(stream, Transfer(sharding, stream.shard), size, transform, key, start)
+    return Prefetcher(iterable, sharding, size, transform, key, start)
 
 
 def _transformed(
@@ -88,28 +86,29 @@ class Stats(NamedTuple):
     wait_fraction: float
 
 
-class Prefetcher(Stream):
+class Prefetcher(TakesTurns, Stream):
     """The iterator that `prefetch_to_device` returns. Dropping it ends its thread."""
 
     def __init__(
         self,
-        source: Stream,
-        transfer: Transfer,
+        batches: Iterable[Batch],
+        sharding: Placement,
         size: int | None,
         transform: Callable[..., Batch] | None,
         key: jax.Array | None,
         start: bool,
     ) -> None:
-        self._source = source
-        self.shard = None if transfer.makes_global else source.shard
-        self._transfer = transfer
+        super().__init__()
+        self._source = source = as_stream(batches)
+        self._transfer = Transfer(sharding, source.shard)
+        self.shard = None if self._transfer.makes_global else source.shard
+        self._left = length(source if isinstance(source, Sized) else batches)
         self._size = size
         self._transform = transform
         self._key = key
         self._eager = start
         # Counting on from earlier epochs gives each `for batch in prefetch(loader)` new keys.
         self.number = source.number
-        self._turn = threading.RLock()
         self._batches = 0
         self._waited = self._first_time = self._latest_time = 0.0
         self._reset()
@@ -118,7 +117,6 @@ class Prefetcher(Stream):
         self._threads = Threads(self._transfer.settings)
         self._sender: Sender | None = None
         self._source_state = self._source.get_state
-        self._left = length(self._source)
         self._closed = False
         if self._eager:
             self._start()
@@ -145,6 +143,8 @@ class Prefetcher(Stream):
                     finally:
                         self._latest_time = time.perf_counter()
                         self._waited += self._latest_time - asked
+                if self._threads.live_input:
+                    note_live_input()  # For a prefetcher above this one.
                 # The batch stays queued for now, so that Ctrl-C in the transform loses nothing.
                 batch = sender.ready[0]
                 if self._transform is not None:
@@ -201,7 +201,7 @@ class Prefetcher(Stream):
                     self._source.set_state(before)
                     self._reset()
                 raise
-            self.number = number
+            self.number, self._left = number, length(self._source)
             self._reset()
 
     def __len__(self) -> int:

@@ -55,8 +55,10 @@ class Sender:
                 if self._threads.stopped:
                     return False
                 self.ready.extend(sent)
-                # What waits here has left its queue, and only grows older.
-                if self._size is None and not self._threads.live_input:
+                if self._size is None and self._threads.live_input:
+                    # What waits here has left its queue, and only grows older.
+                    self._capacity, self._high, self._low = 1, 0, 0
+                elif self._size is None:
                     self._capacity = min(max(_AHEAD_BYTES // max(nbytes, 1), 2), _MOST_AHEAD)
                     # Waking the thread for each small batch would cost more than sending it.
                     self._low = self._capacity // 2

@@ -27,6 +27,8 @@ _GROUP_BATCHES = 8
 _GROUP_ARRAYS = 64
 
 Target: TypeAlias = "jax.Device | Sharding | None"
+# A `Target` or a `PartitionSpec`, or a pytree of them.
+Placement: TypeAlias = Any
 
 
 @contextlib.contextmanager
@@ -54,7 +56,7 @@ class Transfer:
         shard: Which slice of the global batch this process has, if its stream says so.
     """
 
-    def __init__(self, sharding: Any, shard: tuple[int, int] | None) -> None:
+    def __init__(self, sharding: Placement, shard: tuple[int, int] | None) -> None:
         self.settings = Settings.current()
         self._x64 = jax.config.jax_enable_x64
         self._mesh = self.settings.mesh

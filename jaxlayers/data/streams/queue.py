@@ -1,7 +1,6 @@
 """A bounded queue of rows between threads, after Caffe2's RebatchingQueue."""
 
 import math
-import os
 import threading
 import time
 from types import TracebackType
@@ -10,7 +9,12 @@ from jaxlayers.data.core import checks
 from jaxlayers.data.core.checks import LastBatch
 from jaxlayers.data.core.padding import with_mask
 from jaxlayers.data.core.stream import NotResumable, State, Stream
-from jaxlayers.data.core.threads import note_live_input, wait_unless_stopped
+from jaxlayers.data.core.threads import (
+    LostLock,
+    note_live_input,
+    tell_of_forks,
+    wait_unless_stopped,
+)
 from jaxlayers.data.core.trees import Batch, Row
 from jaxlayers.data.streams.row_buffer import Arrival, RowBuffer
 
@@ -66,13 +70,13 @@ class RebatchingQueue:
         self._limit = self._capacity
         self._buffer = RowBuffer(example_like)
         self._closed = False
-        self._process = os.getpid()
         self._error: BaseException | None = None
         self._traceback: TracebackType | None = None
         # Reentrant, so that a signal handler can close the queue whatever its thread was doing.
         self._lock = threading.RLock()
         self._room = _Signal(self._lock)
         self._rows = _Signal(self._lock)
+        tell_of_forks(self)
 
     @property
     def capacity(self) -> int:
@@ -107,7 +111,7 @@ class RebatchingQueue:
             QueueClosed: If the queue is closed.
             TimeoutError: If there was no room in time.
         """
-        self._put(Arrival.of_example(example), timeout)
+        self._put(self._buffer.open_example(example), timeout)
 
     def enqueue_many(self, batch: Batch, timeout: float | None = None) -> None:
         """Adds the rows of a batch in order, as room appears. It may exceed the capacity.
@@ -123,7 +127,7 @@ class RebatchingQueue:
             QueueClosed: If the queue closed before the last row was in.
             TimeoutError: If there was no room for the last row in time.
         """
-        self._put(Arrival.of_batch(batch), timeout)
+        self._put(self._buffer.open_batch(batch), timeout)
 
     def dequeue(self, n: int, timeout: float | None = None) -> Batch:
         """Removes the oldest `n` rows and returns them stacked; fewer only from a closed queue.
@@ -164,7 +168,6 @@ class RebatchingQueue:
         """
         if error is not None and not isinstance(error, BaseException):
             raise TypeError(f"error must be an exception instance or None, got {error!r}.")
-        self._refuse_after_fork()
         with self._lock:
             if not self._closed:
                 self._error, self._traceback = error, getattr(error, "__traceback__", None)
@@ -172,15 +175,13 @@ class RebatchingQueue:
             self._room.offer(math.inf)
             self._rows.offer(math.inf)
 
-    def _refuse_after_fork(self) -> None:
-        if os.getpid() != self._process:
-            raise RuntimeError(
-                f"This queue joins the threads of process {self._process}, and a forked child has "
-                "only a copy. Send the rows to a thread there, as with multiprocessing.Queue."
-            )
+    def _left_behind(self) -> None:
+        self._lock = LostLock(  # type: ignore[assignment]
+            "This queue joins the threads of the parent process, and a forked child has only a "
+            "copy. Send the rows to a thread there, as with multiprocessing.Queue."
+        )
 
     def _put(self, block: Arrival, timeout: float | None) -> None:
-        self._refuse_after_fork()
         deadline = _deadline(timeout)
         buffer = self._buffer
         done = 0
@@ -212,7 +213,6 @@ class RebatchingQueue:
     def _take(self, n: int, timeout: float | None) -> tuple[Batch, int]:
         """Returns a batch and its length, which is 0 at the end."""
         note_live_input()
-        self._refuse_after_fork()
         deadline = _deadline(timeout)
         buffer = self._buffer
         with self._lock:

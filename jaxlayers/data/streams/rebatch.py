@@ -8,8 +8,9 @@ from jaxlayers.data.core import checks
 from jaxlayers.data.core.checks import LastBatch
 from jaxlayers.data.core.padding import with_mask
 from jaxlayers.data.core.stream import NO_STATE, State, Stream, saved, snapshot
+from jaxlayers.data.core.threads import Stopped
 from jaxlayers.data.core.trees import Batch
-from jaxlayers.data.streams.row_buffer import Arrival, RowBuffer
+from jaxlayers.data.streams.row_buffer import RowBuffer
 from jaxlayers.data.streams.stage import Stage
 
 
@@ -61,10 +62,13 @@ class _Rebatch(Stage):
         self._before = self._after = snapshot(self._source)
         self._resumed = (used, rows) if used else None
         self._position = (self._before, used, rows)
+        self._unopened: list[Batch] = []
         self._end: Exception | None = None
 
     def _read(self) -> None:
-        arrival = Arrival.of_batch(next(self._source))
+        # Kept until its rows are: Ctrl-C may come while it is being fetched from a device.
+        self._unopened = self._unopened or [next(self._source)]
+        arrival = self._buffer.open_batch(self._unopened[0])
         used, rows = self._resumed or (0, arrival.rows)
         if arrival.rows != rows:
             raise ValueError(
@@ -74,7 +78,7 @@ class _Rebatch(Stage):
         leaves = self._buffer.admit(arrival) if rows else []
         after = NO_STATE if self._after is NO_STATE else snapshot(self._source)
         self._before, self._after, self._resumed = self._after, after, None
-        self._leaves, self._rows, self._used = leaves, rows, used
+        self._leaves, self._rows, self._used, self._unopened = leaves, rows, used, []
 
     def _make(self) -> Batch:
         buffer, size = self._buffer, self._size
@@ -85,6 +89,8 @@ class _Rebatch(Stage):
                 continue
             try:
                 self._read()
+            except Stopped:
+                raise
             except Exception as error:
                 self._end = error
         rows = buffer.rows

@@ -1,6 +1,7 @@
 """A first-in, first-out store of pytree rows, shared by `RebatchingQueue` and `rebatch`."""
 
-from typing import NamedTuple
+import contextlib
+import dataclasses
 
 import jax
 import numpy as np
@@ -9,39 +10,21 @@ from jaxlayers.data.core import host_arrays, trees
 from jaxlayers.data.core.trees import Batch, Leaf, Row, Structure, leaf_name
 
 
-class Arrival(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Arrival:
     """Rows on their way in, not yet copied.
 
     Attributes:
         tree: The structure of a row.
         leaves: Its arrays, with the rows along the first axis.
         rows: Their common length.
-        weak: The numbers of the leaves that were Python scalars, which have no dtype of their own.
+        weak: The slots of the leaves that were Python numbers, which have no dtype of their own.
     """
 
     tree: Structure
     leaves: list[np.ndarray]
     rows: int
-    weak: tuple[int, ...] = ()
-
-    @classmethod
-    def of_example(cls, example: Row) -> "Arrival":
-        """Returns one row."""
-        leaves, tree = _flatten(example, "example")
-        weak = tuple(i for i, leaf in enumerate(leaves) if type(leaf) in (int, float))
-        return cls(tree, [x[None] for x in trees.to_arrays(leaves, tree, "example")], 1, weak)
-
-    @classmethod
-    def of_batch(cls, batch: Batch) -> "Arrival":
-        """Returns the rows along the first axis of `batch`."""
-        leaves, tree = _flatten(batch, "batch")
-        for leaf in leaves:
-            if type(leaf) is not np.ndarray:
-                if not all(getattr(x, "shape", None) for x in leaves):
-                    leaves, tree = trees.flatten(batch, trees.is_list_of_values)
-                leaves = trees.to_arrays(leaves, tree, "batch")
-                break
-        return cls(tree, leaves, trees.common_length(leaves, tree, "batch"))
+    weak: list[int]
 
 
 class RowBuffer:
@@ -53,40 +36,81 @@ class RowBuffer:
     def __init__(self, example_like: Row = None) -> None:
         self.rows = 0
         self._start = 0
-        self._tree: Structure = None
+        self._tree: Structure = jax.tree.structure(None)  # Until the first rows come.
         self._rings: list[np.ndarray] = []
         if example_like is not None:
-            leaves, tree = _flatten(example_like, "example_like")
+            leaves, tree = trees.flatten(example_like)
+            _refuse_empty(leaves, "example_like", example_like)
             leaves = [x if isinstance(x, jax.ShapeDtypeStruct) else np.asarray(x) for x in leaves]
             self._rings = [np.empty((0, *x.shape), _stored(x.dtype)) for x in leaves]
             self._tree = tree
 
     def describe(self) -> str | None:
         """Returns a row's structure, dtypes and shapes, once they are known."""
-        if self._tree is None:
+        if not self._rings:
             return None
         return trees.describe(self._tree.unflatten(self._rings), "[]")
 
+    def open_example(self, example: Row) -> Arrival:
+        """Returns one row as arrays. Like `open_batch`, it needs no lock."""
+        leaves, tree = trees.flatten(example)
+        known = self._tree
+        if tree != known and example is not None:
+            # A None where the first row had a leaf is a missing value. `admit` refuses the rest.
+            with contextlib.suppress(ValueError):
+                found = known.flatten_up_to(tree.unflatten(leaves))
+                if jax.tree_util.all_leaves([x for x in found if x is not None]):
+                    leaves, tree = found, known
+        _refuse_empty(leaves, "example", example)
+        weak = []
+        for slot, leaf in enumerate(leaves):
+            if type(leaf) in (int, float):
+                weak.append(slot)
+            elif leaf is None:
+                leaves[slot] = self._missing("example", slot, 1)[0]
+        return Arrival(tree, [x[None] for x in trees.to_arrays(leaves, tree, "example")], 1, weak)
+
+    def open_batch(self, batch: Batch) -> Arrival:
+        """Returns the rows along the first axis of `batch`."""
+        leaves, tree = trees.flatten(batch)
+        weak = []
+        if tree != self._tree or not leaves:
+            rows = next((x.shape[0] for x in leaves if getattr(x, "shape", None)), None)
+            leaves, tree = trees.flatten(batch, lambda node: _is_column(node, rows))
+            _refuse_empty(leaves, "batch", batch)
+            weak = [slot for slot, leaf in enumerate(leaves) if type(leaf) is list]
+            for slot in weak:
+                if tree == self._tree and leaves[slot] and all(map(trees.is_null, leaves[slot])):
+                    leaves[slot] = self._missing("batch", slot, len(leaves[slot]))
+        leaves = trees.to_arrays(leaves, tree, "batch")
+        return Arrival(tree, leaves, trees.common_length(leaves, tree, "batch"), weak)
+
+    def _missing(self, root: str, slot: int, rows: int) -> np.ndarray:
+        ring = self._rings[slot]
+        nan = trees.missing(ring.dtype, leaf_name(root, self._tree, slot))
+        return np.full((rows, *ring.shape[1:]), nan)
+
     def admit(self, block: Arrival) -> list[np.ndarray]:
         """Returns the block's leaves, checked against the first rows ever admitted."""
-        if self._tree is None:
+        if not self._rings:
             self._rings = [np.empty((0, *x.shape[1:]), _stored(x.dtype)) for x in block.leaves]
             self._tree = block.tree
         if block.tree != self._tree:
             raise ValueError(
                 f"These rows have the structure {block.tree}, but {_FIXED_BY} has {self._tree}."
             )
-        leaves = list(block.leaves)
-        for index, (leaf, ring) in enumerate(zip(leaves, self._rings, strict=True)):
+        leaves = block.leaves.copy()
+        for index, ring in enumerate(self._rings):
+            leaf = leaves[index]
             if leaf.shape[1:] != ring.shape[1:]:
                 raise ValueError(
                     f"{leaf_name('row', block.tree, index)} has shape {leaf.shape[1:]}, but "
                     f"{_FIXED_BY} has {ring.shape[1:]}. Pad rows to one shape; only a batch has a "
                     "row axis."
                 )
-            if _stored(leaf.dtype) == ring.dtype:
+            if leaf.dtype == ring.dtype or _stored(leaf.dtype) == ring.dtype:
                 continue
-            if index not in block.weak or not _holds(ring.dtype, leaf.item()):
+            if index not in block.weak or not _holds(ring.dtype, leaf.ravel().tolist()):
                 raise TypeError(
                     f"{leaf_name('row', block.tree, index)} has dtype {leaf.dtype}, but "
                     f"{_FIXED_BY} has {ring.dtype}. Cast it, or declare a wider dtype from the "
@@ -103,7 +127,8 @@ class RowBuffer:
             self._rings, self._start = self._oldest(self.rows, size), 0
         end = (self._start + self.rows) % size
         straight = min(rows, size - end)
-        for ring, leaf in zip(self._rings, leaves, strict=True):
+        for slot, ring in enumerate(self._rings):
+            leaf = leaves[slot]
             _copy(ring[end : end + straight], leaf[start : start + straight])
             if straight < rows:
                 _copy(ring[: rows - straight], leaf[start + straight : start + rows])
@@ -111,8 +136,13 @@ class RowBuffer:
 
     def pop(self, rows: int) -> Batch:
         """Removes the oldest `rows` rows, and returns them in arrays of their own."""
-        batch = self._tree.unflatten(self._oldest(rows, rows))
-        self._start, self.rows = (self._start + rows) % len(self._rings[0]), self.rows - rows
+        rings, size = self._rings, len(self._rings[0])
+        if rows == size and not self._start:  # As always in `rebatch`, which so copies only once.
+            batch = self._tree.unflatten(rings)
+            rings = [host_arrays.empty(ring.shape, ring.dtype) for ring in rings]
+        else:
+            batch = self._tree.unflatten(self._oldest(rows, rows))
+        self._rings, self._start, self.rows = rings, (self._start + rows) % size, self.rows - rows
         return batch
 
     def _oldest(self, rows: int, size: int) -> list[np.ndarray]:
@@ -149,11 +179,19 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
         target[...] = source
 
 
-def _flatten(pytree: Batch, name: str) -> tuple[list[Leaf], Structure]:
-    leaves, tree = trees.flatten(pytree)
+def _refuse_empty(leaves: list[Leaf], name: str, pytree: Batch) -> None:
     if not leaves:
         raise ValueError(f"{name} must hold at least one array, got {pytree!r}.")
-    return leaves, tree
+
+
+def _is_column(node: Batch, rows: int | None) -> bool:
+    """Whether this is a list of values, one a row, and not a pytree of arrays."""
+    if type(node) is not list:
+        return False
+    value: Leaf = node
+    while type(value) is list:
+        value = next((x for x in value if not trees.is_null(x)), None)
+    return rows in (None, len(node)) if value is None else np.isscalar(value)
 
 
 def _stored(dtype: np.dtype) -> np.dtype:
@@ -165,10 +203,12 @@ def _stored(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def _holds(dtype: np.dtype, number: float) -> bool:
-    """Whether a Python number fits `dtype`, but for a float's rounding."""
+def _holds(dtype: np.dtype, values: list[Leaf]) -> bool:
+    """Whether these are Python numbers that fit `dtype`, but for a float's rounding."""
     if dtype.kind in "iu":
-        return isinstance(number, int) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return all(type(x) is int and low <= x <= high for x in values)
     if jax.dtypes.issubdtype(dtype, np.inexact):
-        return not float(jax.dtypes.finfo(dtype).max) < abs(number) < np.inf
+        top = float(jax.dtypes.finfo(dtype).max)
+        return all(type(x) in (int, float) and not top < abs(x) < np.inf for x in values)
     return dtype.kind == "O"
