@@ -14,6 +14,7 @@ from benchmarks.harness import markdown_table
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 SECTIONS = {
+    "fused": "Fused sums",
     "reindex": "Reindexing",
     "loss": "Host code",
     "loader": "Loading and prefetching",

@@ -1,13 +1,13 @@
-"""`batch_reindex` on a CPU, beside XLA and PyTorch.
+"""The gradient of `batch_reindex` on a CPU, beside XLA and PyTorch.
 
-| workload | table | indices |
-| --- | --- | --- |
-| mining | 512 x 128 | 1,536 uniform |
-| tokens | 32,000 x 256 | 32,768 Zipf(1.2) |
-| experts | 8,192 x 512 | each row twice, shuffled |
-| graph | 50,000 x 64 | 500,000 uniform |
-| hot | 8 x 128 | 131,072 uniform |
-| narrow | 100,000 x 4 | 1,000,000 uniform |
+| workload | table | other width | indices |
+| --- | --- | --- | --- |
+| mining | 512 x 128 | 96 | 1,536 uniform |
+| tokens | 32,000 x 256 | 200 | 32,768 Zipf(1.2) |
+| experts | 8,192 x 512 | 384 | each row twice, shuffled |
+| graph | 50,000 x 64 | 48 | 500,000 uniform |
+| hot | 8 x 128 | 96 | 131,072 uniform |
+| narrow | 100,000 x 4 | 3 | 1,000,000 uniform |
 
 The backward pass is `jax.vjp` of the public function under `jit`, with traced indices, and every
 contender allocates its result. Peers are the gradient of `jnp.take`, the same on a float32 copy
@@ -16,7 +16,9 @@ code that reads the cotangent once and writes the result once, on all cores. An 
 of the difference from a float64 sum, over the norm of that sum. The training step is a lookup in
 an NNX `Embed`, a squared error and an SGD update. "Ten times" multiplies both the rows and the
 indices, and gives the growth of the time per byte. Extra memory is the rise in peak resident memory
-during one call, less the result.
+during one call, less the result. The few lookups are of 512 ids each in a table of 1,000,000 x 32,
+whose gradient is either returned or subtracted from the donated table. An eager call reads 256 rows
+of a table of 1,000 x 64.
 
 The time per byte grows most for `narrow`, whose partial tables outgrow the last-level cache.
 """
@@ -43,7 +45,9 @@ from jaxlayers.nnx import Embed
 
 HERE = Path(__file__).parent
 CELLS = list(itertools.product(WORKLOADS, ("float32", "bfloat16")))
+OTHER_WIDTHS = {"mining": 96, "tokens": 200, "experts": 384, "graph": 48, "hot": 96, "narrow": 3}
 PEERS = ("take", "take, float32 sums", "index_add_", "embedding")
+SPEED_UP, OVER_TAKE = "over the fastest peer, times", "over take with float32 sums, times"
 take = functools.partial(jnp.take, axis=0)
 
 
@@ -65,10 +69,11 @@ def register_floor():
 class Cell:
     """One workload in one dtype."""
 
-    def __init__(self, name, dtype, scale):
-        rows, self.width, count = WORKLOADS[name]
+    def __init__(self, name, dtype, scale, width=None):
+        rows, usual_width, count = WORKLOADS[name]
+        self.width = width or usual_width
         self.rows, count = max(int(rows * scale), 8), int(count * scale)
-        self.label = {"workload": name, "dtype": dtype}
+        self.label = {"workload": name, "width": self.width, "dtype": dtype}
         self.ids = jnp.asarray(draw_indices(name, self.rows, count))
         values = np.random.default_rng(1).standard_normal((min(count, 50_021), self.width))
         self.cotangent = jnp.array(np.resize(values.astype(jnp.dtype(dtype)), (count, self.width)))
@@ -109,10 +114,13 @@ def time_backward(cell):
     ours = seconds["jaxlayers"]
     return {
         **cell.label,
-        **{name: f"{seconds[name] * 1e3:.3g} ({errors[name]:.0e})" for name in contenders},
-        "floor": seconds["floor"] * 1e3,
-        "speed-up over the fastest peer": min(seconds[name] for name in PEERS) / ours,
-        "over take with float32 sums": seconds["take, float32 sums"] / ours,
+        **{
+            f"{name}, ms (error)": f"{seconds[name] * 1e3:.3g} ({errors[name]:.0e})"
+            for name in contenders
+        },
+        "floor, ms": seconds["floor"] * 1e3,
+        SPEED_UP: min(seconds[name] for name in PEERS) / ours,
+        OVER_TAKE: seconds["take, float32 sums"] / ours,
     }
 
 
@@ -148,9 +156,11 @@ def time_forward(cell):
     gathers = (jl.batch_reindex, take)
     return {
         **cell.label,
-        "forward": ratio(*(forward(gather, lambda rows: rows) for gather in gathers)),
-        "forward, then tanh": ratio(*(forward(gather, jnp.tanh) for gather in gathers)),
-        "Embed training step": ratio(training_step(Embed, cell), training_step(nnx.Embed, cell)),
+        "forward, times": ratio(*(forward(gather, lambda rows: rows) for gather in gathers)),
+        "forward, then tanh, times": ratio(*(forward(gather, jnp.tanh) for gather in gathers)),
+        "Embed training step, times": ratio(
+            training_step(Embed, cell), training_step(nnx.Embed, cell)
+        ),
     }
 
 
@@ -166,24 +176,68 @@ def time_growth(name, dtype, scale):
     ours, floor = (seconds[who, 10] / seconds[who, 1] / 10 for who in ("ours", "floor"))
     return {
         **cells[1].label,
-        "jaxlayers": ours,
-        "floor": floor,
-        "ratio": ours / floor,
+        "jaxlayers, times": ours,
+        "floor, times": floor,
+        "ratio, times": ours / floor,
         "extra memory, MB": harness.extra_bytes(contenders["ours", 10]) / 1e6,
         "cotangent, MB": cells[10].cotangent.nbytes / 1e6,
     }
 
 
-def summarise(rows):
-    def summary(column, rows):
-        ratios = [row[column] for row in rows]
-        return {"geometric mean": statistics.geometric_mean(ratios), "lowest": min(ratios)}
+def time_few_lookups(count, scale):
+    rows = int(1_000_000 * scale)
+    lookups = list(jnp.asarray(draw_indices("uniform", rows, count * 512).reshape(count, 512)))
 
-    halves = [row for row in rows if row["dtype"] == "bfloat16"]
+    def contenders(name, gather):
+        gradient = jax.grad(lambda x, lookups: sum((gather(x, ids) ** 2).sum() for ids in lookups))
+        update = jax.jit(lambda x, lookups: x - 1e-3 * gradient(x, lookups), donate_argnums=0)
+        table, fixed = jnp.ones((rows, 32)), jnp.ones((rows, 32))
+        scratch[name] = update.lower(table, lookups).compile().memory_analysis().temp_size_in_bytes
+
+        def step():
+            nonlocal table
+            table = update(table, lookups)
+            return table
+
+        alone = functools.partial(jax.jit(gradient), fixed, lookups)
+        return {(name, "gradient"): alone, (name, "step"): step}
+
+    scratch = {}
+    seconds = harness.interleave(contenders("ours", jl.batch_reindex) | contenders("take", take), 9)
+    return {
+        "lookups": count,
+        **{
+            f"{what} over take, times": seconds["take", what] / seconds["ours", what]
+            for what in ("gradient", "step")
+        },
+        "the step's scratch, MB": scratch["ours"] / 1e6,
+        "with take, MB": scratch["take"] / 1e6,
+    }
+
+
+def time_eager_call(kind, convert):
+    table, ids = jnp.ones((1000, 64)), convert(np.arange(256))
+    calls = {f: functools.partial(f, table, ids) for f in (jl.batch_reindex, take)}
+    ours, theirs = harness.interleave(calls, 2001).values()
+    return {
+        "indices": kind,
+        "jaxlayers, µs": ours * 1e6,
+        "take, µs": theirs * 1e6,
+        "as long, times": ours / theirs,
+    }
+
+
+def summarise(usual, other):
+    def summary(cells, column, rows):
+        ratios = [row[column] for row in rows]
+        mean = statistics.geometric_mean(ratios)
+        return {"cells": cells, "geometric mean, times": mean, "lowest, times": min(ratios)}
+
+    halves = [row for row in usual + other if row["dtype"] == "bfloat16"]
     return [
-        {"cells": "all, over the fastest peer"} | summary("speed-up over the fastest peer", rows),
-        {"cells": "bfloat16, over take with float32 sums"}
-        | summary("over take with float32 sums", halves),
+        summary("the first widths, over the fastest peer", SPEED_UP, usual),
+        summary("the other widths, over the fastest peer", SPEED_UP, other),
+        summary("bfloat16, over take with float32 sums", OVER_TAKE, halves),
     ]
 
 
@@ -191,12 +245,18 @@ def main():
     args = harness.argument_parser(__doc__).parse_args()
     scale = 0.01 if args.small else 1
     cells = CELLS[:2] if args.small else CELLS
-    rows = [time_backward(Cell(*cell, scale)) for cell in cells]
+    usual = [time_backward(Cell(*cell, scale)) for cell in cells]
+    other = [time_backward(Cell(*cell, scale, OTHER_WIDTHS[cell[0]])) for cell in cells]
     tables = {
-        "Backward: speed-up": summarise(rows),
-        "Backward: milliseconds (relative error)": rows,
+        "Backward: speed-up": summarise(usual, other),
+        "Backward": usual + other,
         "Speed-up over jnp.take and Flax's Embed": [time_forward(Cell(*c, scale)) for c in cells],
         "Backward at ten times the size": [time_growth(*cell, scale) for cell in cells],
+        "Few lookups into a large table": [time_few_lookups(count, scale) for count in (1, 8)],
+        "An eager call": [
+            time_eager_call("JAX", jnp.asarray),
+            time_eager_call("NumPy", np.asarray),
+        ],
     }
     harness.report(tables, args.json)
 

@@ -16,6 +16,7 @@ from jaxlayers.reindex.mesh_axes import Placement
 
 # An array, or any pytree of arrays.
 Tree = Any
+_LEAF = jax.tree.structure(0)
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -56,6 +57,8 @@ def as_numbers(x: Any, name: str) -> jax.Array:
 
 def named_leaves(tree: Tree, name: str) -> tuple[dict[str, jax.Array], jax.tree_util.PyTreeDef]:
     """Returns the arrays of a pytree under the names that errors give them."""
+    if isinstance(tree, jax.Array):
+        return {name: tree}, _LEAF
     paths, structure = jax.tree.flatten_with_path(tree)
     leaves = ((f"{name}{jax.tree_util.keystr(path)}", leaf) for path, leaf in paths)
     return {name: as_array(leaf, name) for name, leaf in leaves}, structure

@@ -50,7 +50,7 @@ class Edges:
         num_rows = arguments.as_size(num_rows, "num_rows")
         num_segments = arguments.as_size(num_segments, "num_segments")
         dtype = index_dtype(num_rows, num_segments)
-        self._ids = narrow(sources, dtype), narrow(targets, dtype)
+        self._ids = jnp.array(narrow(sources, dtype)), jnp.array(narrow(targets, dtype))
         self._sizes = num_rows, num_segments, sources.size
         self._sorted: tuple[jax.Array, ...] = ()
         # Devices that each have some of the edges cannot use an order of them all.

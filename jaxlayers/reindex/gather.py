@@ -1,5 +1,6 @@
 """`batch_reindex`, the gather."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,10 +10,12 @@ from jax.typing import DTypeLike
 from jaxlayers.reindex import arguments, backends
 from jaxlayers.reindex.arguments import Tree
 from jaxlayers.reindex.backends import Implementation
-from jaxlayers.reindex.indices import Indices, Mode, as_indices, as_mode, resolve
+from jaxlayers.reindex.indices import Indices, Mode, apply_mode, as_indices, as_mode
 from jaxlayers.reindex.layout import gather_layout
 from jaxlayers.reindex.mesh_axes import place
-from jaxlayers.reindex.primitives import gather_p
+from jaxlayers.reindex.primitives import gather_p, run_compiled
+
+_gather_eagerly = functools.partial(run_compiled, gather_p)
 
 
 def batch_reindex(
@@ -88,7 +91,7 @@ def batch_reindex(
                 f"{name} has size {other} along axis {axis} but {first} has {size}; "
                 "all leaves need one size there."
             )
-    resolved = resolve(ids, size, mode, "indices")
+    resolved = apply_mode(ids, size, mode, "indices")
 
     def gather(name: str, table: jax.Array) -> jax.Array:
         keys = None if isinstance(table.dtype, np.dtype) else jax.random.key_impl(table)
@@ -96,7 +99,8 @@ def batch_reindex(
         fill: complex | None = 0 if mode == "fill" else None
         if fill_value is not None:
             fill = arguments.as_fill(fill_value, table.dtype, mode, name)
-        rows = gather_p.bind(
+        traced = isinstance(table, jax.core.Tracer) or isinstance(resolved, jax.core.Tracer)
+        rows = (gather_p.bind if traced else _gather_eagerly)(
             table,
             resolved,
             layout=gather_layout(table.ndim, axes[name], resolved.ndim),

@@ -1,5 +1,6 @@
 """Checks indices, applies `mode`, and converts them to the one dtype that the primitives take."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
@@ -84,6 +85,12 @@ def is_known(ids: Ids) -> bool:
 
 
 def resolve(ids: Ids, size: int, mode: Mode | None, name: str) -> jax.Array:
+    """As `apply_mode`, but the ids end up on the device."""
+    ids = apply_mode(ids, size, mode, name)
+    return ids if isinstance(ids, jax.Array) else jnp.asarray(ids)
+
+
+def apply_mode(ids: Ids, size: int, mode: Mode | None, name: str) -> Ids:
     """Returns ids of `index_dtype(size)` that are out of range only where a row is filled.
 
     Where the mode has nothing to do and the dtype is right, it returns the same object.
@@ -107,17 +114,23 @@ def resolve(ids: Ids, size: int, mode: Mode | None, name: str) -> jax.Array:
     return narrowed
 
 
-def narrow(ids: Ids, dtype: np.dtype) -> jax.Array:
+def narrow(ids: Ids, dtype: np.dtype) -> Ids:
     """Converts with saturation: an id that wrapped around could land in range."""
     if ids.dtype != dtype:
-        have, want = jnp.iinfo(ids.dtype), jnp.iinfo(dtype)
-        if have.max > want.max:
-            ids = ids.clip(ids.dtype.type(max(have.min, want.min)), ids.dtype.type(want.max))
+        if limits := _limits(ids.dtype, dtype):
+            ids = ids.clip(*limits)
         ids = ids.astype(dtype)
-    return ids if isinstance(ids, jax.Array) else jnp.asarray(ids)
+    return ids
 
 
-def _wrap(ids: Ids, size: int) -> jax.Array:
+@functools.cache
+def _limits(have: np.dtype, want: np.dtype) -> tuple[np.integer, ...]:
+    """Returns the range that two dtypes share, or nothing if that is all of the first."""
+    own, other = jnp.iinfo(have), jnp.iinfo(want)
+    return (have.type(max(own.min, other.min)), have.type(other.max)) * (own.max > other.max)
+
+
+def _wrap(ids: Ids, size: int) -> Ids:
     dtype = index_dtype(size)
     if jnp.iinfo(ids.dtype).max < jnp.iinfo(dtype).max:
         ids = ids.astype(dtype)

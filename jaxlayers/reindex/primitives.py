@@ -14,6 +14,7 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.typing import ArrayLike
 
 from jaxlayers.reindex import lowering, sharding
 from jaxlayers.reindex.layout import IDS, ROWS, SEGMENTS, Dims, Layout
@@ -66,7 +67,8 @@ def bind_sum(
     return bind(sum_p, layout, arrays, poison=poison, is_gradient=is_gradient, **params)
 
 
-def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> jax.Array:
+def run_compiled(primitive: Primitive, *operands: ArrayLike, **params: Any) -> jax.Array:
+    """Does what `bind` does, and sooner if no operand is traced."""
     compiled = _compiled(primitive, **params)
     if not jax.config.jax_disable_jit:
         return compiled(*operands)
@@ -164,6 +166,6 @@ _LOWERINGS: dict[Primitive, Callable[..., Any]] = {
     order_p: lowering.lower_order,
 }
 for _primitive, _rule in _LOWERINGS.items():
-    _primitive.def_impl(functools.partial(_run_eagerly, _primitive))
+    _primitive.def_impl(functools.partial(run_compiled, _primitive))
     for _platform in (None, *lowering.PLATFORMS):
         mlir.register_lowering(_primitive, functools.partial(_rule, _platform), _platform)

@@ -1,4 +1,4 @@
-"""Every function, crossed with transformations, meshes, modes and dtypes, against dense matrices."""
+"""Every function, crossed with transformations, meshes, modes and dtypes, against matrices."""
 
 import contextlib
 

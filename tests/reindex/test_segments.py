@@ -89,7 +89,7 @@ def test_softmax_is_stable(dtype):
     logits = (1000 + 8 * DATA).astype(dtype)
     expected = np.zeros(logits.shape)
     for segment in range(4):
-        expected[IDS == segment] = scipy.special.softmax(widen(logits)[IDS == segment], axis=0)
+        expected[segment == IDS] = scipy.special.softmax(widen(logits)[segment == IDS], axis=0)
     assert_close(jl.segment_softmax(logits, IDS, 5, mode="fill"), expected, dtype)
 
 

@@ -29,7 +29,8 @@ INLINE inline void WithWidth(int64_t width, Loop loop) {
 
 INLINE inline void PrefetchRow(const void* start, int64_t bytes) {
   const char* row = static_cast<const char*>(start);
-  for (int64_t byte = 0; byte < bytes; byte += kLineBytes) __builtin_prefetch(row + byte);
+  __builtin_prefetch(row);
+  for (int64_t byte = kLineBytes; byte < bytes; byte += kLineBytes) __builtin_prefetch(row + byte);
   if (bytes % kLineBytes) __builtin_prefetch(row + bytes - 1);
 }
 
@@ -78,7 +79,9 @@ void AddById(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, i
     if (num_rows * sums_stride * sizeof(*sums) > kCacheBytes) {
       for (const int64_t stop = end < last - kIdsAhead ? end : last - kIdsAhead; i < stop; ++i) {
         const uint32_t id = ids[i + kIdsAhead];
-        if (id < num_rows) __builtin_prefetch(sums + id * sums_stride, 1);
+        // The few short rows that cross a line are not worth a second prefetch for each.
+        if (id < num_rows)
+          PrefetchRow(sums + id * sums_stride, width > 4 ? width * sizeof(*sums) : 0);
         add(i);
       }
     }

@@ -22,7 +22,7 @@ constexpr int64_t kBlockBytes = 128 << 10;     // sums that stay in a core's own
 constexpr int64_t kSortedBytes = 32 << 10;     // with no sort to pay for, blocks can be smaller
 constexpr int64_t kStreamedBytes = 512 << 10;  // a table up to this size is one block
 constexpr int64_t kMaxBlocks = 2048;           // more would leave the sort's runs too short
-constexpr int64_t kNarrowBytes = 32;           // rows that share cache lines are read in order
+constexpr int64_t kNarrowBytes = 48;           // rows that share cache lines are read in order
 constexpr int64_t kPieces = 64;                // enough to keep a large machine busy
 constexpr int64_t kMinPieceBytes = 256 << 10;  // less is not worth a merge
 
@@ -33,11 +33,11 @@ struct Piece {
   int64_t block;
   int64_t begin, end;  // positions of entries, or chunks of the BlockSort
   int64_t length;      // in entries
-  int64_t slot;        // which partial sums are its own, or kWhole for a block's only piece
+  int64_t slot;        // which partial sums are its own, or kWhole if they go into the output
 };
 constexpr int64_t kWhole = -1;
 
-// A block whose pieces have the slots [begin, end).
+// A block whose partial sums have the slots [begin, end).
 struct Merge {
   int64_t block;
   int64_t begin, end;
@@ -157,12 +157,13 @@ class Summation {
     EndBlock(first);
   }
 
-  // Gives the pieces from `first` on partial sums, if there are several.
+  // Gives the pieces from `first` on partial sums, if there are several. The first needs none if
+  // the output has the type of the sums.
   void EndBlock(size_t first) {
     const int64_t count = pieces_.size() - first;
     if (count == 1) return;
-    merges_.push_back({pieces_[first].block, slots_, slots_ + count});
-    for (size_t i = first; i < pieces_.size(); ++i) pieces_[i].slot = slots_++;
+    merges_.push_back({pieces_[first].block, slots_, slots_ + count - !rounded_});
+    for (size_t i = first + !rounded_; i < pieces_.size(); ++i) pieces_[i].slot = slots_++;
   }
 
   void SumPieces() const {
@@ -248,11 +249,12 @@ class Summation {
       const int64_t count = std::min(kMergeWidth, BlockRows(merge.block) * columns_ - first);
       if (count <= 0) return;
 
-      char* sums = Partial(merge.begin, outer) + first * math_.sum_bytes;
-      for (int64_t slot = merge.begin + 1; slot < merge.end; ++slot) {
+      char* out = Out(outer, merge.block * block_rows_) + first * out_.data_bytes;
+      char* sums = rounded_ ? Partial(merge.begin, outer) + first * math_.sum_bytes : out;
+      for (int64_t slot = merge.begin + rounded_; slot < merge.end; ++slot) {
         math_.add_sums(sums, Partial(slot, outer) + first * math_.sum_bytes, count);
       }
-      out_.round(Out(outer, merge.block * block_rows_) + first * out_.data_bytes, sums, count);
+      if (rounded_) out_.round(out, sums, count);
     });
   }
 
