@@ -8,6 +8,7 @@ validation:
 nav:
   - index.md
   - reindexing.md
+  - fused.md
   - loss.md
   - host_call.md
   - estimators.md

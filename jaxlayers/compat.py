@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.experimental import io_callback
 from jax.extend.core import Effect
+from jax.interpreters import mlir
 
 
 @functools.cache
@@ -41,3 +42,27 @@ def io_effects(explanation: str) -> frozenset[Effect]:
         "__hash__": lambda _: hash(original),
     }
     return frozenset([type("HostEffect", (type(original),), methods)()])
+
+
+def partitioning_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext | None:
+    """Returns `ctx` with the mesh that `custom_partitioning` needs, if there is work for it.
+
+    JAX supplies a mesh only if it saw that primitive while tracing, when the number of devices is
+    not known yet. The mesh serves only to spell out the compiler's shardings, so any device will
+    do, and axes of prime sizes can spell the most: a reshape may split an axis of the real mesh.
+    """
+    context = ctx.module_context.axis_context
+    if not isinstance(context, mlir.ShardingContext) or context.num_devices == 1:
+        return None
+    count, known = context.num_devices, ctx.avals_out[0].sharding.mesh
+    if known.empty and len(set(_primes(count))) > 1:
+        return None  # Six devices could be 2 x 3 or 3 x 2.
+    sizes = tuple(prime for size in known.axis_sizes or [count] for prime in _primes(size))
+    mesh = jax.sharding.AbstractMesh(sizes, tuple(f"prime{i}" for i in range(len(sizes))))
+    context = mlir.ShardingContext(count, (jax.devices()[0],) * count, mesh)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+
+
+def _primes(number: int) -> list[int]:
+    factor = next((i for i in range(2, number + 1) if number % i == 0), None)
+    return [factor, *_primes(number // factor)] if factor else []

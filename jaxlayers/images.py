@@ -104,8 +104,6 @@ def transform_images(
         raise ValueError(
             f"saturation needs RGB or grey images, but these have {channels} channels."
         )
-    if not brightness >= 0:
-        raise ValueError(f"brightness is the largest change, so not negative; got {brightness}.")
     per_channel = [(), (1,), (channels,)]
     return _transform(
         images,
@@ -115,12 +113,34 @@ def transform_images(
         geometry=_geometry(
             (height, width), resize, pad, pad_mode, crop, crop_area, crop_ratio, bool(mirror)
         ),
-        brightness=(-float(brightness), float(brightness)) if brightness else None,
+        brightness=_changes(brightness),
         contrast=_factors(contrast, "contrast"),
         saturation=_factors(saturation, "saturation"),
         gamma=_factors(gamma, "gamma"),
         value_range=None if value_range is None else _pair(value_range, "value_range"),
     )
+
+
+def check_options(**options: Any) -> None:
+    """Raises for keywords of `transform_images` that no images could make right."""
+    given = (transform_images.__kwdefaults__ or {}) | options
+    if given["resize"] is not None:
+        _sides(given["resize"], "resize", 1)
+    geometry = [
+        given[name] for name in ("pad", "pad_mode", "crop", "crop_area", "crop_ratio", "mirror")
+    ]
+    _geometry((2**31, 2**31), None, *geometry)
+    _changes(given["brightness"])
+    for name in ("contrast", "saturation", "gamma"):
+        _factors(given[name], name)
+    if given["value_range"] is not None:
+        _pair(given["value_range"], "value_range")
+
+
+def _changes(brightness: float) -> Range | None:
+    if not brightness >= 0:
+        raise ValueError(f"brightness is the largest change, so not negative; got {brightness}.")
+    return (-float(brightness), float(brightness)) if brightness else None
 
 
 def _fitting(value: Any, name: str, shapes: list[tuple[int, ...]]) -> Any:

@@ -10,8 +10,10 @@ from flax import linen as nn
 from flax.linen import dtypes
 
 from jaxlayers.flax_shared import Held, is_random, keywords, look_up
+from jaxlayers.images import check_options as check_image_options
 from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
+from jaxlayers.loss.api import check_options as check_loss_options
 from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options, gather_sum
 
 __all__ = ["BatchReindex", "Embed", "EmbedBag", "ImageTransform", "MemoryLoss"]
@@ -166,6 +168,7 @@ class MemoryLoss(nn.Module):
     rng_collection: str = "dropout"
 
     def __post_init__(self) -> None:
+        check_loss_options(self.callback, **_options(self, memory_loss))
         self.user_state, self.aux_like = Held(self.user_state), Held(self.aux_like)
         super().__post_init__()
 
@@ -215,6 +218,10 @@ class ImageTransform(nn.Module):
     pad_mode: str = "constant"
     crop_area: tuple[float, float] | None = None
     crop_ratio: tuple[float, float] = (3 / 4, 4 / 3)
+
+    def __post_init__(self) -> None:
+        check_image_options(**_options(self, transform_images))
+        super().__post_init__()
 
     def __call__(
         self, images: jax.Array, deterministic: bool | None = None, rng: jax.Array | None = None

@@ -9,8 +9,10 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 
 from jaxlayers.flax_shared import Held, is_random, keywords, look_up
+from jaxlayers.images import check_options as check_image_options
 from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
+from jaxlayers.loss.api import check_options as check_loss_options
 from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options, gather_sum
 
 __all__ = ["BatchReindex", "Embed", "EmbedBag", "ImageTransform", "MemoryLoss"]
@@ -215,6 +217,7 @@ class MemoryLoss(nnx.Module):
         self.callback = Held(callback)
         self.held_state = Held(user_state)
         self.options = _Options(memory_loss, options)
+        check_loss_options(callback, user_state=user_state, **options)
         stream = rngs[rng_collection] if isinstance(rngs, nnx.Rngs) else rngs
         self.rngs = nnx.data(None if stream is None else stream.fork())
 
@@ -259,6 +262,7 @@ class ImageTransform(nnx.Module):
         **options: Any,
     ) -> None:
         self.options = _Options(transform_images, options)
+        check_image_options(**options)
         self.deterministic = deterministic
         self.rng_collection = rng_collection
         self.rngs = nnx.data(None if rngs is None else self._stream(rngs).fork())

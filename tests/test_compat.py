@@ -5,7 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import io_callback
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import AxisType, NamedSharding
 
 from jaxlayers import compat
 
@@ -40,3 +43,29 @@ def test_transformations_treat_the_borrowed_effect_as_their_own():
     assert jax.make_jaxpr(loop)(1.0).effects, "scan has lost the effect."
     with pytest.raises(NotImplementedError, match="the explanation"):
         jax.make_jaxpr(jax.grad(jax.checkpoint(function)))(1.0)
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_the_forged_context_lets_a_lowering_rule_use_custom_partitioning():
+    sizes = []
+
+    def partition(mesh, operands, result):
+        sizes.append(operands[0].sharding.shard_shape(operands[0].shape))
+        return mesh, jnp.negative, result.sharding, (operands[0].sharding,)
+
+    negative = custom_partitioning(lambda x: -x)
+    negative.def_partition(partition, sharding_rule="i -> i")
+
+    def lower(ctx, x):
+        forged = compat.partitioning_context(ctx)
+        assert forged, "A program for several devices no longer has a ShardingContext."
+        return mlir.lower_fun(negative, multiple_results=False)(forged, x)
+
+    primitive = Primitive("partitioned")
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, lower)
+    split = NamedSharding(jax.make_mesh((4,), ("d",), (AxisType.Auto,)), jax.P("d"))
+    assert jax.jit(primitive.bind, in_shardings=split)(np.arange(8)).tolist() == list(
+        range(0, -8, -1)
+    )
+    assert sizes == [(2,)], "The forged mesh no longer spells out the compiler's shardings."

@@ -253,6 +253,10 @@ def test_embed_takes_out_sharding_on_an_auto_mesh():
         ("BatchReindex", {"fill_value": 1}, "fill_value needs mode='fill'"),
         ("BatchReindex", {"dtype": int}, "dtype must be floating"),
         ("BatchReindex", {"axis": 0.5}, "axis must be a Python int"),
+        ("MemoryLoss", {"callback": abs, "gradient": "auto"}, "gradient must be"),
+        ("MemoryLoss", {"callback": abs, "normalization": "mean"}, "normalization must be"),
+        ("ImageTransform", {"crop": 0}, "must be at least 1"),
+        ("ImageTransform", {"gamma": 2.0}, "gamma must be a pair"),
     ],
 )
 def test_options_are_checked_when_a_module_is_built(ours, name, options, message):

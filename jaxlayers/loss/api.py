@@ -13,7 +13,7 @@ from jaxlayers.loss.callback import Callback
 from jaxlayers.loss.derivatives import host_loss, scaled_input_loss
 from jaxlayers.loss.estimators import Gradient
 from jaxlayers.loss.evaluation import Evaluation
-from jaxlayers.loss.normalization import fixed_normalizer, normalize
+from jaxlayers.loss.normalization import NORMALIZATIONS, fixed_normalizer, normalize
 from jaxlayers.loss.result import as_result, aux_leaves, check_count_shape
 from jaxlayers.loss.transport import Types
 from jaxlayers.loss.trees import PyTree, loss_dtype
@@ -75,7 +75,7 @@ def memory_loss(
         >>> print(*step(jnp.array([1.0, 5.0]), jnp.array([0.0, 2.0])))
         5.0 [1. 3.]
     """
-    _check_options(callback, gradient, weight, user_state)
+    check_options(callback, gradient, normalization, weight, user_state)
     seed = arguments.estimator_inputs(gradient, key, axis_name, user_state)
     leaves, tree = arguments.flatten_inputs(inputs)
     normalizer = fixed_normalizer(normalization, leaves, class_axis)
@@ -102,9 +102,17 @@ def memory_loss(
     return loss if aux_tree is None else (loss, aux_tree.unflatten(aux))
 
 
-def _check_options(
-    callback: object, gradient: object, weight: ArrayLike, user_state: object
+def check_options(
+    callback: object,
+    gradient: object = "callback",
+    normalization: object = "valid",
+    weight: ArrayLike = 1.0,
+    user_state: object = None,
+    **_: object,
 ) -> None:
+    """Raises for arguments of `memory_loss` that no input could make right."""
+    if normalization not in NORMALIZATIONS:
+        raise ValueError(f"normalization must be one of {NORMALIZATIONS}, got {normalization!r}.")
     if not callable(callback):
         raise TypeError(
             f"memory_loss needs a callback as its first argument, got {type(callback).__name__}. "

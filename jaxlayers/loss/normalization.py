@@ -15,8 +15,6 @@ def fixed_normalizer(
     normalization: str, leaves: Sequence[jax.Array], class_axis: int | None
 ) -> int | None:
     """Returns the normalizer that the shapes decide, or None where the callback's result does."""
-    if normalization not in NORMALIZATIONS:
-        raise ValueError(f"normalization must be one of {NORMALIZATIONS}, got {normalization!r}.")
     if normalization == "valid":
         return None
     if normalization == "none":

@@ -118,7 +118,7 @@ def narrow(ids: Ids, dtype: np.dtype) -> Ids:
     """Converts with saturation: an id that wrapped around could land in range."""
     if ids.dtype != dtype:
         if limits := _limits(ids.dtype, dtype):
-            ids = ids.clip(*limits)
+            ids = ids.clip(limits[0], limits[1])
         ids = ids.astype(dtype)
     return ids
 

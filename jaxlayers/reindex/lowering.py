@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
+from jaxlayers import compat
 from jaxlayers.reindex import backends, local, sharding
 from jaxlayers.reindex.layout import Layout
 from jaxlayers.reindex.local import Arrays
@@ -103,7 +104,7 @@ def _lower_reduction(
     if (
         may_partition
         and not out.mesh.are_all_axes_explicit
-        and (auto := _partitioning_context(ctx))
+        and (auto := compat.partitioning_context(ctx))
     ):
         function = functools.partial(sharding.on_auto_mesh, reduction, **options)
         return _lower(_untyped(function, ctx), auto, values)
@@ -113,30 +114,6 @@ def _lower_reduction(
             functools.partial(sharding.on_explicit_mesh, reduction, **options), ctx, values
         )
     return _lower(functools.partial(reduction.local, **options), ctx, values)
-
-
-def _partitioning_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext | None:
-    """Returns `ctx` with the mesh that `custom_partitioning` needs, if there is work for it.
-
-    JAX supplies a mesh only if it saw that primitive while tracing, when the number of devices is
-    not known yet. The mesh serves only to spell out the compiler's shardings, so any device will
-    do, and axes of prime sizes can spell the most: a reshape may split an axis of the real mesh.
-    """
-    context = ctx.module_context.axis_context
-    if not isinstance(context, mlir.ShardingContext) or context.num_devices == 1:
-        return None
-    count, known = context.num_devices, ctx.avals_out[0].sharding.mesh
-    if known.empty and len(set(_primes(count))) > 1:
-        return None  # Six devices could be 2 x 3 or 3 x 2.
-    sizes = tuple(prime for size in known.axis_sizes or [count] for prime in _primes(size))
-    mesh = jax.sharding.AbstractMesh(sizes, tuple(f"prime{i}" for i in range(len(sizes))))
-    context = mlir.ShardingContext(count, (jax.devices()[0],) * count, mesh)
-    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
-
-
-def _primes(number: int) -> list[int]:
-    factor = next((i for i in range(2, number + 1) if number % i == 0), None)
-    return [factor, *_primes(number // factor)] if factor else []
 
 
 def _untyped(function: Callable[..., Any], ctx: mlir.LoweringRuleContext) -> Callable[..., Any]:
