@@ -21,6 +21,7 @@ SECTIONS = {
     "rows": "Processes, packing, subsets and mixtures",
     "rebatching": "Rebatching",
     "files": "Files",
+    "file_costs": "File costs",
     "xla_bytes": "Memory traffic on a GPU, as compiled",
 }
 # Its saved figures need JAX's CUDA plugin, so it is rerun only by name.

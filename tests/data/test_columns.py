@@ -172,6 +172,20 @@ def test_codes_agree_across_files(tmp_path):
     assert one[:]["city"].tolist() == [1, 2]
 
 
+def test_nulls_among_string_views(tmp_path):
+    columns = {"j": pa.array([["a", None], None], pa.list_(pa.string_view()))}
+    path = write(tmp_path / "a.parquet", columns, use_dictionary=False)
+    batch = jl.from_parquet(path, max_lengths=2, fill_values="?")[:]
+    assert batch["j"].tolist() == [["a", "?"], ["", ""]]
+
+
+def test_a_name_that_looks_like_a_struct_or_a_pattern_means_its_column(tmp_path):
+    path = write(tmp_path / "a.parquet", dict.fromkeys(["a", "a.b", "c[0]", "c0"], pa.array([[1]])))
+    assert jl.from_parquet(path, ["a", "c[0]"], max_lengths=1)[0].keys() >= {"a", "c[0]"}
+    row = jl.from_parquet(path, max_lengths=2, pad_value={"a": 7, "c[0]": 8})[0]
+    assert [row[name][1] for name in ("a", "a.b", "c[0]", "c0")] == [7, 0, 8, 0]
+
+
 def test_row_groups_count_where_the_footer_says_0(tmp_path):
     path = write(tmp_path / "a.parquet", {"x": [1, 2, 3]})
     # In Thrift: num_rows = 3, and then the list of row groups.

@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 import awkward as ak
+import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -72,6 +73,12 @@ def root_strings(folder):
     return jl.from_root(write_root(folder / "a.root", clusters), "events", **WIDE)
 
 
+def hdf5_array_type(folder):
+    file = h5py.File(folder / "a.h5", "w")
+    shapes = {"x": ((ROWS, 2000), "f4"), "y": ((ROWS,), np.dtype(("f4", (500,))))}
+    return {"id": np.arange(ROWS)} | {k: file.create_dataset(k, *v) for k, v in shapes.items()}
+
+
 DELTA = {"use_dictionary": False, "column_encoding": {"text": "DELTA_BYTE_ARRAY"}}
 CASES = {
     "repeated strings": repeated_strings,
@@ -89,6 +96,7 @@ CASES = {
     "partitioned, glob of files": lambda folder: partitioned(folder, "**/*.parquet"),
     "images": images,
     "ROOT with strings": root_strings,
+    "HDF5 with an array type": hdf5_array_type,
 }
 
 

@@ -185,6 +185,7 @@ def test_a_null_names_file_and_column(tmp_path, column):
         ({"j": [[[1]]]}, {"max_lengths": (1, 1, 1)}, "Column 'j' .* has 2 levels of lists"),
         ({"s": [{"a": datetime.time(1)}]}, {}, "Column 's.a' .* make no array"),
         ({"s": [{"a": 1}], "s.a": [1]}, {}, "several columns named 's.a'"),
+        ({"a": pa.array([b"\xff"]).view("string")}, {}, "Column 'a' .* no valid string"),
         ({"a": [1]}, {"columns": ["b*"]}, r"has no column 'b\*'"),
         ({"a": [1], "b": [1]}, {"columns": ["a", "!b"]}, "'!b' leaves out none"),
         ({"a": [1]}, {"fill_values": {"b": 0}}, "fill_values names 'b'"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
@@ -19,6 +20,21 @@ from jaxlayers.data.sources.source import Block
 _AHEAD_BYTES = 112 * MIB
 
 
+class _Decoding:
+    """The threads and open files of one run's readers, and how many readers share them."""
+
+    def __init__(self, threads: Threads, workers: int) -> None:
+        # Threads of their own, or long decodes would hold up batches whose rows are there already.
+        self.decoders = Pool(threads, workers, "decoder")
+        self.mixers = Pool(threads, workers, "mixer")
+        self.streams: dict = {}
+        self.readers = 0
+
+
+# The stretches of a source, or the sources of a mix, would each start as many threads again.
+_runs: WeakValueDictionary[tuple[Threads, int], _Decoding] = WeakValueDictionary()
+
+
 class BlockReader:
     """Plans reads in one thread, for others to carry out.
 
@@ -31,18 +47,18 @@ class BlockReader:
         self._blocks = blocks
         self._structure = jax.tree.structure(like)
         self._order = order
-        # Threads of their own, or long decodes would hold up batches whose rows are there already.
-        self._decoders = Pool(threads, workers, "decoder")
-        self._mixers = Pool(threads, workers, "mixer")
-        self._streams: dict = {}
+        self._shared = _runs.setdefault((threads, workers), _Decoding(threads, workers))
+        self._shared.readers += 1
         self._epoch: int | None = None
 
     def _start(self, epoch: int) -> None:
         order = self._order
         self._lanes = order.lanes(epoch)
         block_rows = self._order.rows // sum(len(lane.visits) for lane in self._lanes)
-        blocks_ahead = 0.75 * max(len(self._lanes), 2 * self._decoders.size)
-        self._ahead = min(_AHEAD_BYTES // order.row_bytes, int(blocks_ahead * block_rows))
+        readers, memory = self._shared.readers, order.budget.memory
+        blocks_ahead = 0.75 * max(len(self._lanes), 2 * self._shared.decoders.size / readers)
+        ahead_bytes = (_AHEAD_BYTES if memory is None else memory * 7 // 8) // readers
+        self._ahead = min(ahead_bytes // order.row_bytes, int(blocks_ahead * block_rows))
         self._open: dict[tuple[int, int], Task[Decoded]] = {}
         self._latest: dict[int, Task[Leaves]] = {}
         self._permutations = order.permutations(epoch)
@@ -73,7 +89,7 @@ class BlockReader:
             if self._lanes[lane].edges[place + 1] > window.reached[lane]
         }
         permutation = self._permutations.get(window.rows)
-        return self._mixers.submit(partial(_mix, pieces, permutation, window.shift))
+        return self._shared.mixers.submit(partial(_mix, pieces, permutation, window.shift))
 
     def _visit(self, epoch: int, lane: int, place: int) -> Task[Decoded]:
         if (lane, place) not in self._open:
@@ -83,8 +99,8 @@ class BlockReader:
                 block = block.select(visit.rows, partial(order.draws, epoch, visit))
             after = self._open.get((lane, place - 1)) if block.continues else None
             key = order.runs_key(epoch, lane, place)
-            self._open[lane, place] = self._decoders.submit(
-                partial(_decode, after, block, key, order.run_rows, self._streams)
+            self._open[lane, place] = self._shared.decoders.submit(
+                partial(_decode, after, block, key, order.run_rows, self._shared.streams)
             )
         return self._open[lane, place]
 

@@ -17,9 +17,12 @@ from jaxlayers.data.loader.batches import BatchMaker, Collate, RowTransform, Tra
 from jaxlayers.data.loader.grouping import GroupRoute
 from jaxlayers.data.loader.iterator import LoaderIterator, NextRun
 from jaxlayers.data.loader.mixture import MixRoute
+from jaxlayers.data.loader.partitions import PartitionRoute
 from jaxlayers.data.loader.readers import Route
 from jaxlayers.data.loader.schedule import Schedule
+from jaxlayers.data.loader.stretches import cut
 from jaxlayers.data.loader.workers import Pace
+from jaxlayers.data.order.blocks import Budget
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.mix import Mix
 
@@ -69,6 +72,11 @@ class DataLoader:
             thread or four for each process, or a few MiB of small ones.
         shard: `(index, count)` takes one equal slice of each batch. The default, read at `iter`,
             is this process's place in `jax.distributed`.
+        partitions: Cuts the source into so many stretches, and each batch into a slice from each,
+            so that a shard reads only its own. It must divide `batch_size`, and be a multiple of
+            the number of shards.
+        shuffle_memory: The bytes of blocks to mix at once, for a source that is read in blocks. The
+            default is 128 MiB. More mixes sorted files better.
 
     Examples:
         >>> import numpy as np
@@ -101,6 +109,8 @@ class DataLoader:
         processes: bool = False,
         read_ahead: int | None = None,
         shard: tuple[int, int] | None = None,
+        partitions: int | None = None,
+        shuffle_memory: int | None = None,
     ) -> None:
         self._source = source if isinstance(source, Mix) else as_source(source)
         rows = len(self._source)
@@ -143,21 +153,38 @@ class DataLoader:
                 "groups, sampling_weights and a mix each decide which rows an epoch holds, so a "
                 "loader takes only one of them."
             )
+        if partitions is not None:
+            partitions = checks.integer("partitions", partitions, 1)
+            if grouped or weights is not None:
+                raise ValueError(
+                    "partitions gives every stretch an equal share of each batch, whereas groups "
+                    "and sampling_weights choose among all rows. Drop partitions, or set the "
+                    "proportions with a mix."
+                )
+        if shuffle_memory is not None:
+            shuffle_memory = checks.integer("shuffle_memory, in bytes,", shuffle_memory, MIB)
+        budget = Budget(shuffle_memory, partitions or 1)
+        whole = self._source
+        if shuffle_memory and not partitions and whole.in_blocks:
+            (whole,) = cut(whole, budget)
         route: Route
-        self._groups = None
-        if grouped:
+        self._groups = slices = None
+        if partitions:
+            route = PartitionRoute(whole, batch_size, seed, shuffle, budget)
+            slices = route.partitions
+        elif grouped:
             route = GroupRoute(
                 self._source, groups, group_size, batch_size, last_batch, seed, shuffle
             )
             self._groups = route.groups
-        elif isinstance(source, Mix):
-            route = MixRoute(source, seed, shuffle)
+        elif isinstance(whole, Mix):
+            route = MixRoute(whole, seed, shuffle)
         else:
-            route = Route(self._source, seed, shuffle, weights)
+            route = Route(whole, seed, shuffle, weights)
         route.warn_of_a_poor_shuffle()
         self._next_run = NextRun(route)
         epoch_rows = rows if self._groups is None else self._groups.rows
-        self._schedule = Schedule(epoch_rows, batch_size, last_batch, seed)
+        self._schedule = Schedule(epoch_rows, batch_size, last_batch, seed, slices)
         self._shard = None if shard is None else self._sharded(shard)
         self._settings: dict[str, object] = {
             "rows": rows,

@@ -12,7 +12,9 @@ from jaxlayers.data.core.rows import unstack
 from jaxlayers.data.core.threads import Threads
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.block_reader import BlockReader
-from jaxlayers.data.order.blocks import BlockOrder
+from jaxlayers.data.loader.sortedness import poor_shuffle
+from jaxlayers.data.loader.stretches import Stretch
+from jaxlayers.data.order.blocks import BlockOrder, Budget
 from jaxlayers.data.order.groups import GroupOrder
 from jaxlayers.data.order.rows import WINDOW_ROWS, Positions, RowOrder, by_window
 from jaxlayers.data.sources.source import Source
@@ -36,7 +38,8 @@ class Route:
         self.order: RowOrder | BlockOrder
         if source.in_blocks:
             self._blocks = source.blocks()
-            self.order = BlockOrder(self._blocks, *self._options)
+            budget = source.budget if isinstance(source, Stretch) else Budget()
+            self.order = BlockOrder(self._blocks, *self._options, budget)
         else:
             self.order = RowOrder(len(source), *self._options)
         # Names what else the order depends on, so that a state is not resumed in another order.
@@ -52,15 +55,10 @@ class Route:
 
     def warn_of_a_poor_shuffle(self) -> None:
         """Tells the caller of `DataLoader` if rows stay near their neighbours."""
-        order = self.order
-        if isinstance(order, BlockOrder) and order.shuffle and len(order.longest_chain) > 2:
-            block = self._blocks[order.longest_chain[0]]
-            warnings.warn(
-                f"{block.file} has a row group too large to hold, so it is read from front to "
-                f"back and shuffled only {block.rows:,} rows at a time. If its rows are "
-                "sorted, write it again with a smaller row_group_size.",
-                stacklevel=3,
-            )
+        if not isinstance(self.order, BlockOrder) or not self.order.shuffle:
+            return
+        if doubt := poor_shuffle([(self._blocks, self.order)]):
+            warnings.warn(doubt, stacklevel=3)
 
     def reader(self, threads: Threads, workers: int, as_rows: bool = False) -> Reader:
         """Returns a reader for one run, which gives lists of rows if `as_rows`."""

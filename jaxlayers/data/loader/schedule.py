@@ -8,6 +8,7 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 from numpy.typing import DTypeLike
 
 from jaxlayers.data.core.padding import repeated
+from jaxlayers.data.order.partitions import Partitions
 from jaxlayers.data.order.rows import Positions
 
 
@@ -19,6 +20,7 @@ class Schedule:
     batch_size: int
     last_batch: str
     seed: int
+    partitions: Partitions | None = None
     index: int = 0
     count: int = 1
 
@@ -27,6 +29,11 @@ class Schedule:
             raise ValueError(
                 f"batch_size={self.batch_size} is global, so it must be a multiple of the "
                 f"{self.count} shards."
+            )
+        if self.partitions is not None and self.partitions.count % self.count:
+            raise ValueError(
+                f"partitions={self.partitions.count} must be a multiple of the {self.count} "
+                "shards, since each reads whole stretches."
             )
         short = self.rows % self.batch_size
         if self.last_batch == "keep" and short % self.count:
@@ -50,6 +57,8 @@ class Schedule:
         start = number % self.per_epoch * self.batch_size
         real = min(self.batch_size, self.rows - start)
         size = real if self.last_batch == "keep" else self.batch_size
+        if self.partitions is not None and real < size:
+            return self.partitions.padded(self._slots(size))[0]
         if self.count == 1 and size == real:
             return range(start, start + batches * size)
         picks, _ = repeated(self._slots(size), real)
@@ -61,6 +70,8 @@ class Schedule:
     def mask(self, number: int) -> np.ndarray:
         """Returns which of this shard's rows of a padded batch are real."""
         left = self.rows - number % self.per_epoch * self.batch_size
+        if self.partitions is not None and left < self.batch_size:
+            return self.partitions.padded(self._slots(self.batch_size))[1]
         return repeated(self._slots(self.batch_size), left)[1]
 
     def rng(self, number: int) -> np.random.Generator:

@@ -24,11 +24,20 @@ from jaxlayers.data.order.permutation import apportion, draw, make_key, permutat
 _OPEN_BYTES = 128 * MIB
 # Each lane costs a slice for each column of each window.
 _MOST_LANES = 32
+# For one who asks for more memory, the mixing matters more than that cost.
+_MOST_LANES_ON_REQUEST = 1024
 _MOST_PARTS = 256
 _WINDOW_BYTES = 8 * MIB
 _MOST_WINDOW_ROWS = 1 << 16
 # A window draws on at least this many runs, so that few rows of a batch were stored side by side.
 _RUNS_IN_WINDOW = 1024
+
+
+class Budget(NamedTuple):
+    """The user's memory for open blocks, if any, and how many orders share it or the default."""
+
+    memory: int | None = None
+    partitions: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,9 +109,15 @@ class BlockOrder:
     """Lays out the lanes and windows of each epoch."""
 
     def __init__(
-        self, blocks: Sequence[Extent], seed: int, shuffle: bool, weights: np.ndarray | None
+        self,
+        blocks: Sequence[Extent],
+        seed: int,
+        shuffle: bool,
+        weights: np.ndarray | None,
+        budget: Budget,
     ) -> None:
         self._blocks = blocks
+        self.budget = budget
         self._seed = seed
         self.shuffle = shuffle
         self._visits = [Visit(index, b.rows, b.nbytes) for index, b in enumerate(blocks)]
@@ -110,11 +125,15 @@ class BlockOrder:
         self._weights = None if weights is None else np.split(weights, edges[:-1])
         self.rows = edges[-1]
         self.row_bytes = max(sum(block.nbytes for block in blocks) // self.rows, 1)
-        self.window_rows = min(max(_WINDOW_BYTES // self.row_bytes, 1), _MOST_WINDOW_ROWS)
+        window_bytes = max(_WINDOW_BYTES // budget.partitions, MIB)
+        self.window_rows = min(max(window_bytes // self.row_bytes, 1), _MOST_WINDOW_ROWS)
         self.run_rows = max(self.window_rows // _RUNS_IN_WINDOW, 1)
-        lanes = _into_lanes(blocks, self._visits)
+        lanes = _into_lanes(blocks, self._visits, budget)
+        self.lane_count = len(lanes)
         shape = [[[visit.rows for visit in chain] for chain in lane] for lane in lanes]
         self.layout = f"blocks-{make_key(self.window_rows, str(shape)):016x}"
+        if budget.memory is not None:
+            self.layout += f"-in-{budget.memory}-bytes"
         longest = max((chain for lane in lanes for chain in lane), key=len)
         # The most blocks that must be read one after the other.
         self.longest_chain = [visit.block for visit in longest]
@@ -125,7 +144,7 @@ class BlockOrder:
             return [Lane(self._visits)]
         lanes = []
         visits = self._visits if self._weights is None else self._drawn(epoch, self._weights)
-        for index, chains in enumerate(_into_lanes(self._blocks, visits)):
+        for index, chains in enumerate(_into_lanes(self._blocks, visits, self.budget)):
             order = permutation(make_key(self._seed, "lane", epoch, index), len(chains))
             lanes.append(Lane([visit for chain in order for visit in chains[chain]]))
         return lanes
@@ -177,7 +196,9 @@ class BlockOrder:
         return {size: permutation(make_key(self._seed, "window", epoch), size) for size in sizes}
 
 
-def _into_lanes(blocks: Sequence[Extent], visits: list[Visit]) -> list[list[list[Visit]]]:
+def _into_lanes(
+    blocks: Sequence[Extent], visits: list[Visit], budget: Budget
+) -> list[list[list[Visit]]]:
     """Returns lanes of chains, a chain being visits that must come one after the other."""
 
     def home(visit: Visit) -> tuple[tuple[int, ...], Hashable]:
@@ -193,17 +214,25 @@ def _into_lanes(blocks: Sequence[Extent], visits: list[Visit]) -> list[list[list
     def largest(chains: list[list[Visit]]) -> int:
         return max(visit.nbytes for chain in chains for visit in chain)
 
+    open_bytes = (budget.memory or _OPEN_BYTES) // budget.partitions
+    most_lanes = -(-(_MOST_LANES_ON_REQUEST if budget.memory else _MOST_LANES) // budget.partitions)
+    fewest_lanes = 2 if budget.partitions == 1 else 1
+    wanted = min(max(open_bytes // max(largest(chains), 1), fewest_lanes), most_lanes)
+    if budget.memory and wanted > len(chains):
+        # Each piece of a chain is decoded from the chain's start, so this costs time too.
+        length = -(-len(visits) // wanted)
+        chains = [x[start : start + length] for x in chains for start in range(0, len(x), length)]
+
     # A file or a part that has lanes to itself keeps its exact share of every window.
     groups = [chains]
     for key, most, memory in (
-        (lambda chain: home(chain[0])[0], _MOST_PARTS, 3 * _OPEN_BYTES),
-        (lambda chain: home(chain[0]), _MOST_LANES, _OPEN_BYTES),
+        (lambda chain: home(chain[0])[0], _MOST_PARTS, 3 * open_bytes),
+        (lambda chain: home(chain[0]), most_lanes, open_bytes),
     ):
         finer = [list(group) for _, group in itertools.groupby(chains, key)]
         if len(finer) <= 2 or (len(finer) <= most and sum(map(largest, finer)) <= memory):
             groups = finer
 
-    wanted = min(max(_OPEN_BYTES // max(largest(chains), 1), 2), _MOST_LANES)
     spare = apportion(max(wanted - len(groups), 0), [len(group) for group in groups])
     lanes = []
     for group, extra in zip(groups, spare, strict=True):

@@ -83,20 +83,12 @@ def _covers(key: str, name: str) -> bool:
     return name == key or name.startswith(f"{key}.") or fnmatch.fnmatchcase(name, key)
 
 
-def _for_column(option: Any, name: str, default: Any = None) -> Any:
-    """Returns an option's one value, or that for a name, or else the first whose key covers it."""
-    if not isinstance(option, Mapping):
-        return option
-    if name in option:
-        return option[name]
-    return next((value for key, value in option.items() if _covers(str(key), name)), default)
-
-
 @dataclasses.dataclass(frozen=True)
 class Conversion:
     """The options of a file source that shape its columns.
 
     Attributes:
+        names: The columns that are read, once those are known.
         codes: For each column of `categories`, the code of each value, once those are known.
     """
 
@@ -105,7 +97,18 @@ class Conversion:
     truncate: bool
     fill_values: Any
     categories: Categories
+    names: frozenset[str] = frozenset()
     codes: Mapping[str, Mapping[object, int]] = dataclasses.field(default_factory=dict)
+
+    def _for_column(self, option: Any, name: str, default: Any = None) -> Any:
+        """Returns an option's one value, or that for a name, or else the first that covers it."""
+        if not isinstance(option, Mapping):
+            return option
+        if name in option:
+            return option[name]
+        # A column's own name means that column alone, even if it looks like a struct or a pattern.
+        keys = (key for key in option if key not in self.names and _covers(str(key), name))
+        return next((option[key] for key in keys), default)
 
     def check(self, columns: Mapping[str, Cells]) -> None:
         """Raises if an option names no column that it could apply to."""
@@ -132,7 +135,7 @@ class Conversion:
         """Yields each column that is to come as codes, and its values if they were given."""
         categories = self._categories()
         for name, cells in columns.items():
-            if (given := _for_column(categories, name, False)) is False:
+            if (given := self._for_column(categories, name, False)) is False:
                 continue
             if cells.values.dtype.kind not in "Obiu":
                 raise TypeError(
@@ -169,7 +172,7 @@ class Conversion:
                 if levels and isinstance(levels[-1], Nulls) and self.fill(name) is not None:
                     counts = _with_nulls(counts, levels[-1].mask, 0)  # Null lists are empty.
                     levels.pop()
-                padding = Padding(most, _for_column(self.pad_value, name, 0), self.truncate)
+                padding = Padding(most, self._for_column(self.pad_value, name, 0), self.truncate)
                 values, kept = padding.pad(name, where, values, counts).values()
                 zeros = Padding(most, 0, self.truncate)
                 lengths = [kept, *(zeros.pad(name, where, x, counts)[name] for x in lengths)]
@@ -177,7 +180,7 @@ class Conversion:
         return {name: values} | {name + end: x for end, x in zip(suffixes, lengths, strict=True)}
 
     def _limits(self, name: str, where: str, depth: int) -> list[int | None]:
-        most = _for_column(self.max_lengths, name) if depth else None
+        most = self._for_column(self.max_lengths, name) if depth else None
         if not isinstance(most, list | tuple):
             return [most] * depth
         if len(most) != depth:
@@ -200,7 +203,7 @@ class Conversion:
 
     def fill(self, name: str) -> Any:
         """Returns what `fill_values` has for a column, or None."""
-        return _for_column(self.fill_values, name)
+        return self._for_column(self.fill_values, name)
 
     def _fill(self, name: str, where: str, dtype: np.dtype, for_list: bool) -> Any:
         value = self.fill(name)

@@ -81,6 +81,7 @@ def open_files(files: Sequence[File], conversion: Conversion) -> "Files":
     filled = [file for file in files if file.columns]
     if not filled:
         return Files(files, conversion)
+    conversion = dataclasses.replace(conversion, names=frozenset(filled[0].columns))
     conversion.check(filled[0].columns)
     given = dict(conversion.coded(filled[0].columns))
     found: dict[str, set] = {name: set() for name, values in given.items() if values is None}

@@ -61,17 +61,21 @@ def cells(array: pa.Array, steps: tuple[str | int, ...], null: np.dtype, where: 
         if types.is_struct(type_):
             array, steps = pc.struct_field(array, [steps[0]]), steps[1:]
             continue
+        if types.is_string_view(type_) or types.is_binary_view(type_):  # These have no filter.
+            array = array.cast("large_string" if types.is_string_view(type_) else "large_binary")
         if array.null_count:
             levels.append(Nulls(np.asarray(array.is_null())))
-            if not (types.is_floating(type_) or types.is_temporal(type_)):
+            # Floats and times have a null of their own, and `flatten` leaves out null lists.
+            kept = (types.is_floating, types.is_temporal, types.is_fixed_size_list, arrow.is_jagged)
+            if not any(is_kind(type_) for is_kind in kept):
                 array = array.drop_null()
         if types.is_map(type_):
             array = pa.ListArray.from_arrays(array.offsets, array.values)
         elif types.is_fixed_size_list(type_):
-            levels.append(Fixed(len(array), type_.list_size))
+            levels.append(Fixed(len(array) - array.null_count, type_.list_size))
             array = array.flatten()
         elif arrow.is_jagged(type_):
-            levels.append(Lists(array.value_lengths().to_numpy()))
+            levels.append(Lists(array.value_lengths().drop_null().to_numpy()))
             array = array.flatten()
         elif types.is_null(type_):
             return Cells(np.empty(0, null), levels)

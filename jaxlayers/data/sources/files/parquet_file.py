@@ -174,12 +174,14 @@ class ParquetFile(files.File):
             if values.dtype.hasobject:
                 stored = [chunk.total_uncompressed_size for chunk in chunks]
                 sizes = np.reshape(stored, (len(indices), -1)).sum(axis=0)
-                encodings = {encoding for chunk in chunks for encoding in chunk.encodings}
-                if "DELTA_BYTE_ARRAY" in encodings or types.is_fixed_size_binary(part.type):
-                    # What is stored says little of these: each string may be mostly its neighbour.
-                    sizes = np.maximum(sizes, rows * self._sampled_row_bytes(name))
-                elif len(indices) == 1 and field not in self._casts and _in_dictionaries(chunks):
+                repeats = any(map(_may_repeat, chunks))
+                fixed = types.is_fixed_size_binary(part.type)
+                alone = len(indices) == 1 and field not in self._casts
+                if repeats and alone and not fixed and all(map(_fits_a_dictionary, chunks)):
                     self._dictionaries.add(indices[0])
+                elif repeats or any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks):
+                    # What is stored says little of these: each may be mostly its neighbour.
+                    sizes = np.maximum(sizes, rows * self._sampled_row_bytes(name))
                 self._text_bytes[name] = sizes
                 weight += int((sizes // rows).max())
             self._weights[name] = weight
@@ -306,20 +308,38 @@ class ParquetFile(files.File):
         if field in self._casts:
             array = array.cast(self._casts[field])
         null = self._nulls.get(name, np.dtype(float))
-        return nesting.cells(array, part.steps, null, self.where(name))
+        try:
+            return nesting.cells(array, part.steps, null, self.where(name))
+        except (pa.ArrowException, UnicodeError) as error:
+            raise ValueError(
+                f"{self.where(name)} holds a value that is no valid {part.type} ({error!r:.200}); "
+                "leave it out."
+            ) from error
 
 
-def _in_dictionaries(chunks: list[pq.ColumnChunkMetaData]) -> bool:
-    """Whether strings are stored as a dictionary, and not mostly after one that overflowed."""
-    return all(
-        any("DICTIONARY" in encoding for encoding in chunk.encodings)
-        and (
-            chunk.total_uncompressed_size <= _DICTIONARY_BYTES
-            or chunk.data_page_offset - (chunk.dictionary_page_offset or chunk.data_page_offset)
-            > chunk.total_compressed_size // 2
-        )
-        for chunk in chunks
+def _mostly_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    return chunk.data_page_offset - start > chunk.total_compressed_size // 2
+
+
+def _may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Whether a dictionary may stand for far more text than is stored.
+
+    Writers start with one, and go on in plain text once it is full. Long text that then compresses
+    as little as prose does is taken to be distinct.
+    """
+    stored = chunk.total_uncompressed_size
+    return any("DICTIONARY" in encoding for encoding in chunk.encodings) and (
+        _mostly_dictionary(chunk)
+        or stored < 32 * chunk.num_values
+        or chunk.compression == "UNCOMPRESSED"
+        or stored >= 8 * chunk.total_compressed_size
     )
+
+
+def _fits_a_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
+    small = chunk.total_uncompressed_size <= _DICTIONARY_BYTES or _mostly_dictionary(chunk)
+    return small and not any("DELTA" in encoding for encoding in chunk.encodings)
 
 
 def _dtype_for(fill: object) -> np.dtype:
