@@ -15,7 +15,9 @@ nav:
   - images.md
   - modules.md
   - loading.md
+  - rows.md
   - files.md
+  - recipes.md
   - rebatching.md
   - prefetching.md
   - hosts.md

@@ -132,6 +132,23 @@ def test_a_mix_of_files_and_a_dataset(tmp_path, collate):
     assert_shards_and_resumes(source, 48, last_batch="pad", collate=collate)
 
 
+@pytest.mark.parametrize("width", [3, 5000])
+def test_a_mix_of_arrays_gives_the_rows_that_their_ids_name(width):
+    x = np.random.default_rng(0).random((90, width)).astype(np.float32)
+    whole = {"id": np.arange(90), "x": x, "name": np.arange(90).astype(str).astype(object)}
+    parts = [
+        jl.subset(whole, range(40)),
+        jl.split({**whole, "x": np.asfortranarray(x)}, [0.5, 0.5])[0],
+        jl.concatenate([{**whole, "id": np.arange(90, dtype=np.int8)}]),
+    ]
+    for weights in ([6, 3, 1], [1, 6, 3], [3, 1, 6]):
+        source = jl.mix(parts, weights, labels=[[0, 0], [1, 1], [2, 2]])
+        batch = joined(jl.DataLoader(source, 10))
+        assert np.bincount(batch.pop("label")[:, 1]).tolist() == [17 * w for w in weights]
+        assert_same(batch, {name: leaf[batch["id"]] for name, leaf in whole.items()})
+    assert_shards_and_resumes(source, 10, last_batch="pad")
+
+
 def test_a_mix_far_into_a_run_is_computed_and_keeps_its_shares():
     class Numbers(jl.Source):
         def __len__(self):

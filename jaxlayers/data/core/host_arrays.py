@@ -65,3 +65,13 @@ def take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return array.take(rows, axis=0, out=result, mode="wrap")
     result[...] = array[rows]  # `take` would first copy the whole array.
     return result
+
+
+def put(result: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
+    """Does `result[places] = rows` for a contiguous result."""
+    if result.ndim > 1 and rows.size and not result.dtype.hasobject:
+        # As one value, a row moves in one copy with no inner loop.
+        record = np.dtype((np.void, result.nbytes // len(result)))
+        rows = np.ascontiguousarray(rows, result.dtype)
+        result, rows = (x.reshape(len(x), -1).view(record)[:, 0] for x in (result, rows))
+    result[places] = rows

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlayers.data.core.threads import Threads
 from jaxlayers.data.core.trees import Batch
-from jaxlayers.data.loader.readers import Reader, Route
+from jaxlayers.data.loader.readers import Reader, Route, RowReader
 from jaxlayers.data.order import shares
 from jaxlayers.data.order.permutation import make_key
 from jaxlayers.data.order.rows import Positions
@@ -51,8 +51,12 @@ class _MixReader:
         self._readers = readers
         self._join = source.join_rows if as_rows else source.join
         self._in_blocks = source.in_blocks
+        self._row_readers = {i: x for i, x in readers.items() if isinstance(x, RowReader)}
+        self._gathers = self._row_readers == readers and not (as_rows or source.opaque)
 
     def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
+        if self._gathers:
+            return partial(self._gather, epoch, positions)
         # Blocks must be planned in order, in this thread. Other plans can wait for the worker.
         plans = list(self._plans(epoch, positions)) if self._in_blocks else None
         return partial(self._read, epoch, positions, plans)
@@ -61,7 +65,21 @@ class _MixReader:
         pieces = ((i, places, read()) for i, places, read in plans or self._plans(epoch, positions))
         return self._join(pieces, len(positions))
 
+    def _gather(self, epoch: int, positions: Positions) -> Batch:
+        pieces = [
+            (source, places, self._row_readers[source].numbers(lap, at))
+            for source, places, lap, at in self._laps(epoch, positions)
+        ]
+        return self._source.gather(pieces, len(positions))
+
     def _plans(self, epoch: int, positions: Positions) -> Iterator[_Plan]:
+        for source, places, lap, at in self._laps(epoch, positions):
+            yield source, places, self._readers[source].plan(lap, at)
+
+    def _laps(
+        self, epoch: int, positions: Positions
+    ) -> Iterator[tuple[int, np.ndarray, int, Positions]]:
+        """Yields a source, the places that it fills from one lap, that lap, and where in it."""
         unbroken = isinstance(positions, range)
         start = positions[0] if unbroken else int(np.min(positions))
         offsets = np.arange(len(positions)) if unbroken else np.subtract(positions, start)
@@ -69,12 +87,15 @@ class _MixReader:
         for source, places, first, offset in shares.draws(self._source.shares, start, offsets):
             rows = len(self._source.parts[source])
             lap, first = divmod(first, rows)
-            laps = (first + offset) // rows
-            cuts = [0, *(np.flatnonzero(laps[1:] != laps[:-1]) + 1).tolist(), len(laps)]
+            if unbroken:  # Then so are its draws.
+                first, low = first + int(offset[0]), 0
+                while low < len(places):
+                    later, at = divmod(first + low, rows)
+                    count = min(rows - at, len(places) - low)
+                    yield source, places[low : low + count], lap + later, range(at, at + count)
+                    low += count
+                continue
+            laps, within = np.divmod(first + offset, rows)
+            cuts = [0, *(np.flatnonzero(np.diff(laps)) + 1).tolist(), len(laps)]
             for low, high in itertools.pairwise(cuts):
-                later = int(laps[low])
-                at = offset[low:high] + (first - later * rows)
-                read = self._readers[source].plan(
-                    lap + later, range(int(at[0]), int(at[-1]) + 1) if unbroken else at
-                )
-                yield source, places[low:high], read
+                yield source, places[low:high], lap + int(laps[low]), within[low:high]

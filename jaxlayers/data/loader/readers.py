@@ -92,8 +92,12 @@ class RowReader:
 
     def read(self, epoch: int, positions: Positions) -> Batch:
         """Returns the rows at these positions. Any thread may call it."""
+        return self._read(self.numbers(epoch, positions))
+
+    def numbers(self, epoch: int, positions: Positions) -> np.ndarray:
+        """Returns which rows stand at these positions."""
         parts = [self._window(epoch, i)[at] for i, at in by_window(positions, WINDOW_ROWS)]
-        return self._read(np.concatenate(parts))
+        return np.concatenate(parts)
 
     def _window(self, epoch: int, index: int) -> np.ndarray:
         rows = self._latest.get((epoch, index))

@@ -15,7 +15,7 @@ from jaxlayers.data.sources.source import IN_MEMORY_BYTES, Block, Source
 
 # A memmap above this size may not fit the page cache, and then each row costs a page from disk.
 _CACHED_BYTES = 4096 * MIB
-# From this size on, a call into h5py for each row costs little beside the row's bytes.
+# From this size on, a call into h5py or NumPy for each row costs little beside the row's bytes.
 _LARGE_ROW_BYTES = 16384
 _STORED_BLOCK_BYTES = 4 * MIB
 
@@ -78,6 +78,29 @@ class Arrays(Source):
             host_arrays.take(leaf, rows) if isinstance(leaf, np.ndarray) else leaf.take(rows)
             for leaf in self._in_memory
         )
+
+    def read_into(
+        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, blank: bool
+    ) -> None:
+        """Writes these rows to `places`, if it can without gathering them elsewhere first."""
+        for result, leaf in zip(results, self._in_memory, strict=True):
+            if not isinstance(leaf, np.ndarray):
+                host_arrays.put(result, places, leaf.take(rows))
+            elif result.nbytes // len(result) >= _LARGE_ROW_BYTES:
+                for place, row in zip(places.tolist(), rows.tolist(), strict=True):
+                    result[place] = leaf[row]
+            elif (
+                blank
+                and leaf.dtype == result.dtype
+                and leaf.flags.c_contiguous
+                and leaf.flags.aligned
+            ):
+                # The other places get row 0, which costs little since it stays in the cache.
+                spread = np.zeros(len(result), np.int64)
+                spread[places] = rows
+                leaf.take(spread, axis=0, out=result, mode="wrap")
+            else:
+                host_arrays.put(result, places, host_arrays.take(leaf, rows))
 
     def blocks(self) -> list[Block]:
         """Returns blocks that hold whole chunks of the largest stored leaf."""

@@ -84,13 +84,6 @@ def _labelled(rows: Row | Batch, label: np.ndarray) -> Row | Batch:
     return rows | {"label": label}
 
 
-def _as_records(array: np.ndarray) -> np.ndarray:
-    """Views each row as one value, which NumPy moves with one copy and no inner loop."""
-    if array.ndim == 1 or array.dtype.hasobject or not array.size:
-        return array
-    return array.reshape(len(array), -1).view(f"V{array.nbytes // len(array)}")[:, 0]
-
-
 class Mix(Source):
     """A loader reads each of its `parts` in an order of its own, and has it `join` the rows."""
 
@@ -121,10 +114,14 @@ class Mix(Source):
     @cached_property
     def like(self) -> Batch:
         """A batch of no rows, into which those of every part fit."""
+        return self._with_labels(self._unlabelled, 0, 0)
+
+    @cached_property
+    def _unlabelled(self) -> Batch:
         for part in filter(len, self.parts):
             if any(map(ragged, jax.tree.leaves(part.like))):
-                return self._with_labels(part.like, 0, 0)
-        return self._with_labels(concatenate([_Modelled(p) for p in self.parts]).like, 0, 0)
+                return part.like
+        return concatenate([_Modelled(part) for part in self.parts]).like
 
     def _with_labels(self, batch: Batch, source: int, rows: int) -> Batch:
         if self._labels is None:
@@ -149,6 +146,20 @@ class Mix(Source):
         pieces = ((i, to, self.parts[i].read_rows(at)) for i, to, at in self._in_stored_order(rows))
         return self.join_rows(pieces, len(rows))
 
+    def gather(self, pieces: list[Piece], size: int) -> Batch:
+        """As `join`, but given row numbers of parts that are not opaque, with fewer copies."""
+        likes, structure = trees.flatten(self._unlabelled)
+        results = [host_arrays.empty((size, *like.shape[1:]), like.dtype) for like in likes]
+        pieces = sorted(pieces, key=lambda piece: -len(piece[1]))
+        for turn, (source, places, rows) in enumerate(pieces):
+            self.parts[source].read_into(results, places, rows, blank=not turn)
+        if self._labels is None:
+            return structure.unflatten(results)
+        owners = np.empty(size, int)
+        for source, places, _ in pieces:
+            owners[places] = source
+        return _labelled(structure.unflatten(results), self._labels[owners])
+
     def join(self, pieces: Iterable[Piece], size: int) -> Batch:
         """Puts batches from the parts into one."""
         likes, structure = trees.flatten(self.like)
@@ -166,7 +177,7 @@ class Mix(Source):
                     f"{describe(self.like)}. {RAGGED_REMEDY}"
                 )
             for result, leaf in zip(results, leaves, strict=True):
-                _as_records(result)[places] = _as_records(np.ascontiguousarray(leaf, result.dtype))
+                host_arrays.put(result, places, leaf)
         return structure.unflatten(results)
 
     def join_rows(self, pieces: Iterable[Piece], size: int) -> list[Row]:

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import jax
 import numpy as np
 
-from jaxlayers.data.core.host_arrays import MIB
+from jaxlayers.data.core.host_arrays import MIB, put
 from jaxlayers.data.core.rows import unstack
 from jaxlayers.data.core.trees import Batch, Row, describe, row_bytes
 from jaxlayers.data.order.blocks import Extent
@@ -84,6 +84,13 @@ class Source(abc.ABC):
     def read_rows(self, rows: np.ndarray) -> list[Row]:
         """Returns these rows one by one, for `row_transform` and `collate`. They may be ragged."""
         return unstack(self.read(rows))
+
+    def read_into(
+        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, blank: bool
+    ) -> None:
+        """Writes the leaves of these rows to `places`. If `blank`, it may spoil the others."""
+        for result, leaf in zip(results, jax.tree.leaves(self.read(rows)), strict=True):
+            put(result, places, leaf)
 
     @property
     def runs_user_code(self) -> bool:

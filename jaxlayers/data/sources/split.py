@@ -72,6 +72,11 @@ class _Part(Source):
     def read(self, rows: np.ndarray) -> Batch:
         return self._whole.read(self._members.at(rows))
 
+    def read_into(
+        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, blank: bool
+    ) -> None:
+        self._whole.read_into(results, places, self._members.at(rows), blank)
+
     def read_rows(self, rows: np.ndarray) -> list[Row]:
         return self._whole.read_rows(self._members.at(rows))
 

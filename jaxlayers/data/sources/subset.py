@@ -138,6 +138,11 @@ class _Subset(Source):
     def read(self, rows: np.ndarray) -> Batch:
         return self._whole.read(self._rows.take(rows).astype(np.int64))
 
+    def read_into(
+        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, blank: bool
+    ) -> None:
+        self._whole.read_into(results, places, self._rows.take(rows).astype(np.int64), blank)
+
     def read_rows(self, rows: np.ndarray) -> list[Row]:
         return self._whole.read_rows(self._rows.take(rows).astype(np.int64))
 
