@@ -190,7 +190,7 @@ def main():
     shrink, few, many = (20, 1, 1) if args.small else (1, 3, 9)
     tables = {}
     if "processes" in args.only:
-        tables["A tokenizer in Python"] = processes(12 if args.small else 100, few + few // 2 * 2)
+        tables["A tokenizer in Python"] = processes(12 if args.small else 80, few)
     if "pack" in args.only:
         tables["Packing"] = [
             *packing(12_000 // shrink, 300, 2048, 32, few),

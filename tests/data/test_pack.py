@@ -123,6 +123,10 @@ def test_shards_with_their_own_rows_must_be_endless_and_keep_their_own_state():
         assert not seen[0] & seen[1]
         again.set_state(one.get_state())
         assert_same(first(40, again), first(40, one))
+        state = one.get_state()
+        with pytest.raises(ValueError, match="run that ends"), pytest.warns(match="will stop"):
+            again.set_state(state | {"source": state["source"] | {"end_epoch": 99}})
+        assert_same(next(again), next(one))
         with pytest.raises(ValueError, match="their own state"):
             other.set_state(one.get_state())
 

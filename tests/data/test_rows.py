@@ -106,6 +106,14 @@ def test_pad_to_refuses(collate, rows, error, message):
         collate(rows)
 
 
+@pytest.mark.parametrize("null", [None, pd.NA, pd.NaT])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_null_in_a_row_is_nan_or_nat(null, size):
+    rows = [{"t": np.datetime64("2020-01-02"), "x": 1.0}, {"t": null, "x": null}]
+    expected = {"t": np.array(["2020-01-02", "NaT"], "M8[D]"), "x": np.array([1, np.nan])}
+    assert_same(joined(jl.DataLoader(rows, size, shuffle=False)), expected)
+
+
 def noisy(row, rng):
     return {"row": row, "noise": rng.random(), "child": rng.spawn(1)[0].random()}
 

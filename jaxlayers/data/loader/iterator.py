@@ -1,14 +1,13 @@
 """A loader's iterator: a position in a run, and the threads that read on from there."""
 
 import dataclasses
-import threading
 import warnings
 import weakref
 from collections.abc import Callable
 
 from jaxlayers.data.core import checks
 from jaxlayers.data.core.stream import Lookahead, State, Stream
-from jaxlayers.data.core.threads import Stopped, Threads
+from jaxlayers.data.core.threads import Stopped, TakesTurns, Threads
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.batches import BatchMaker
 from jaxlayers.data.loader.readers import Route
@@ -23,7 +22,7 @@ class NextRun:
     epoch: int = 0
 
 
-class LoaderIterator(Stream):
+class LoaderIterator(TakesTurns, Stream):
     """One run of a `DataLoader`. Its threads start with the first `next`."""
 
     fresh = True
@@ -44,7 +43,7 @@ class LoaderIterator(Stream):
         self._settings = settings
         self._epochs = epochs
         self._per_epoch = maker.schedule.per_epoch
-        self._turn = threading.RLock()
+        super().__init__()
         self._threads = Threads()
         self._workers: Workers | None = None
         self._place(next_run.epoch, 0, None if epochs is None else next_run.epoch + epochs)

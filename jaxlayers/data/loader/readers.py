@@ -15,7 +15,6 @@ from jaxlayers.data.loader.block_reader import BlockReader
 from jaxlayers.data.loader.sortedness import poor_shuffle
 from jaxlayers.data.loader.stretches import Stretch
 from jaxlayers.data.order.blocks import BlockOrder, Budget
-from jaxlayers.data.order.groups import GroupOrder
 from jaxlayers.data.order.rows import WINDOW_ROWS, Positions, RowOrder, by_window
 from jaxlayers.data.sources.source import Source
 
@@ -25,6 +24,13 @@ class Reader(Protocol):
 
     def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
         """Returns a function that reads the rows at these positions."""
+
+
+class WindowedOrder(Protocol):
+    """An order that a `RowReader` can follow."""
+
+    def window(self, epoch: int, index: int) -> np.ndarray:
+        """Returns the rows at the positions of one window."""
 
 
 class Route:
@@ -80,7 +86,7 @@ class _Unstacking:
 class RowReader:
     """Reads a source in which any row is as cheap as any other."""
 
-    def __init__(self, source: Source, order: RowOrder | GroupOrder, as_rows: bool) -> None:
+    def __init__(self, source: Source, order: WindowedOrder, as_rows: bool) -> None:
         self._read = source.read_rows if as_rows else source.read
         self._order = order
         self._lock = threading.Lock()

@@ -75,13 +75,14 @@ class Items(Source):
 
     @cached_property
     def _floats(self) -> dict[str, np.ndarray]:
-        """A row of NaN for each leaf at which some rows have floats."""
+        """A row of NaN or NaT for each leaf at which some rows have floats or times."""
         found = {}
         for index in range(0, len(self), -(-len(self) // _SAMPLED_ROWS)):
             arrays, structure = arrays_of(self._item(index), f"source[{index}]")
             for slot, array in enumerate(arrays):
-                if array is not None and array.dtype.kind in "fc":
-                    found[leaf_name("", structure, slot)] = np.full_like(array, np.nan)
+                if array is not None and array.dtype.kind in "fcmM":
+                    path = leaf_name("", structure, slot)
+                    found[path] = np.full_like(array, trees.missing(array.dtype, path))
         return found
 
     def _item(self, index: int) -> Row:
@@ -102,12 +103,12 @@ def _is_leaf(value: Leaf) -> bool:
 
 
 def arrays_of(row: Row, name: str) -> tuple[list[np.ndarray | None], Structure]:
-    """Flattens a row into arrays. A None stays."""
+    """Flattens a row into arrays. A null becomes None."""
     if isinstance(row, Mapping) and not isinstance(row, dict):
         row = dict(row)
     leaves, structure = trees.flatten(row, _is_leaf)
     arrays = trees.to_arrays(leaves, structure, name)
-    return [None if x is None else y for x, y in zip(leaves, arrays, strict=True)], structure
+    return [None if trees.is_null(x) else y for x, y in zip(leaves, arrays, strict=True)], structure
 
 
 def stack(
@@ -118,8 +119,8 @@ def stack(
 ) -> Batch:
     """Stacks pytrees. Each is copied before the next is made, which may reuse its memory.
 
-    A None among floats becomes NaN. A leaf that is None in all rows stays so, unless `nan_for` has
-    a row for its path.
+    A null among floats or times becomes NaN or NaT. A leaf that is null in all rows is None, unless
+    `nan_for` has a row for its path.
     """
     columns: list[Leaf] = []
     missing: dict[int, list[int]] = {}
@@ -158,8 +159,6 @@ def stack(
         if column is None:
             nan = nan_for(path)
             columns[position] = None if nan is None else np.stack([nan] * len(slots))
-        elif column.dtype.kind in "fc":
-            column[slots] = np.nan
         else:
-            raise trees.null_error(f"{name}[{indices[slots[0]]}]{path}", column.dtype)
+            column[slots] = trees.missing(column.dtype, f"{name}[{indices[slots[0]]}]{path}")
     return expected.unflatten(columns)

@@ -146,18 +146,18 @@ class Mix(Source):
         pieces = ((i, to, self.parts[i].read_rows(at)) for i, to, at in self._in_stored_order(rows))
         return self.join_rows(pieces, len(rows))
 
-    def gather(self, pieces: list[Piece], size: int) -> Batch:
-        """As `join`, but given row numbers of parts that are not opaque, with fewer copies."""
+    def gather(self, owners: np.ndarray, rows: np.ndarray) -> Batch:
+        """Returns these rows of these parts, which are not opaque, with few copies."""
         likes, structure = trees.flatten(self._unlabelled)
-        results = [host_arrays.empty((size, *like.shape[1:]), like.dtype) for like in likes]
-        pieces = sorted(pieces, key=lambda piece: -len(piece[1]))
-        for turn, (source, places, rows) in enumerate(pieces):
-            self.parts[source].read_into(results, places, rows, blank=not turn)
+        results = [host_arrays.empty((len(rows), *like.shape[1:]), like.dtype) for like in likes]
+        blank = True
+        for source in sorted(range(len(self.parts)), key=lambda i: -self.shares[i]):
+            (places,) = (owners == source).nonzero()
+            if places.size:
+                self.parts[source].read_into(results, places, rows[places], blank)
+                blank = False
         if self._labels is None:
             return structure.unflatten(results)
-        owners = np.empty(size, int)
-        for source, places, _ in pieces:
-            owners[places] = source
         return _labelled(structure.unflatten(results), self._labels[owners])
 
     def join(self, pieces: Iterable[Piece], size: int) -> Batch:

@@ -296,6 +296,13 @@ class _Pack(Stage):
         if waiting >> rows:
             raise ValueError(f"The state has {rows:,} rows, but marks later ones as waiting.")
         with self._turn:
+            before = self._source.get_state()
             self._source.set_state(state["source"])
+            if self._settings["shard"] and not self._source.endless:
+                self._source.set_state(before)
+                raise ValueError(
+                    "The state is that of a run that ends, at which shards that pack their own "
+                    "rows would leave a host waiting. Leave its 'end_epoch' at None."
+                )
             self._start(rows, waiting)
             self._closed = False
