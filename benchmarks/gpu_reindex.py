@@ -29,7 +29,7 @@ def workload(name, small=False):
 def copy_bandwidth(small):
     """Returns the bytes a second that the device reads plus writes in an elementwise pass."""
     x, copy = jnp.zeros(2**10 if small else 2**28), jax.jit(jnp.negative)
-    return 2 * x.nbytes / _seconds({"copy": lambda: copy(x)}, small)["copy"]
+    return 2 * x.nbytes / seconds_a_call({"copy": lambda: copy(x)}, small)["copy"]
 
 
 def why_no_torch():
@@ -50,12 +50,12 @@ def _torch_backward(cotangent, ids, size):
     return functools.partial(torch.ops.aten.embedding_dense_backward, *operands)
 
 
-def _as_jax(result):
+def as_jax(result):
     """Takes a tensor over, on a stream that waits for PyTorch's."""
-    return result if isinstance(result, jax.Array) else jnp.from_dlpack(result)
+    return result if isinstance(result, jax.Array) else jnp.from_dlpack(result.contiguous())
 
 
-def _seconds(contenders, small):
+def seconds_a_call(contenders, small):
     """Times calls in bursts, because waiting for the device takes longer than the quickest."""
     rounds, calls = (1, 1) if small else (ROUNDS, CALLS)
 
@@ -92,9 +92,9 @@ def measure(name, dtype, contenders, bandwidth, small):
         else functools.partial(functions[contender], cotangent, ids)
         for contender in contenders
     }
-    seconds = _seconds(calls, small)
+    seconds = seconds_a_call(calls, small)
 
-    results = {contender: _as_jax(call()) for contender, call in calls.items()}
+    results = {contender: as_jax(call()) for contender, call in calls.items()}
     with jax.enable_x64():
         exact = jax.ops.segment_sum(cotangent.astype(jnp.float64), ids, size)
         errors = {
@@ -113,7 +113,7 @@ def measure(name, dtype, contenders, bandwidth, small):
             "ms": 1e3 * seconds[contender],
             "times as fast as scatter": seconds["scatter"] / seconds[contender],
             "share of copy bandwidth": least_bytes / seconds[contender] / bandwidth,
-            "error": errors[contender],
+            "relative error": errors[contender],
         }
         for contender in contenders
     ]
@@ -125,7 +125,7 @@ def declined(name, dtype, small):
     return gpu.why_declined((1, len(ids), 1, width), dtype, len(ids), size)
 
 
-def against_targets(rows):
+def against_goals(rows):
     """Sums up `measure`'s rows. Where the kernel did not run, "xla" stands in, as it would."""
     cells = {}
     for row in rows:
@@ -152,7 +152,7 @@ def against_targets(rows):
                 "implementation": ours,
                 "figure": figure,
                 "measured": x,
-                "target": least,
+                "goal": least,
                 "met": x >= least,
             }
             for figure, x, least in figures

@@ -1,10 +1,11 @@
-"""Counts the bytes that the compiled backward pass moves, and times its compilation.
+"""Counts the bytes that compiled sums move through a GPU's memory, and times their compilation.
 
-Nothing is run. The counts come from the optimised program, for the reindexing workloads at 16 times
-the indices, in bfloat16. "Written" adds up the results of all its kernels, and counts a table that
-is updated in place in full. "Scratch" is the compiler's peak of temporary memory. Both are
-multiples of the cotangent's size. The "scan" program is the usual way to avoid a scatter: sort the
-rows, run a segmented `associative_scan` and pick each segment's last row.
+Nothing is run. The counts come from the optimised program, in bfloat16: for `segment_sum` on the
+reindexing workloads at 16 times the indices, and for the fused functions on the graph among them,
+with four heads of weights. "Written" adds up the results of all kernels, and counts a table that is
+updated in place in full. "Scratch" is the compiler's peak of temporary memory. The unit is one
+array with a row for each index, which is the cotangent of a lookup, or what a fused function never
+holds.
 
 Compilation is timed on one program that holds the gradients of 16 lookups, each of another shape:
 from 1,000 to 181,000 indices, into 500 to 8,000 rows of 16 to 256 columns. Its time is the
@@ -51,17 +52,6 @@ gpu_device_info {
 KERNEL = re.compile(r" = (.*?) (?:fusion|custom-call|sort|copy)\(")
 
 
-def scan_sum(data, ids, num_segments):
-    def combine(left, right):
-        return right[0], jnp.where((left[0] == right[0])[:, None], left[1], 0) + right[1]
-
-    order = jnp.argsort(ids)
-    ids, sums = jax.lax.associative_scan(combine, (ids[order], data[order].astype(jnp.float32)))
-    segments = jnp.arange(num_segments)
-    last = jnp.searchsorted(ids, segments, side="right", method="scan_unrolled") - 1
-    return jnp.where((ids[last] == segments)[:, None], sums[last], 0).astype(data.dtype)
-
-
 def kernel_results(program, computation="ENTRY"):
     """Yields the bytes that each kernel launch writes, through loops and calls."""
     body = re.search(rf"^{re.escape(computation)} .*?^}}", program, re.MULTILINE | re.DOTALL)[0]
@@ -82,29 +72,44 @@ def spec_on(device):
     return functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
 
 
-def count_bytes(device, small):
-    spec, rows = spec_on(device), []
-    has_kernel = gpu.CAN_BE_LOWERED and device.platform == "gpu"
+def programs(spec, implementation, small):
+    """Yields a name, a function, its operands and the bytes of a row for each index."""
     for name in WORKLOADS:
         size, width, ids = workload(name, small)
-        count = len(ids)
-        ours = ["xla", "gpu"] if has_kernel and not declined(name, "bfloat16", small) else ["xla"]
-        programs = {"scan": scan_sum} | {
-            which: functools.partial(jl.segment_sum, implementation=which) for which in ours
-        }
-        for program, function in programs.items():
-            operands = spec((count, width), jnp.bfloat16), spec((count,), jnp.int32)
-            compiled = jax.jit(function, static_argnums=2).lower(*operands, size).compile()
-            written, cotangent = list(kernel_results(compiled.as_text())), 2 * count * width
+        if implementation == "gpu" and declined(name, "bfloat16", small):
+            continue
+        ids, rows = spec(ids.shape, ids.dtype), spec((len(ids), width), jnp.bfloat16)
+        unit = 2 * rows.size
+        yield name, functools.partial(jl.segment_sum, num_segments=size), (rows, ids), unit
+        if name == "graph":
+            table = spec((size, 4, width // 4), jnp.bfloat16)
+            operands = table, ids, ids, spec((ids.size, 4), jnp.bfloat16)
+            yield "gather_sum", weighted_sum, operands, unit
+            if implementation == "xla":
+                yield "gather_dot", jl.gather_dot, (table, ids, table, ids), unit
+
+
+def weighted_sum(x, senders, receivers, weights, implementation):
+    return jl.gather_sum(
+        x, senders, receivers, len(x), weights=weights, implementation=implementation
+    )
+
+
+def count_bytes(device, small):
+    rows = []
+    for which in ["xla", "gpu"] if gpu.CAN_BE_LOWERED and device.platform == "gpu" else ["xla"]:
+        for name, function, operands, unit in programs(spec_on(device), which, small):
+            lowered = jax.jit(functools.partial(function, implementation=which)).lower(*operands)
+            compiled = lowered.compile()
+            written, memory = list(kernel_results(compiled.as_text())), compiled.memory_analysis()
             rows.append(
                 {
                     "workload": name,
-                    "program": program,
+                    "implementation": which,
                     "kernel launches": len(written),
-                    "written, cotangents": sum(written) / cotangent,
-                    "of which the result, cotangents": size / count,
-                    "scratch, cotangents": compiled.memory_analysis().temp_size_in_bytes
-                    / cotangent,
+                    "written, arrays": sum(written) / unit,
+                    "of which the result, arrays": 2 * lowered.out_info.size / unit,
+                    "scratch, arrays": memory.temp_size_in_bytes / unit,
                 }
             )
     return rows

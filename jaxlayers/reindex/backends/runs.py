@@ -3,7 +3,8 @@
 The positions are cut into chunks of one length. A run's sum is its part of the chunk that it starts
 in, plus what it carries into later chunks. The carries form a much shorter table, with a row for
 each chunk, in which a run is again a run. That table is cut once more if it is large, and is then
-folded by a loop, which keeps the program short and so quick to compile.
+folded by a loop. Unrolled, that would save a GPU a copy in each pass, but take a third longer to
+compile.
 
 Each row is read once, by a gather that XLA fuses into the additions. No float scatter-add or
 reduction is left for a compiler to order.
