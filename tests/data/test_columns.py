@@ -274,6 +274,17 @@ def test_constants_by_source(tmp_path):
             jl.concatenate(sources, constants=given_constants)
 
 
+def test_datasets_of_ragged_rows_concatenate():
+    parts = [[{"x": [1]}, {"x": [1, 2]}], [{"x": [1, 2, 3]}]]
+    source = jl.concatenate(parts, labels=[0, 1], constants={"w": [0.5, 2.0]})
+    batch = jl.DataLoader(source, 3, shuffle=False, collate=jl.pad_to({"x": 3})).peek()
+    assert batch["x"].tolist() == [[1, 0, 0], [1, 2, 0], [1, 2, 3]]
+    assert (batch["label"].tolist(), batch["w"].tolist()) == ([0, 0, 1], [0.5, 0.5, 2])
+    lists = jl.concatenate([[[1], [2, 3]], [[4]]], labels=[7, 8])
+    rows = jl.DataLoader(lists, 3, shuffle=False, collate=list).peek()
+    assert [(list(x), label) for x, label in rows] == [([1], 7), ([2, 3], 7), ([4], 8)]
+
+
 @pytest.mark.usefixtures("either_way")
 def test_hdf5_array_types_and_strings_that_are_not_the_ascii_they_claim(tmp_path):
     x = np.arange(18, dtype=np.float32).reshape(3, 2, 3)

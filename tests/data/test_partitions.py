@@ -1,9 +1,12 @@
 """`partitions` and `shuffle_memory`: what a shard reads, and how well rows mix."""
 
+import contextlib
+import functools
 import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -131,7 +134,7 @@ def test_with_other_sources_and_options(tmp_path, kind):
 @pytest.mark.usefixtures("in_blocks")
 def test_worker_processes(tmp_path):
     source = parquet(tmp_path, 0, 300, 20)
-    options = {"partitions": 4, "shard": (1, 2), "row_transform": add_noise, "workers": 1}
+    options = {"partitions": 4, "shard": (1, 2), "collate": jl.pad_to({}), "workers": 1}
     assert_same(*(list(jl.DataLoader(source, 40, processes=x, **options)) for x in (True, False)))
 
 
@@ -154,7 +157,7 @@ import jaxlayers as jl
 
 # Padded, the rows take 270 MB, and so are read in blocks.
 for most in (1, 1400):
-    source = jl.from_parquet(sys.argv[1], max_lengths=most)
+    source = jl.from_parquet(sys.argv[1] + "/a.parquet", max_lengths=most)
     loader = jl.DataLoader(source, 300, partitions=6, last_batch="pad", shard=(int(sys.argv[2]), 3))
     print(json.dumps([row for batch, mask in loader for row in batch["id"][mask].tolist()]))
 """
@@ -166,13 +169,14 @@ def test_each_of_three_processes_fetches_a_third(tmp_path):
     x = pa.FixedSizeListArray.from_arrays(rng.random(rows * 25), 25)
     table = {"id": np.arange(rows), "hits": hits, "x": x}
     path = write(tmp_path / "a.parquet", table, row_group_size=700, use_dictionary=False)
-    epochs = []
-    for index in range(3):
-        with serving(tmp_path) as server:
-            command = [sys.executable, "-c", SHARD, f"{server.url}/a.parquet", str(index)]
-            output = subprocess.check_output(command, cwd=ROOT, timeout=200)
-        epochs.append(list(map(json.loads, output.splitlines())))
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(serving(tmp_path)) for _ in range(3)]
+        commands = [[sys.executable, "-c", SHARD, x.url, str(i)] for i, x in enumerate(servers)]
+        run = functools.partial(subprocess.check_output, cwd=ROOT, timeout=250)
+        outputs = list(stack.enter_context(ThreadPoolExecutor()).map(run, commands))
+    for server in servers:
         assert 1 / 3 < server.sent / 2 / path.stat().st_size < 1.2 / 3
+    epochs = [list(map(json.loads, output.splitlines())) for output in outputs]
     in_memory, in_blocks = (np.concatenate(ids) for ids in zip(*epochs, strict=True))
     assert (in_memory != in_blocks).any()
     assert sorted(in_memory) == sorted(in_blocks) == list(range(rows))

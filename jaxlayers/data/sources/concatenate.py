@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlayers.data.core import host_arrays
-from jaxlayers.data.core.trees import Batch, Structure, describe, leaf_name, to_array, to_numpy
+from jaxlayers.data.core.rows import copied
+from jaxlayers.data.core.trees import (
+    Batch,
+    Row,
+    Structure,
+    describe,
+    is_list_of_values,
+    leaf_name,
+    to_array,
+    to_numpy,
+)
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.source import Block, Source
 
@@ -89,14 +99,15 @@ def _common_like(parts: dict[int, Source]) -> Batch:
                     f"{describe(theirs)} but {leaf_name(f'sources[{first}]', structure, slot)} "
                     f"has {describe(ours)}; they need one shape and one kind of value."
                 )
-            leaves[slot] = ours.astype(np.promote_types(ours.dtype, theirs.dtype))
+            if ours.dtype != theirs.dtype:
+                leaves[slot] = ours.astype(np.promote_types(ours.dtype, theirs.dtype))
     return structure.unflatten(leaves)
 
 
 def _with_constant(like: Batch, name: str, column: np.ndarray) -> Batch:
     if not isinstance(like, dict):
         raise TypeError(
-            f"constants adds columns to dicts, but the sources have rows of {describe(like)}; "
+            f"constants adds columns to dicts, but the sources' rows are of {type(like).__name__}; "
             "use labels."
         )
     if name in like:
@@ -111,7 +122,16 @@ def _with_label(like: Batch, label: np.ndarray) -> Batch:
                 "The sources have a 'label' column already; rename it, or drop labels."
             )
         return {**like, "label": label}
-    return (*like, label) if type(like) in (tuple, list) else (like, label)
+    is_pair = type(like) in (tuple, list) and not is_list_of_values(like)
+    return (*like, label) if is_pair else (like, label)
+
+
+class _Form(NamedTuple):
+    """A flattened batch of no rows, and for each leaf that is a constant its value in each part."""
+
+    leaves: list[np.ndarray]
+    structure: Structure
+    added: list[np.ndarray | None]
 
 
 class _Concatenation(Source):
@@ -124,45 +144,72 @@ class _Concatenation(Source):
         self._edges = np.cumsum([0, *map(len, parts)])
         self.opaque = any(part.opaque for part in parts)
         self.block_bytes = sum(part.block_bytes for part in parts)
-        self.like = _common_like({i: p for i, p in enumerate(parts) if len(p)} or {0: parts[0]})
+        # A dataset's rows may be ragged, and then only `read_rows` will be called.
+        if not self.opaque:
+            self.like = self._form.structure.unflatten(self._form.leaves)
+
+    @cached_property
+    def _form(self) -> _Form:
+        parts = {i: part for i, part in enumerate(self._parts) if len(part)}
+        like = _common_like(parts or {0: self._parts[0]})
         added = {}
-        for name, values in constants.items():
-            self.like = _with_constant(self.like, name, empty := values[:0])
+        for name, values in self._constants.items():
+            like = _with_constant(like, name, empty := values[:0])
             added[id(empty)] = values
-        if labels is not None:
-            self.like = _with_label(self.like, empty := labels[:0])
-            added[id(empty)] = labels
-        self._structure: Structure
-        self._leaves, self._structure = jax.tree.flatten(self.like)
-        # For each leaf, its value in each part if it is one of ours.
-        self._added = [added.get(id(leaf)) for leaf in self._leaves]
+        if self._labels is not None:
+            like = _with_label(like, empty := self._labels[:0])
+            added[id(empty)] = self._labels
+        leaves, structure = jax.tree.flatten(like)
+        return _Form(leaves, structure, [added.get(id(leaf)) for leaf in leaves])
 
     def __len__(self) -> int:
         return int(self._edges[-1])
 
-    def read(self, rows: np.ndarray) -> Batch:
+    @property
+    def runs_user_code(self) -> bool:
+        return any(part.runs_user_code for part in self._parts)
+
+    def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yields each part that has some of these rows, their places, and its numbers for them."""
         owners = np.searchsorted(self._edges, rows, side="right") - 1
-        results = [host_arrays.empty((len(rows), *x.shape[1:]), x.dtype) for x in self._leaves]
         for index in np.flatnonzero(np.bincount(owners)).tolist():
             places = np.flatnonzero(owners == index)
-            leaves = jax.tree.leaves(self._parts[index].read(rows[places] - self._edges[index]))
+            yield index, places, rows[places] - self._edges[index]
+
+    def read_rows(self, rows: np.ndarray) -> list[Row]:
+        if not self.opaque:
+            return super().read_rows(rows)
+        result: list[Row] = [None] * len(rows)
+        for index, places, own in self._by_part(rows):
+            for place, row in zip(places, self._parts[index].read_rows(own), strict=True):
+                for name, values in self._constants.items():
+                    row = _with_constant(row, name, copied(values[index]))
+                if self._labels is not None:
+                    row = _with_label(row, copied(self._labels[index]))
+                result[place] = row
+        return result
+
+    def read(self, rows: np.ndarray) -> Batch:
+        results = [host_arrays.empty((len(rows), *x.shape[1:]), x.dtype) for x in self._form.leaves]
+        for index, places, own in self._by_part(rows):
+            leaves = jax.tree.leaves(self._parts[index].read(own))
             for result, leaf in zip(results, self._conform(index, iter(leaves)), strict=True):
                 result[places] = leaf
-        return self._structure.unflatten(results)
+        return self._form.structure.unflatten(results)
 
     def _conform(self, index: int, leaves: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """Adds a part's constants to its leaves, and gives them the common dtypes."""
         ahead = [next(leaves)]  # It tells the number of rows, should a constant come first.
         rows = len(ahead[0])
-        for slot, like in enumerate(self._leaves):
-            if (values := self._added[slot]) is not None:
+        for slot, like in enumerate(self._form.leaves):
+            if (values := self._form.added[slot]) is not None:
                 yield np.broadcast_to(values[index, ...], (rows, *like.shape[1:]))
                 continue
             leaf = ahead.pop() if ahead else next(leaves)
             # Only the first row of a source with its own `__getitem__` has been seen before.
             if leaf.shape[1:] != like.shape[1:] or not np.can_cast(leaf.dtype, like.dtype):
                 raise ValueError(
-                    f"{leaf_name(f'sources[{index}]', self._structure, slot)} gave rows of "
+                    f"{leaf_name(f'sources[{index}]', self._form.structure, slot)} gave rows of "
                     f"{describe(leaf)} after {describe(like)}; all its rows need one type."
                 )
             yield leaf.astype(like.dtype, copy=False)
