@@ -6,7 +6,7 @@ that copies on the way in and out must. The usual alternative, a queue.Queue of 
 gets a fiftieth of the blocks because it is slow. Thread start-up is included.
 
 The queue stays far below that ceiling, whose copies never leave one core's cache and take about as
-long as a call's own Python code. `rebatch` shows the cost of the calls without that of threads.
+long as a call's own Python code. `rebatch` has no threads, and copies each row only once.
 """
 
 import functools

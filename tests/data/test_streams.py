@@ -138,6 +138,34 @@ def test_an_iterator_need_not_implement_its_state(stages, base):
     assert_same(joined(batches), SOURCE)
 
 
+def test_a_state_that_came_too_late_is_not_passed_off_as_an_earlier_one():
+    class Late(jl.Stream):
+        started = False
+
+        def __next__(self):
+            self.started = True
+            return SOURCE
+
+        def get_state(self):
+            if not self.started:
+                raise NotImplementedError
+            return "after the first batch"
+
+        set_state = close = None
+
+    batches = jl.rebatch(Late(), 2)
+    next(batches)
+    with pytest.raises(TypeError, match="gave no state when it was read"):
+        batches.get_state()
+
+
+@pytest.mark.parametrize("stages", [[2], [None], [2, None]])
+@pytest.mark.parametrize("epochs", [1, None])
+def test_a_stack_knows_whether_it_ends(stages, epochs):
+    with stacked(jl.DataLoader(SOURCE, 4, epochs=epochs), stages) as batches:
+        assert batches.endless == (epochs is None)
+
+
 def test_closing_the_top_ends_all_threads_but_no_iterator_of_the_users():
     below = iter(jl.DataLoader(np.arange(10_000), 10))
     with jl.prefetch_to_device(jl.rebatch(below, 7), 1) as batches:

@@ -117,6 +117,7 @@ class Prefetcher(TakesTurns, Stream):
         self._threads = Threads(self._transfer.settings)
         self._sender: Sender | None = None
         self._source_state = self._source.get_state
+        self.endless = self._source.endless
         self._closed = False
         if self._eager:
             self._start()
