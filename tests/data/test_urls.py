@@ -3,6 +3,7 @@
 import os
 import pickle
 
+import awkward as ak
 import fsspec
 import numpy as np
 import pyarrow as pa
@@ -80,6 +81,13 @@ def test_only_the_bytes_that_are_needed_are_fetched(tmp_path, kind, server):
     server.sent = 0
     assert source[30_000] == {"y": columns["y"][30_000]}
     assert 0.07 < server.sent / path.stat().st_size < 0.11  # A quarter of a third.
+
+
+def test_opening_a_tree_fetches_no_basket(tmp_path, server):
+    hits = ak.unflatten(np.random.default_rng(0).random(100_000), 50)
+    path = write_root(tmp_path / "a.root", [{"id": np.arange(2000), "hits": hits}])
+    jl.from_root(f"{server.url}/a.root", "events", max_lengths=50)
+    assert server.sent < 0.05 * path.stat().st_size
 
 
 @pytest.mark.parametrize("kind", ["Parquet", "TTree"])

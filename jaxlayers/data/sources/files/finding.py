@@ -186,17 +186,23 @@ class _Search:
         outer = {re.sub(r"(/data)?(/[^/]*=[^/]*)*$", "", folder, count=1) for folder in folders}
         for root in sorted(folders | outer):
             for marker, (kind, remedy) in _TABLES.items():
-                folder, _, pattern = marker.partition("/")
-                path = f"{root}/{folder}"
-                if self._system.exists(path) and (
-                    not pattern or fnmatch.filter(self._system.ls(path, detail=False), pattern)
-                ):
+                if self._has(root, marker):
                     yield (
                         f"{self.name(root)} is {kind} table, whose folder keeps the files of older "
                         "versions, so deleted and repeated rows may be read. Pass the list of "
                         f"its live files, from {remedy}; if it marks deleted rows apart from "
                         "them, export it to plain Parquet."
                     )
+
+    def _has(self, root: str, marker: str) -> bool:
+        folder, _, pattern = marker.partition("/")
+        path = f"{root}/{folder}"
+        try:
+            return self._system.exists(path) and bool(
+                not pattern or fnmatch.filter(self._system.ls(path, detail=False), pattern)
+            )
+        except OSError:  # One may be allowed to read the data and nothing around it.
+            return False
 
     def _splits(self, files: list[Found], base: str) -> Iterator[str]:
         examples: dict[frozenset[str], str] = {}

@@ -94,14 +94,12 @@ class RootFile(files.File):
                 self._text_bytes[column] = int(table[name].member("fTotBytes")) // self.edges[-1]
 
     def _no_entries(self, table: Tree, name: str) -> np.ndarray | ak.Array:
-        kind = getattr(table[name], "interpretation", None)
-        # Even a read of no entries fetches a basket, which the commonest types can do without.
-        if kind is not None and _is_plain(kind):
-            return np.empty(0, kind.to_dtype)
-        if isinstance(kind, uproot.AsJagged) and _is_plain(kind.content):
-            return ak.unflatten(np.empty(0, kind.content.to_dtype), np.zeros(0, int))
-        # For objects, uproot gives other fields without entries than with some.
-        return self._array(table, name, 0, int(_holds_objects(table[name])))[:0]
+        if _holds_objects(table[name]):
+            # For these, uproot gives other fields without entries than with some.
+            return self._array(table, name, 0, 1)[:0]
+        # Anywhere but at the end of a branch, even a read of no entries fetches a basket.
+        end = 0 if isinstance(table, RNTuple) else table[name].num_entries
+        return self._array(table, name, end, end)
 
     def sizes(self, like: files.Columns, earlier: bool) -> list[int]:
         """Returns the size of each cluster, which the types tell for all but strings."""
