@@ -3,7 +3,7 @@
 Processes: each row is a text of 200 words, which a tokenizer written in Python cuts into word
 pieces. Every contender shuffles and makes batches of 64. The rate is taken from the tenth batch of
 a run to its last, and the time to the first batch is given beside it. PyTorch forks its workers;
-jaxlayers and Grain start new interpreters.
+jaxlayers and Grain start new interpreters, which import their libraries again.
 
 Packing: rows of token ids have log-normal lengths, cut at the bin's length, and come from a list in
 memory through each library's own loader. Grain's `FirstFitPackIterDataset` is timed with as many
@@ -12,7 +12,8 @@ all batches, the last one too.
 
 Subsets and mixtures: whole shuffled epochs, put on the device. The subset is nine rows in ten, at
 random, and the mixture takes 70% from one half of the array and 30% from the other. The Parquet
-file has 16 float32 columns, and is large enough to be read in blocks.
+file has 16 float32 columns, and is large enough to be read in blocks. NumPy cannot gather from two
+arrays in one call, so a mixture copies the smaller share twice, or large rows one by one.
 """
 
 import statistics
