@@ -37,7 +37,8 @@ def padded(lists, length, fill=0):
 @pytest.mark.usefixtures("either_way")
 def test_ragged_rows_are_padded(source):
     collate = jl.pad_to({"x": 4}, pad_value=-1)
-    for part in (source, jl.subset(source, range(6)), jl.split(source, [1.0])[0]):
+    halves = jl.concatenate([jl.subset(source, [0, 1]), jl.subset(source, range(2, 6))])
+    for part in (source, halves, jl.split(source, [1.0])[0]):
         batch = joined(jl.DataLoader(part, 1, collate=collate))
         assert sorted(batch["id"]) == list(range(6))
         lists = [LISTS[i] for i in batch["id"]]
