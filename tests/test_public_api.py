@@ -7,6 +7,8 @@ import numpy as np
 
 import jaxlayers as jl
 from jaxlayers import linen, nnx
+from jaxlayers.data.iterator import LoaderIterator
+from jaxlayers.data.prefetch import Prefetcher
 from tests.subprocesses import run_python
 
 
@@ -64,3 +66,9 @@ def test_import_is_light():
         print(sorted({"flax", "h5py", "pandas", "pyarrow", "torch", "uproot"} & set(sys.modules)))
     """)
     assert done.stdout == "[]\n"
+
+
+def test_the_iterators_keep_their_documented_paths():
+    with jl.prefetch_to_device([], start=False) as batches:
+        assert isinstance(batches, Prefetcher)
+    assert isinstance(iter(jl.DataLoader(np.zeros(1), 1, workers=0)), LoaderIterator)
