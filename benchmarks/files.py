@@ -8,9 +8,9 @@ the cost of the shuffle, so a second table repeats two of the files, from the pa
 shares come from a signal file concatenated to a background four times its size. The virtual source
 computes each of its billion rows from the row's number.
 
-Parquet meets its target only where reading the files takes much of the library's time, so expect a
-miss on fast storage. From the cache it falls well short: gathering each column in shuffled order
-costs about as much as pyarrow's decoding.
+Shuffled Parquet comes near the library only where reading the files takes much of the library's
+time, so expect a wider gap on fast storage. From the cache it is well behind: gathering each column
+in shuffled order costs about as much as pyarrow's decoding.
 """
 
 import json
@@ -124,13 +124,13 @@ def epochs(name, paths, rounds):
     library, ours, train = (statistics.median(r for r, _ in each) for each in runs.values())
     return {
         "files": name,
-        "timings": rounds,
+        "timings, count": rounds,
         "GB on disk": sum(path.stat().st_size for path in paths) / 1e9,
         "library, million rows a second": library / 1e6,
-        "jaxlayers, shuffled": ours / 1e6,
-        "ratio (target: 0.7)": ours / library,
-        "ratio after concatenate and split": train / library,
-        "peak MB (target: 1,000)": max(peak for _, peak in runs[epoch_of_ours]),
+        "jaxlayers shuffled, million rows a second": ours / 1e6,
+        "jaxlayers / library": ours / library,
+        "jaxlayers after concatenate and split / library": train / library,
+        "peak MB": max(peak for _, peak in runs[epoch_of_ours]),
         "peak MB for a tenth of the rows": in_fresh_process(epoch_of_ours, paths[:1])[1],
     }
 
@@ -140,7 +140,11 @@ def cached_epochs(name, paths):
     some = list(map(str, paths[:2]))
     seconds = interleave({who: partial(f, some) for who, f in contenders.items()}, 3)
     rates = {who: len(open_source(some)) / value / 1e6 for who, value in seconds.items()}
-    return {"files": name, **rates, "ratio (target: 0.7)": rates["jaxlayers"] / rates["library"]}
+    return {
+        "files": name,
+        **{f"{who}, million rows a second": rate for who, rate in rates.items()},
+        "jaxlayers / library": rates["jaxlayers"] / rates["library"],
+    }
 
 
 def class_shares(name, paths):
@@ -150,13 +154,13 @@ def class_shares(name, paths):
     tenths = [part.mean() for part in np.array_split(shares, 10)]
     return {
         "files": name,
-        "true share": 0.2,
-        "lowest tenth of the epoch": min(tenths),
-        "highest tenth": max(tenths),
-        "lowest batch": shares.min(),
-        "highest batch": shares.max(),
-        "deviation over batches": shares.std(),
-        "that of a perfect shuffle": (0.2 * 0.8 / 256) ** 0.5,
+        "true share of rows": 0.2,
+        "share in the lowest tenth of the epoch": min(tenths),
+        "share in the highest tenth": max(tenths),
+        "share in the lowest batch": shares.min(),
+        "share in the highest batch": shares.max(),
+        "deviation of the share over batches": shares.std(),
+        "deviation of the share in a perfect shuffle": (0.2 * 0.8 / 256) ** 0.5,
     }
 
 
@@ -180,7 +184,7 @@ def billion_rows():
         seconds = time.perf_counter() - start
         grown = (psutil.Process().memory_info().rss - before) / MB
         batches.close()
-        table.append({"": name, "ms (target: 1,000)": 1e3 * seconds, "MB (target: 100)": grown})
+        table.append({"": name, "ms": 1e3 * seconds, "growth MB": grown})
     return table
 
 
@@ -205,7 +209,7 @@ def main():
     if not args.write_only:
         tables = {
             "A shuffled epoch beside the library's unshuffled read": speeds,
-            "Million rows a second over two cached files, in a warm process": cached,
+            "Two cached files, in a warm process": cached,
             "The share of signal in batches of 256": shares,
             "A virtual source of a billion rows": virtual,
         }
