@@ -51,10 +51,19 @@ target_include_directories(_jaxlayers_cpu SYSTEM PRIVATE "${JAXLIB_DIR}/include"
 target_link_libraries(_jaxlayers_cpu PRIVATE kernel)
 install(TARGETS _jaxlayers_cpu LIBRARY DESTINATION .)
 
+add_library(sparse STATIC jaxlayers/sparse/csrc/rows.cc jaxlayers/sparse/csrc/update.cc)
+# Loops vectorize, and give the same bits with every instruction set.
+target_compile_options(sparse PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off)
+target_include_directories(sparse PUBLIC jaxlayers/sparse/csrc ${CSRC})
+target_sources(_jaxlayers_cpu PRIVATE jaxlayers/sparse/csrc/binding.cc)
+target_link_libraries(_jaxlayers_cpu PRIVATE sparse)
+
 option(JAXLAYERS_STRESS "Build the stress test of the kernel" OFF)
 if(JAXLAYERS_STRESS)
   find_package(Threads REQUIRED)
   add_executable(stress tests/reindex/stress.cc)
   target_include_directories(stress PRIVATE ${CSRC})
   target_link_libraries(stress PRIVATE kernel Threads::Threads)
+  add_executable(sparse_stress tests/sparse/stress.cc)
+  target_link_libraries(sparse_stress PRIVATE sparse Threads::Threads)
 endif()

@@ -9,6 +9,7 @@ nav:
   - index.md
   - reindexing.md
   - fused.md
+  - sparse.md
   - loss.md
   - host_call.md
   - estimators.md

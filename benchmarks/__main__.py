@@ -16,6 +16,7 @@ DOCS = HERE.parent / "docs"
 SECTIONS = {
     "fused": "Fused sums",
     "reindex": "Reindexing",
+    "sparse": "Sparse training",
     "loss": "Host code",
     "loader": "Loading and prefetching",
     "rows": "Processes, packing, subsets and mixtures",

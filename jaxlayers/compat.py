@@ -4,12 +4,13 @@ Each item has a test in `tests/test_compat.py` that fails when JAX changes under
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.experimental import io_callback
-from jax.extend.core import Effect
-from jax.interpreters import mlir
+from jax.extend.core import Effect, JaxprEqn, Primitive
+from jax.interpreters import mlir, partial_eval
 
 
 @functools.cache
@@ -66,3 +67,22 @@ def partitioning_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleCont
 def _primes(number: int) -> list[int]:
     factor = next((i for i in range(2, number + 1) if number % i == 0), None)
     return [factor, *_primes(number // factor)] if factor else []
+
+
+def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
+    """Returns how many of a `scan` equation's operands are constants, and how many the carry."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def register_dce_rule(
+    primitive: Primitive,
+    rule: Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]],
+) -> None:
+    """Lets `rule` simplify an equation, given which of its results are used.
+
+    Newer versions pass more between those two arguments.
+    """
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])

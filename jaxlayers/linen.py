@@ -15,8 +15,9 @@ from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
 from jaxlayers.loss.api import check_options as check_loss_options
 from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options, gather_sum
+from jaxlayers.sparse.linen import TrainState
 
-__all__ = ["BatchReindex", "Embed", "EmbedBag", "ImageTransform", "MemoryLoss"]
+__all__ = ["BatchReindex", "Embed", "EmbedBag", "ImageTransform", "MemoryLoss", "TrainState"]
 
 
 def _options(module: nn.Module, function: Callable[..., Any]) -> dict[str, Any]:

@@ -14,8 +14,17 @@ from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
 from jaxlayers.loss.api import check_options as check_loss_options
 from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options, gather_sum
+from jaxlayers.sparse.nnx import Optimizer, sparse_value_and_grad
 
-__all__ = ["BatchReindex", "Embed", "EmbedBag", "ImageTransform", "MemoryLoss"]
+__all__ = [
+    "BatchReindex",
+    "Embed",
+    "EmbedBag",
+    "ImageTransform",
+    "MemoryLoss",
+    "Optimizer",
+    "sparse_value_and_grad",
+]
 
 
 class _Options:

@@ -69,3 +69,26 @@ def test_the_forged_context_lets_a_lowering_rule_use_custom_partitioning():
         range(0, -8, -1)
     )
     assert sizes == [(2,)], "The forged mesh no longer spells out the compiler's shardings."
+
+
+def test_scan_arity():
+    def scanned(const, xs):
+        return jax.lax.scan(lambda c, x: ((c[1] + const, c[0] + x), x), (const, const), xs)
+
+    eqns = jax.make_jaxpr(scanned)(np.float32(0), np.ones(3, np.float32)).eqns
+    assert compat.scan_arity(eqns[-1]) == (1, 2)
+
+
+def test_a_dce_rule_is_told_which_results_are_used():
+    pair, seen = Primitive("pair"), []
+    pair.multiple_results = True
+    pair.def_abstract_eval(lambda x: [x, x])
+    mlir.register_lowering(pair, lambda _, x: [x, x])
+
+    def rule(used, eqn):
+        seen.append((list(used), eqn.primitive))
+        return [True], eqn
+
+    compat.register_dce_rule(pair, rule)
+    jax.jit(lambda x: pair.bind(x)[1]).lower(0.0)
+    assert seen[0] == ([False, True], pair)

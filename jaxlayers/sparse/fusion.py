@@ -1,0 +1,163 @@
+"""Compiles an optimizer's arithmetic on rows for the kernel in `csrc/update.cc`.
+
+That kernel sums a gradient's rows, reads table and state, computes and writes back in one pass,
+while the next rows are on their way from memory. It takes float32 and the operations that most
+optimizers are made of. Anything else runs as XLA's loop over chunks.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from jaxlayers.sparse.jaxprs import Atom, type_of
+
+# In the order of `Operation` in update.h.
+_OPERATIONS = (
+    *("gradient", "load", "store", "emit", "spread", "row_sum", "select_n"),
+    *("add", "sub", "mul", "div", "max", "min", "lt", "le", "eq", "ne", "abs", "sign", "sqrt"),
+)
+_ARITHMETIC = _OPERATIONS[_OPERATIONS.index("select_n") :]
+_MIRRORED = {"gt": "lt", "ge": "le"}
+# Booleans are floats here already, and a register serves for any shape with its values.
+_SAME_VALUES = {"broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "stop_gradient"}
+_SCALAR, _NARROW, _WIDE = range(3)
+
+
+class Fused(NamedTuple):
+    """Instructions of six numbers each, and the scalars that belong in the first registers."""
+
+    code: tuple[int, ...]
+    scalars: tuple[Atom | float, ...]
+
+
+class _Value(NamedTuple):
+    number: int
+    kind: int
+
+
+class _UnsupportedError(Exception):
+    pass
+
+
+def fuse(
+    eqns: Sequence[JaxprEqn], inputs: Sequence[Var], outputs: Sequence[Atom], has_param: bool
+) -> Fused | None:
+    """Compiles the equations from the rows of a gradient and of some arrays to an update and more.
+
+    The other outputs replace the arrays' rows. With `has_param`, the last array gains the update.
+    """
+    try:
+        return _Compiler(inputs).compile(eqns, outputs, has_param)
+    except _UnsupportedError:
+        return None
+
+
+def storing_only(code: Sequence[int], arrays: Sequence[int]) -> list[int]:
+    """Returns `code` without the instructions that write to other arrays than these."""
+    store, steps = _OPERATIONS.index("store"), np.reshape(code, (-1, 6))
+    return steps[(steps[:, 0] != store) | np.isin(steps[:, 2], arrays)].ravel().tolist()
+
+
+def _width(atom: Atom) -> int:
+    return math.prod(type_of(atom).shape[1:])
+
+
+class _Compiler:
+    def __init__(self, inputs: Sequence[Var]) -> None:
+        self.inputs, self.width = inputs, _width(inputs[0])
+        self.scalars: list[Atom | float] = [1.0]
+        self.one = _Value(0, _SCALAR)
+        # Each has an operation, a result, its operands, and an array if it loads or stores one.
+        self.steps: list[tuple[str, _Value, Sequence[_Value], int]] = []
+        self.values: dict[Var, _Value] = {}
+
+    def compile(self, eqns: Sequence[JaxprEqn], outputs: Sequence[Atom], has_param: bool) -> Fused:
+        self.values[self.inputs[0]] = self._step("gradient", kind=_WIDE)
+        for eqn in eqns:
+            self._kind(eqn.outvars[0])
+            self.values[eqn.outvars[0]] = self._equation(eqn)
+        change, *rows = map(self._read, outputs)
+        if has_param:
+            rows.append(self._map("add", self._read(self.inputs[-1]), change))
+        self._step("emit", self._as(_WIDE, change), kind=_WIDE)
+        for array, (var, new) in enumerate(zip(self.inputs[1:], rows, strict=True)):
+            self._step("store", self._as(self._kind(var), new), kind=_WIDE, array=array)
+        return Fused(self._assemble(), tuple(self.scalars))
+
+    def _equation(self, eqn: JaxprEqn) -> _Value:
+        name, operands = eqn.primitive.name, list(map(self._read, eqn.invars))
+        first, result = operands[0], eqn.outvars[0]
+        to_float = name == "convert_element_type" and type_of(result).dtype == np.float32
+        power = eqn.params["y"] if name == "integer_pow" else None
+        if name in _SAME_VALUES or to_float or power == 1:
+            return first
+        if name == "reduce_sum":
+            if _width(result) == _width(eqn.invars[0]):
+                return first
+            return self._step("row_sum", self._as(_WIDE, first), kind=_NARROW)
+        if name == "square" or power == 2:
+            return self._map("mul", first, first)
+        if name == "neg":
+            return self._map("mul", first, self._scalar(-1.0))
+        if name == "rsqrt":
+            return self._map("div", self.one, self._map("sqrt", first))
+        if name in _MIRRORED:
+            return self._map(_MIRRORED[name], *reversed(operands))
+        if name in _ARITHMETIC and len(operands) <= 3:
+            return self._map(name, *operands)
+        raise _UnsupportedError
+
+    def _kind(self, atom: Atom) -> int:
+        if type_of(atom).dtype not in (np.float32, np.bool_) or _width(atom) not in (1, self.width):
+            raise _UnsupportedError
+        return _WIDE if _width(atom) == self.width else _NARROW
+
+    def _read(self, atom: Atom) -> _Value:
+        if isinstance(atom, Var) and atom in self.values:
+            return self.values[atom]
+        kind = self._kind(atom)
+        if isinstance(atom, Var) and atom in self.inputs:
+            self.values[atom] = self._step("load", kind=kind, array=self.inputs.index(atom) - 1)
+            return self.values[atom]
+        if type_of(atom).size != 1:
+            raise _UnsupportedError
+        return self._scalar(atom)
+
+    def _scalar(self, value: Atom | float) -> _Value:
+        self.scalars.append(value)
+        return _Value(len(self.scalars) - 1, _SCALAR)
+
+    def _as(self, kind: int, value: _Value) -> _Value:
+        """Returns `value` in a register of its own, of that kind."""
+        if value.kind == _SCALAR:
+            return self._step("mul", value, self.one, kind=kind)
+        return value if value.kind == kind else self._step("spread", value, kind=kind)
+
+    def _map(self, operation: str, *operands: _Value) -> _Value:
+        kind = max(_NARROW, *(x.kind for x in operands))
+        matched = (x if x.kind == _SCALAR else self._as(kind, x) for x in operands)
+        return self._step(operation, *matched, kind=kind)
+
+    def _step(self, operation: str, *operands: _Value, kind: int, array: int = 0) -> _Value:
+        result = _Value(len(self.steps), kind)
+        self.steps.append((operation, result, operands, array))
+        return result
+
+    def _assemble(self) -> tuple[int, ...]:
+        """Gives each value a register, which the next one takes over after its last use."""
+        last_use = {x: result for _, result, operands, _ in self.steps for x in operands}
+        registers = {_Value(number, _SCALAR): number for number in range(len(self.scalars))}
+        free = list(reversed(range(len(self.scalars), len(self.scalars) + len(self.steps))))
+        code: list[int] = []
+        for operation, result, operands, array in self.steps:
+            registers[result] = free.pop()
+            target = array if operation == "store" else registers[result]
+            sources = [array] if operation == "load" else [registers[x] for x in operands]
+            code += [_OPERATIONS.index(operation), int(result.kind == _WIDE), target]
+            code += [*sources, 0, 0, 0][:3]
+            done = {x for x in (*operands, result) if last_use.get(x, result) == result}
+            free += sorted(registers[x] for x in done if x.kind != _SCALAR)
+        return tuple(code)

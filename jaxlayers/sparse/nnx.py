@@ -1,0 +1,134 @@
+"""Sparse training of Flax NNX models."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from flax import nnx
+
+from jaxlayers.sparse.gradient import differentiate
+from jaxlayers.sparse.optimizers import apply_updates, lazy
+
+
+def sparse_value_and_grad(
+    fun: Callable[..., Any],
+    tables: nnx.filterlib.Filter,
+    *,
+    has_aux: bool = False,
+    wrt: nnx.filterlib.Filter = nnx.Param,
+) -> Callable[..., tuple[Any, nnx.State]]:
+    """`nnx.value_and_grad` for the first argument, with a `RowGrad` for each table in it.
+
+    What `fun` changes in its arguments, such as batch statistics and random streams, stays changed.
+
+    Args:
+        fun: A function of a model and any other arguments, as in `jl.sparse_value_and_grad`.
+        tables: The filter that selects the tables among the model's parameters.
+        has_aux: Whether `fun` returns a pair of the scalar and anything else.
+        wrt: The filter that selects all the variables to differentiate.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jaxlayers.nnx import Embed, sparse_value_and_grad
+        >>> model = Embed(1000, 8, rngs=nnx.Rngs(0))
+        >>> loss = lambda model, ids: model(ids).sum()
+        >>> differentiate = sparse_value_and_grad(loss, nnx.PathContains("embedding"))
+        >>> value, grads = differentiate(model, jnp.array([7, 3, 7]))
+        >>> print(grads["embedding"].get_value().ids)
+        [   3    7 1000]
+    """
+    is_table, is_wanted = map(nnx.filterlib.to_predicate, (tables, wrt))
+
+    def is_param(path: tuple[Any, ...], variable: nnx.Variable) -> bool:
+        return path[0] == 0 and is_wanted(path[1:], variable)
+
+    @functools.wraps(fun)
+    def differentiated(model: object, /, *args: object, **kwargs: object) -> tuple[Any, nnx.State]:
+        given, structure = jax.tree.flatten((args, kwargs), is_leaf=_holds_variables)
+        # One graph for all, so that what the arguments share stays shared.
+        nodes = [model, *filter(_holds_variables, given)]
+        graph, params, *rest = nnx.split(nodes, is_param, ...)
+        names = [
+            ".".join(map(str, ("model", *path[1:]))) if is_table(path[1:], variable) else None
+            for path, variable in nnx.to_flat_state(params)
+            for _ in jax.tree.leaves(variable)
+        ]
+
+        def pure(params: nnx.State) -> tuple[object, tuple[object, nnx.State]]:
+            copies = nnx.merge(graph, params, *rest, copy=True)
+            before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(copies))}
+            others = iter(copies[1:])
+            args, kwargs = jax.tree.unflatten(
+                structure, (next(others) if _holds_variables(x) else x for x in given)
+            )
+            result = fun(copies[0], *args, **kwargs)
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError(
+                    f"With has_aux, fun must return a pair, got {type(result).__name__}."
+                )
+            value, aux = result if has_aux else (result, None)
+            changed = [
+                (path, x)
+                for path, x in nnx.to_flat_state(nnx.state(copies))
+                if list(map(id, jax.tree.leaves(x))) != list(map(id, before.get(path, ())))
+            ]
+            return value, (aux, nnx.from_flat_state(changed))
+
+        (value, (aux, changed)), grads = differentiate(pure, params, names, has_aux=True)
+        for position, state in changed.items():
+            nnx.update(nodes[position], state)
+        return (value, aux) if has_aux else value, grads[0]
+
+    return differentiated
+
+
+def _holds_variables(x: object) -> bool:
+    return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+class Optimizer(nnx.Optimizer):
+    """Flax's `Optimizer`, which here also takes `RowGrad` leaves. Checkpoints move either way.
+
+    Args:
+        model: The model to train.
+        tx: An optax optimizer. It is made `lazy`, if it is not already.
+        wrt: The filter that selects the variables to train.
+        **options: The other keywords of `flax.nnx.Optimizer`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> from flax import nnx
+        >>> from jaxlayers.nnx import Embed, Optimizer, sparse_value_and_grad
+        >>> model = Embed(4, 1, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+        >>> optimizer = Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
+        >>> loss = lambda model: model(jnp.array([2, 0, 2])).sum()
+        >>> _, grads = sparse_value_and_grad(loss, nnx.PathContains("embedding"))(model)
+        >>> updates = optimizer.update(model, grads)
+        >>> print(model.embedding[:, 0])
+        [-0.5  0.  -1.   0. ]
+    """
+
+    def __init__(
+        self,
+        model: object,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: nnx.filterlib.Filter,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, lazy(tx), wrt=wrt, **options)
+
+    def update(self, model: object, grads: nnx.State, /, **kwargs: object) -> optax.Updates:
+        """Updates `model` in place. Keywords, such as `rounding_key`, go to the optimizer."""
+        params = nnx.as_pure(nnx.state(model, self.wrt, graph=self.graph))
+        gradients = nnx.as_pure(nnx.state(grads, self.wrt, graph=self.graph))
+        updates, state = self.tx.update(
+            gradients, nnx.as_pure(self.opt_state), params, **nnx.as_pure(kwargs)
+        )
+        nnx.update(model, apply_updates(params, updates))
+        nnx.update(self.opt_state, nnx.state(state, graph=self.graph))
+        self.step[...] += 1
+        return updates

@@ -1,0 +1,102 @@
+"""Tables on eight devices and in two processes."""
+
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType
+
+import jaxlayers as jl
+from tests.sparse import meshes
+from tests.sparse.helpers import assert_as_dense, integers, normal
+from tests.subprocesses import run_python
+
+LAYOUTS = {
+    "replicated": (P(), P(("x", "y"))),
+    "by row": (P(("x", "y")), P(("x", "y"))),
+    "by column": (P(None, ("x", "y")), P(("x", "y"))),
+    "by both": (P("x", "y"), P("x")),
+}
+
+
+def make_mesh(kind):
+    return jax.make_mesh((4, 2), ("x", "y"), (kind, kind))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_only_the_batch_crosses_between_devices(layout, kind):
+    meshes.check(make_mesh(kind), *LAYOUTS[layout])
+
+
+def test_a_dense_gradient_would_fail_that_check():
+    def step(params, state, ids):
+        return jax.grad(meshes.loss)(params, ids), state, 0.0
+
+    with pytest.raises(AssertionError, match="larger than the batch"):
+        meshes.check(make_mesh(AxisType.Auto), *LAYOUTS["replicated"], step)
+
+
+def test_two_processes():
+    code = """
+        import sys, jax
+        from tests.host_worker import join
+        join(int(sys.argv[1]), 2, int(sys.argv[2]))
+        from tests.sparse import meshes
+
+        kinds = jax.sharding.AxisType
+        for spec, kind in [((), kinds.Auto), (("x",), kinds.Auto), ((None, "x"), kinds.Explicit)]:
+            meshes.check(jax.make_mesh((4,), ("x",), (kind,)), jax.P(*spec), jax.P("x"))
+        print("checked on", jax.local_device_count(), "of", jax.device_count())
+    """
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # gRPC would send even loopback traffic to a proxy.
+    env = {name: "" for name in os.environ if "_proxy" in name.lower()}
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(lambda i: run_python(code, port, i, env=env, timeout=240), range(2)):
+            assert "checked on 2 of 4" in done.stdout
+
+
+def test_the_whole_step_inside_shard_map():
+    def loss(params, ids):
+        return lax.pmean(meshes.loss(params, ids), ("x", "y"))
+
+    mesh, (table, batch) = make_mesh(AxisType.Auto), LAYOUTS["replicated"]
+    step = meshes.sparse_step(loss, {"table": True, "w": False}, meshes.OPTIMIZER)
+    step = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(), batch), out_specs=P())
+    meshes.check(mesh, table, batch, step)
+
+
+@pytest.mark.parametrize(
+    ("spec", "kind", "check_vma"),
+    [
+        (P(), AxisType.Auto, True),
+        (P(), AxisType.Auto, False),
+        (P("y"), AxisType.Explicit, True),
+        (P("x", "y"), AxisType.Auto, True),
+    ],
+    ids=str,
+)
+def test_shard_map_inside_the_loss(spec, kind, check_vma):
+    def local(table, ids):
+        def step(number, ids):
+            def look_up():
+                return jnp.sin(jl.batch_reindex(table, ids, mode="fill")).sum()
+
+            return number + 1, lax.cond(number > 0, look_up, lambda: look_up() ** 2)
+
+        return lax.scan(step, 0, ids)[1]
+
+    def loss(table, ids):
+        out = P(("x", "y"))
+        mapped = jax.shard_map(local, in_specs=(spec, P("x")), out_specs=out, check_vma=check_vma)
+        return mapped(table, ids).sum()
+
+    with jax.set_mesh(make_mesh(kind)):
+        operands = jax.device_put((normal(0, 16, 4), integers(1, -1, 10, 8, 3)), (spec, P("x")))
+        assert_as_dense(loss, *operands)
