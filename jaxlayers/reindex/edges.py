@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxlayers.reindex import arguments
-from jaxlayers.reindex.indices import Ids, Indices, as_indices, in_range, index_dtype, narrow
+from jaxlayers.reindex.indices import (
+    Ids,
+    Indices,
+    as_indices,
+    in_range,
+    index_dtype,
+    narrow_for_any_mode,
+)
 from jaxlayers.reindex.layout import BY_SOURCE, BY_TARGET, gather_layout
 from jaxlayers.reindex.mesh_axes import axes_of
 from jaxlayers.reindex.primitives import bind_sum, order_p
@@ -50,7 +57,10 @@ class Edges:
         num_rows = arguments.as_size(num_rows, "num_rows")
         num_segments = arguments.as_size(num_segments, "num_segments")
         dtype = index_dtype(num_rows, num_segments)
-        self._ids = jnp.array(narrow(sources, dtype)), jnp.array(narrow(targets, dtype))
+        self._ids = (
+            jnp.array(narrow_for_any_mode(sources, num_rows, dtype)),
+            jnp.array(narrow_for_any_mode(targets, num_segments, dtype)),
+        )
         self._sizes = num_rows, num_segments, sources.size
         self._sorted: tuple[jax.Array, ...] = ()
         # Devices that each have some of the edges cannot use an order of them all.

@@ -127,7 +127,21 @@ def narrow(ids: Ids, dtype: np.dtype) -> Ids:
 def _limits(have: np.dtype, want: np.dtype) -> tuple[np.integer, ...]:
     """Returns the range that two dtypes share, or nothing if that is all of the first."""
     own, other = jnp.iinfo(have), jnp.iinfo(want)
-    return (have.type(max(own.min, other.min)), have.type(other.max)) * (own.max > other.max)
+    if own.max <= other.max:
+        return ()
+    return have.type(max(own.min, other.min)), have.type(other.max)
+
+
+def narrow_for_any_mode(ids: Ids, size: int, dtype: np.dtype) -> Ids:
+    """As `narrow`, but an id that does not fit keeps its remainder too, for `"wrap"` to find."""
+    narrowed, limits = narrow(ids, dtype), _limits(ids.dtype, dtype)
+    if not limits:
+        return narrowed
+    remainder, where = _wrap(ids, size).astype(dtype), ids.__array_namespace__().where
+    # Past half of the dtype's range, a remainder may have no room above `size`, only below 0.
+    above = (ids > 0) & (remainder <= np.iinfo(dtype).max - size)
+    fits = (limits[0] <= ids) & (ids <= limits[1])
+    return where(fits, narrowed, where(above, remainder + size, remainder - size))
 
 
 def _wrap(ids: Ids, size: int) -> Ids:

@@ -58,6 +58,28 @@ def test_known_indices_raise(mode, convert):
         jl.segment_sum(jnp.ones((2, 2)), ids, 3, mode=mode)
 
 
+@pytest.mark.parametrize("dtype", [f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)])
+def test_ids_of_every_integer_dtype(dtype, x64):
+    x, limits = np.arange(300.0), np.iinfo(dtype)
+    ids = np.array([limits.max, 5, limits.min], dtype)
+    wanted = {
+        "fill": [i if 0 <= i < 300 else 0 for i in ids.tolist()],
+        "clip": [min(max(i, 0), 299) for i in ids.tolist()],
+        "wrap": [i % 300 for i in ids.tolist()],
+    }
+
+    def look_up(ids):
+        edges = jl.Edges(ids, [0, 1, 2], 300, 3)
+        return [
+            {mode: jl.batch_reindex(x, ids, mode=mode) for mode in wanted},
+            {mode: jl.gather_sum(x, edges, mode=mode) for mode in wanted},
+        ]
+
+    for rows in look_up(ids) + jax.jit(look_up)(ids):
+        assert jax.tree.map(lambda row: row.tolist(), rows) == wanted
+    assert jl.segment_sum(np.ones(1), ids[1:2]).tolist() == [0, 0, 0, 0, 0, 1]
+
+
 def test_a_64_bit_index_is_reported_whole():
     with pytest.raises(IndexError, match=r"indices\[0\] is 4294967297"):
         jl.batch_reindex(X, np.array([2**32 + 1]))
