@@ -13,6 +13,7 @@ A step is a layer's forward and backward pass, beside plain JAX and eager PyTorc
 | graph | 400,000 x 64, 4 million weighted edges | float32 CSR products, built beforehand |
 | bag | 1 million x 64, 32,768 bags of 50 Zipf(1.1) ids | `embedding_bag` |
 | attention | the same graph, 4 heads of 16 | `index_select` and `index_add` |
+| sparse Adam, with the update | 2 million x 64, 65,536 Zipf(1.1) ids | `SparseAdam` |
 | checked lookup, under `vmap` | 32,000 x 256, 64 x 512 ids | `embedding` |
 | host layer | a sine of 256 x 256 in NumPy | an `autograd.Function` |
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxlayers as jl
 from benchmarks import gpu_reindex
@@ -208,11 +209,57 @@ def host_layer(setting):
     )
 
 
+def sparse_adam(setting):
+    shape, torch = (setting.size(2_000_000), 64), setting.torch
+    ids = zipf_ids(shape[0], setting.size(65_536))
+
+    def training(lookup, differentiate, optimizer, apply):
+        @functools.partial(jax.jit, donate_argnums=0)
+        def step(carry, ids):
+            table, state = carry
+            _, gradient = differentiate(lambda table: (lookup(table, ids) ** 2).sum())(table)
+            updates, state = optimizer.update(gradient, state, table)
+            moved = apply(table, updates)
+            return (moved, state), moved[:8]
+
+        table = setting.floats(*shape)
+        carry = [table, optimizer.init(table)]
+
+        def call():
+            carry[:], first_rows = step(tuple(carry), ids)
+            return first_rows
+
+        return call
+
+    def ours(implementation):
+        lookup = functools.partial(jl.batch_reindex, implementation=implementation)
+        differentiate = functools.partial(jl.sparse_value_and_grad, tables=True)
+        return training(lookup, differentiate, jl.lazy(optax.adam(0.1)), jl.apply_updates)
+
+    def eager():
+        table, rows = setting.tensors(setting.floats(*shape), ids)
+        optimizer = torch.optim.SparseAdam([table.requires_grad_()], 0.1)
+
+        def call():
+            optimizer.zero_grad()
+            torch.nn.functional.embedding(rows, table, sparse=True).square().sum().backward()
+            optimizer.step()
+            return table.detach()[:8].clone()
+
+        return call
+
+    dense = training(
+        lambda x, ids: x[ids], jax.value_and_grad, optax.adam(0.1), optax.apply_updates
+    )
+    return setting.contenders(dense, {"{}": ours}, eager)
+
+
 # Each step, and the dtypes that it is timed in.
 STEPS = {
     "graph": (graph, ("float32", "bfloat16")),
     "bag": (bag, ("float32", "bfloat16")),
     "attention": (attention, ("float32",)),
+    "sparse Adam": (sparse_adam, ("float32",)),
     "checked lookup": (checked_lookup, ("float32",)),
     "host layer": (host_layer, ("float32",)),
 }

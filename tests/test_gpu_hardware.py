@@ -11,6 +11,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxlayers as jl
@@ -269,3 +270,36 @@ def test_attention_gives_the_same_accurate_bits_in_every_run(implementation):
     shares = powers / reference.segment_sum(powers, receivers, nodes)[receivers]
     exact = reference.segment_sum(shares[..., None] * x[senders], receivers, nodes)
     np.testing.assert_allclose(first, exact, atol=1e-4)
+
+
+@pytest.mark.usefixtures("default_promotion")
+def test_sparse_steps_equal_dense_ones_and_leave_other_rows_alone(implementation):
+    if SMALL and implementation == "gpu":
+        pytest.skip("the interpreter has run the same sums above")
+    rows, shape = (20, (3, 2)) if SMALL else (100_000, (512, 20))
+    ids = np.random.default_rng(0).zipf(1.1, shape) % rows
+    start = reference.normal((rows, 64))
+
+    def train(bags, differentiate, optimizer, apply):
+        @functools.partial(jax.jit, donate_argnums=(0, 1))
+        def step(table, state, ids):
+            _, gradient = differentiate(lambda table: (bags(table, ids) ** 2).mean())(table)
+            updates, state = optimizer.update(gradient, state, table)
+            return apply(table, updates), state
+
+        table = jnp.array(start)
+        state = optimizer.init(table)
+        for _ in range(3):
+            table, state = step(table, state, ids)
+        return np.asarray(table)
+
+    sgd = optax.sgd(1.0, momentum=0.9)
+    dense = train(lambda x, ids: x[ids].sum(1), jax.value_and_grad, sgd, optax.apply_updates)
+    sparse = train(
+        functools.partial(jl.gather_sum, implementation=implementation),
+        functools.partial(jl.sparse_value_and_grad, tables=True),
+        jl.lazy(sgd),
+        jl.apply_updates,
+    )
+    np.testing.assert_array_equal((sparse != start).any(1), np.isin(np.arange(rows), ids))
+    np.testing.assert_allclose(sparse, dense, atol=1e-4)

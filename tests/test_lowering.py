@@ -11,6 +11,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.interpreters import mlir
 from jax.sharding import AxisType
@@ -196,6 +197,29 @@ def test_host_call(gradient, kind, platform):
 
 @platforms
 @meshes
+@pytest.mark.usefixtures("default_promotion")
+@pytest.mark.parametrize("name", ["Adam", "Adagrad in bfloat16"])
+def test_a_sparse_step(name, kind, platform):
+    def step(table, data, ids, bags):
+        def loss(table):
+            lookups = [jl.batch_reindex(table, ids, mode=mode) for mode in (None, "raise")]
+            return total(
+                [lookups, jl.gather_sum(table, bags), jl.gather_dot(table, ids, table, ids)]
+            )
+
+        optimizer, options = jl.lazy(optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1))), {}
+        if name != "Adam":
+            table, optimizer = table.astype(jnp.bfloat16), jl.rowwise_adagrad(0.1)
+            options = {"rounding_key": jax.random.key(0)}
+        _, gradient = jl.sparse_value_and_grad(loss, True)(table)
+        updates, state = optimizer.update(gradient, optimizer.init(table), table, **options)
+        return jl.apply_updates(table, updates), state, gradient.to_dense()
+
+    assert_lowers(step, kind, platform)
+
+
+@platforms
+@meshes
 def test_transform_images(kind, platform):
     def augment(table, data, ids, bags):
         images = jnp.broadcast_to(data[:, :1, None, None], (len(data), 5, 5, 3))
@@ -214,6 +238,7 @@ def test_a_call_that_only_a_cpu_has_would_be_seen():
 def test_every_public_name_is_lowered_here_or_stays_on_the_host():
     lowered = {*REINDEXING, "Edges", "transform_images"}
     lowered |= {"memory_loss", "host_call", "EvolutionStrategy", "FiniteDifference"}
+    lowered |= {"sparse_value_and_grad", "RowGrad", "lazy", "rowwise_adagrad", "apply_updates"}
     on_the_host = {"LossResult", "available_implementations", "check_gradient", "torch_callback"}
     on_the_host |= {"torch_call"}  # All that it lowers is a host_call.
     rest = set(jl.__all__) - lowered - on_the_host
