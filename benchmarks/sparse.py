@@ -199,6 +199,8 @@ def main():
     args = parser.parse_args()
     rows, rounds = (1000, 1) if args.small else (1_000_000, 5)
     shapes = {"ids": (64,), "bags": (16, 5)} if args.small else WORKLOADS
+    if args.h100:
+        jax.config.update("jax_platforms", "cpu")  # Or the plugin gives up for want of a GPU.
     device, tables = jax.devices()[0], {}
     if args.h100:
         [device] = topologies.get_topology_desc(
