@@ -10,10 +10,12 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.harness import markdown_table
+from benchmarks.leads import LEADS
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 SECTIONS = {
+    "steps": "Whole steps",
     "fused": "Fused sums",
     "reindex": "Reindexing",
     "sparse": "Sparse training",
@@ -36,7 +38,7 @@ run, and a ratio is one of medians. These figures come from a shared virtual mac
 vary by a factor of two or more between runs, so compare only within a row. Nothing has been timed
 on a [GPU](gpu.md).
 
-![Speed-up of the backward pass over the fastest peer, by workload and dtype](benchmarks.png)
+![Milliseconds for four training steps in jaxlayers, plain JAX and PyTorch](benchmarks.png)
 """
 
 
@@ -54,24 +56,21 @@ def section(name):
     machine = ", ".join(f"{key} {value}" for key, value in saved["machine"].items())
     tables = (f"### {title}\n\n{markdown_table(rows)}" for title, rows in saved["tables"].items())
     command = f"Command: `python {' '.join(arguments(name))}`. Run with: {machine}."
-    return "\n\n".join([f"## {SECTIONS[name]}", method, command, *tables]) + "\n"
+    lead = f"**{LEADS[name](*saved['tables'].values())}**"
+    return "\n\n".join([f"## {SECTIONS[name]}", lead, method, command, *tables]) + "\n"
 
 
 def draw_chart():
-    tables = json.loads(results("reindex").read_text())["tables"]
-    cells = tables["Backward: milliseconds (relative error)"]
-    figure = Figure(figsize=(7.5, 3.1), layout="constrained")
-    axes = figure.subplots()
-    for shift, dtype in [(-0.2, "float32"), (0.2, "bfloat16")]:
-        rows = [cell for cell in cells if cell["dtype"] == dtype]
-        heights = [row["speed-up over the fastest peer"] for row in rows]
-        bars = axes.bar([i + shift for i in range(len(rows))], heights, 0.38, label=dtype)
-        axes.bar_label(bars, fmt="%.1f")
-    axes.axhline(1, color="black", linewidth=1, linestyle="--", label="fastest of XLA and PyTorch")
-    axes.set_xticks(range(len(rows)), [row["workload"] for row in rows])
-    axes.set(title="batch_reindex: backward pass on a CPU", ylabel="times as fast", ymargin=0.12)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left")
+    (rows,) = json.loads(results("steps").read_text())["tables"].values()
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
+    names = ["jaxlayers", "plain JAX", "PyTorch"]
+    for axes, row in zip(figure.subplots(1, len(rows)), rows, strict=True):
+        bars = axes.bar(names, [row[f"{name}, ms"] for name in names], color=["C0", "0.7", "C1"])
+        axes.bar_label(bars, fmt="%.3g")
+        axes.set(title=row["step"], yticks=[], ymargin=0.12)
+        axes.tick_params(labelsize=8, length=0)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+    figure.suptitle("Milliseconds for a training step on two CPU cores; lower is better", size=10)
     figure.savefig(DOCS / "benchmarks.png")
 
 

@@ -1,0 +1,79 @@
+"""The one result that leads each section of docs/benchmarks.md, computed from its tables."""
+
+
+def span(rows, column):
+    values = [row[column] for row in rows if row[column] != ""]
+    low, high = (f"{value:.{1 if value >= 1.1 else 2}f}" for value in (min(values), max(values)))
+    return low if low == high else f"{low} to {high}"
+
+
+def steps(rows):
+    return f"A step is {span(rows, 'over the best peer, times')} times as fast as the best peer's."
+
+
+def fused(rows, *_):
+    ratios = span(rows, "Edges or bag over PyTorch, times")
+    return f"Graph layers and bags are {ratios} times as fast as PyTorch's."
+
+
+def reindex(summary, *_):
+    ratios = span(summary[:2], "geometric mean, times")
+    return f"The backward pass is on average {ratios} times as fast as the fastest peer's."
+
+
+def sparse(rows, *_):
+    return f"A step is {span(rows, 'times faster')} times as fast as SparseAdam's or FBGEMM's."
+
+
+def loss(losses, layers, *_):
+    ratios = span(losses + layers, "times faster")
+    return f"Host code runs {ratios} times as fast as through a hand-written `pure_callback`."
+
+
+def loader(rows, *_):
+    ratios = span(rows, "jaxlayers / hand loop")
+    return f"One iterator over many epochs is {ratios} times as fast as a hand-written loop."
+
+
+def rows(loaders, *_):
+    ratio = span(loaders[1:2], "times one thread")
+    return f"Two processes tokenize {ratio} times as fast as one thread."
+
+
+def rebatching(rows):
+    queues = [row for row in rows if row["contender"].startswith("RebatchingQueue")]
+    return f"The queue moves {span(queues, 'million rows a second')} million rows a second."
+
+
+def files(from_disk, cached, *_):
+    cold, warm = (span(rows, "jaxlayers / library") for rows in (from_disk, cached))
+    return f"A shuffled epoch has {cold} times the speed of an unshuffled read; cached, {warm}."
+
+
+def file_costs(shards, *_):
+    partitioned = [row for row in shards if row["partitions"] != "none"]
+    return (
+        f"With `partitions`, a shard reads {span(partitioned, 'times its share')} times its share."
+    )
+
+
+def xla_bytes(_, compiling):
+    return f'"xla" takes {span(compiling, "added for each shape, s")} s to compile for each shape.'
+
+
+LEADS = {
+    lead.__name__: lead
+    for lead in (
+        steps,
+        fused,
+        reindex,
+        sparse,
+        loss,
+        loader,
+        rows,
+        rebatching,
+        files,
+        file_costs,
+        xla_bytes,
+    )
+}
