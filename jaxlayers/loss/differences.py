@@ -1,16 +1,18 @@
 """Finite differences over whole inputs: in blocks of elements, with a warning where they fail."""
 
 import functools
+import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from jaxlayers.loss import steps
 from jaxlayers.loss.estimators import FiniteDifference, scales_of, too_small
-from jaxlayers.loss.probes import Probes
+from jaxlayers.loss.probes import Probes, rise
 from jaxlayers.loss.steps import Slopes
 from jaxlayers.loss.trees import leaf_name
+from jaxlayers.loss.trials import Move, norm
 
 
 def differentiate(
@@ -26,25 +28,33 @@ def differentiate(
         centre = probes({}, 1)[0]
     if centre is not None:
         probes.width = centre.shape[1]
-    found = {}
+    # Leaves are probed together, so that a dict of scalars fills an executor or a vectorized call.
+    groups: dict[tuple[np.dtype, bool], list[int]] = {}
     for index in probes.wanted:
-        leaf, step = probes.leaves[index], scales[index]
-        x = _columns(leaf, probes.rows)
+        groups.setdefault((probes.leaves[index].dtype, scales[index] is None), []).append(index)
+    found: dict[int, Slopes] = {}
+    for (_, searched), indices in groups.items():
+        joined = _Joined(probes, indices)
+        x = joined.x
+        distance = (
+            None if searched else np.concatenate([_distance(probes, i, scales[i]) for i in indices])
+        )
         blocks, start = [], 0
         while start < len(x):
-            block = slice(start, start + probes.pairs_at_once(leaf.size))
-            if step is None:
+            # A round of the search makes two pairs of probes.
+            block = slice(start, start + probes.pairs_at_once(x.size, 2 if searched else 1))
+            move = functools.partial(joined.move, start, tolerant=searched)
+            if distance is None:
                 assert centre is not None
-                move = functools.partial(_move, probes, index, start, tolerant=True)
                 blocks.append(steps.search(move, x[block], centre, summed=probes.is_loss))
             else:
-                each = _columns(np.broadcast_to(step, leaf.shape), probes.rows)
-                blocks.append(_central(probes, index, start, x[block], each[block]))
+                blocks.append(_central(move, x[block], distance[block], summed=probes.is_loss))
             start = block.stop
-        found[index] = Slopes(*map(np.concatenate, zip(*blocks, strict=True)))
-        if probes.error is not None and np.isnan(found[index].slope).any():
+        whole = Slopes(*map(np.concatenate, zip(*blocks, strict=True)))
+        if probes.error is not None and np.isnan(whole.slope).any():
             raise probes.error
-    return found
+        found |= {i: Slopes(*(each[part] for each in whole)) for i, part in joined.parts.items()}
+    return {index: found[index] for index in probes.wanted}
 
 
 def as_leaf(columns: np.ndarray, leaf: np.ndarray) -> np.ndarray:
@@ -56,34 +66,54 @@ def _columns(leaf: np.ndarray, rows: int) -> np.ndarray:
     return leaf.reshape(rows, -1).T
 
 
-def _move(
-    probes: Probes,
-    index: int,
-    start: int,
-    columns: np.ndarray,
-    values: np.ndarray,
-    *,
-    tolerant: bool,
-) -> np.ndarray:
-    leaf = probes.leaves[index]
-    moved = np.repeat(leaf.reshape(1, probes.rows, -1), len(columns), axis=0)
-    moved[np.arange(len(columns)), :, start + columns] = values
-    return probes({index: moved.reshape(-1, *leaf.shape)}, len(columns), tolerant=tolerant)
+class _Joined:
+    """Some leaves of one dtype, as the columns of one array `x`."""
+
+    def __init__(self, probes: Probes, indices: Sequence[int]) -> None:
+        columns = [_columns(probes.leaves[index], probes.rows) for index in indices]
+        edges = itertools.pairwise(itertools.accumulate(map(len, columns), initial=0))
+        self.parts = {index: slice(*pair) for index, pair in zip(indices, edges, strict=True)}
+        self.probes, self.x = probes, np.concatenate(columns)
+
+    def move(
+        self, start: int, columns: np.ndarray, values: np.ndarray, *, tolerant: bool
+    ) -> np.ndarray:
+        """Is a `Move` for the columns from `start` on."""
+        count = len(columns)
+        whole = self.x.T[None].repeat(count, axis=0)
+        whole[np.arange(count), :, start + columns] = values
+        # Native code expects each input to be contiguous.
+        moved = {
+            i: np.ascontiguousarray(whole[..., part]).reshape(count, *self.probes.leaves[i].shape)
+            for i, part in self.parts.items()
+        }
+        return self.probes(moved, count, tolerant=tolerant)
 
 
-def _central(probes: Probes, index: int, start: int, x: np.ndarray, step: np.ndarray) -> Slopes:
+def _finite(x: np.ndarray) -> np.ndarray:
     # An infinite element, such as a masked logit, stays where it is and gets no gradient.
-    finite = np.where(np.isfinite(x), x, 0)
-    distance = (step * np.maximum(np.abs(finite), 1)).astype(x.dtype)
-    # The run that the dtype really took, which is not quite the one asked for.
-    run = np.subtract(finite + distance, finite - distance, dtype=np.float64)
-    if not run.all():
-        raise too_small("step", probes.callback.tree, index, x)
-    ends = np.concatenate([x + distance, x - distance])
-    values = _move(probes, index, start, np.tile(np.arange(len(x)), 2), ends, tolerant=False)
+    return np.where(np.isfinite(x), x, 0)
+
+
+def _run(x: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    """Returns the run that the dtype really takes, which is not quite the one asked for."""
+    return np.subtract(_finite(x) + distance, _finite(x) - distance, dtype=np.float64)
+
+
+def _distance(probes: Probes, index: int, step: float | np.ndarray) -> np.ndarray:
+    """Returns how far the user's `step` moves each element of a leaf, as `[column, row]`."""
+    leaf = probes.leaves[index]
+    distance = np.asarray(step * np.maximum(np.abs(_finite(leaf)), 1), leaf.dtype)
+    if not _run(leaf, distance).all():
+        raise ValueError(too_small("step", probes.callback.tree, index, leaf))
+    return _columns(distance, probes.rows)
+
+
+def _central(move: Move, x: np.ndarray, distance: np.ndarray, *, summed: bool) -> Slopes:
+    values = move(np.tile(np.arange(len(x)), 2), np.concatenate([x + distance, x - distance]))
     # Subtracting before the sum keeps the examples that did not move out of the rounding.
-    rise = values[: len(x)] - values[len(x) :]
-    slope = (rise.sum(-1, keepdims=True) if probes.is_loss else rise) / run[..., None]
+    rises = rise(values[len(x) :], values[: len(x)], is_loss=summed)
+    slope = (rises.sum(-1, keepdims=True) if summed else rises) / _run(x, distance)[..., None]
     return Slopes(slope, np.zeros(x.shape), np.zeros(x.shape), np.zeros(x.shape, bool))
 
 
@@ -94,15 +124,16 @@ def warn_of_unresolved(probes: Probes, found: Mapping[int, Slopes]) -> None:
     error passes if, over a unit of the element, it is far below 1 and below the largest effect of
     any element. That excuses no tiny parameter that is seen to have an effect.
     """
-    largest = min(1, max(slopes.effect.max() for slopes in found.values()))
     for index, (slope, error, _, moved) in found.items():
+        poor = error > steps.RESOLVED * norm(np.where(np.isnan(slope), 0, slope))
+        if not poor.any():
+            continue
         leaf = probes.leaves[index]
-        size = np.abs(_columns(np.where(np.isfinite(leaf), leaf, 0), probes.rows))
+        size = np.abs(_columns(_finite(leaf), probes.rows))
+        largest = min(1, max(slopes.effect.max() for slopes in found.values()))
         negligible = error * np.maximum(size, 1) <= 1e-3 * largest
         tiny = moved & (size > 0) & (size < 1e-4)
-        doubtful = as_leaf(
-            (error > steps.RESOLVED * steps.norm(slope)) & (tiny | ~negligible), leaf
-        )
+        doubtful = as_leaf(poor & (tiny | ~negligible), leaf)
         if doubtful.any():
             # No values in the text, so that Python shows the warning once and not at each step.
             element = np.argwhere(doubtful)[0].tolist() or ""

@@ -5,7 +5,7 @@ import math
 import numbers
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -23,7 +23,8 @@ class Estimator:
     probe_state: Callable[[Any], object] | None = None
 
     def __post_init__(self) -> None:
-        if self.executor is not None and not callable(getattr(self.executor, "submit", None)):
+        submits = callable(getattr(self.executor, "submit", None))
+        if self.executor is not None and (isinstance(self.executor, type) or not submits):
             raise TypeError(
                 f"executor must be a concurrent.futures.Executor, got {self.executor!r}. Pass "
                 "ThreadPoolExecutor(16), for example."
@@ -38,6 +39,10 @@ class Estimator:
                 "probe_state must be a function of user_state, such as copy.deepcopy, got "
                 f"{self.probe_state!r}."
             )
+
+    def __deepcopy__(self, memo: object) -> Self:
+        # It never changes, and a copy of a model cannot copy an executor's threads.
+        return self
 
     def _identity(self) -> Hashable:
         # JAX and Flax hash and compare static arguments, and a field may hold dicts and arrays.
@@ -60,8 +65,8 @@ class Estimator:
 class FiniteDifference(Estimator):
     """Finite differences, as the `gradient` of `memory_loss` or `host_call`.
 
-    It calls the callback twice for each element being differentiated, and once for the value. With
-    `step=None`, an element that the usual step does not suit takes more calls.
+    It calls the callback once for the value, and twice for each element being differentiated. With
+    `step=None`, a third call checks the step, and an element that it does not suit takes more.
 
     Attributes:
         step: None finds each element a step that gives its derivative to 1%, and warns where there
@@ -172,11 +177,13 @@ def scales_of(estimator: Gradient, tree: PyTreeDef) -> list[PyTree]:
     return for_each_leaf(estimator.sigma, tree, "sigma", repeat=True)
 
 
-def too_small(name: str, tree: PyTreeDef, index: int, x: np.ndarray) -> ValueError:
-    """Returns the error for a `step` or `sigma` that rounding swallows."""
-    return ValueError(
-        f"{name} is too small to change {leaf_name(tree, index)} in {x.dtype}; raise it, or enable "
-        "x64. It may be an array, with a value for each element."
+def too_small(
+    name: str, tree: PyTreeDef, index: int, x: np.ndarray, element: Sequence[int] = ()
+) -> str:
+    """Returns the message for a `step` or `sigma` that rounding swallows."""
+    return (
+        f"{name} is too small to change {leaf_name(tree, index)}{element or ''} in {x.dtype}; "
+        "raise it, or enable x64. It may be an array, with a value for each element."
     )
 
 

@@ -1,10 +1,10 @@
 """The host's side of a loss: runs the callback on NumPy arrays and fills in the results."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
-import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
@@ -22,6 +22,7 @@ from jaxlayers.loss.result import (
     real_array,
 )
 from jaxlayers.loss.transport import Types
+from jaxlayers.loss.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Evaluation:
     ) -> tuple[LossResult, float]:
         """Makes the real call and writes all but the gradients, whose divisor it also returns."""
         if self.estimator is not None and self.estimator.vectorized:
-            result = _only_probe(self.callback([leaf[None] for leaf in leaves]))
+            result = _only_probe(self.callback([leaf[None] for leaf in leaves]), self.aux_tree)
         else:
             result = host_result(self.callback(leaves), may_have_grads=self.may_have_grads)
         normalizer = _count(result) if self.normalizer is None else self.normalizer
@@ -114,15 +115,20 @@ class Evaluation:
         return grads, divisor
 
 
-def _only_probe(returned: object) -> LossResult:
+def _only_probe(returned: object, aux_tree: PyTreeDef | None) -> LossResult:
     """Reads the result of a vectorized callback whose leading axis has length 1."""
     result = host_result(returned, may_have_grads=False)
     (loss,) = read_loss(result, (1,))
-    # What has no such axis is left for the checks of its shape to judge.
-    aux, count = jax.tree.map(
-        lambda x: x[0] if np.shape(x)[:1] == (1,) else x, (result.aux, result.count)
-    )
-    return LossResult(loss[0, ...], None, aux, count)
+    # What has no such axis, or another structure, is left for the usual checks to judge.
+    aux = result.aux
+    if aux is not None and aux_tree is not None:
+        with contextlib.suppress(ValueError):
+            aux = aux_tree.unflatten(map(_first, aux_tree.flatten_up_to(aux)))
+    return LossResult(loss[0, ...], None, aux, _first(result.count))
+
+
+def _first(value: PyTree) -> PyTree:
+    return value[0] if np.shape(value)[:1] == (1,) else value
 
 
 def _count(result: LossResult) -> float:

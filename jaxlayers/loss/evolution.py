@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlayers.loss.estimators import EvolutionStrategy, scales_of, too_small
-from jaxlayers.loss.probes import Probes
+from jaxlayers.loss.probes import Probes, rise
 
 
 class Samples(NamedTuple):
@@ -30,8 +30,12 @@ def draw(strategy: EvolutionStrategy, probes: Probes, seed: np.ndarray) -> Itera
     inputs = {index: probes.leaves[index] for index in probes.wanted}
     sigmas = scales_of(strategy, tree)
     for index, x in inputs.items():
-        if np.all(np.asarray(x + sigmas[index], x.dtype) == x):
-            raise too_small("sigma", tree, index, x)
+        stuck = np.asarray(x + sigmas[index], x.dtype) == x
+        if stuck.all():
+            raise ValueError(too_small("sigma", tree, index, x))
+        if (stuck := stuck & np.isfinite(x)).any():
+            message = too_small("sigma", tree, index, x, np.argwhere(stuck)[0].tolist())
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
     if probes.is_loss:
         probes.width = 1
     ends = np.cumsum([x.size for x in inputs.values()])
@@ -47,8 +51,7 @@ def draw(strategy: EvolutionStrategy, probes: Probes, seed: np.ndarray) -> Itera
             moved[index] = np.concatenate([x + shift, x - shift], dtype=x.dtype)
             directions[index] = (noise / sigmas[index]).reshape(count, probes.rows, -1)
         values = probes(moved, 2 * count, tolerant=skip, summed=probes.is_loss)
-        with np.errstate(invalid="ignore"):
-            rises = (values[:count] - values[count:]) / 2
+        rises = rise(values[count:], values[:count], is_loss=probes.is_loss) / 2
         kept = np.isfinite(rises).all(-1) | (not skip)
         rises[~kept] = 0
         yield Samples(directions, rises, kept)

@@ -30,7 +30,15 @@ def tabulate(arrays: Sequence[np.ndarray], lead: tuple[int, ...], rows: int | No
                 f"loss has shape {shape}. Return the per-example losses, not their sum."
             )
     flat = [array.reshape(*lead, rows or 1, -1) for array in arrays]
-    return np.concatenate(flat, axis=-1, dtype=np.float64)
+    table = np.concatenate(flat, axis=-1, dtype=np.float64)
+    # A loss with no terms is 0.
+    return table if table.size else np.zeros((*lead, rows or 1, 1))
+
+
+def rise(low: np.ndarray, high: np.ndarray, *, is_loss: bool) -> np.ndarray:
+    """Returns `high - low`, with 0 for a layer's entry that stays infinite: a masked logit."""
+    with np.errstate(invalid="ignore"):
+        return high - low if is_loss else np.where(high == low, 0, high - low)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,11 +98,14 @@ class Probes:
         """The number of examples that move independently, or 1."""
         return len(self.leaves[self.wanted[0]]) if self.estimator.independent else 1
 
-    def pairs_at_once(self, moved: int) -> int:
-        """Returns how many pairs of probes make a batch, if each has `moved` new numbers."""
+    def pairs_at_once(self, moved: int, times: int = 1) -> int:
+        """Returns how many pairs of probes, made `times` over, fill a batch.
+
+        Each probe has `moved` new numbers.
+        """
         if self.width is None:
             return 1
-        return max(1, _BATCH_SIZE // (2 * max(moved, self.rows * self.width)))
+        return max(1, _BATCH_SIZE // (2 * times * max(moved, self.rows * self.width)))
 
     def __call__(
         self,
@@ -119,16 +130,31 @@ class Probes:
         if not self.estimator.vectorized:
             results = self._run(task(()), (self._point(moved, i) for i in range(count)))
             return self._stack(results)
-        whole = [
-            moved[i] if i in moved else np.broadcast_to(leaf, (count, *leaf.shape))
-            for i, leaf in enumerate(self.leaves)
-        ]
+        # The callback's arithmetic fills in the axis of the inputs that did not move, too.
+        size = max(1, _BATCH_SIZE // sum(leaf.size for leaf in self.leaves))
+        parts = []
+        for start in range(0, count, size):
+            length = min(size, count - start)
+            whole = [
+                moved[i][start : start + size]
+                if i in moved
+                else np.broadcast_to(x, (length, *x.shape))
+                for i, x in enumerate(self.leaves)
+            ]
+            parts.append(self._run_vectorized(task, whole, length))
+        if len(parts) == 1 and isinstance(parts[0], np.ndarray) and parts[0].shape[2] == self.width:
+            return parts[0]
+        return self._stack([result for part in parts for result in part])
+
+    def _run_vectorized(
+        self, task: Callable[[tuple[int, ...]], _Task], whole: Sequence[np.ndarray], count: int
+    ) -> np.ndarray | list[np.ndarray | Exception]:
         (result,) = self._run(task((count,)), [whole])
         if not isinstance(result, Exception):
-            return self._stack(list(result))
+            return result
         # Only calls of one probe each can tell which of them failed.
         each = self._run(task((1,)), ([x[i : i + 1] for x in whole] for i in range(count)))
-        return self._stack([x if isinstance(x, Exception) else x[0] for x in each])
+        return [x if isinstance(x, Exception) else x[0] for x in each]
 
     def _point(self, moved: Mapping[int, np.ndarray], probe: int) -> list[np.ndarray]:
         return [moved[i][probe, ...] if i in moved else x for i, x in enumerate(self.leaves)]

@@ -64,7 +64,7 @@ def host_result(returned: PyTree, *, may_have_grads: bool) -> LossResult:
     loss, grads, aux, count = as_result(returned, may_have_grads=may_have_grads)
     array = real_array(loss, "loss")
     if count is None and _has_mask(loss):
-        count = np.ma.count(np.ma.asarray(loss))
+        count = np.ma.count(_masked(loss))
     return LossResult(array, grads, aux, count)
 
 
@@ -81,13 +81,20 @@ def read_loss(returned: PyTree, lead: tuple[int, ...]) -> list[np.ndarray]:
 
 def _has_mask(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return any(isinstance(item, np.ma.MaskedArray) for item in value)
+        return any(map(_has_mask, value))
     return isinstance(value, np.ma.MaskedArray)
+
+
+def _masked(value: PyTree) -> np.ma.MaskedArray:
+    """Is `np.ma.asarray`, which loses the masks that lie deeper than one list."""
+    if isinstance(value, list | tuple) and _has_mask(value):
+        return np.ma.stack([_masked(item) for item in value])
+    return np.ma.asarray(value)
 
 
 def unmasked(value: PyTree, name: str) -> PyTree:
     """Returns a result that goes to JAX as it is, and so must hide nothing."""
-    if _has_mask(value) and np.ma.is_masked(np.ma.asarray(value)):
+    if _has_mask(value) and np.ma.is_masked(_masked(value)):
         raise ValueError(
             f"The callback's {name} has masked values, and JAX has no masks. Return x.filled(0), "
             "and numpy.ma.getmaskarray(x) beside it if you need the mask."
@@ -98,7 +105,7 @@ def unmasked(value: PyTree, name: str) -> PyTree:
 def real_array(value: Any, what: str) -> np.ndarray:
     """Returns `value` as a NumPy array of floats, integers or booleans, with 0 where masked."""
     try:
-        array = np.asarray(np.ma.asarray(value).filled(0) if _has_mask(value) else value)
+        array = np.asarray(_masked(value).filled(0) if _has_mask(value) else value)
     except ValueError as error:
         raise TypeError(f"The callback's {what} must be a number or one array: {error}") from None
     if array.dtype.kind not in "fiub" and not is_floating(array):

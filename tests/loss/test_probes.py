@@ -92,7 +92,60 @@ def test_large_inputs_go_in_several_batches(kind, monkeypatch):
     monkeypatch.setattr("jaxlayers.loss.probes._BATCH_SIZE", 5 * 2 * X.size)
     callback = Counted(np.sin)
     assert_close(gradient(callback, kind(vectorized=True), X), expected)
-    assert max(len(x) for (x,) in callback.calls) == 10
+    assert 2 < max(len(x) for (x,) in callback.calls) <= 10
+
+
+@ESTIMATORS
+def test_inputs_that_stay_still_count_toward_a_vectorized_batch(kind):
+    data = np.ones(2**21, np.float32)
+    callback = Counted(lambda x, data: x * data[..., :3])
+    grad = gradient(callback, kind(vectorized=True), X[0], data)
+    assert_close(grad, gradient(lambda x: x, kind(), X[0]))
+    assert max(len(x) for x, _ in callback.calls) == 3
+
+
+@pytest.mark.parametrize("step", [None, 1e-2])
+def test_the_leaves_of_a_pytree_are_probed_together(step):
+    def fn(p):
+        assert all(leaf.flags.c_contiguous for leaf in p.values())
+        return p["a"] + 2 * p["b"] + p["c"] @ np.float32([3, 4])
+
+    callback = Counted(fn)
+    params = {"a": 1.0, "b": 0.5, "c": np.float32([-1, 0.25])}
+    grad = gradient(callback, jl.FiniteDifference(step, vectorized=True), params)
+    assert_close(grad, {"a": 1, "b": 2, "c": np.array([3, 4])}, 1e-3)
+    assert len(callback.calls) == 2
+
+
+def test_a_vectorized_callback_may_return_lists():
+    def callback(x):
+        return jl.LossResult(list(x), aux=[row.max() for row in x], count=[2] * len(x))
+
+    estimator = jl.FiniteDifference(vectorized=True)
+    loss, aux = jl.memory_loss(callback, X, gradient=estimator, aux_like=0.0)
+    assert_close((loss, aux), (X.sum() / 2, X.max()))
+
+
+@pytest.mark.parametrize(
+    "estimator", [jl.FiniteDifference(1e-2), jl.EvolutionStrategy(skip_failed=True)], ids=repr
+)
+def test_a_result_that_stays_infinite_spoils_no_other(estimator):
+    def first(x, other):
+        fn, like = lambda x: [3 * x, other], np.zeros(2, np.float32)
+        return jl.host_call(fn, x, out_like=like, gradient=estimator, key=KEY)[0]
+
+    assert jax.grad(first)(1.0, -np.inf) == jax.grad(first)(1.0, 0.0) != 0
+
+
+def test_an_element_that_sigma_cannot_move_is_named():
+    with pytest.warns(RuntimeWarning, match=r"sigma is too small to change inputs\[0\]\[2\]"):
+        gradient(np.exp2, jl.EvolutionStrategy(2), np.float32([1, -np.inf, -1e8]))
+
+
+def test_an_executor_is_an_instance_and_survives_a_copy(threads):
+    assert copy.deepcopy(jl.FiniteDifference(executor=threads)).executor is threads
+    with pytest.raises(TypeError, match=r"Pass ThreadPoolExecutor\(16\)"):
+        jl.FiniteDifference(executor=ThreadPoolExecutor)
 
 
 def test_probe_state_keeps_probes_off_a_history(run):

@@ -46,6 +46,11 @@ CASES = {
     "narrow line": (line, lambda x: -2e18 * (x - 5e-7) * line(x), [5.005e-7]),
     "minimum": (lambda x: 1 + (x - 1) ** 2 * x**2, np.zeros_like, [0, 1]),
     "plateau": (np.max, lambda x: 1.0 * (x == 2), [0, 2, 1, 1.9, 1e-3]),
+    "middle of a wave": (lambda x: np.sin(50 * x), lambda x: 50 * np.cos(50 * x), [1.003, -2.39]),
+    "middle of a step": (lambda x: np.tanh(1e3 * (x - 1)), lambda x: 1e3 * x, [1]),
+    "on an upper edge": (lambda x: np.where(x <= 1, x * x, np.nan), lambda x: 2 * x, [1, 0.5]),
+    "on a lower edge": (lambda x: x * x + 0 * math.sqrt(x[0] - 2), lambda x: 2 * x, [2]),
+    "no terms": (lambda x: x[x > 9], np.zeros_like, [0, 1]),
     "kink at zero": (np.abs, np.sign, [0, -1e-10]),
 }
 
@@ -89,10 +94,44 @@ def test_what_float32_hides_is_named_and_float64_resolves():
     assert_close(gradient(np.square, x), 2 * x, 1e-2)
 
 
-def test_an_ordinary_element_takes_two_calls():
+def test_an_ordinary_element_takes_three_calls():
     callback = Counted(lambda x: (x**2).sum())
     gradient(callback, np.float32([0.5, -1, 3]))
-    assert len(callback.calls) == 7
+    assert len(callback.calls) == 10
+
+
+@pytest.mark.filterwarnings("ignore:FiniteDifference cannot resolve")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("scale", [1e-10, 1e-7, 1e-5, 1e-3])
+def test_a_slope_beyond_a_kink_is_not_taken_for_the_elements(scale, dtype):
+    x = np.array([2, 1, 2.98, 3], dtype) * scale
+    with jax.enable_x64(dtype == "float64"):
+        assert_close(gradient(np.max, x), [0, 0, 0, 1], 1e-2)
+        assert_close(gradient(lambda x: np.maximum(x[1:] - x[0], 0), x), [-2, 0, 1, 1], 1e-2)
+        assert_close(gradient(lambda x: np.append(np.sort(x), 1), x), 1, 1e-2)
+        estimator = jl.FiniteDifference()
+        layer = jax.jacfwd(lambda x: jl.host_call(np.sort, x, out_like=x, gradient=estimator))
+        assert_close(layer(x), np.eye(4)[[1, 0, 2, 3]], 1e-2)
+
+
+def test_a_longer_step_does_not_overrule_the_slope_between_near_ties():
+    x = np.float32([9.3719e-5, 8.4989e-5, 5.8446e-5, 9.3584e-5, 9.3223e-5])
+    weights = np.float32([1, 2, 3, 4, 5])
+    with pytest.warns(RuntimeWarning, match=r"cannot resolve .* inputs\[0\]\[3\]"):
+        assert_close(gradient(lambda x: np.sort(x) @ weights, x), [5, 2, 1, 4, 3], 0.05)
+
+
+def test_a_small_result_that_curves_sharply_gets_a_step_of_its_own():
+    def layer(x):
+        fn, like = lambda x: [1e6 * x, np.sin(2000 * x)], np.zeros(2, np.float32)
+        return jl.host_call(fn, x, out_like=like, gradient=jl.FiniteDifference())
+
+    assert_close(jax.jacfwd(layer)(0.5), [1e6, 2000 * np.cos(1000)], 1e-2)
+
+
+def test_a_point_with_no_finite_neighbour_is_named():
+    with pytest.warns(RuntimeWarning, match="cannot resolve"):
+        assert np.isnan(gradient(lambda x: np.where(x == 1, x, np.nan), 1.0))
 
 
 def test_no_probe_changes_a_sign():

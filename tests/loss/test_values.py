@@ -70,6 +70,7 @@ def test_masked_values_count_for_nothing(run, gradient, limit):
 def test_masks_in_a_list_and_the_masked_constant():
     rows = [np.ma.array([2.0, 99.0], mask=[0, 1]), np.ma.array([4.0, 6.0])]
     assert jl.memory_loss(lambda: rows) == 4
+    assert jl.memory_loss(lambda: [[row] for row in rows]) == 4
     assert jl.memory_loss(lambda: jl.LossResult(np.ma.masked, count=np.ma.masked)) == 0
 
 
