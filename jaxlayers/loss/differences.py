@@ -91,7 +91,6 @@ class _Joined:
 
 
 def _finite(x: np.ndarray) -> np.ndarray:
-    # An infinite element, such as a masked logit, stays where it is and gets no gradient.
     return np.where(np.isfinite(x), x, 0)
 
 
@@ -103,6 +102,7 @@ def _run(x: np.ndarray, distance: np.ndarray) -> np.ndarray:
 def _distance(probes: Probes, index: int, step: float | np.ndarray) -> np.ndarray:
     """Returns how far the user's `step` moves each element of a leaf, as `[column, row]`."""
     leaf = probes.leaves[index]
+    # An infinite element, such as a masked logit, stays where it is and gets no gradient.
     distance = np.asarray(step * np.maximum(np.abs(_finite(leaf)), 1), leaf.dtype)
     if not _run(leaf, distance).all():
         raise ValueError(too_small("step", probes.callback.tree, index, leaf))
@@ -125,7 +125,7 @@ def warn_of_unresolved(probes: Probes, found: Mapping[int, Slopes]) -> None:
     any element. That excuses no tiny parameter that is seen to have an effect.
     """
     for index, (slope, error, _, moved) in found.items():
-        poor = error > steps.RESOLVED * norm(np.where(np.isnan(slope), 0, slope))
+        poor = error > steps.RESOLVED * norm(_finite(slope))
         if not poor.any():
             continue
         leaf = probes.leaves[index]

@@ -191,7 +191,7 @@ def search(move: Move, x: np.ndarray, centre: np.ndarray, *, summed: bool) -> Sl
         found = _resolve(block, np.isfinite(x) & ~broken.all(-1))
         # An element that no step suits may be on the edge of the domain, like a probability of 1.
         for side in (1, -1):
-            if not (failed := np.isnan(norm(found.slope))).any():
+            if not (failed := ~np.isfinite(norm(found.slope))).any():
                 break
             block.side[failed] = side
             # One short trial saves a whole search on the side where the callback fails.

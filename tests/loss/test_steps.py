@@ -49,6 +49,7 @@ CASES = {
     "middle of a wave": (lambda x: np.sin(50 * x), lambda x: 50 * np.cos(50 * x), [1.003, -2.39]),
     "middle of a step": (lambda x: np.tanh(1e3 * (x - 1)), lambda x: 1e3 * x, [1]),
     "on an upper edge": (lambda x: np.where(x <= 1, x * x, np.nan), lambda x: 2 * x, [1, 0.5]),
+    "on a wall": (lambda x: np.where(x <= 1, x * x, np.inf), lambda x: 2 * x, [1]),
     "on a lower edge": (lambda x: x * x + 0 * math.sqrt(x[0] - 2), lambda x: 2 * x, [2]),
     "no terms": (lambda x: x[x > 9], np.zeros_like, [0, 1]),
     "kink at zero": (np.abs, np.sign, [0, -1e-10]),
