@@ -67,3 +67,11 @@ def test_one_core_and_two_give_the_same_bits():
     one, two = (run_python(code, cores).stdout.split() for cores in (1, 2))
     assert len(one) == 2 * len(SHAPES)
     assert one == two
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_table_reaches_the_kernel_with_no_copy(dtype):
+    x, ids = jax.ShapeDtypeStruct((100_000, 64), dtype), np.zeros((8, 5), np.int32)
+    for function in (jl.gather_sum, lambda x, ids: jl.gather_dot(x, ids, x, ids)):
+        memory = jax.jit(function).lower(x, ids).compile().memory_analysis()
+        assert memory.temp_size_in_bytes < 100_000

@@ -33,21 +33,20 @@ def gather_sum(
     x: jax.Array, entries: Entries, num_segments: int, out_dtype: DTypeLike, poison: bool
 ) -> jax.Array:
     """See `Backend`."""
-    outer, _, heads, width = x.shape
     summed = sum_dtype(x.dtype)
     rounds = summed == np.float32 and out_dtype in (jnp.bfloat16, jnp.float16)
-    result = jax.ShapeDtypeStruct(
-        (outer, num_segments, heads, width), out_dtype if rounds else summed
-    )
-    operands = _present(entries.weights, entries.sources, entries.targets, entries.order)
-    return jax.ffi.ffi_call(_SUM, result)(_readable(x), *operands, poison=poison).astype(out_dtype)
+    shape = (x.shape[0], num_segments, *x.shape[2:])
+    result = jax.ShapeDtypeStruct(shape, out_dtype if rounds else summed)
+    operands = (entries.weights, entries.sources, entries.targets, entries.order)
+    sums = _call(_SUM, result, _readable(x), *operands, outer=np.int64(x.shape[0]), poison=poison)
+    return sums.astype(out_dtype)
 
 
 def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
     """See `Backend`."""
     result = jax.ShapeDtypeStruct((entries.length(x), x.shape[1]), sum_dtype(x.dtype))
-    operands = _present(entries.sources, entries.targets, entries.order)
-    return jax.ffi.ffi_call(_DOT, result)(_readable(x), _readable(y), *operands)
+    operands = (entries.sources, entries.targets, entries.order)
+    return _call(_DOT, result, _readable(x), _readable(y), *operands)
 
 
 def sort_order(keys: jax.Array, size: int) -> jax.Array:
@@ -61,5 +60,15 @@ def _readable(x: jax.Array) -> jax.Array:
     return x.astype(jnp.bfloat16) if x.dtype.itemsize < 2 else x
 
 
-def _present(*operands: jax.Array | None) -> list[jax.Array]:
-    return [jax.lax.iota(np.int32, 0) if x is None else x for x in operands]
+def _call(
+    name: str,
+    result: jax.ShapeDtypeStruct,
+    table: jax.Array,
+    *others: jax.Array | None,
+    **attributes: np.int64 | bool,
+) -> jax.Array:
+    # Arrays pass flat: XLA may copy a whole table only to give an axis of size 1 another place.
+    flat = (jax.lax.iota(np.int32, 0) if x is None else x.ravel() for x in (table, *others))
+    call = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct((result.size,), result.dtype))
+    heads, width = np.uint32(table.shape[-2]), np.int64(table.shape[-1])
+    return call(*flat, heads=heads, width=width, **attributes).reshape(result.shape)

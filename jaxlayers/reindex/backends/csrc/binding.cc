@@ -1,5 +1,5 @@
-// Exposes the kernels as XLA FFI handlers, and checks what XLA passes to them. An operand that is
-// absent comes as an empty array.
+// Exposes the kernels as XLA FFI handlers, and checks what XLA passes to them. Arrays come flat,
+// and one that is absent comes as an empty array.
 #include <new>
 #include <optional>
 
@@ -26,13 +26,11 @@ ffi::DataType SumType(const Buffer& buffer) {
   return buffer.element_type() == ffi::F64 ? ffi::F64 : ffi::F32;
 }
 
-// Whether both are floating tables of this rank that differ in their number of rows alone.
-bool AreAlike(const Buffer& x, const Buffer& y, size_t rank) {
-  if (x.dimensions().size() != rank || y.dimensions().size() != rank) return false;
-  for (size_t i = 0; i < rank; ++i) {
-    if (i != rank - 3 && x.dimensions()[i] != y.dimensions()[i]) return false;
-  }
-  return FloatDtype(x) && FloatDtype(y) && SumType(x) == SumType(y);
+// The number of rows of `columns` elements in a floating table whose sums have the given type.
+std::optional<int64_t> CountRows(const Buffer& table, ffi::DataType sums, int64_t columns) {
+  const int64_t size = table.element_count();
+  if (!FloatDtype(table) || SumType(table) != sums || columns <= 0 || size % columns) return {};
+  return size / columns;
 }
 
 bool Holds(const Buffer& buffer, ffi::DataType type, int64_t count) {
@@ -43,8 +41,13 @@ const void* Optional(const Buffer& buffer) {
   return buffer.element_count() ? buffer.untyped_data() : nullptr;
 }
 
+// The entries from table x to table y, if all of the arrays fit together.
 std::optional<Entries> ReadEntries(const Buffer& sources, const Buffer& targets,
-                                   const Buffer& order, int64_t rows, int64_t segments) {
+                                   const Buffer& order, const Buffer& x, const Buffer& y,
+                                   int64_t columns) {
+  const int64_t rows = CountRows(x, SumType(x), columns).value_or(-1);
+  const int64_t segments = CountRows(y, SumType(x), columns).value_or(-1);
+  if (rows < 0 || segments < 0) return std::nullopt;
   const int64_t count = Optional(sources) ? sources.element_count() : rows;
   const ffi::DataType type = (Optional(sources) ? sources : targets).element_type();
   for (const Buffer* ids : {&sources, &targets, &order}) {
@@ -70,12 +73,11 @@ ffi::Error Run(ffi::ThreadPool& pool, Kernel kernel) {
 }
 
 ffi::Error Sum(ffi::ThreadPool pool, Buffer x, Buffer weights, Buffer sources, Buffer targets,
-               Buffer order, ffi::Result<Buffer> out, bool poison) {
-  const auto d = x.dimensions();
-  const auto entries = AreAlike(x, *out, 4)
-                           ? ReadEntries(sources, targets, order, d[1], out->dimensions()[1])
-                           : std::nullopt;
-  if (!entries || (Optional(weights) && !Holds(weights, SumType(x), entries->count * d[2]))) {
+               Buffer order, ffi::Result<Buffer> out, uint32_t heads, int64_t width, int64_t outer,
+               bool poison) {
+  const auto entries = ReadEntries(sources, targets, order, x, *out, outer * heads * width);
+  if (!entries || width < 0 ||
+      (Optional(weights) && !Holds(weights, SumType(x), entries->count * heads))) {
     return ffi::Error::InvalidArgument(
         "expected floating tables [outer, rows, heads, width], weights [count, heads] in the type "
         "of the sums, and int32 or int64 indices [count]");
@@ -84,9 +86,9 @@ ffi::Error Sum(ffi::ThreadPool pool, Buffer x, Buffer weights, Buffer sources, B
                            x.untyped_data(),
                            Optional(weights),
                            out->untyped_data(),
-                           d[0],
-                           d[2],
-                           d[3],
+                           outer,
+                           heads,
+                           width,
                            *FloatDtype(x),
                            *FloatDtype(*out),
                            poison};
@@ -94,18 +96,15 @@ ffi::Error Sum(ffi::ThreadPool pool, Buffer x, Buffer weights, Buffer sources, B
 }
 
 ffi::Error Dot(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer sources, Buffer targets,
-               Buffer order, ffi::Result<Buffer> out) {
-  const auto d = x.dimensions();
-  const auto entries = AreAlike(x, y, 3)
-                           ? ReadEntries(sources, targets, order, d[0], y.dimensions()[0])
-                           : std::nullopt;
-  if (!entries || !Holds(*out, SumType(x), entries->count * d[1])) {
+               Buffer order, ffi::Result<Buffer> out, uint32_t heads, int64_t width) {
+  const auto entries = ReadEntries(sources, targets, order, x, y, heads * width);
+  if (!entries || !Holds(*out, SumType(x), entries->count * heads)) {
     return ffi::Error::InvalidArgument(
         "expected floating tables [rows, heads, width], int32 or int64 indices [count], and a "
         "result [count, heads] in the type of the sums");
   }
-  const DotProblem problem{*entries, x.untyped_data(), y.untyped_data(), out->untyped_data(), d[1],
-                           d[2],     *FloatDtype(x),   *FloatDtype(y)};
+  const DotProblem problem{*entries, x.untyped_data(), y.untyped_data(), out->untyped_data(), heads,
+                           width,    *FloatDtype(x),   *FloatDtype(y)};
   return Run(pool, [&](Threads threads) { GatherDot(problem, BestArithmeticFor, threads); });
 }
 
@@ -124,7 +123,14 @@ ffi::Error Order(ffi::ThreadPool pool, Buffer keys, ffi::Result<Buffer> out, int
 
 auto Begin() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Buffer>(); }
 auto WithEntries() {
-  return Begin().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>();
+  return Begin()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .Ret<Buffer>()
+      .Attr<uint32_t>("heads")
+      .Attr<int64_t>("width");
 }
 
 }  // namespace
@@ -134,7 +140,8 @@ auto WithEntries() {
   extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* name(XLA_FFI_CallFrame*); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(name, jaxlayers::function, jaxlayers::binding)
 
-EXPORT_HANDLER(jaxlayers_segment_sum, Sum, WithEntries().Attr<bool>("poison"));
+EXPORT_HANDLER(jaxlayers_segment_sum, Sum,
+               WithEntries().Attr<int64_t>("outer").Attr<bool>("poison"));
 EXPORT_HANDLER(jaxlayers_gather_dot, Dot, WithEntries());
 EXPORT_HANDLER(jaxlayers_sort_order, Order,
                Begin().Ret<xla::ffi::AnyBuffer>().Attr<int64_t>("size"));
