@@ -1,6 +1,7 @@
 """Nested columns, nulls, codes and other things that files hold."""
 
 import datetime
+import decimal
 
 import awkward as ak
 import h5py
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxlayers as jl
-from jaxlayers.data.sources.files import files, parquet_file
+from jaxlayers.data.sources.files import chunks, files, parquet_file
 from tests.data.helpers import assert_same, by_id, joined, write_root
 from tests.data.test_parquet import objects, write
 
@@ -206,18 +207,60 @@ def test_an_evenly_spaced_index_is_a_column_like_any_other(tmp_path):
     assert jl.from_parquet(cut)[:].keys() == {"x"}
 
 
-@pytest.mark.parametrize(
-    ("times", "store_schema"),
-    [
-        (np.array(["9999-12-31", "0001-01-01T00:00:00.000001", "NaT"], "M8[us]"), False),
-        (np.array(["9999-12-31"], "M8[us]"), True),
-        (np.array(["2020-01-01T00:00:00.000000001"], "M8[ns]"), True),
-    ],
-)
-def test_sparks_timestamps(tmp_path, times, store_schema):
+@pytest.mark.parametrize("store_schema", [False, True])
+@pytest.mark.parametrize("far", ["9999-12-31", "0001-01-01T00:00:00.000001", "2262-04-12"])
+def test_sparks_timestamps_are_nanoseconds_unless_those_would_wrap(tmp_path, far, store_schema):
     options = {"use_deprecated_int96_timestamps": True, "store_schema": store_schema}
-    path = write(tmp_path / "a.parquet", {"t": times}, **options)
-    assert_same(jl.from_parquet(path)[:]["t"], times)
+    near = np.array(["2020-01-01T00:00:00.000000001", "NaT", "2262-04-11", "1678"], "M8[ns]")
+    until = np.array(["2020", "NaT", "2021", far], "M8[us]")
+    for name, rows in {"a": slice(0, 1), "c": slice(2, 4)}.items():
+        columns = {"from": near[rows], "until": until[rows], "when": near[rows]}
+        write(tmp_path / f"{name}.parquet", columns, row_group_size=1, **options)
+    write(tmp_path / "b.parquet", dict.fromkeys(columns, pa.nulls(1)))
+    assert_same(jl.from_parquet(tmp_path)[:], {"from": near, "until": until, "when": near})
+    assert_same(jl.from_parquet(tmp_path / "a.parquet")[:]["until"], until[:1].astype("M8[ns]"))
+
+
+def test_concatenate_refuses_a_time_that_would_wrap():
+    near, far = np.array(["2020", "NaT"], "M8[us]"), np.array(["9999"], "M8[us]")
+    fine = near.astype("M8[ns]")
+    assert_same(jl.concatenate([near, fine])[:], np.tile(fine, 2))
+    with pytest.raises(ValueError, match=r"sources\[0\] has a time in datetime64\[us\]"):
+        jl.concatenate([far, fine])[:]
+
+
+def test_an_index_that_only_some_files_have_is_no_column(tmp_path):
+    table = pa.table(pd.DataFrame({"x": [1, 2]}).rename_axis("event"))
+    paths = [write(tmp_path / "a.parquet", table), write(tmp_path / "b.parquet", table[:1])]
+    assert_same(jl.from_parquet(paths)[:], {"x": np.array([1, 2, 1])})
+
+
+@pytest.mark.parametrize("compression", ["none", "snappy", "zstd"])
+@pytest.mark.parametrize(
+    ("rows", "distinct", "length"),
+    [(2000, 2000, 16), (100, 100, 5000), (3000, 3000, 500), (2000, 100, 2000), (50, 1, 5000)],
+)
+def test_only_repeated_strings_go_through_a_dictionary(
+    tmp_path, rows, distinct, length, compression
+):
+    rng = np.random.default_rng(0)
+    # The least and the greatest may say nothing of the others' length.
+    words = [rng.bytes(length // 2).hex() for _ in range(distinct)]
+    for ends in ([], ["", "z"]):
+        texts = [words[i % distinct] for i in range(rows)] + ends
+        path = write(tmp_path / "a.parquet", {"t": texts}, compression=compression)
+        if distinct < rows or not ends:
+            chunk = pq.read_metadata(path).row_group(0).column(0)
+            assert chunks.may_repeat(chunk) == (distinct < rows)
+        values = jl.from_parquet(path)[:]["t"]
+        assert values.tolist() == texts
+        assert len(set(map(id, values))) == distinct + len(ends)
+
+
+def test_statistics_of_huge_decimals(tmp_path):
+    columns = {"id": np.arange(400), "x": [decimal.Decimal(10**30)] * 400}
+    source = jl.from_parquet(write(tmp_path / "a.parquet", columns, row_group_size=4))
+    assert source.blocks()[0].ranges()["x"] == (1e30, 1e30)
 
 
 @pytest.mark.parametrize("type_", [pa.string(), pa.large_binary()])

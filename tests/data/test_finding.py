@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 import jaxlayers as jl
 from tests.data.helpers import assert_same
@@ -37,6 +38,54 @@ def test_copies_are_left_out(tmp_path, pattern, copy):
 def test_a_glob_may_choose_any_ending(tmp_path):
     fill(tmp_path, "a.dat", "b.dat")
     assert ids(tmp_path / "*.dat") == ids(tmp_path / "*") == [0, 1]
+
+
+@pytest.mark.parametrize("pattern", ["*.parquet", "**.parquet", "*", "**/*.parquet"])
+def test_a_glob_takes_data_whose_name_starts_with_an_underscore(tmp_path, pattern):
+    fill(tmp_path, "_a.parquet", "b.parquet", "_metadata", "_temporary/_c.parquet")
+    assert ids(tmp_path / pattern) == [0, 1]
+
+
+@pytest.mark.parametrize("pattern", ["", "*.parquet"])
+def test_a_broken_link_is_an_error(tmp_path, pattern):
+    fill(tmp_path, "a.parquet")
+    (tmp_path / "b.parquet").symlink_to(tmp_path / "gone")
+    with pytest.raises(FileNotFoundError, match=r"b\.parquet"):
+        ids(tmp_path / pattern)
+
+
+@pytest.mark.parametrize("pattern", ["", "*/*/*.parquet", "**/*.parquet"])
+def test_a_folder_that_fails_to_list_is_not_taken_for_empty(tmp_path, monkeypatch, pattern):
+    fill(tmp_path, "a/x/a.parquet", "b/y/a.parquet")
+    (tmp_path / "empty").mkdir()
+    errors, ls = [], LocalFileSystem.ls
+
+    def failing(self, path, **options):
+        if path.endswith("/b/y") and errors:
+            raise errors.pop()
+        return ls(self, path, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "ls", failing)
+    assert ids(tmp_path / pattern) == [0, 1]
+    for count, message in [(1, "listing of .*/b/y failed"), (2, "timed out")]:
+        errors[:] = [TimeoutError("timed out")] * count
+        with pytest.raises(OSError, match=message):
+            ids(tmp_path / pattern)
+    errors[:] = [PermissionError()] * 2
+    with pytest.warns(UserWarning, match="/b/y, which you may not list"):
+        assert ids(tmp_path / pattern) == [0]
+
+
+def test_a_key_that_only_some_matches_have_is_no_column(tmp_path):
+    fill(tmp_path, "base/n=1/a.parquet", "rate=2/n=3/a.parquet")
+    expected = {"id": np.arange(2), "n": np.array([1, 3])}
+    assert_same(jl.from_parquet(tmp_path / "**" / "*.parquet")[:], expected)
+
+
+def test_escapes_in_folder_names(tmp_path):
+    fill(tmp_path, "above=%ff/a%20b=%2D1/c=50%/a.parquet")
+    expected = {"a b": np.array([-1]), "c": objects("50%"), "id": np.arange(1)}
+    assert_same(jl.from_parquet(tmp_path / "above=%ff")[:], expected)
 
 
 def test_symbolic_links_are_followed(tmp_path):

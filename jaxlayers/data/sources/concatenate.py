@@ -126,6 +126,14 @@ def _with_label(like: Batch, label: np.ndarray) -> Batch:
     return (*like, label) if is_pair else (like, label)
 
 
+def _wraps(times: np.ndarray, finer: np.dtype) -> bool:
+    """Whether some time is too far off for a finer unit."""
+    try:
+        return not np.array_equal(times.astype(finer).astype(times.dtype), times, equal_nan=True)
+    except OverflowError:  # Newer versions of NumPy notice.
+        return True
+
+
 class _Form(NamedTuple):
     """A flattened batch of no rows, and for each leaf that is a constant its value in each part."""
 
@@ -211,6 +219,12 @@ class _Concatenation(Source):
                 raise ValueError(
                     f"{leaf_name(f'sources[{index}]', self._form.structure, slot)} gave rows of "
                     f"{describe(leaf)} after {describe(like)}; all its rows need one type."
+                )
+            if leaf.dtype.kind in "mM" and leaf.dtype != like.dtype and _wraps(leaf, like.dtype):
+                raise ValueError(
+                    f"{leaf_name(f'sources[{index}]', self._form.structure, slot)} has a time in "
+                    f"{leaf.dtype} that another source's {like.dtype} cannot hold; store all in "
+                    "the coarser unit, or leave the column out."
                 )
             yield leaf.astype(like.dtype, copy=False)
         yield from leaves  # There are none, but a file's reader tidies up once it has run out.

@@ -3,6 +3,7 @@
 import fnmatch
 import glob
 import itertools
+import math
 import os
 import posixpath
 import re
@@ -15,6 +16,7 @@ from urllib.parse import unquote
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import glob_translate
 
 from jaxlayers.data.sources.files.location import TransferError, shown
 
@@ -59,7 +61,13 @@ class _Local(LocalFileSystem):
     """Follows symbolic links in listings too: Hugging Face's cache consists of them."""
 
     def info(self, path: str | os.DirEntry, **options: Any) -> dict[str, Any]:
-        return super().info(os.fspath(path), **options)
+        try:
+            return super().info(os.fspath(path), **options)
+        except FileNotFoundError:
+            # A listing would drop a broken link, and its rows with it, in silence.
+            if isinstance(path, os.DirEntry) and "." in path.name:
+                return {"name": path.path, "type": "file"}
+            raise
 
 
 def find(
@@ -125,12 +133,48 @@ class _Search:
                 return []
             parts = path.rstrip("/").split("/")
             fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
-            matches = self._system.glob(path, detail=True)
-            return self._among(matches, "/".join(fixed), parts[len(fixed) :])
+            # As in a shell, only a `**` that stands alone goes through folders.
+            patterns = [x if x == "**" else re.sub(r"\*+", "*", x) for x in parts[len(fixed) :]]
+            base = "/".join(fixed)
+            return self._among(self._matches(base, patterns), base, patterns)
         # A web server shows a folder as a page of links.
         if info["type"] == "directory" or info.get("mimetype") == "text/html":
             return self._among({path: {"type": "directory"}}, path.rstrip("/"), [])
         return [Found(self._system, path)]
+
+    def _matches(self, base: str, patterns: list[str]) -> dict[str, dict]:
+        regex = re.compile(glob_translate("/".join([base, *patterns])))
+        listing = self._listing(f"{base}/", None if "**" in patterns else len(patterns))
+        end = "/" if patterns[-1] == "**" else ""  # Which matches `base` too.
+        return {
+            path: info
+            for path, info in listing.items()
+            if regex.match(path.rstrip("/") + end * (info["type"] == "directory"))
+        }
+
+    def _listing(self, folder: str, depth: int | None = None) -> dict[str, dict]:
+        """Returns the files and folders below a folder, down to some depth."""
+        listing = self._system.find(folder, maxdepth=depth, withdirs=True, detail=True)
+        # A web server's folder calls itself a file.
+        top = folder.rstrip("/")
+        listing |= {path: {"type": "directory"} for path in listing.keys() & {top, f"{top}/"}}
+        paths = {path.rstrip("/") for path in listing}
+        parents = {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
+        limit = math.inf if depth is None else top.count("/") + depth
+        # fsspec takes a folder that it failed to list for an empty one, so those are asked again.
+        for path in [folder, *(x for x, info in listing.items() if info["type"] == "directory")]:
+            if (bare := path.rstrip("/")) in parents or bare.count("/") >= limit:
+                continue
+            try:
+                inside = self._system.ls(path, detail=False)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except PermissionError:  # Such as `lost+found`.
+                self.doubts.append(f"Left out {self.name(path)}, which you may not list.")
+                continue
+            if any(name.rstrip("/") != bare for name in inside):
+                raise OSError(f"A listing of {self.name(path)} failed or changed; try again.")
+        return listing
 
     def _among(self, matches: dict[str, dict], base: str, patterns: list[str]) -> list[Found]:
         """Returns the data files among and inside the matches of some patterns below `base`."""
@@ -152,11 +196,20 @@ class _Search:
                 matched.add(match)
                 searched.setdefault(match, 0)
             elif not hidden(match):
-                for path in self._system.find(match):
+                listing = self._listing(match)
+                for path in (x for x in listing if listing[x]["type"] != "directory"):
                     searched.setdefault(path, path.count("/") - match.rstrip("/").count("/") - 1)
                     if marker := re.search(r"/(_delta_log/|metadata/.*\.metadata\.json$)", path):
                         roots.add(path[: marker.start()])
         visible = {path for path in searched if not hidden(path)}
+        # Writers keep their own files in folders, or under other endings: `_a.parquet` is data.
+        visible |= {
+            path
+            for path in matched
+            if posixpath.basename(path).startswith("_")
+            and self._ours.search(path)
+            and not hidden(posixpath.dirname(path))
+        }
         # A glob that spells out how names end, or matches none of the usual ones, means them all.
         if patterns and patterns[-1].endswith("*") and any(map(self._ours.search, visible)):
             matched = set()

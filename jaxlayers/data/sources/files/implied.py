@@ -1,7 +1,7 @@
 """Columns that a Parquet file does not store: its folders' keys, and an evenly spaced index."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -40,7 +40,7 @@ class Implied(NamedTuple):
 
 
 def _keys(folders: Sequence[str]) -> set[str]:
-    return {unquote(name.partition("=")[0]) for name in folders if "=" in name}
+    return {name.partition("=")[0] for name in folders if "=" in name}
 
 
 def partitions(files: Sequence[Found]) -> list[dict[str, Implied]]:
@@ -51,7 +51,8 @@ def partitions(files: Sequence[Found]) -> list[dict[str, Implied]]:
     import pyarrow.dataset as ds
 
     # Read as text, since pyarrow's own guess would make a number of a code such as "07".
-    hive = ds.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())))
+    # It would also refuse an escape that is no UTF-8, even in a folder far above the data.
+    hive = ds.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())), segment_encoding="none")
     # Of two folders with one key, the first counts, which is to be the innermost.
     paths = ("".join(f"{name}/" for name in reversed(file.folders())) for file in files)
     texts = [ds.get_partition_keys(hive.parse(path)) for path in paths]
@@ -59,12 +60,12 @@ def partitions(files: Sequence[Found]) -> list[dict[str, Implied]]:
         key
         for text in texts
         for key, value in text.items()
-        if value is not None and not re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value)
+        if value is not None and not re.fullmatch(r"0|-?[1-9][0-9]{0,17}", unquote(value))
     }
     return [
         {
-            key: Implied(
-                value if key in words or value is None else int(value),
+            unquote(key): Implied(
+                None if value is None else unquote(value) if key in words else int(unquote(value)),
                 object if key in words else np.int64,
                 default=key in _keys(file.folders(file.depth)),
                 counted=key in _keys(file.folders(file.searched)),
@@ -72,6 +73,25 @@ def partitions(files: Sequence[Found]) -> list[dict[str, Implied]]:
             for key, value in text.items()
         }
         for file, text in zip(files, texts, strict=True)
+    ]
+
+
+def shared(
+    files: Sequence[dict[str, Implied]], stored: Sequence[Collection[str]]
+) -> list[dict[str, Implied]]:
+    """Returns each file's columns, of which one that other files lack comes only if it is named.
+
+    Inside a folder that was named, a missing key stays an error, as in the first release.
+    """
+    everywhere = {name for columns in files for name in columns}
+    for columns, names in zip(files, stored, strict=True):
+        everywhere &= {*names, *(name for name, column in columns.items() if column.default)}
+    return [
+        {
+            name: column if column.counted or name in everywhere else column._replace(default=False)
+            for name, column in columns.items()
+        }
+        for columns in files
     ]
 
 

@@ -1,12 +1,11 @@
 """One Parquet file. Importing this imports pyarrow."""
 
-import base64
 import bisect
 import contextlib
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from pyarrow import types
 
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.trees import row_bytes
-from jaxlayers.data.sources.files import files, finding, implied, nesting
+from jaxlayers.data.sources.files import chunks, files, finding, implied, nesting
 from jaxlayers.data.sources.files.conversion import Cells, Conversion, choose
 from jaxlayers.data.sources.files.location import Location
 from jaxlayers.data.sources.source import Ranges
@@ -25,11 +24,9 @@ from jaxlayers.data.sources.source import Ranges
 _READ_BYTES = 16 * MIB
 # What pyarrow needs for each value in a list, however small: two levels, and four bytes or eight.
 _LISTED_VALUE_BYTES = 16
-# To read strings as a dictionary holds all the distinct ones of a row group.
-_DICTIONARY_BYTES = 64 * MIB
 _SAMPLE_ROWS = 256
-# A column of numbers may be one of classes if a row group has this many rows for each value.
-_ROWS_IN_CLASS = 16
+# How far from 1970 a count of nanoseconds reaches, in microseconds: the years 1677 to 2262.
+_NANOSECONDS_REACH = np.iinfo(np.int64).max // 1000
 
 
 class _Column(NamedTuple):
@@ -56,9 +53,16 @@ def open_all(
                     known[field.name] = pa.unify_schemas(schemas, promote_options="permissive")
     known_types = {name: schema.types[0] for name, schema in known.items()}
     empties: dict[tuple, Cells] = {}
-    for file, keys in zip(opened, implied.partitions(found), strict=True):
-        if file.edges[-1]:
-            file.choose(wanted, keys, known_types, conversion, empties)
+    keys = dict(zip(opened, implied.partitions(found), strict=True))
+    unstored = [file.index | keys[file] for file in filled]
+    shared = implied.shared(unstored, [file.schema.names for file in filled])
+    for file, others in zip(filled, shared, strict=True):
+        file.choose(wanted, others, known_types, conversion, empties)
+    far: set[str] = set()
+    for file in filled:
+        far |= file.beyond_nanoseconds(skip=far)
+    for file in filled:
+        file.count_microseconds(far)
     return opened
 
 
@@ -72,39 +76,25 @@ class ParquetFile(files.File):
         self.location = location
         self.columns = {}
         with location.decoding("Parquet"):
-            with pq.ParquetFile(location.open(), coerce_int96_timestamp_unit="us") as file:
+            with pq.ParquetFile(location.open()) as file:
                 self._metadata, self.schema = file.metadata, file.schema_arrow
-            self._int96_unit = self._unit_of_old_timestamps()
-            if self._int96_unit != "us":
-                self.schema = self._metadata.schema.to_arrow_schema()
             # Some writers leave the footer's own count of rows at 0.
             rows = [
                 self._metadata.row_group(i).num_rows for i in range(self._metadata.num_row_groups)
             ]
             self._groups = [group for group, count in enumerate(rows) if count]
             self.edges = list(itertools.accumulate(filter(None, rows), initial=0))
-            self._implied = implied.pandas_index(self.schema, self.edges[-1])
+            self.index = implied.pandas_index(self.schema, self.edges[-1])
         self.untyped = {
             field.name
             for field in self.schema
             if any(types.is_null(part.type) for part in nesting.parts(field.type))
         }
 
-    def _unit_of_old_timestamps(self) -> str:
-        """Nanoseconds wrap outside the years 1677 to 2262, so they need the writer's word."""
-        stored = self._metadata.schema
-        old = [i for i in range(len(stored)) if stored.column(i).physical_type == "INT96"]
-        if old and (text := (self._metadata.metadata or {}).get(b"ARROW:schema")):
-            written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
-            parts = [part for field in written for part in nesting.parts(field.type)]
-            if all(getattr(parts[i].type, "unit", None) == "ns" for i in old):
-                return "ns"
-        return "us"
-
     def choose(
         self,
         wanted: Sequence[str] | None,
-        keys: Mapping[str, implied.Implied],
+        unstored: Mapping[str, implied.Implied],
         known_types: Mapping[str, pa.DataType],
         conversion: Conversion,
         empties: dict[tuple, Cells],
@@ -118,12 +108,13 @@ class ParquetFile(files.File):
                 known[prefix].append(name)
         default = [name for name, *_ in stored if not re.fullmatch(r"__index_level_\d+__", name)]
         counts = Counter(name for name, *_ in stored)
-        others = {k: v for k, v in {**self._implied, **keys}.items() if k not in known}
+        others = {k: v for k, v in unstored.items() if k not in known}
         default += [name for name, column in others.items() if column.default]
         names = choose(wanted, default, known | {k: [k] for k in others}, str(self.location))
         self._implied = {name: others[name] for name in names if name in others}
         self._stored: dict[str, _Column] = {}
         self._nulls: dict[str, np.dtype] = {}
+        self._microseconds: set[str] = set()
         by_name = {name: rest for name, *rest in stored}
         for name in names:
             if name in others:
@@ -154,6 +145,31 @@ class ParquetFile(files.File):
                 indices = whole if together else whole[index : index + 1]
                 yield ".".join((field.name, *part.names)), _Column(field.name, part, indices), type_
 
+    def _is_int96(self, name: str) -> bool:
+        types_ = (self._metadata.schema.column(i).physical_type for i in self._stored[name].indices)
+        return self.columns[name].values.dtype.kind == "M" and "INT96" in types_
+
+    def beyond_nanoseconds(self, skip: Collection[str]) -> set[str]:
+        """Reads the INT96 columns, which have no statistics, and returns those that would wrap."""
+        names = [name for name in self._stored if name not in skip and self._is_int96(name)]
+        self._microseconds = set(names)
+        far = set()
+        for start, stop in itertools.pairwise(self.edges) if names else ():
+            for name, (times, _) in self.read(names, start, stop, {}):
+                if (abs(times[~np.isnat(times)].view(np.int64)) >= _NANOSECONDS_REACH).any():
+                    far.add(name)
+        return far
+
+    def count_microseconds(self, names: set[str]) -> None:
+        """Makes these columns come in microseconds, where they are INT96 or all null."""
+        self._microseconds = {
+            name
+            for name in names & self._stored.keys()
+            if self._is_int96(name) or self._stored[name].field in self._casts
+        }
+        for name in self._microseconds:
+            self.columns[name] = _in_microseconds(self.columns[name])
+
     def _chunks(self, index: int) -> list[pq.ColumnChunkMetaData]:
         return [self._metadata.row_group(group).column(index) for group in self._groups]
 
@@ -162,24 +178,30 @@ class ParquetFile(files.File):
         rows = np.diff(self.edges)
         self._weights: dict[str, int] = {}
         self._text_bytes: dict[str, np.ndarray] = {}
-        self._dictionaries: set[int] = set()
+        # For each stored column of strings, the row groups to read as a dictionary.
+        self._dictionaries: dict[int, set[int]] = {}
         for name, (field, part, indices) in self._stored.items():
             values, levels = self.columns[name]
             weight = row_bytes([values])
             if levels or values.ndim > 1 or values.dtype.hasobject:
-                chunks = [chunk for index in indices for chunk in self._chunks(index)]
-                count = sum(chunk.num_values for chunk in chunks)
+                pieces = [chunk for index in indices for chunk in self._chunks(index)]
+                count = sum(chunk.num_values for chunk in pieces)
                 each = max(_LISTED_VALUE_BYTES, row_bytes([values.ravel()]))
                 weight = max(count * each // self.edges[-1], weight)
             if values.dtype.hasobject:
-                stored = [chunk.total_uncompressed_size for chunk in chunks]
+                stored = [chunk.total_uncompressed_size for chunk in pieces]
                 sizes = np.reshape(stored, (len(indices), -1)).sum(axis=0)
-                repeats = any(map(_may_repeat, chunks))
+                repeats = list(map(chunks.may_repeat, pieces))
                 fixed = types.is_fixed_size_binary(part.type)
                 alone = len(indices) == 1 and field not in self._casts
-                if repeats and alone and not fixed and all(map(_fits_a_dictionary, chunks)):
-                    self._dictionaries.add(indices[0])
-                elif repeats or any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks):
+                if (
+                    any(repeats)
+                    and alone
+                    and not fixed
+                    and all(map(chunks.fits_a_dictionary, pieces))
+                ):
+                    self._dictionaries[indices[0]] = set(itertools.compress(self._groups, repeats))
+                elif any(repeats) or any("DELTA_BYTE_ARRAY" in x.encodings for x in pieces):
                     # What is stored says little of these: each may be mostly its neighbour.
                     sizes = np.maximum(sizes, rows * self._sampled_row_bytes(name))
                 self._text_bytes[name] = sizes
@@ -220,21 +242,10 @@ class ParquetFile(files.File):
             values, levels = self.columns[name]
             if levels or values.ndim > 1 or values.dtype.kind not in "Obiuf":
                 continue
-            ends = []
-            for chunk in (group.column(column.indices[0]) for group in metadata):
-                known = chunk.statistics
-                if known is None or not known.has_min_max:
-                    break
-                low, high = known.min, known.max
-                if isinstance(low, str | bytes):
-                    few = low == high or chunk.total_uncompressed_size < 2 * chunk.num_values
-                else:
-                    few = low % 1 == high % 1 == 0 and (high - low) * _ROWS_IN_CLASS < rows
-                if not few:
-                    break
-                ends += [low, high]
-            else:
-                found[name] = (min(ends), max(ends))
+            pieces = (group.column(column.indices[0]) for group in metadata)
+            ends = [chunks.class_ends(chunk, values.dtype.hasobject, rows) for chunk in pieces]
+            if all(ends):
+                found[name] = (min(low for low, _ in ends), max(high for _, high in ends))
         return found
 
     def read(
@@ -276,7 +287,11 @@ class ParquetFile(files.File):
         rows = min(rows, files.LARGEST_BLOCK_BYTES // max(sum(weights), 1) + 1)
         start = total = 0
         for index, weight in enumerate(weights):
-            if index > start and (total + weight) * rows > _READ_BYTES:
+            # One read has one unit for all its INT96 columns.
+            other_unit = (names[index] in self._microseconds) != (
+                names[start] in self._microseconds
+            )
+            if index > start and (other_unit or (total + weight) * rows > _READ_BYTES):
                 yield tuple(names[start:index])
                 start, total = index, 0
             total += weight
@@ -289,17 +304,22 @@ class ParquetFile(files.File):
         indices = sorted({index for name in names for index in self._stored[name].indices})
         paths = [self._metadata.schema.column(index).path for index in indices]
         local = self.location.local
+        coded = [i for i in indices if not self._dictionaries.get(i, set()).isdisjoint(groups)]
         with pq.ParquetFile(
             self.location.open(),
             metadata=self._metadata,
-            read_dictionary=[index for index in indices if index in self._dictionaries],
+            read_dictionary=coded,
             buffer_size=0 if whole else 1 << 16 if local else MIB,
             pre_buffer=whole and not local,  # It joins neighbouring columns into one request.
-            coerce_int96_timestamp_unit=self._int96_unit,
+            coerce_int96_timestamp_unit="us" if names[0] in self._microseconds else "ns",
             page_checksum_verification=True,
         ) as file:
             # pyarrow cannot join the dictionaries of several row groups inside a list or struct.
-            apart = any(self.columns[name].values.dtype.hasobject for name in names)
+            apart = coded or any(
+                types.is_dictionary(part.type)
+                for name in names
+                for part in nesting.parts(self.schema.field(self._stored[name].field).type)
+            )
             for some in [[group] for group in groups] if apart else [groups]:
                 yield from file.iter_batches(step, some, paths, use_threads=False)
 
@@ -309,37 +329,17 @@ class ParquetFile(files.File):
             array = array.cast(self._casts[field])
         null = self._nulls.get(name, np.dtype(float))
         try:
-            return nesting.cells(array, part.steps, null, self.where(name))
+            cells = nesting.cells(array, part.steps, null, self.where(name))
         except (pa.ArrowException, UnicodeError) as error:
             raise ValueError(
                 f"{self.where(name)} holds a value that is no valid {part.type} ({error!r:.200}); "
                 "leave it out."
             ) from error
+        return _in_microseconds(cells) if name in self._microseconds else cells
 
 
-def _mostly_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
-    start = chunk.dictionary_page_offset or chunk.data_page_offset
-    return chunk.data_page_offset - start > chunk.total_compressed_size // 2
-
-
-def _may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
-    """Whether a dictionary may stand for far more text than is stored.
-
-    Writers start with one, and go on in plain text once it is full. Long text that then compresses
-    as little as prose does is taken to be distinct.
-    """
-    stored = chunk.total_uncompressed_size
-    return any("DICTIONARY" in encoding for encoding in chunk.encodings) and (
-        _mostly_dictionary(chunk)
-        or stored < 32 * chunk.num_values
-        or chunk.compression == "UNCOMPRESSED"
-        or stored >= 8 * chunk.total_compressed_size
-    )
-
-
-def _fits_a_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
-    small = chunk.total_uncompressed_size <= _DICTIONARY_BYTES or _mostly_dictionary(chunk)
-    return small and not any("DELTA" in encoding for encoding in chunk.encodings)
+def _in_microseconds(cells: Cells) -> Cells:
+    return cells._replace(values=cells.values.astype("datetime64[us]", copy=False))
 
 
 def _dtype_for(fill: object) -> np.dtype:

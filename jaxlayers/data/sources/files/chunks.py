@@ -1,0 +1,71 @@
+"""What a Parquet footer tells of a column chunk: one column in one row group."""
+
+import math
+
+import pyarrow.parquet as pq
+
+from jaxlayers.data.core.host_arrays import MIB
+
+# To read strings as a dictionary holds all the distinct ones of a row group.
+_DICTIONARY_BYTES = 64 * MIB
+_PAGE_HEADER_BYTES = 32
+# A column of numbers may be one of classes if a row group has this many rows for each value.
+_ROWS_IN_CLASS = 16
+
+
+def _dictionary_bytes(chunk: pq.ColumnChunkMetaData) -> int:
+    return chunk.data_page_offset - (chunk.dictionary_page_offset or chunk.data_page_offset)
+
+
+def _mostly_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
+    return _dictionary_bytes(chunk) > chunk.total_compressed_size // 2
+
+
+def may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Whether a dictionary may stand for far more text than is stored.
+
+    Writers start with one even for distinct strings, which are much slower to read through it, and
+    go on in plain text once it is full.
+    """
+    if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
+        return False
+    stored, known = chunk.total_uncompressed_size, chunk.statistics
+    count = max(chunk.num_values - ((known and known.null_count) or 0), 1)
+    # To number n distinct strings takes log2(n) bits each.
+    bits = 8 * (chunk.total_compressed_size - _dictionary_bytes(chunk) - _PAGE_HEADER_BYTES)
+    if bits < count * (math.log2(count) - 1):
+        return True
+    # The least and the greatest string show how long one is, and so if all are stored in full.
+    if known and known.has_min_max and isinstance(known.min_raw, bytes):
+        if count * (len(known.min_raw) + len(known.max_raw)) > 4 * stored:
+            return True
+        if count * max(len(known.min_raw), len(known.max_raw)) * 2 >= stored:
+            return False
+    # Long text that compresses as little as prose does is taken to be distinct.
+    plain = not _mostly_dictionary(chunk)
+    return (
+        stored < 32 * count
+        or stored >= 8 * chunk.total_compressed_size
+        or (plain and chunk.compression == "UNCOMPRESSED")
+    )
+
+
+def fits_a_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Whether pyarrow can read these strings as a dictionary, in bounded memory."""
+    small = chunk.total_uncompressed_size <= _DICTIONARY_BYTES or _mostly_dictionary(chunk)
+    return small and not any("DELTA" in encoding for encoding in chunk.encodings)
+
+
+def class_ends(chunk: pq.ColumnChunkMetaData, text: bool, rows: int) -> tuple[bytes | float, ...]:
+    """Returns the least and greatest value, if they are known and these rows have few values."""
+    known = chunk.statistics
+    if known is None or not known.has_min_max:
+        return ()
+    # A writer may cut a long string in the middle of a character, so those stay bytes.
+    low, high = (known.min_raw, known.max_raw) if text else (known.min, known.max)
+    if isinstance(low, bytes):
+        few = low == high or chunk.total_uncompressed_size < 2 * chunk.num_values
+    else:
+        low, high = float(low), float(high)
+        few = low % 1 == high % 1 == 0 and (high - low) * _ROWS_IN_CLASS < rows
+    return (low, high) if few else ()
