@@ -1,6 +1,7 @@
 """Workers that are processes. Each start imports JAX, so one run checks several things."""
 
 import contextlib
+import dataclasses
 import glob
 import os
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -123,17 +125,59 @@ def test_a_dataset_is_shared_and_a_killed_worker_is_an_error(tmp_path):
             first(100, batches)
 
 
-def test_ctrl_c_ends_the_workers_and_the_run_can_go_on_to_an_exception():
+def test_ctrl_c_ends_the_workers_and_the_run_can_go_on_to_an_exception(tmp_path):
+    def divide(x, rng):
+        while not (tmp_path / "interrupted").exists():  # Or the batch might come before Ctrl-C.
+            time.sleep(0.01)
+        return 2 // x
+
     loader = jl.DataLoader(
-        [2, 1, 0], 1, shuffle=False, row_transform=lambda x, rng: 2 // x, processes=True, workers=1
+        [2, 1, 0], 1, shuffle=False, row_transform=divide, processes=True, workers=1
     )
     batches = iter(loader)
     with interrupted(lambda: until(lambda: workers() and main_waits_in_next())):
         next(batches)
     until(lambda: not workers())
+    (tmp_path / "interrupted").touch()
     assert first(2, batches) == [1, 2]
     with pytest.raises(ZeroDivisionError, match=r"(?s)row 0 of batch 2.*2 // x"):
         next(batches)
+
+
+FACTOR = 1
+
+
+def test_a_class_of_a_script_stays_a_pytree_and_keeps_its_globals(monkeypatch):
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Example:
+        x: np.ndarray
+        unit: str = dataclasses.field(default="m", metadata={"static": True})
+
+        def scaled(self):
+            return FACTOR * self.x
+
+    options = {
+        "row_transform": lambda x, rng: Example(x + 1, "cm"),
+        "processes": True,
+        "workers": 1,
+    }
+    (batch,) = jl.DataLoader(np.arange(2), 2, shuffle=False, **options)
+    monkeypatch.setitem(globals(), "FACTOR", 10)
+    assert (batch.scaled().tolist(), batch.unit) == ([10, 20], "cm")
+
+
+def test_closing_a_prefetcher_ends_workers_that_a_stage_below_waits_for():
+    def stuck(row, rng):
+        time.sleep(1000)
+
+    options = {"row_transform": stuck, "collate": list, "processes": True, "workers": 1}
+    packed = jl.pack(jl.DataLoader([[1], [2]], 1, **options), 4, 1)
+    before = packed.get_state()
+    with jl.prefetch_to_device(packed):
+        until(workers)
+    until(lambda: not workers())
+    assert packed.get_state() == before
 
 
 def test_what_cannot_be_sent_is_named():
@@ -144,7 +188,7 @@ def test_what_cannot_be_sent_is_named():
 
 
 SCRIPT = """
-    import os, sys, time
+    import os, sys, threading, time
     import numpy as np
     import jaxlayers as jl
 
@@ -155,17 +199,22 @@ SCRIPT = """
     options = dict(shuffle=False, transform=work, workers=1, read_ahead=1, processes=True)
     batches = iter(jl.DataLoader(np.arange(9), 1, **options))
     print(next(batches), flush=True)
-    time.sleep(1000)
+    if sys.argv[1] == "outlived by a thread":
+        sys.stdin.read()
+        threading.Thread(target=list, args=[batches]).start()
+    else:
+        time.sleep(1000)
 """
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "killed"])
+@pytest.mark.parametrize("how", ["Ctrl-C", "killed", "outlived by a thread"])
 def test_a_script_that_is_stopped_leaves_nothing_behind(tmp_path, how):
     # It has no `__main__` guard, and its worker is in the middle of a batch.
     (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT))
     with subprocess.Popen(
-        [sys.executable, tmp_path / "train.py"],
+        [sys.executable, tmp_path / "train.py", how],
         env=os.environ | {"PYTHONPATH": str(ROOT)},
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -178,7 +227,7 @@ def test_a_script_that_is_stopped_leaves_nothing_behind(tmp_path, how):
             assert shared_files(script.pid) or sys.platform != "linux"
             if how == "killed":
                 script.kill()
-            else:
+            elif how == "Ctrl-C":
                 os.killpg(script.pid, signal.SIGINT)
             # The children hold the pipes too, so these close only when all have ended.
             _, errors = script.communicate(timeout=60)
@@ -189,3 +238,5 @@ def test_a_script_that_is_stopped_leaves_nothing_behind(tmp_path, how):
     if how == "Ctrl-C":
         assert errors.count("Traceback") == 1
         assert errors.endswith("KeyboardInterrupt\n")
+    elif how != "killed":  # The thread must not take the run for finished.
+        assert "RuntimeError: The main thread has ended" in errors

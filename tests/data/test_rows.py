@@ -192,3 +192,70 @@ def test_collate_runs_between_the_transforms_and_under_a_mask():
 def test_mistakes_are_named(options, error, message):
     with pytest.raises(error, match=message):
         list(jl.DataLoader(np.arange(4), 2, **options))
+
+
+@pytest.mark.parametrize("rows", [[1, 2, 3], ["some", "text"], [{"text": "some"}], [{}]])
+def test_rows_with_nothing_to_pad_or_pack_are_refused(rows):
+    with pytest.raises(TypeError, match="hold lists or arrays"):
+        jl.pad_to(4)(rows)
+    with pytest.raises(TypeError, match="hold lists or arrays"):
+        next(jl.pack([rows], 4, 1))
+
+
+@pytest.mark.parametrize("row", [{"a.b": [1], "a": {"b": [2]}}, {1: [1], "1": [2]}])
+def test_no_leaf_takes_the_name_of_another(row):
+    with pytest.raises(ValueError, match="two leaves"):
+        jl.pad_to(2)([row])
+
+
+def test_text_pads_strings_only():
+    assert jl.pad_to(2)([np.array(["ab"])])["values"].tolist() == [["ab", ""]]
+    with pytest.raises(ValueError, match="cannot hold pad_value='<pad>'"):
+        jl.pad_to(2, pad_value="<pad>")([[1]])
+
+
+def test_rebatch_does_not_cut_through_the_rows_in_a_list():
+    rows = jl.DataLoader({"x": np.ones((4, 3))}, 2, collate=list)
+    for stream in (rows, jl.prefetch_to_device(rows, start=False)):
+        with pytest.raises(TypeError, match="collate=list"):
+            jl.rebatch(stream, 2)
+
+
+def test_a_stage_knows_of_an_end_that_a_state_adds_or_removes():
+    ends, endless = (jl.rebatch(jl.DataLoader(np.arange(4), 2, epochs=n), 3) for n in (1, None))
+    ending = ends.get_state()
+    ends.set_state(endless.get_state())
+    assert ends.endless
+    ends.set_state(ending)
+    assert not ends.endless
+
+
+@pytest.mark.parametrize(
+    ("slip", "error", "message"),
+    [
+        (lambda rows: next(iter([])), RuntimeError, "raised StopIteration"),
+        (lambda rows: rows[:1], ValueError, "must give (each row|one for each)"),
+    ],
+)
+def test_a_source_cannot_end_a_run_early_or_lose_rows(slip, error, message):
+    class Own(jl.Source):
+        def __len__(self):
+            return 6
+
+        def read(self, rows):
+            return slip(rows) if len(rows) > 1 else rows.copy()
+
+    class Dataset:
+        __len__, __getitem__, __getitems__ = Own.__len__, None, staticmethod(slip)
+
+    for source, collate in ((Own(), list), (jl.mix([Own(), np.arange(6)], [1, 1]), None)):
+        with pytest.raises(error, match=message):
+            list(jl.DataLoader(source, 6, collate=collate))
+    with pytest.raises(error, match=message):
+        list(jl.DataLoader(Dataset(), 6))
+
+
+def test_a_label_that_pandas_marks_as_missing_is_named():
+    labels = pd.Series(["a", None], dtype="string")
+    with pytest.raises(ValueError, match=r"groups\[1\] is missing"):
+        jl.DataLoader(np.arange(2), 1, groups=labels, group_size=1)

@@ -78,11 +78,12 @@ class Padding:
     def fill(self, name: str, where: str, dtype: np.dtype) -> Any:
         """Returns the pad value for a column, which its dtype must be able to hold."""
         value = self.value_for(name)
-        if dtype.hasobject:
-            return value if isinstance(value, str | bytes) else ""
+        is_text = isinstance(value, str | bytes)
+        if dtype.hasobject or dtype.kind in "SU":
+            return value if is_text else ""
         if dtype.kind in "biu":
             low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            if not (low <= value <= high and value == int(value)):
+            if is_text or not (low <= value <= high and value == int(value)):
                 raise ValueError(
                     f"{where} is of {dtype}, which cannot hold pad_value={value!r}; pass a dict "
                     "with a value for each column."

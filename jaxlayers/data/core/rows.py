@@ -76,16 +76,28 @@ def by_name(rows: Sequence[Row], owner: str) -> dict[str, list[Leaf]]:
     columns: dict[str, list[Leaf]] = {}
     for name in names:
         column = [row[name] for row in rows]
+        leaves = {str(name): column}
         if trees.is_mapping(column[0]):
-            columns |= {f"{name}.{key}": x for key, x in by_name(column, owner).items()}
-        else:
-            columns[str(name)] = column
+            leaves = {f"{name}.{key}": x for key, x in by_name(column, owner).items()}
+        for twice in leaves.keys() & columns.keys():
+            raise ValueError(f"{owner} would name two leaves {twice!r}; rename one of them.")
+        columns |= leaves
     return dict(sorted(columns.items()))
 
 
 def is_sequence(value: Leaf) -> bool:
     """Whether a leaf of a row has a first axis."""
     return isinstance(value, list | tuple | range) or np.ndim(value) > 0
+
+
+def refuse_scalars(columns: dict[str, list[Leaf]], owner: str) -> None:
+    """Raises if no leaf has a first axis, as with untokenised text, or a row given as a batch."""
+    if not any(is_sequence(column[0]) for column in columns.values()):
+        row = {name: column[0] for name, column in columns.items()}
+        raise TypeError(
+            f"{owner} needs a list of rows that hold lists or arrays, but the first row is "
+            f"{row!r:.80}. Get the rows from a DataLoader, and tokenise text in its row_transform."
+        )
 
 
 def without_padding(columns: dict[str, list[Leaf]]) -> dict[str, list[Leaf]]:

@@ -76,6 +76,8 @@ class Stream(abc.ABC):
     number = 0
     # Whether its batches and states never change once given, so that no stage needs to copy them.
     fresh = False
+    # Whether its batches are known to be lists of rows, which as pytrees look like any other.
+    lists_rows = False
 
     @abc.abstractmethod
     def __next__(self) -> Batch: ...
@@ -106,6 +108,8 @@ class Stream(abc.ABC):
             for batch in self:
                 batch = batch if self.fresh else own(batch)
                 states.append(snapshot(self))
+                if threads.stopped:  # Whoever stopped them could not pause it during this read.
+                    self.pause()
                 yield [batch]
 
         read = partial(next, batches(), [])

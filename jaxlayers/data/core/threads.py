@@ -253,6 +253,12 @@ class Task(Generic[T]):
             self._pool.finished.notify_all()
         del self  # Or an error's traceback would lead back to the error, in a cycle.
 
+    def wait(self) -> None:
+        """Waits for the pool to run it, but not in a thread that is to end."""
+        with self._pool.threads.lock:
+            while not (self.done or self._pool.threads.stopped):
+                wait_unless_stopped(self._pool.finished, float("inf"))
+
     def result(self) -> T:
         """Returns what the call returned, or raises what it raised, or `Stopped`."""
         if not self.done:

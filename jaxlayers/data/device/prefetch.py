@@ -103,6 +103,7 @@ class Prefetcher(TakesTurns, Stream):
         self._transfer = Transfer(sharding, source.shard)
         self.shard = None if self._transfer.makes_global else source.shard
         self._left = length(source if isinstance(source, Sized) else batches)
+        self.lists_rows = source.lists_rows and transform is None
         self._size = size
         self._transform = transform
         self._key = key

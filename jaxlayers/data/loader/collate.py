@@ -7,7 +7,13 @@ import numpy as np
 
 from jaxlayers.data.core import checks
 from jaxlayers.data.core.padding import Padding, PadValue
-from jaxlayers.data.core.rows import by_name, end_to_end, is_sequence, without_padding
+from jaxlayers.data.core.rows import (
+    by_name,
+    end_to_end,
+    is_sequence,
+    refuse_scalars,
+    without_padding,
+)
 from jaxlayers.data.core.trees import Row
 from jaxlayers.data.sources.items import stack
 
@@ -49,6 +55,8 @@ class PadTo:
         padding.check(padded)
         if isinstance(padding.max_lengths, Mapping):
             padded = list(padding.max_lengths)
+        else:
+            refuse_scalars(columns, "pad_to")
         ours = {x for name in padded for x in (name, f"{name}_length")} & columns.keys()
         batch: dict[str, np.ndarray] = {}
         for name, column in without_padding({name: columns[name] for name in ours}).items():

@@ -78,9 +78,10 @@ def _labels(groups: ArrayLike, rows: int) -> np.ndarray:
             f"groups has shape {labels.shape} but the source has {rows:,} rows; give one label a "
             "row, such as the column source['label']."
         )
-    missing = labels != labels
     if labels.dtype.hasobject:
-        missing |= np.array([label is None for label in labels])
+        missing = np.array([trees.is_null(label) or label != label for label in labels])
+    else:
+        missing = labels != labels
     if missing.any():
         raise ValueError(
             f"groups[{missing.argmax()}] is missing; give it a label, or leave it out with subset."

@@ -36,6 +36,7 @@ class LoaderIterator(TakesTurns, Stream):
         epochs: int | None,
     ) -> None:
         self.shard = (maker.schedule.index, maker.schedule.count)
+        self.lists_rows = maker.collate is list and maker.transform is None
         self._next_run = next_run
         self._route = next_run.route
         self._maker = maker
@@ -58,7 +59,7 @@ class LoaderIterator(TakesTurns, Stream):
         self._threads.refuse_after_fork()
         try:
             with self._turn:
-                number, workers = self.number, self._workers
+                number, workers, threads = self.number, self._workers, self._threads
                 if self._threads.stopped or number == self._end:
                     raise StopIteration
                 if workers is None:
@@ -70,7 +71,10 @@ class LoaderIterator(TakesTurns, Stream):
                 self._advance()
                 return batch
         except Stopped:
-            raise StopIteration from None
+            if threads.stopped:
+                raise StopIteration from None
+            self.pause()  # It is the reader that was stopped, and the run can go on.
+            raise
         except Exception:
             self.close()
             raise
@@ -80,7 +84,7 @@ class LoaderIterator(TakesTurns, Stream):
             raise
         finally:
             # A notebook keeps the last traceback, which must keep no threads or batches alive.
-            self = workers = None  # type: ignore[assignment]
+            self = workers = threads = None  # type: ignore[assignment]
 
     def _start(self, threads: Threads) -> Workers:
         return Workers(threads, self._route, self._maker, self._pace, self._end)

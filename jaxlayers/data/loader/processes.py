@@ -22,7 +22,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 
-import cloudpickle
 import jax
 import loky
 import numpy as np
@@ -44,8 +43,13 @@ _ENVIRONMENT = {
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",
 }
 _PARENT_POLL_SECONDS = 0.2
+_EXIT_SECONDS = 5.0
+_MAIN_THREAD_ENDED = (
+    "The main thread has ended, and the loader's worker processes end with it. Have it join the "
+    "thread that reads the batches."
+)
 
-_running: "weakref.WeakSet[Threads]" = weakref.WeakSet()
+_running: "weakref.WeakSet[Processes]" = weakref.WeakSet()
 
 
 class Processes:
@@ -59,18 +63,28 @@ class Processes:
         self._started: Future[loky.ProcessPoolExecutor] = Future()
         self._changed = threads.condition()
         self._calls = 0
+        self._exiting = False
+        self._gone = threading.Event()
         self._names = itertools.count()
         job = (maker, route if self._sends_source else None)
         threads.start("processes", functools.partial(self._keep, size, job))
 
     def _keep(self, size: int, job: tuple[BatchMaker, Route | None]) -> None:
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._gone.set)
             try:
                 self._started.set_result(self._start(size, job, cleanup))
             except Exception as error:
                 self._started.set_exception(error)
             with self._changed:
-                self._changed.wait_for(lambda: self._threads.stopped)
+                self._changed.wait_for(lambda: self._threads.stopped or self._exiting)
+
+    def end_for_exit(self) -> None:
+        """Ends the processes but not the run, which a thread that reads on would take for done."""
+        with self._changed:
+            self._exiting = True
+            self._changed.notify_all()
+        self._gone.wait(_EXIT_SECONDS)
 
     def _start(
         self, size: int, job: tuple[BatchMaker, Route | None], cleanup: contextlib.ExitStack
@@ -83,7 +97,8 @@ class Processes:
         except (TypeError, pickle.PicklingError) as error:
             raise TypeError(
                 f"processes=True sends the loader's functions and dataset to the workers, but: "
-                f"{error}. Open files and connections in the worker, on first use."
+                f"{error}. Open files and connections in the worker, on first use. (peek reads in "
+                "this process.)"
             ) from error
         executor = loky.ProcessPoolExecutor(
             size, initializer=_watch, initargs=(os.getpid(),), env=_ENVIRONMENT
@@ -94,7 +109,7 @@ class Processes:
         multiprocessing.resource_tracker.ensure_running()
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         executor.submit(os.getpid)
-        _running.add(self._threads)
+        _running.add(self)
         _stop_before_loky_waits()
         return executor
 
@@ -113,13 +128,19 @@ class Processes:
         with self._changed:
             if self._threads.stopped:
                 raise Stopped
+            if self._exiting:
+                raise RuntimeError(_MAIN_THREAD_ENDED)
             self._calls += 1
         try:
             if not self._sends_source:
                 shared.write(path, rows)
             executor.submit(_work, path, number, count).result()
             result = shared.take(path)
-        except BrokenExecutor as error:
+        except RuntimeError as error:
+            if self._exiting:
+                raise RuntimeError(_MAIN_THREAD_ENDED) from error
+            if not isinstance(error, BrokenExecutor):
+                raise
             raise RuntimeError(
                 f"A worker process died before batch {number:,} was made: it crashed, or was "
                 "killed, perhaps for want of memory. The iterator's state is that of the last "
@@ -152,9 +173,10 @@ def _stop_before_loky_waits() -> None:
     """At exit loky waits for unfinished batches, in a hook that runs before any `atexit`."""
 
     def stop_all() -> None:
-        for threads in list(_running):
-            threads.close()
+        for processes in list(_running):
+            processes.end_for_exit()
 
+    os.register_at_fork(after_in_child=_running.clear)
     threading._register_atexit(stop_all)  # type: ignore[attr-defined]
 
 
@@ -202,7 +224,7 @@ def _portable(error: BaseException) -> BaseException:
     """Returns an exception that survives pickling, with the traceback as a note."""
     note = f"In worker process {os.getpid()}:\n{''.join(traceback.format_exception(error))}"
     try:
-        error = pickle.loads(cloudpickle.dumps(error))
+        error = shared.round_trip(error)
     except Exception:
         error = RuntimeError(f"{type(error).__name__}: {error}")
     error.add_note(note)

@@ -1,6 +1,8 @@
 """Hands objects between processes through files in shared memory, with no array in the pickle."""
 
+import dataclasses
 import errno
+import functools
 import io
 import marshal
 import mmap
@@ -8,10 +10,14 @@ import os
 import pickle
 import struct
 import sys
+import threading
 import types
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import jax
 import numpy as np
 
 from jaxlayers.data.core import host_arrays
@@ -23,13 +29,70 @@ _LARGE_BYTES = 1 << 14
 _ALIGNMENT = 64
 _TRAILER = struct.Struct("<Q")
 
+# The classes that travel by value, as those of a script do, and that this process has already.
+_defined: "weakref.WeakSet[type]" = weakref.WeakSet()
+_registering = threading.Lock()
+
 
 def _array(buffer: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     return np.asarray(buffer).view(dtype).reshape(shape)
 
 
+def _define_once(define: Callable[[type, object], None], kind: type, body: object) -> None:
+    # A class that comes back would get copies of its methods, which see copies of their globals.
+    if kind not in _defined:
+        define(kind, body)
+        _defined.add(kind)
+
+
+def _data_fields(kind: type) -> list[str] | None:
+    """Returns which fields JAX takes for the children of a dataclass, if one instance shows it."""
+    try:
+        names = [field.name for field in dataclasses.fields(kind)]
+        probe: object = object.__new__(kind)
+        for name in names:
+            object.__setattr__(probe, name, name)
+        children = jax.tree.leaves(probe)
+        return children if set(children) <= set(names) else None
+    except Exception:
+        return None
+
+
+def _register(kind: type, data: list[str] | None) -> None:
+    if hasattr(kind, "tree_flatten") and hasattr(kind, "tree_unflatten"):
+        jax.tree_util.register_pytree_node_class(kind)
+    elif data is not None:
+        rest = [x.name for x in dataclasses.fields(kind) if x.init and x.name not in data]
+        jax.tree_util.register_dataclass(kind, data, rest)
+    else:
+        raise TypeError(
+            f"{kind.__qualname__} is a pytree node, but processes=True cannot register it in "
+            "another process. Make it a dataclass, use register_pytree_node_class, or define and "
+            "register it in a module that can be imported."
+        )
+
+
 class _Pickler(cloudpickle.Pickler):
+    """Writes a value, and then how to register the pytree nodes among its classes."""
+
+    def dump(self, value: object) -> None:
+        self._nodes: dict[type, list[str] | None] = {}
+        super().dump(value)
+        super().dump(self._nodes.copy())
+
+    def _reduce_class(self, kind: type) -> Any:
+        if jax.tree_util.is_tree_node(kind):
+            self._nodes[kind] = _data_fields(kind)
+        match super().reducer_override(kind):
+            case (*parts, define) if len(parts) == 5:  # Pickle's sixth item sets the state.
+                _defined.add(kind)
+                return (*parts, functools.partial(_define_once, define))
+            case by_name:
+                return by_name
+
     def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), type):
+            return self._reduce_class(value)
         if type(value) is types.CodeType:
             # Cloudpickle would drop its file's name, and a traceback would show no source.
             return marshal.loads, (marshal.dumps(value),)
@@ -79,12 +142,29 @@ def _contents(file: io.BufferedReader) -> tuple[list[tuple[int, int]], bytes]:
     return pickle.load(file)
 
 
+def _load(pickled: bytes, buffers: list[memoryview]) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
+    value, nodes = unpickler.load(), unpickler.load()
+    with _registering:
+        for kind, data in nodes.items():
+            if not jax.tree_util.is_tree_node(kind):
+                _register(kind, data)
+    return value
+
+
+def round_trip(value: object) -> Any:
+    """Returns the copy of `value` that another process would get."""
+    pickled = io.BytesIO()
+    _Pickler(pickled, 5).dump(value)
+    return _load(pickled.getvalue(), [])
+
+
 def view(path: str) -> Any:
     """Returns what was written. All processes share its arrays, until one changes a page."""
     with open(path, "rb") as file:
         spans, pickled = _contents(file)
         memory = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-    return pickle.loads(pickled, buffers=[memory[start:][:size].data for start, size in spans])
+    return _load(pickled, [memory[start:][:size].data for start, size in spans])
 
 
 def take(path: str) -> Any:
@@ -99,4 +179,4 @@ def take(path: str) -> Any:
         for (start, _), buffer in zip(spans, buffers, strict=True):
             file.seek(start)
             file.readinto(buffer)
-    return pickle.loads(pickled, buffers=buffers)
+    return _load(pickled, buffers)

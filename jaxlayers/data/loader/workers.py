@@ -57,6 +57,8 @@ class Workers:
         if not self._chunks or self._chunks[0].stop <= number:
             self._fill(number)
         start, _, task = self._chunks[0]
+        if self._pace.processes and self._pool.size:
+            task.wait()  # So that closing a prefetcher above can end them in the middle of a batch.
         batches = task.result()[number - start : number - start + most]
         if number + len(batches) >= self._room_at and self._pace.workers:
             self._submit(number + len(batches))

@@ -56,7 +56,10 @@ class Items(Source):
         return type(self._items) not in (list, range)
 
     def _at_once(self, indices: list[int]) -> list[Row] | Batch:
-        items = self._items.__getitems__(indices)
+        try:
+            items = self._items.__getitems__(indices)
+        except StopIteration as error:
+            raise RuntimeError("The source's __getitems__ raised StopIteration.") from error
         if isinstance(items, list):
             counts = {len(items)}
         else:  # Some datasets stack the rows themselves.

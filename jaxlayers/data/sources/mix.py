@@ -174,7 +174,8 @@ class Mix(Source):
             ):
                 raise RaggedRows(
                     f"sources[{source}] gave rows of {describe(batch)}, but the mix has rows of "
-                    f"{describe(self.like)}. {RAGGED_REMEDY}"
+                    f"{describe(self.like)}, going by each source's first row. {RAGGED_REMEDY} "
+                    "If only the dtypes differ, any row_transform lets each batch take the widest."
                 )
             for result, leaf in zip(results, leaves, strict=True):
                 host_arrays.put(result, places, leaf)

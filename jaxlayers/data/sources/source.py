@@ -4,14 +4,14 @@ import abc
 import dataclasses
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 
 import jax
 import numpy as np
 
 from jaxlayers.data.core.host_arrays import MIB, put
 from jaxlayers.data.core.rows import unstack
-from jaxlayers.data.core.trees import Batch, Row, describe, row_bytes
+from jaxlayers.data.core.trees import Batch, Row, describe, flatten, is_list_of_values, row_bytes
 from jaxlayers.data.order.blocks import Extent
 
 # A source that takes no more than this once decoded is kept in memory, and shuffled like an array.
@@ -50,6 +50,31 @@ def _pick_within(outer: Callable[[], np.ndarray], inner: Callable[[], np.ndarray
     return outer()[inner()]
 
 
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("jaxlayers.")
+
+
+def _checked(read: Callable[["Source", np.ndarray], Batch]) -> Callable[..., Batch]:
+    """Guards a user's `read`, whose slips would end a run early, or lose or repeat rows."""
+
+    @wraps(read)
+    def checked(self: "Source", rows: np.ndarray) -> Batch:
+        try:
+            batch = read(self, rows)
+        except StopIteration as error:
+            raise RuntimeError(f"{type(self).__name__}.read raised StopIteration.") from error
+        for leaf in flatten(batch, is_list_of_values)[0]:
+            shape = (len(leaf),) if type(leaf) is list else np.shape(leaf)
+            if shape[:1] != (len(rows),):
+                raise ValueError(
+                    f"{type(self).__name__}.read was asked for {len(rows):,} rows but gave a leaf "
+                    f"of shape {tuple(shape)}; it must give each row. Choose rows with subset."
+                )
+        return batch
+
+    return checked
+
+
 class Source(abc.ABC):
     """Rows that a `DataLoader` can read. Indexing gives a row, or a batch for a slice or array.
 
@@ -74,6 +99,11 @@ class Source(abc.ABC):
     # Whether each epoch holds other rows, so that only a loader can make sense of it.
     changes_by_epoch = False
 
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        if "read" in vars(cls) and not _is_ours(cls):
+            cls.read = _checked(cls.read)  # type: ignore[method-assign]
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
@@ -95,7 +125,7 @@ class Source(abc.ABC):
     @property
     def runs_user_code(self) -> bool:
         """Whether reading it is work that a process should take on, which then needs a copy."""
-        return self.opaque or not type(self).__module__.startswith("jaxlayers.")
+        return self.opaque or not _is_ours(type(self))
 
     @cached_property
     def like(self) -> Batch:

@@ -10,7 +10,13 @@ import numpy as np
 
 from jaxlayers.data.core import checks, host_arrays
 from jaxlayers.data.core.padding import Padding, PadValue
-from jaxlayers.data.core.rows import by_name, end_to_end, is_sequence, without_padding
+from jaxlayers.data.core.rows import (
+    by_name,
+    end_to_end,
+    is_sequence,
+    refuse_scalars,
+    without_padding,
+)
 from jaxlayers.data.core.stream import NO_STATE, State, Stream, saved, snapshot
 from jaxlayers.data.core.trees import Batch, Row, to_array
 from jaxlayers.data.streams.stage import Stage
@@ -165,6 +171,7 @@ class _Pack(Stage):
         if not batch:
             return []
         columns = without_padding(by_name(batch, "pack"))
+        refuse_scalars(columns, "pack")
         if not self._names:
             self._learn(list(columns))
         if list(columns) != self._names:
@@ -305,4 +312,4 @@ class _Pack(Stage):
                     "rows would leave a host waiting. Leave its 'end_epoch' at None."
                 )
             self._start(rows, waiting)
-            self._closed = False
+            self._reopen()

@@ -50,6 +50,11 @@ class _Rebatch(Stage):
 
     def __init__(self, batches: Iterable[Batch], size: int, last_batch: LastBatch) -> None:
         super().__init__(batches)
+        if self._source.lists_rows:
+            raise TypeError(
+                "rebatch splits arrays along their first axis, but a loader with collate=list "
+                "gives lists of rows. Use pack, collate=jl.pad_to(n), or the loader's batch_size."
+            )
         self._size, self._last_batch = size, last_batch
         self._shards = self.shard[1] if self.shard else 1
         self._start(0, 0)
@@ -125,4 +130,4 @@ class _Rebatch(Stage):
         with self._turn:
             self._source.set_state(state["source"])
             self._start(used, rows)
-            self._closed = False
+            self._reopen()

@@ -23,6 +23,10 @@ class Stage(TakesTurns, Stream):
         self.shard, self.endless = self._source.shard, self._source.endless
         self._closed = False
 
+    def _reopen(self) -> None:
+        """Follows a new state of the stream below, which may have added or removed its end."""
+        self._closed, self.endless = False, self._source.endless
+
     @abc.abstractmethod
     def _make(self) -> Batch:
         """Returns the next batch. One thread at a time calls it, and again after an interrupt."""
