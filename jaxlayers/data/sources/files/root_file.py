@@ -1,10 +1,11 @@
 """The tree in one ROOT file. Importing this imports uproot."""
 
 import contextlib
+import io
 import itertools
+import os
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from pathlib import Path
 from typing import TypeAlias
 
 import awkward as ak
@@ -56,17 +57,24 @@ class RootFile(files.File):
     def _opened(self) -> Generator[Tree, None, None]:
         """Yields the tree again and again, and closes the file when it is dropped."""
         location = self.location
-        with location.decoding("ROOT"):
-            # No caches, no threads, and no memory map, whose pages would count as resident.
-            directory = uproot.open(
-                Path(location.path) if location.local else location.open(),
-                array_cache=None,
-                object_cache=None,
-                handler=uproot.MultithreadedFileSource if location.local else uproot.ObjectSource,
-                use_threads=False,
-            )
-        with directory:
+        with contextlib.ExitStack() as stack:
             with location.decoding("ROOT"):
+                file = location.open()
+                if isinstance(file, str):
+                    # After an error the garbage collector may reach the file before this
+                    # generator, and would warn of one that owns its descriptor.
+                    descriptor = os.open(file, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+                    stack.callback(os.close, descriptor)
+                    file = io.FileIO(descriptor, closefd=False)
+                # No caches, no threads, and no memory map, whose pages would count as resident.
+                directory = uproot.open(
+                    file,
+                    array_cache=None,
+                    object_cache=None,
+                    handler=uproot.ObjectSource,
+                    use_threads=False,
+                )
+                stack.enter_context(directory)
                 if location.size < directory.file.fEND:
                     raise EOFError(f"its header promises {directory.file.fEND:,} bytes.")
                 table = directory.get(self._tree)
