@@ -52,9 +52,12 @@ def look_up(
     A hook sees the whole table, as in Flax. Without one, only the rows are cast: the values are
     the same, and the gradient is never rounded to `dtype`.
     """
+    floating = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
     if hook is not None:
-        return function(hook(table))
-    if dtype is None or jnp.issubdtype(dtype, jnp.floating):
+        table = hook(table)
+        # Wider weights would otherwise widen the result.
+        return function(table, dtype=dtype if floating and table.dtype == dtype else None)
+    if dtype is None or floating:
         rows = function(table, dtype=dtype)
         return rows if dtype is None else rows.astype(dtype)
     return function(table.astype(dtype))

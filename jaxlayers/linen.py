@@ -63,7 +63,7 @@ class _Table(nn.Embed):
     implementation: Implementation | None = None
 
     def __post_init__(self) -> None:
-        check_options({"mode": self.mode, "implementation": self.implementation})
+        check_options({key: getattr(self, key, None) for key in ("mode", "implementation", "mean")})
         super().__post_init__()
 
     @nn.nowrap

@@ -26,6 +26,9 @@ __all__ = [
     "sparse_value_and_grad",
 ]
 
+# A module can then keep a graph as an attribute, as it keeps an array.
+nnx.register_data_type(Edges)
+
 
 class _Options:
     """The keywords of a function, as one static attribute whose arrays NNX does not see."""
@@ -172,6 +175,7 @@ class EmbedBag(_Table):
         implementation: Implementation | None = None,
         **options: Any,
     ) -> None:
+        check_options({"mean": mean})
         super().__init__(num_embeddings, features, mode, implementation, **options)
         self.mean = mean
 

@@ -235,6 +235,19 @@ def test_embed_bag(ours):
     reference.assert_close(bag(X, ids, weights=weights), expected, jnp.bfloat16)
     reference.assert_close(bag(X, ids, bags, 2, weights=weights), expected, jnp.bfloat16)
 
+    def cast(*arrays, dtype, inexact):
+        return [x.astype(dtype) for x in jax.tree.leaves(arrays)]
+
+    hooked = embed_function(ours.EmbedBag, dtype=jnp.bfloat16, promote_dtype=cast)
+    assert hooked(X, IDS, weights=weights).dtype == jnp.bfloat16
+
+
+def test_an_nnx_module_keeps_edges_as_an_attribute():
+    bag = jl_nnx.EmbedBag(3, 2, rngs=nnx.Rngs(0))
+    bag.edges = jl.Edges([2, 0], [0, 1], 3, 2)
+    rows = nnx.jit(lambda bag: bag(bag.edges))(bag)
+    np.testing.assert_array_equal(rows, bag.embedding[...][::-2])
+
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_embed_takes_out_sharding_on_an_auto_mesh():
@@ -249,6 +262,7 @@ def test_embed_takes_out_sharding_on_an_auto_mesh():
     ("name", "options", "message"),
     [
         ("Embed", {"mode": "pad"}, "mode must be"),
+        ("EmbedBag", {"mean": "sum"}, "mean must be True or False"),
         ("EmbedBag", {"implementation": "tpu"}, "implementation must be"),
         ("BatchReindex", {"fill_value": 1}, "fill_value needs mode='fill'"),
         ("BatchReindex", {"dtype": int}, "dtype must be floating"),

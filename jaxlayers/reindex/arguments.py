@@ -28,22 +28,28 @@ def check_options(options: Mapping[str, Any]) -> None:
     if options.get("axis") is not None:
         as_integer(options["axis"], "axis")
     check_dtype(options.get("dtype"))
+    # PyTorch's bags take the name of a reduction, and any name would count as true.
+    if isinstance(mean := options.get("mean"), str):
+        raise TypeError(f"mean must be True or False, got {mean!r}; a sum is mean=False.")
 
 
 def as_array(x: Any, name: str) -> jax.Array:
     """Returns a JAX array with the values of `x`."""
     if isinstance(x, jax.Array):
         return x
+    if isinstance(x, Mapping):
+        raise TypeError(f"{name} must be one array, got a {type(x).__name__}; use jax.tree.map.")
     try:
         array = jnp.asarray(x)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of a JAX dtype: {error}") from None
-    narrowed = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and array.dtype != x.dtype
-    if narrowed and not np.array_equal(x, x.astype(array.dtype)):
-        raise OverflowError(
-            f"{name} holds {x.dtype} values that do not fit JAX's {array.dtype}; "
-            "call jax.config.update('jax_enable_x64', True)."
-        )
+    for part in jax.tree.leaves(x) if jnp.issubdtype(array.dtype, jnp.integer) else ():
+        narrowed = isinstance(part, np.ndarray | np.generic) and part.dtype != array.dtype
+        if narrowed and not np.array_equal(part, part.astype(array.dtype)):
+            raise OverflowError(
+                f"{name} holds {part.dtype} values that do not fit JAX's {array.dtype}; "
+                "call jax.config.update('jax_enable_x64', True)."
+            )
     return array
 
 
@@ -122,7 +128,8 @@ def summable_as(x: jax.Array, dtype: np.dtype) -> jax.Array:
     floating = all(jnp.issubdtype(each, jnp.floating) for each in (x.dtype, dtype))
     if floating and sum_dtype(x.dtype).itemsize >= dtype.itemsize:
         return x
-    return x.astype(dtype)
+    # Half precision would round an integer of its own size or more before it is summed.
+    return x.astype(dtype if x.dtype.itemsize < dtype.itemsize else sum_dtype(dtype))
 
 
 def as_fill(value: Any, dtype: np.dtype, mode: str | None, name: str) -> complex | None:

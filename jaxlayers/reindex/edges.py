@@ -1,6 +1,7 @@
 """`Edges`: pairs of ids that are sorted once, for all the sums over them."""
 
 import functools
+import json
 from typing import Any
 
 import jax
@@ -34,7 +35,7 @@ class Edges:
     """The `indices` and `segment_ids` of `gather_sum`, sorted once for both directions.
 
     It pays where several layers or steps sum over one graph. It is a pytree, made inside or outside
-    `jit`, that holds eight integers for each edge. To change or reorder the edges, make a new one.
+    `jit`, that holds 34 bytes for each edge. To change or reorder the edges, make a new one.
 
     Args:
         indices: The row that each edge reads. `mode` applies where the edges are used.
@@ -93,7 +94,7 @@ class Edges:
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[int, int, int]]:
         """For JAX: the arrays are leaves, and the sizes are static."""
-        names = ("indices", "segment_ids", *BY_TARGET, *BY_SOURCE)
+        names = ("indices", "segment_ids", *BY_TARGET, *BY_SOURCE, "seal")
         keys = map(jax.tree_util.GetAttrKey, names)
         return list(zip(keys, (*self._ids, *self._sorted), strict=False)), self._sizes
 
@@ -105,10 +106,19 @@ class Edges:
         return edges
 
 
+jax.export.register_pytree_node_serialization(
+    Edges,
+    serialized_name="jaxlayers.Edges",
+    serialize_auxdata=lambda sizes: json.dumps(sizes).encode(),
+    deserialize_auxdata=lambda text: tuple(json.loads(text)),
+)
+
+
 def sorted_arrays(edges: Edges) -> dict[str, jax.Array]:
-    """Returns the sorted arrays by role, or none once they have been cut or stacked."""
+    """Returns the sorted arrays by role, or none once they have been cut, shuffled or stacked."""
     count = edges._sizes[2]
-    if edges.indices.size != count or any(x.shape != (count,) for x in edges._sorted):
+    shapes = [(count,)] * len(BY_TARGET + BY_SOURCE) + [(2 * count,)]
+    if edges.indices.size != count or [x.shape for x in edges._sorted] != shapes:
         return {}
     return dict(zip((*BY_TARGET, *BY_SOURCE), edges._sorted, strict=False))
 
@@ -118,7 +128,10 @@ def _sort_both_ways(
     sources: jax.Array, targets: jax.Array, num_rows: int, num_segments: int
 ) -> tuple[jax.Array, ...]:
     sources, targets = sources.ravel(), targets.ravel()
-    return *_sort(sources, targets, num_segments), *_sort(targets, sources, num_rows)
+    # A shuffle or a mask of every leaf would spoil the order unseen. It cannot keep this longer
+    # leaf's shape, so it either shows there or raises.
+    seal = jnp.zeros_like(sources, bool, 2 * sources.size)
+    return *_sort(sources, targets, num_segments), *_sort(targets, sources, num_rows), seal
 
 
 def _sort(others: jax.Array, keys: jax.Array, size: int) -> tuple[jax.Array, ...]:

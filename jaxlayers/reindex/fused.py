@@ -78,7 +78,7 @@ def gather_sum(
         Array([1.5, 4. ], dtype=float32)
     """
     backends.check(implementation)
-    arguments.check_dtype(dtype)
+    arguments.check_options({"dtype": dtype, "mean": mean})
     table, mode = _as_table(x, "x", 1), as_mode(mode)
     arrays, num_segments = _read_entries(table, indices, segment_ids, num_segments, mode)
     shape = arrays["source_ids"].shape
@@ -193,8 +193,13 @@ def _as_table(x: ArrayLike, name: str, ndim: int) -> jax.Array:
 def _common_dtype(x: jax.Array, y: jax.Array) -> np.dtype:
     if x.dtype == y.dtype:
         return x.dtype
+    if any(jax.typeof(a).weak_type or not jnp.issubdtype(a.dtype, jnp.inexact) for a in (x, y)):
+        operands: Sequence[jax.Array | DTypeLike] = x, y
+    else:
+        # JAX promotes no 8-bit float, but such a table often has wider weights. bfloat16 holds all.
+        operands = [jnp.bfloat16 if a.dtype.itemsize < 2 else a.dtype for a in (x, y)]
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(x, y)
+        return jnp.result_type(*operands)
 
 
 def _broadcast(sources: jax.Array, targets: jax.Array) -> Sequence[jax.Array]:

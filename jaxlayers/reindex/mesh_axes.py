@@ -30,12 +30,12 @@ def to_spec(dims: Iterable[Axes]) -> P:
 
 
 def with_axes(x: jax.Array, dims: Iterable[Axes]) -> jax.Array:
-    """Splits `x` over these Explicit axes of its own mesh or, if it has none, of the current."""
+    """Splits `x` over these Explicit axes of its mesh, to be combined with another array."""
     aval, dims = jax.typeof(x), tuple(dims)
-    if axes_of(aval) == dims:
+    # An array that is on no mesh combines with any other as it is.
+    if axes_of(aval) == dims or aval.sharding.mesh.empty:
         return x
-    mesh, spec = aval.sharding.mesh, to_spec(dims)
-    return jax.reshard(x, spec if mesh.empty else NamedSharding(mesh, spec))
+    return jax.reshard(x, NamedSharding(aval.sharding.mesh, to_spec(dims)))
 
 
 def explicit_axes(placement: Placement, ndim: int) -> tuple[Axes, ...]:

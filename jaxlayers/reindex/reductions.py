@@ -121,10 +121,13 @@ def segment_min(segments: Segments, data: jax.Array, ids: jax.Array, dtype: np.d
 def _shares(segments: Segments, logits: jax.Array, ids: jax.Array) -> jax.Array:
     largest = segments.spread(_extreme(True, segments, logits, ids), ids, logits)
     counted = segments.kept(ids, logits) & (logits != -jnp.inf)
-    # Comparing first lets logits of +inf share their segment, where inf - inf would be NaN.
-    terms = jnp.where(counted, jnp.exp(jnp.where(logits == largest, 0, logits - largest)), 0)
+    # Comparing first lets logits of +inf share their segment, where inf - inf would be NaN. Even
+    # a NaN or a division by zero that is not used would trip `checkify.float_checks`.
+    below = counted & (logits != largest)
+    gaps = jnp.where(below, logits, 0) - jnp.where(below, largest, 0)
+    terms = jnp.where(counted, jnp.exp(gaps), 0)
     totals = segments.spread(segments.sum(terms, ids, terms.dtype), ids, logits)
-    return jnp.where(counted, terms / totals, 0)
+    return terms / jnp.where(counted, totals, 1)
 
 
 @_shares.defjvp

@@ -69,6 +69,8 @@ def result_sharding(
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
     if mesh.empty and segment_axes:
         mesh = jax.sharding.get_abstract_mesh()
+        # With no mesh set either, the sum is made on one device and placed afterwards.
+        segment_axes = () if mesh.empty else segment_axes
     return NamedSharding(mesh, to_spec(_of_result(layout, result, _assign(claims), segment_axes)))
 
 

@@ -68,6 +68,22 @@ def test_dots(dot, dtypes):
     assert_close(dot(x, jl.Edges(IDS, SEGMENTS, 7, 5), y), expected, dtypes[1])
 
 
+def test_integers_are_not_rounded_to_half_precision_first():
+    counts, ones = np.array([257, -256], np.int32), jnp.ones(2, jnp.bfloat16)
+    assert jl.gather_sum(ones, [0, 1], weights=counts) == 1
+    assert jl.gather_sum(counts, [0, 1], weights=ones) == 1
+    assert jl.gather_dot(counts[None], 0, ones[None], 0) == 1
+    mean = jl.gather_sum(ones.astype(np.float16), [0, 1], weights=[70_000, 70_000], mean=True)
+    assert (mean, mean.dtype) == (1, np.float16)
+
+
+def test_an_8_bit_table_takes_wider_weights():
+    x = X.astype(jnp.float8_e4m3fn)
+    sums = jl.gather_sum(x, IDS, SEGMENTS, 5, weights=W, mode="fill")
+    assert_close(sums, reference.gather_sum(x.astype(np.float32), IDS, SEGMENTS, 5, W))
+    assert_close(jl.gather_dot(x, 1, Y, 2), (x[1].astype(np.float64) * Y[2]).sum(-1))
+
+
 def test_dots_of_integers_and_of_indices_that_broadcast():
     x = uniform_ids((7, 3), -9, 9)
     expected = np.einsum("id,jd->ij", x[[1, 4]], x[[0, 6, 6]])
@@ -187,6 +203,13 @@ def test_edges_as_a_pytree():
     # Cut, they are other edges, for which the order is wrong.
     first = layer(jax.tree.map(lambda leaf: leaf[:6], edges))
     assert_close(first, reference.gather_sum(X, IDS[:6], SEGMENTS[:6], 5))
+    order = np.random.default_rng(0).permutation(12)
+    shuffled = layer(jax.tree.map(lambda leaf: leaf[order], edges), weights=W[order])
+    assert_close(shuffled, reference.gather_sum(X, IDS, SEGMENTS, 5, W))
+    with pytest.raises(ValueError, match="Incompatible shapes"):
+        jax.tree.map(lambda leaf: jnp.where(order < 6, leaf, jnp.zeros((), leaf.dtype)), edges)
+    exported = jax.export.deserialize(jax.export.export(layer)(edges).serialize())
+    assert_close(exported.call(edges), reference.gather_sum(X, IDS, SEGMENTS, 5))
     stacked = jax.vmap(lambda *ids: jl.Edges(*ids, 7, 5))(IDS.reshape(2, 6), SEGMENTS.reshape(2, 6))
     for sums in (jax.lax.map(layer, stacked), jax.vmap(layer)(stacked)):
         assert_close(sums[1], reference.gather_sum(X, IDS[6:], SEGMENTS[6:], 5))
@@ -264,6 +287,10 @@ def test_against_the_sparse_products_of_pytorch():
             r"weights has shape \(2, 1\)",
         ),
         (lambda: jl.gather_sum(X, [0, 1], weights=2.0), ValueError, r"weights has shape \(\)"),
+        (lambda: jl.gather_sum(X, [0], mean="sum"), TypeError, "mean must be True or False"),
+        (lambda: jl.gather_sum({"x": X}, [0]), TypeError, "x must be one array, got a dict"),
+        (lambda: jl.gather_sum([np.int64([2**40])], [0]), OverflowError, "do not fit"),
+        (lambda: jl.segment_softmax(W, jl.Edges([0], [0], 7, 5)), TypeError, r"\.segment_ids"),
         (lambda: jl.gather_sum(X > 0, [0]), TypeError, "x must be numbers"),
         (lambda: jl.gather_sum(X, [0], dtype=int), TypeError, "dtype must be floating"),
         (lambda: jl.gather_sum(X, np.ma.masked_equal([0, 1], 1)), TypeError, "masked values"),

@@ -8,6 +8,7 @@ import jraph
 import numpy as np
 import pytest
 import scipy.special
+from jax.experimental import checkify
 from jax.test_util import check_grads
 
 import jaxlayers as jl
@@ -91,6 +92,15 @@ def test_softmax_is_stable(dtype):
     for segment in range(4):
         expected[segment == IDS] = scipy.special.softmax(widen(logits)[segment == IDS], axis=0)
     assert_close(jl.segment_softmax(logits, IDS, 5, mode="fill"), expected, dtype)
+
+
+def test_softmax_passes_float_checks():
+    def softmax(logits):
+        return jl.segment_softmax(logits, [0, 1, 1, -1], 2, mode="fill")
+
+    logits = jnp.array([-np.inf, np.inf, 0, 500])
+    error, shares = checkify.checkify(softmax, checkify.float_checks)(logits)
+    assert (error.get(), shares.tolist()) == (None, [0, 1, 0, 0])
 
 
 def test_softmax_of_masked_and_dropped_rows():

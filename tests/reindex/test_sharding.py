@@ -85,6 +85,25 @@ def test_eagerly_and_with_no_mesh_set(implementation, kind):
     assert_is_sum(pull_back(*args, implementation=implementation), COTANGENT, IDS, 16)
 
 
+def test_arrays_on_and_off_a_mesh_that_is_not_set():
+    mesh, x, ids = make_mesh(), normal((16, 8)), uniform_ids(16, 0, 4)
+    split = NamedSharding(mesh, P("a", "b"))
+    calls = [
+        lambda x, ids: jl.gather_sum(x, ids.reshape(4, 4), mean=True),
+        lambda x, ids: jl.gather_dot(x, ids, x, np.arange(16)),
+        lambda x, ids: jl.segment_mean(x, ids, 4),
+        lambda x, ids: jl.segment_softmax(x, ids, 4),
+    ]
+    for call in calls:
+        expected = call(x, ids)
+        np.testing.assert_allclose(call(jax.device_put(x, split), ids), expected, 1e-5, 1e-6)
+        placed = jax.device_put(ids, NamedSharding(mesh, P("a")))
+        np.testing.assert_allclose(call(x, placed), expected, 1e-5, 1e-6)
+    sums = jl.segment_sum(x, ids, 4, out_sharding=split)
+    assert sums.sharding == split
+    assert_is_sum(sums, x, ids, 4)
+
+
 def test_shardings_that_only_jit_knows(implementation):
     shardings = [NamedSharding(make_mesh("Auto"), spec) for spec in LAYOUTS["replicated"]]
     backward = functools.partial(pull_back, implementation=implementation)
