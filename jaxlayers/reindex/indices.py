@@ -61,7 +61,7 @@ def in_range(ids: jax.Array, size: int) -> jax.Array:
 def as_indices(indices: Indices, name: str) -> Ids:
     """Returns an integer array, in NumPy if it was on the host, where 64 bits survive."""
     if not isinstance(indices, np.ndarray | jax.Array):
-        if hasattr(indices, "segment_ids"):
+        if hasattr(type(indices), "segment_ids"):
             raise TypeError(
                 f"{name} must be integers, got {indices!r}, which only gather_sum and gather_dot "
                 "take; pass its .indices or .segment_ids."

@@ -224,10 +224,12 @@ def _apply(
 
 
 def _one_array_or_a_tree(data: Tree, ids: Ids, axis: int) -> Tree:
-    """A list or tuple is one array if it is nothing but scalars, or rows that fit the ids."""
-    if type(data) not in (list, tuple):
+    """A list or tuple is one array if it is all scalars, or unnamed rows that fit the ids."""
+    if not isinstance(data, list | tuple):
         return data
     if any(np.ndim(leaf) for leaf in jax.tree.leaves(data)):
+        if hasattr(data, "_fields"):
+            return data
         try:
             shape = jax.eval_shape(jnp.asarray, data).shape
         except (TypeError, ValueError):

@@ -1,5 +1,6 @@
 """segment_mean, segment_max, segment_min and segment_softmax, against JAX, jraph and SciPy."""
 
+import collections
 import functools
 
 import jax
@@ -77,6 +78,12 @@ def test_axes_pytrees_and_dtype(name):
     results = function(tree, IDS.reshape(4, 3), 5, axis=1, dtype=jnp.float32)
     for result, data in zip(jax.tree.leaves(results), (half.astype(np.float32), DATA), strict=True):
         assert_close(result.reshape(3, -1).T, function(data, IDS, 5), np.float32)
+
+
+def test_a_named_tuple_is_a_pytree_unless_it_holds_scalars():
+    pair = collections.namedtuple("Pair", "a b")
+    assert jl.segment_sum(pair(1, 2), [0, 0], 1).tolist() == [3]
+    assert jl.segment_sum(pair(np.array([1, 2]), np.array([3, 4])), [0, 0], 1).b.tolist() == [7]
 
 
 def test_means_are_rounded_once_and_integers_give_floats():
