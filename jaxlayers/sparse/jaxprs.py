@@ -1,6 +1,8 @@
 """What the two interpreters of jaxprs share."""
 
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import jax
@@ -9,6 +11,8 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 Atom = Var | Literal
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -20,6 +24,12 @@ def bind(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
     ):
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def line_of(eqn: JaxprEqn) -> str:
+    """Returns the line that made an equation: the caller's, if that was one of this library's."""
+    lines = source_info_util.summarize(eqn.source_info, num_frames=32).splitlines()
+    return next((line for line in reversed(lines) if not line.startswith(_PACKAGE)), "some line")
 
 
 def type_of(atom: Atom) -> ShapedArray:

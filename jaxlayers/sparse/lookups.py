@@ -75,7 +75,10 @@ def declines(eqn: JaxprEqn, operand: int) -> str | None:
 
 def forward(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
     """Returns the result of a lookup."""
-    if eqn.primitive is not gather_p or not type_of(eqn.outvars[0]).sharding.mesh.empty:
+    layout: Layout = eqn.params["layout"]
+    # Under `vmap`, the result's axes may come in another order than that of `table[ids]`.
+    plain = eqn.primitive is gather_p and layout.target == (*layout.entries, *layout.source[1:])
+    if not plain or not type_of(eqn.outvars[0]).sharding.mesh.empty:
         return bind(eqn, operands)[0]
     # A table is far larger than the caches, and XLA's gather waits for each row in turn.
     table, ids = map(jnp.asarray, operands)

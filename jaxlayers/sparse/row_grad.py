@@ -115,7 +115,7 @@ class RowGrad:
     def rows(self) -> jax.Array:
         """Each id's summed row, in float32 or wider, and zeros for padding."""
         with sharding.mesh_of(self):
-            return _rows(self, 0, self._sealed.size)
+            return _rows(self, 0, _capacity(self))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -243,9 +243,20 @@ def _joined(terms: Sequence[Term], shape: tuple[int, ...], dtype: np.dtype) -> T
     )
 
 
+def _capacity(grad: RowGrad) -> int:
+    """Returns the number of ids, with the padding."""
+    if grad._sealed.ndim != 1:
+        raise ValueError(
+            f"Expected one RowGrad, got a stack of shape {grad._sealed.shape[:-1]}, as `vmap` and "
+            "`scan` return. Use each inside them, or map over the batch inside the loss."
+        )
+    return grad._sealed.size
+
+
 def _as_term(grad: RowGrad) -> Term:
+    capacity = _capacity(grad)
     if grad._runs is None:
-        return Term(grad.ids, lax.iota(np.int32, len(grad._values)), None, grad._values)
+        return Term(grad.ids, lax.iota(np.int32, capacity), None, grad._values)
     starts, sources, weights = grad._runs
     owners = jnp.searchsorted(starts, lax.iota(np.int32, sources.size), side="right") - 1
     return Term(grad.ids.at[owners].get(mode="fill", fill_value=-1), sources, weights, grad._values)
@@ -281,7 +292,7 @@ class Chunk(NamedTuple):
 
 def chunk_size(grad: RowGrad) -> int:
     """Returns the number of rows in a chunk, which depends on shapes alone."""
-    size = max(2, min(grad._sealed.size, _CHUNK_VALUES // max(1, math.prod(grad.shape[1:]))))
+    size = max(2, min(_capacity(grad), _CHUNK_VALUES // max(1, math.prod(grad.shape[1:]))))
     # `streaming.py` knows the axis of the rows by its size, which must differ from the table's.
     return size + (size == grad.shape[0])
 

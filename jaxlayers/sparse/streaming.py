@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxlayers.sparse import sharding
-from jaxlayers.sparse.jaxprs import Atom, bind, type_of
+from jaxlayers.sparse.jaxprs import Atom, bind, line_of, type_of
 from jaxlayers.sparse.row_grad import Chunk, RowGrad, chunk_size, for_chunks, wide
 
 Arrays = list[jax.Array]
@@ -35,6 +35,8 @@ _ROW_BY_ROW = frozenset(
     or pow pvary reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_sum rem reshape
     round rsqrt select_n sign sin sqrt square squeeze stop_gradient sub tanh xor""".split()  # noqa: SIM905
 )
+# The names of the primitives that tell rows apart by their positions start with these.
+_BY_POSITION = ("arg", "cum", "dynamic_", "gather", "iota", "pad", "rev", "scatter", "slice")
 _REDUCTIONS = {
     "reduce_sum": (jnp.add, 0),
     "reduce_max": (jnp.maximum, -np.inf),
@@ -109,17 +111,52 @@ def plan(step: Step, tables: Sequence[Table]) -> tuple[list[Finish], Arrays]:
         try:
             chunked, _ = trace([table.types(chunk_size(table.grad)) for table in tables])
         except (TypeError, ValueError) as error:
-            raise ValueError(
-                "The optimizer works on whole tables but not on some of their rows; an array that "
-                f"has a row for each of a table's must be part of its state. It raised: {error}"
-            ) from error
+            raise _needs_whole_tables(f"fails on fewer rows ({error})") from error
     program = _Program(whole, chunked, tables)
     outputs, others = jax.tree.unflatten(jax.tree.structure(results), chunked.jaxpr.outvars)
     if not program.is_separable(outputs):
+        _check_any_rows_will_do(whole.jaxpr, chunked.jaxpr)
         return _all_at_once(step, tables)
     program.compute_shared()
     finishes: list[Finish] = [program.row_function(*each) for each in enumerate(outputs)]
     return finishes, [jnp.asarray(program.value(atom)) for atom in others]
+
+
+def _needs_whole_tables(reason: str) -> ValueError:
+    return ValueError(
+        f"The optimizer is given only the touched rows of a table, but it {reason}. An array that "
+        "has a row for each of a table's must be part of its state. Give masks and labels as "
+        "pytrees or by path, not by size; or give the tables another optimizer with "
+        "optax.partition."
+    )
+
+
+def _check_any_rows_will_do(whole: Jaxpr, chunked: Jaxpr) -> None:
+    """Raises if the optimizer, run as it is on some rows, would mistake them for the table."""
+    if _outline(whole) != _outline(chunked):
+        raise _needs_whole_tables("takes other steps or constants for another number of rows")
+    for big, small in zip(whole.eqns, chunked.eqns, strict=True):
+        name = big.primitive.name
+        for a, b in zip((*big.invars, *big.outvars), (*small.invars, *small.outvars), strict=True):
+            if isinstance(a, Literal) and isinstance(b, Literal):
+                if not np.array_equal(a.val, b.val, equal_nan=True):
+                    raise _needs_whole_tables(f"uses their number, as in a mean, at {line_of(big)}")
+            elif name.startswith(_BY_POSITION) and type_of(a).shape != type_of(b).shape:
+                raise _needs_whole_tables(f"uses their positions, in `{name}` at {line_of(big)}")
+        for pair in zip(jaxprs_in_params(big.params), jaxprs_in_params(small.params), strict=True):
+            _check_any_rows_will_do(*pair)
+
+
+def _outline(jaxpr: Jaxpr) -> object:
+    """Returns what two traces share if only their sizes and constants differ."""
+    made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
+    numbers = {var: i for i, var in enumerate((*jaxpr.constvars, *jaxpr.invars, *made))}
+
+    def places(atoms: Sequence[Atom]) -> list[int | None]:
+        return [None if isinstance(atom, Literal) else numbers[atom] for atom in atoms]
+
+    steps = [(eqn.primitive, places(eqn.invars)) for eqn in jaxpr.eqns]
+    return steps, places(jaxpr.outvars), [var.aval for var in jaxpr.constvars]
 
 
 def _all_at_once(step: Step, tables: Sequence[Table]) -> tuple[list[Finish], Arrays]:
@@ -147,11 +184,7 @@ class _Program:
     def is_separable(self, outputs: Sequence[Sequence[Atom]]) -> bool:
         """Sorts out the equations, and returns whether rows meet only in reductions."""
         whole, chunked = self.whole.jaxpr, self.chunked.jaxpr
-        outlines = [
-            ([e.primitive for e in jaxpr.eqns], [var.aval for var in jaxpr.constvars])
-            for jaxpr in (whole, chunked)
-        ]
-        if outlines[0] != outlines[1]:
+        if _outline(whole) != _outline(chunked):
             return False
         lengths = {(table.grad.shape[0], chunk_size(table.grad)) for table in self.tables}
         for big, small in zip(whole.eqns, chunked.eqns, strict=True):

@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxlayers import compat
 from jaxlayers.sparse import lookups, sharding
-from jaxlayers.sparse.jaxprs import Atom, bind, type_of, types_of
+from jaxlayers.sparse.jaxprs import Atom, bind, line_of, type_of, types_of
 from jaxlayers.sparse.lookups import Tap
 
 Arrays = list[jax.Array]
@@ -112,10 +111,9 @@ def _rule(call: _Call) -> Callable[[_Call], _Result]:
 
 def _refusal(call: _Call, tables: Sequence[str | None], what: str, hint: str = "") -> ValueError:
     return ValueError(
-        f"The table {next(filter(None, tables))} {what} at "
-        f"{source_info_util.summarize(call.eqn.source_info)}, so its gradient is not sparse. Read "
-        "it only through batch_reindex, gather_sum, gather_dot, Embed or EmbedBag, or after "
-        f"jax.lax.stop_gradient; or else leave it out of `tables`.{hint}"
+        f"The table {next(filter(None, tables))} {what} at {line_of(call.eqn)}, so its gradient is "
+        "not sparse. Read it only through batch_reindex, gather_sum, gather_dot, Embed or "
+        f"EmbedBag, or after jax.lax.stop_gradient; or else leave it out of `tables`.{hint}"
     )
 
 

@@ -100,6 +100,13 @@ FUSED = {
     "vmap over columns": lambda a, b, w: jax.vmap(
         lambda a, w: fused_sum(a, IDS, weights=w), (2, 0)
     )(a, normal(0, 3, 3, 5)),
+    "vmap over heads of a gather": lambda a, b, w: (
+        jax.vmap(lambda a: jl.batch_reindex(a, IDS[:2, :2], mode="fill"), 1)(a)
+        * normal(0, 2, 2, 2, 3)
+    ),
+    "vmap over columns of a gather": lambda a, b, w: (
+        jax.vmap(lambda a: jl.batch_reindex(a, IDS, mode="fill"), 2)(a) * w
+    ),
     "all in a scan": lambda a, b, w: lax.map(
         lambda x: (
             fused_sum(a, x[0], weights=x[2]).sum(-1)
@@ -181,6 +188,15 @@ def test_the_whole_gradient_under_vmap():
     assert_close(jax.jit(jax.vmap(dense))(tables, IDS), jax.vmap(jax.grad(look_up))(tables, IDS))
 
 
+@pytest.mark.parametrize(
+    "use", [lambda g: g.rows, lambda g: g + g, lambda g: jl.apply_updates(TABLE, g)]
+)
+def test_a_stack_of_gradients_is_refused(use):
+    stacked = jax.vmap(lambda ids: jl.RowGrad(ids, TABLE[:1], ROWS))
+    with pytest.raises(ValueError, match=r"one RowGrad, got a stack of shape \(3,\)"):
+        jax.eval_shape(lambda: use(stacked(IDS[:, :1])))
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_narrow_rows_are_summed_in_float32(dtype):
     def loss(table):
@@ -226,7 +242,7 @@ def test_any_other_use_names_the_leaf(message):
 
     with pytest.raises(ValueError, match=rf"table params\['bad'\]\[0\] .*{message}") as error:
         jl.sparse_value_and_grad(loss, True)({"good": TABLE, "bad": [TABLE]})
-    assert message in ("another axis", "read whole") or "test_gradient.py" in str(error.value)
+    assert "test_gradient.py" in str(error.value)
 
 
 @pytest.mark.parametrize(

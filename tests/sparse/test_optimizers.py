@@ -187,6 +187,39 @@ def test_optimizers_that_cannot_work_by_the_row(optimizer, shape, message):
         lazy.update(jl.RowGrad([0, 1], table[:2], len(table)), lazy.init(table), table)
 
 
+def by_size(small, large):
+    return lambda params: jax.tree.map(lambda x: large if len(x) > 30 else small, params)
+
+
+def on_each(function):
+    return optax.stateless_with_tree_map(lambda grad, _: function(grad))
+
+
+TWO_RATES = {"a": optax.sgd(1.0), "b": optax.sgd(0.1)}
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (on_each(lambda g: g.at[0].set(0)), "positions, in `scatter` at .*test_optimizers"),
+        (on_each(lambda g: g * jnp.arange(len(g))[:, None]), "positions, in `iota`"),
+        (on_each(lambda g: g * np.arange(len(g))[:, None]), "other steps or constants"),
+        (optax.apply_if_finite(optax.clip_by_block_rms(0.1), 1), "their number"),
+        (optax.masked(optax.scale(5.0), by_size(False, True)), "other steps"),
+        (optax.partition(TWO_RATES, by_size("b", "a")), "other steps"),
+    ],
+)
+def test_the_touched_rows_are_never_mistaken_for_the_table(optimizer, message):
+    tables, lazy = [jnp.ones((20, 2)), jnp.ones((40, 2))], jl.lazy(optimizer)
+
+    def update():
+        grads = [jl.RowGrad([3, 7], table[:2], len(table)) for table in tables]
+        return lazy.update(grads, lazy.init(tables), tables)
+
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(update)
+
+
 def test_a_gradient_of_another_table_is_refused():
     with pytest.raises(ValueError, match=r"params\['t'\] has shape \(4,\).* shape \(3,\)"):
         jl.apply_updates({"t": jnp.ones(4)}, {"t": jl.RowGrad([0], jnp.ones(1), 3)})
