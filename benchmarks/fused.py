@@ -15,7 +15,8 @@ between calls, so they may change at every step. PyTorch has two forms of the gr
 the faster counts: autograd through `torch.sparse.mm`, and two products by hand with the transpose
 built beforehand too. Where it has no bfloat16 product, it converts to float32 and back. Plain JAX
 sums bfloat16 in bfloat16. Scratch is XLA's temporary memory or, if larger, the rise in peak
-resident memory that the results do not explain.
+resident memory that the results do not explain. Each call follows a pause of 20 ms, in which the
+threads of the last contender stop spinning.
 """
 
 import functools
@@ -29,6 +30,7 @@ import torch
 import jaxlayers as jl
 from benchmarks import harness
 
+PAUSE = 0.02
 DTYPES = ("float32", "bfloat16")
 
 
@@ -186,7 +188,7 @@ def check_agreement(contenders, dtype):
 def time_layer(name, width, dtype, scale, rounds):
     contenders = LAYERS[name][0](width, dtype, scale)
     check_agreement(contenders, dtype)
-    seconds = harness.interleave(contenders, rounds)
+    seconds = harness.interleave(contenders, rounds, PAUSE)
     if "PyTorch by hand" in seconds:
         seconds["PyTorch"] = min(seconds["PyTorch"], seconds.pop("PyTorch by hand"))
     best = seconds.get("Edges", seconds["raw ids"])
@@ -230,7 +232,7 @@ def time_growth(width, scale, rounds):
 def main():
     parser = harness.argument_parser(__doc__)
     parser.add_argument("layers", nargs="*", default=[*LAYERS, "growth"])
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     scale, rounds = (0.01, 2) if args.small else (1, args.rounds)
     tables = {

@@ -19,11 +19,14 @@ import jax
 PACKAGES = {"jax", "flax", "numpy", "torch", "grain", "jax-dataloader", "pyarrow", "uproot"}
 
 
-def interleave(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+def interleave(
+    contenders: Mapping[str, Callable[[], Any]], rounds: int, pause: float = 0
+) -> dict[str, float]:
     """Returns each contender's median seconds a call, after one call to warm it up.
 
     Every round runs each contender once, in a new order, so that noise and whatever a neighbour
-    left in the caches fall on all alike.
+    left in the caches fall on all alike. PyTorch's threads spin for some milliseconds after a call,
+    at the cost of the next contender, unless a `pause` in seconds comes before each.
     """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     order = list(contenders)
@@ -31,6 +34,8 @@ def interleave(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict
     for _ in range(rounds + 1):
         shuffler.shuffle(order)
         for name in order:
+            if pause:
+                time.sleep(pause)
             start = time.perf_counter()
             jax.block_until_ready(contenders[name]())
             seconds[name].append(time.perf_counter() - start)

@@ -11,7 +11,7 @@ The JAX steps are jitted, with parameters and state donated. PyTorch runs eagerl
 Adam; it has a CSR matrix and its transpose, built beforehand as `Edges` are, and `EmbeddingBag`. In
 the sparse step, jaxlayers and PyTorch's `SparseAdam` update only the rows touched, and plain JAX
 the whole table. All start from the same parameters, and their first updates must lower the loss
-alike.
+alike. Each step follows a pause of 20 ms, in which the threads of the last contender stop spinning.
 """
 
 import functools
@@ -24,7 +24,7 @@ import torch
 
 import jaxlayers as jl
 from benchmarks import harness
-from benchmarks.fused import csr, draw_edges, normal, tensor
+from benchmarks.fused import PAUSE, csr, draw_edges, normal, tensor
 
 RATE = 1e-3
 F = torch.nn.functional
@@ -148,7 +148,7 @@ def time_step(name, scale, rounds):
     steps = dict(zip(("jaxlayers", "plain JAX", "PyTorch"), STEPS[name](scale), strict=True))
     first, second = (np.array([float(step()) for step in steps.values()]) for _ in range(2))
     np.testing.assert_allclose(first - second, first[0] - second[0], rtol=0.1)
-    seconds = harness.interleave(steps, rounds)
+    seconds = harness.interleave(steps, rounds, PAUSE)
     peers = seconds["plain JAX"], seconds["PyTorch"]
     return {
         "step": name,

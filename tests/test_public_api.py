@@ -41,7 +41,7 @@ def describe():
             if is_class and issubclass(value, Exception):
                 yield f"{name} is {value.__base__.__name__}"
             else:
-                yield f"{name}{signature(value.__init__ if module is nnx else value)}"
+                yield f"{name}{signature(value.__init__ if module is nnx and is_class else value)}"
             if inspect.isabstract(value):
                 yield f"{name} needs {', '.join(sorted(value.__abstractmethods__))}"
             elif is_class and module is not linen:

@@ -140,6 +140,52 @@ void AddByMove(const Tile& reference, const Move* moves, int64_t count) {
   }
 }
 
+// Keeps the first kVectors of a row's sums in registers for as long as the row stays the same.
+template <typename Format, int kVectors, bool kWeighted>
+void AddRuns(const Tile tile, const Move* moves, int64_t count) {
+  using Sum = typename Format::Sum;
+  constexpr int N = kLanes<Format>;
+  const auto* data = static_cast<const typename Format::Stored*>(tile.data);
+  const auto* weights = static_cast<const Sum*>(tile.weights);
+  const int64_t rest = tile.width % N, bytes = (kVectors * N + rest) * sizeof(*data);
+  const auto prefetch = [&](const Move& move) INLINE {
+    const auto* row = data + move.from * tile.data_stride;
+    constexpr int64_t kBytes = kVectors * N * sizeof(*data);
+    PrefetchRow(row, (kBytes + kLineBytes - 1) / kLineBytes * kLineBytes);
+    __builtin_prefetch(reinterpret_cast<const char*>(row) + bytes - 1);
+    if (kWeighted) __builtin_prefetch(weights + move.entry * tile.weights_stride);
+  };
+  const int64_t ahead = 1 + kBytesAhead / (bytes < kLineBytes ? kLineBytes : bytes);
+  for (int64_t i = 0; i < ahead && i < count; ++i) prefetch(moves[i]);
+  for (int64_t i = 0; i < count;) {
+    const uint64_t to = moves[i].to;
+    Sum* sums = static_cast<Sum*>(tile.sums) + to * tile.sums_stride;
+    Vector<Sum, N> held[kVectors];
+    for (int v = 0; v < kVectors; ++v) held[v] = Read<Vector<Sum, N>>(sums + v * N);
+    do {
+      if (i + ahead < count) prefetch(moves[i + ahead]);
+      const auto* row = data + moves[i].from * tile.data_stride;
+      const Sum weight = kWeighted ? weights[moves[i].entry * tile.weights_stride] : 1;
+      const auto scale = [=](auto x, int64_t) INLINE { return kWeighted ? x * weight : x; };
+      for (int v = 0; v < kVectors; ++v) held[v] += scale(Format::template Load<N>(row + v * N), 0);
+      if (rest) AddRow<Format, N / 2>(sums, row, rest, scale, kVectors * N);
+    } while (++i < count && moves[i].to == to);
+    for (int v = 0; v < kVectors; ++v) Write(sums + v * N, held[v]);
+  }
+}
+
+template <typename Format, int kVectors = 8>
+void AddByRun(const Tile& tile, const Move* moves, int64_t count) {
+  if constexpr (kVectors == 0) {
+    AddByMove<Format>(tile, moves, count);
+  } else if (tile.heads > 1 || tile.width / kLanes<Format> != kVectors) {
+    AddByRun<Format, kVectors - 1>(tile, moves, count);
+  } else {
+    (tile.weights ? AddRuns<Format, kVectors, true> : AddRuns<Format, kVectors, false>)(tile, moves,
+                                                                                        count);
+  }
+}
+
 // Finishes a dot whose N lanes hold `partial`, with fewer than N columns left: it adds the upper
 // half of the lanes to the lower, then the next N / 2 columns if there are that many, and so on.
 template <typename X, typename Y, int N>
@@ -223,6 +269,7 @@ Arithmetic Tabulate() {
                    sizeof(Sum),
                    AddById<Format>,
                    AddByMove<Format>,
+                   AddByRun<Format>,
                    {},
                    AddSums<Sum>,
                    Round<Format>};

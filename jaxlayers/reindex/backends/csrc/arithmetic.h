@@ -41,6 +41,8 @@ struct Arithmetic {
                     uint32_t rows);
   // Carries out the moves in order.
   void (*add_by_move)(const Tile& tile, const Move* moves, int64_t count);
+  // Gives the same bits, and sooner if moves to one row mostly follow each other.
+  void (*add_by_run)(const Tile& tile, const Move* moves, int64_t count);
   // Takes x of this dtype, and is indexed by the dtype of y. float64 goes only with itself.
   void (*dot_by_move[4])(const Factors& factors, const Move* moves, int64_t count);
   void (*add_sums)(void* sums, const void* more, int64_t count);

@@ -41,22 +41,23 @@ constexpr int64_t kBatch = 512;
 template <typename Take>
 void ForMoves(const Entries entries, int64_t begin, int64_t end, uint64_t first, uint64_t rows,
               Take take) {
-  entries.Typed([&](auto* sources, auto* targets, auto* order) {
+  entries.Typed([=](auto* sources, auto* targets, auto* order) {
     Move moves[kBatch];
+    const uint64_t num_sources = entries.rows, count = entries.count;
     const int64_t bag_size = targets ? 1 : entries.count / entries.segments;
     int64_t bag = begin / bag_size, left = bag_size - begin % bag_size;
     for (int64_t start = begin; start < end; start += kBatch) {
-      int64_t count = 0;
+      Move* next = moves;
       for (int64_t k = start, stop = std::min(start + kBatch, end); k < stop; ++k) {
         // A negative index turns into a large one.
         const uint64_t from = sources ? sources[k] : k;
         const uint64_t to = (targets ? targets[k] : bag) - first;
         const uint64_t entry = order ? order[k] : k;
-        if (--left == 0) ++bag, left = bag_size;
-        moves[count] = {from, to, entry};
-        count += (from < uint64_t(entries.rows)) & (to < rows) & (entry < uint64_t(entries.count));
+        if (!targets && --left == 0) ++bag, left = bag_size;
+        *next = {from, to, entry};
+        next += (from < num_sources) & (to < rows) & (entry < count);
       }
-      take(moves, count);
+      take(moves, next - moves);
     }
   });
 }

@@ -221,7 +221,7 @@ class Summation {
     const int64_t rows = BlockRows(piece.block);
     HotRows hot(tile, math_.sum_bytes, piece.length, rows, hot_memory);
     const auto add = [&](const Move* moves, int64_t count) {
-      math_.add_by_move(tile, moves, count);
+      (e_.sorted() ? math_.add_by_run : math_.add_by_move)(tile, moves, count);
       hot.Count(count, [=](int64_t i) { return moves[i].to; });
     };
     if (sort_) {
