@@ -67,8 +67,9 @@ def _call(
     *others: jax.Array | None,
     **attributes: np.int64 | bool,
 ) -> jax.Array:
-    # Arrays pass flat: XLA may copy a whole table only to give an axis of size 1 another place.
-    flat = (jax.lax.iota(np.int32, 0) if x is None else x.ravel() for x in (table, *others))
-    call = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct((result.size,), result.dtype))
+    # XLA may copy a whole table only to give an axis of size 1 another place, so those go. The
+    # others stay: a flat array would make the loop that computes it divide for every element.
+    operands = (jax.lax.iota(np.int32, 0) if x is None else x.squeeze() for x in (table, *others))
+    call = jax.ffi.ffi_call(name, result.update(shape=[n for n in result.shape if n != 1]))
     heads, width = np.uint32(table.shape[-2]), np.int64(table.shape[-1])
-    return call(*flat, heads=heads, width=width, **attributes).reshape(result.shape)
+    return call(*operands, heads=heads, width=width, **attributes).reshape(result.shape)

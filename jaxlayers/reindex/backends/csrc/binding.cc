@@ -1,5 +1,5 @@
-// Exposes the kernels as XLA FFI handlers, and checks what XLA passes to them. Arrays come flat,
-// and one that is absent comes as an empty array.
+// Exposes the kernels as XLA FFI handlers, and checks what XLA passes to them. Only the size of an
+// array counts, and one that is absent comes as an empty array.
 #include <new>
 #include <optional>
 

@@ -12,9 +12,9 @@ namespace jaxlayers {
 // A float32 sum loses up to 3e-8 of its value for each term, and stalls at 2^24 equal ones. So a
 // row that has taken about 512 terms is moved into a float64 total, and starts again from zero.
 //
-// To count every term would slow narrow rows by a third. One term in each kStride is counted, at a
+// To count every term would be slow for narrow rows. One term in each kStride is counted, at a
 // pseudo-random place that depends on the position alone. The chance that a row takes the 3,000
-// terms that could cost it 1e-4 before it is moved is under 1e-20.
+// terms that could cost it 1e-4 before it is moved is under 1e-9.
 class HotRows {
  public:
   // The memory for a piece of `length` entries into `rows` rows of `columns`.
@@ -57,7 +57,7 @@ class HotRows {
   }
 
  private:
-  static constexpr int64_t kStride = 32, kCounts = 16, kShortest = 1024;
+  static constexpr int64_t kStride = 64, kCounts = 8, kShortest = 1024;
   static constexpr uint8_t kHasSlot = 128;
 
   static int64_t Capacity(int64_t length, int64_t rows) {
