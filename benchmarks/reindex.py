@@ -20,7 +20,9 @@ during one call, less the result. The few lookups are of 512 ids each in a table
 whose gradient is either returned or subtracted from the donated table. An eager call reads 256 rows
 of a table of 1,000 x 64.
 
-The time per byte grows most for `narrow`, whose partial tables outgrow the last-level cache.
+In float32 the peers are themselves near the floor on `hot`, and on `narrow` the sums wait for the
+cache, so those cells can tie. The time per byte grows most for `narrow`, whose partial tables
+outgrow the last-level cache.
 """
 
 import ctypes
