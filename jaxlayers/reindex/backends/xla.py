@@ -50,13 +50,15 @@ def gather_sum(
         return (first + second).astype(out_dtype)
     sources, targets, weights, _ = in_sorted_order(entries, x.shape[1], num_segments)
 
-    table = x.swapaxes(0, 1)
+    # With axes of size 1, XLA's CPU loops may each take a copy of the table in another layout.
+    row_shape = (x.shape[0], *x.shape[2:])
+    table = x.swapaxes(0, 1).reshape(x.shape[1], math.prod(row_shape))
 
     def load(position: jax.Array, used: jax.Array) -> jax.Array:
         # Loads that are not used all read one row, which stays in the cache.
         position = where_rows(used, position)
         source = position if sources is None else take(sources, position)
-        rows = take(table, source).astype(sum_dtype(x.dtype))
+        rows = take(table, source).reshape(*source.shape, *row_shape).astype(sum_dtype(x.dtype))
         if weights is not None:
             rows *= lax.broadcast_in_dim(take(weights, position), rows.shape, [0, 2])
         if entries.sources is None:
