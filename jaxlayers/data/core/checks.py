@@ -1,8 +1,8 @@
-"""Checks of arguments and saved states."""
+"""Checks of arguments, of saved states, and of the user's functions."""
 
 import operator
-from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 
@@ -14,6 +14,7 @@ MOST_BATCHES_AHEAD = 10_000
 MOST_PADDED_LENGTH = 1 << 24
 
 LastBatch = Literal["drop", "keep", "pad"]
+T = TypeVar("T")
 
 
 def integer(name: str, value: Any, minimum: int, maximum: int | None = None) -> int:
@@ -53,6 +54,14 @@ def last_batch(value: str, batch_size: int) -> None:
         raise ValueError(f"last_batch must be 'drop', 'keep' or 'pad', but got {value!r}.")
     if value == "pad":
         integer("The size of a padded batch", batch_size, 1, MOST_PADDED_LENGTH)
+
+
+def call(name: str, function: Callable[..., T], *arguments: object) -> T:
+    """Calls a function whose `StopIteration` would pass for the end of the data."""
+    try:
+        return function(*arguments)
+    except StopIteration as error:
+        raise RuntimeError(f"{name} raised StopIteration.") from error
 
 
 def same_settings(state: Mapping[str, object], settings: Mapping[str, object], owner: str) -> None:

@@ -40,10 +40,14 @@ def _recycled(nbytes: int) -> np.ndarray:
     return array
 
 
+def native(dtype: np.dtype) -> np.dtype:
+    """Returns `dtype` in the machine's byte order, since JAX refuses any other."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Returns a new array in the machine's byte order."""
-    if not dtype.isnative:
-        dtype = dtype.newbyteorder("=")
+    dtype = native(dtype)
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _ALIGNED_FROM_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)

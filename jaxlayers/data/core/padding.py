@@ -13,15 +13,11 @@ from jaxlayers.data.core.trees import Batch
 PadValue: TypeAlias = float | str | bytes | Mapping[str, float | str | bytes]
 
 
-def repeated(slots: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns which of its `rows` fill these slots of a padded batch, and which slots are real."""
-    return slots % rows, slots < rows
-
-
 def with_mask(batch: Batch, rows: int, size: int) -> tuple[Batch, np.ndarray]:
     """Pads a batch of `rows` to `size`; the mask is true for the real ones."""
-    picks, mask = repeated(np.arange(size), rows)
-    return batch if rows == size else jax.tree.map(lambda leaf: leaf[picks], batch), mask
+    slots = np.arange(size)
+    padded = batch if rows == size else jax.tree.map(lambda leaf: leaf[slots % rows], batch)
+    return padded, slots < rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +42,8 @@ class Padding:
         self, name: str, where: str, values: np.ndarray, lengths: np.ndarray
     ) -> dict[str, np.ndarray]:
         """Returns a padded column and its lengths, given all its values end to end."""
-        most = (
-            self.max_lengths.get(name)
-            if isinstance(self.max_lengths, Mapping)
-            else self.max_lengths
-        )
+        most = self.max_lengths
+        most = most.get(name) if isinstance(most, Mapping) else most
         if most is None:
             raise ValueError(
                 f"{where} holds lists, whose length may vary. Pass max_lengths={{{name!r}: n}} to "

@@ -62,16 +62,6 @@ def prefetch_to_device(
     return Prefetcher(iterable, sharding, size, transform, key, start)
 
 
-def _transformed(
-    transform: Callable[..., Batch], batch: Batch, key: jax.Array | None, number: int
-) -> Batch:
-    keys = () if key is None else (_fold_in(key, np.uint32(number % 2**32)),)
-    try:
-        return transform(batch, *keys)
-    except StopIteration as error:
-        raise RuntimeError("The prefetcher's transform raised StopIteration.") from error
-
-
 class Stats(NamedTuple):
     """Whether training waits for its input.
 
@@ -150,7 +140,9 @@ class Prefetcher(TakesTurns, Stream):
                 # The batch stays queued for now, so that Ctrl-C in the transform loses nothing.
                 batch = sender.ready[0]
                 if self._transform is not None:
-                    batch = _transformed(self._transform, batch, self._key, self.number)
+                    key, number = self._key, self.number % 2**32
+                    keys = () if key is None else (_fold_in(key, np.uint32(number)),)
+                    batch = checks.call("The prefetcher's transform", self._transform, batch, *keys)
                 self._latest_time = time.perf_counter()
                 sender.pop()
                 self._advance()

@@ -171,7 +171,7 @@ class Transfer:
                 return leaf, False
             array, private = trees.to_numpy(leaf), False
         if array.dtype not in self._dtypes:
-            native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+            native = host_arrays.native(array.dtype)
             numeric = native.kind != "m" and (
                 native.kind == "b" or jnp.issubdtype(native, jnp.number)
             )

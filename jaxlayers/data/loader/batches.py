@@ -9,12 +9,11 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
-from jaxlayers.data.core import host_arrays, trees
+from jaxlayers.data.core import checks, host_arrays, trees
 from jaxlayers.data.core.rows import copied
 from jaxlayers.data.core.trees import Batch, Leaf, Row
 from jaxlayers.data.loader.collate import PadTo
 from jaxlayers.data.loader.schedule import Schedule
-from jaxlayers.data.order.groups import GroupOrder
 from jaxlayers.data.sources.items import stack
 
 Transform: TypeAlias = Callable[[Batch, np.random.Generator], Batch]
@@ -30,8 +29,6 @@ class BatchMaker:
     transform: Transform | None
     row_transform: RowTransform | None
     collate: Collate | None
-    # Knows which rows are repeated to fill a run.
-    groups: GroupOrder | None
 
     @property
     def as_rows(self) -> bool:
@@ -50,13 +47,7 @@ class BatchMaker:
         if self.transform is not None:
             made = [self._transformed(self.transform, number + i, x) for i, x in enumerate(made)]
         if self.schedule.last_batch == "pad":
-            mask = self.schedule.mask(number)
-            masks = np.repeat(mask[None], count, axis=0)
-            if self.groups is not None:
-                epoch = number // self.schedule.per_epoch
-                real = self.groups.real(epoch, self.schedule.positions(number, count))
-                masks &= real.reshape(masks.shape)
-            made = list(zip(made, masks, strict=True))
+            made = list(zip(made, self.schedule.masks(number, count), strict=True))
         return made
 
     def _each_transformed(self, number: int, rows: list[Row]) -> Iterator[Row]:
@@ -85,10 +76,7 @@ class BatchMaker:
             # It may fill one array again for the next row.
             rows = [copied(row) for row in self._each_transformed(number, rows)]
         size = len(rows)
-        try:
-            batch = self.collate(rows)
-        except StopIteration as error:
-            raise RuntimeError("The loader's collate raised StopIteration.") from error
+        batch = checks.call("The loader's collate", self.collate, rows)
         if self.collate is list or isinstance(self.collate, PadTo):
             return batch
         if batch is None:
@@ -103,10 +91,7 @@ class BatchMaker:
         given = None
         if self.schedule.last_batch == "pad":
             given = {"": len(batch)} if listed else _lengths(batch)
-        try:
-            batch = transform(batch, self.schedule.rng(number))
-        except StopIteration as error:
-            raise RuntimeError("The loader's transform raised StopIteration.") from error
+        batch = checks.call("The loader's transform", transform, batch, self.schedule.rng(number))
         if batch is None:
             raise TypeError("The loader's transform returned None; it must return the batch.")
         if given:

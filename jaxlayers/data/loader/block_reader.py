@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 
 from jaxlayers.data.core.host_arrays import MIB
+from jaxlayers.data.core.rows import unstack
 from jaxlayers.data.core.threads import Pool, Task, Threads
 from jaxlayers.data.core.trees import Batch, Structure
 from jaxlayers.data.loader.mixing import Decoded, Leaves, decode, mix
@@ -20,19 +20,16 @@ from jaxlayers.data.sources.source import Block
 _AHEAD_BYTES = 112 * MIB
 
 
-class _Decoding:
-    """The threads and open files of one run's readers, and how many readers share them."""
+class Run:
+    """What the readers of one run share, since a mix or a partitioned source has several."""
 
-    def __init__(self, threads: Threads, workers: int) -> None:
+    def __init__(self, threads: Threads, workers: int, as_rows: bool) -> None:
+        self.as_rows = as_rows  # Whether they give lists of rows.
         # Threads of their own, or long decodes would hold up batches whose rows are there already.
         self.decoders = Pool(threads, workers, "decoder")
         self.mixers = Pool(threads, workers, "mixer")
         self.streams: dict = {}
-        self.readers = 0
-
-
-# The stretches of a source, or the sources of a mix, would each start as many threads again.
-_runs: WeakValueDictionary[tuple[Threads, int], _Decoding] = WeakValueDictionary()
+        self.block_readers = 0
 
 
 class BlockReader:
@@ -41,22 +38,20 @@ class BlockReader:
     A plan refers to the blocks that it needs, so a block is freed when its last plan has run.
     """
 
-    def __init__(
-        self, blocks: list[Block], like: Batch, order: BlockOrder, threads: Threads, workers: int
-    ) -> None:
+    def __init__(self, blocks: list[Block], like: Batch, order: BlockOrder, run: Run) -> None:
         self._blocks = blocks
         self._structure = jax.tree.structure(like)
         self._order = order
-        self._shared = _runs.setdefault((threads, workers), _Decoding(threads, workers))
-        self._shared.readers += 1
+        self._run = run
+        run.block_readers += 1
         self._epoch: int | None = None
 
     def _start(self, epoch: int) -> None:
         order = self._order
         self._lanes = order.lanes(epoch)
         block_rows = self._order.rows // sum(len(lane.visits) for lane in self._lanes)
-        readers, memory = self._shared.readers, order.budget.memory
-        blocks_ahead = 0.75 * max(len(self._lanes), 2 * self._shared.decoders.size / readers)
+        readers, memory = self._run.block_readers, order.budget.memory
+        blocks_ahead = 0.75 * max(len(self._lanes), 2 * self._run.decoders.size / readers)
         ahead_bytes = (_AHEAD_BYTES if memory is None else memory * 7 // 8) // readers
         self._ahead = min(ahead_bytes // order.row_bytes, int(blocks_ahead * block_rows))
         self._open: dict[tuple[int, int], Task[Decoded]] = {}
@@ -64,7 +59,7 @@ class BlockReader:
         self._permutations = order.permutations(epoch)
         self._epoch = epoch
 
-    def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
+    def __call__(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
         """Returns a function that reads the rows at these positions."""
         if epoch != self._epoch:
             self._start(epoch)
@@ -76,7 +71,8 @@ class BlockReader:
                 if i * self._order.window_rows < self._order.rows
             }
             parts.append((self._latest[index], places))
-        return partial(_gather, self._structure, parts)
+        read = partial(_gather, self._structure, parts)
+        return (lambda: unstack(read())) if self._run.as_rows else read
 
     def _window(self, epoch: int, index: int) -> Task[Leaves]:
         window = self._order.window(epoch, self._lanes, index, self._ahead)
@@ -89,7 +85,7 @@ class BlockReader:
             if self._lanes[lane].edges[place + 1] > window.reached[lane]
         }
         permutation = self._permutations.get(window.rows)
-        return self._shared.mixers.submit(partial(_mix, pieces, permutation, window.shift))
+        return self._run.mixers.submit(partial(mix, pieces, permutation, window.shift))
 
     def _visit(self, epoch: int, lane: int, place: int) -> Task[Decoded]:
         if (lane, place) not in self._open:
@@ -99,21 +95,10 @@ class BlockReader:
                 block = block.select(visit.rows, partial(order.draws, epoch, visit))
             after = self._open.get((lane, place - 1)) if block.continues else None
             key = order.runs_key(epoch, lane, place)
-            self._open[lane, place] = self._shared.decoders.submit(
-                partial(_decode, after, block, key, order.run_rows, self._shared.streams)
+            self._open[lane, place] = self._run.decoders.submit(
+                partial(decode, block, key, order.run_rows, self._run.streams, after)
             )
         return self._open[lane, place]
-
-
-def _decode(after: Task | None, block: Block, key: int | None, run: int, streams: dict) -> Decoded:
-    if after is not None:
-        after.result()
-    return decode(block, key, run, streams)
-
-
-def _mix(pieces: list[tuple[Task[Decoded], slice]], order: np.ndarray | None, shift: int) -> Leaves:
-    blocks = [(block.result(), rows) for block, rows in pieces]
-    return mix(blocks, None if order is None else order + shift)
 
 
 def _gather(structure: Structure, parts: list[tuple[Task[Leaves], slice | np.ndarray]]) -> Batch:

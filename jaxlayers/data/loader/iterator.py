@@ -56,15 +56,15 @@ class LoaderIterator(TakesTurns, Stream):
         self._next_run.epoch = epoch + bool(batch) if end_epoch is None else end_epoch
 
     def __next__(self) -> Batch:
-        self._threads.refuse_after_fork()
         try:
             with self._turn:
                 number, workers, threads = self.number, self._workers, self._threads
-                if self._threads.stopped or number == self._end:
+                if threads.stopped or number == self._end:
+                    threads.refuse_after_fork()
                     raise StopIteration
                 if workers is None:
-                    workers = self._workers = self._start(self._threads)
-                    weakref.finalize(self, self._threads.stop)
+                    workers = self._workers = self._start(threads)
+                    weakref.finalize(self, threads.stop)
                 (batch,) = workers.take(number, 1)
                 if number + 1 == self._end:
                     self.close()

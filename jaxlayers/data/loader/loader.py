@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+import warnings
 from typing import Any
 
 import jax
@@ -14,15 +15,16 @@ from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.rows import RAGGED_REMEDY, RaggedRows, ragged
 from jaxlayers.data.core.trees import Batch, to_numpy
 from jaxlayers.data.loader.batches import BatchMaker, Collate, RowTransform, Transform
-from jaxlayers.data.loader.grouping import GroupRoute
+from jaxlayers.data.loader.grouping import group_order
 from jaxlayers.data.loader.iterator import LoaderIterator, NextRun
-from jaxlayers.data.loader.mixture import MixRoute
-from jaxlayers.data.loader.partitions import PartitionRoute
-from jaxlayers.data.loader.readers import Route
+from jaxlayers.data.loader.mixture import route_of
+from jaxlayers.data.loader.partitions import partitioned_route
+from jaxlayers.data.loader.readers import by_row
 from jaxlayers.data.loader.schedule import Schedule
-from jaxlayers.data.loader.stretches import cut
+from jaxlayers.data.loader.sortedness import poor_shuffle
 from jaxlayers.data.loader.workers import Pace
 from jaxlayers.data.order.blocks import Budget
+from jaxlayers.data.order.partitions import Partitions
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.mix import Mix
 
@@ -164,27 +166,20 @@ class DataLoader:
         if shuffle_memory is not None:
             shuffle_memory = checks.integer("shuffle_memory, in bytes,", shuffle_memory, MIB)
         budget = Budget(shuffle_memory, partitions or 1)
-        whole = self._source
-        if shuffle_memory and not partitions and whole.in_blocks:
-            (whole,) = cut(whole, budget)
-        route: Route
-        self._groups = slices = None
+        whole, slices, runs = self._source, None, None
         if partitions:
-            route = PartitionRoute(whole, batch_size, seed, shuffle, budget)
-            slices = route.partitions
+            slices = Partitions(rows, batch_size, partitions)
+            route = partitioned_route(whole, slices, seed, shuffle, budget)
         elif grouped:
-            route = GroupRoute(
-                self._source, groups, group_size, batch_size, last_batch, seed, shuffle
-            )
-            self._groups = route.groups
-        elif isinstance(whole, Mix):
-            route = MixRoute(whole, seed, shuffle)
+            runs = group_order(whole, groups, group_size, batch_size, last_batch, seed, shuffle)
+            route = by_row(whole, runs.layout, runs.window)
         else:
-            route = Route(whole, seed, shuffle, weights)
-        route.warn_of_a_poor_shuffle()
+            route = route_of(whole, seed, shuffle, budget, weights)
+        for doubt in filter(None, map(poor_shuffle, route.shuffles)):
+            warnings.warn(doubt, stacklevel=2)
         self._next_run = NextRun(route)
-        epoch_rows = rows if self._groups is None else self._groups.rows
-        self._schedule = Schedule(epoch_rows, batch_size, last_batch, seed, slices)
+        epoch_rows = rows if runs is None else runs.rows
+        self._schedule = Schedule(epoch_rows, batch_size, last_batch, seed, slices, runs)
         self._shard = None if shard is None else self._sharded(shard)
         self._settings: dict[str, object] = {
             "rows": rows,
@@ -218,7 +213,7 @@ class DataLoader:
         schedule = self._shard or self._schedule
         if self._shard is None and jax.distributed.is_initialized():
             schedule = self._sharded((jax.process_index(), jax.process_count()))
-        return BatchMaker(schedule, *self._functions, self._groups)
+        return BatchMaker(schedule, *self._functions)
 
     def __len__(self) -> int:
         if self._epochs is None:

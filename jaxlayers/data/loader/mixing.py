@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlayers.data.core import host_arrays
+from jaxlayers.data.core.threads import Task
 from jaxlayers.data.order.permutation import permutation
 from jaxlayers.data.sources.source import Block
 
@@ -25,13 +26,15 @@ class Decoded(NamedTuple):
     places: np.ndarray | None
 
 
-def decode(block: Block, key: int | None, run: int, streams: dict) -> Decoded:
+def decode(block: Block, key: int | None, run: int, streams: dict, after: Task | None) -> Decoded:
     """Reads a block, and with a key cuts it into runs of `run` rows in a random order."""
+    if after is not None:  # It leaves a stream open for this block.
+        after.result()
     pick = None if block.pick is None else block.pick()
     # Most of a block is cheaper to pick later, in the gather that each window makes anyway.
     later = pick is not None and 2 * len(pick) > pick[-1] and bool((np.diff(pick) > 0).all())
     leaves = [
-        np.ascontiguousarray(leaf, leaf.dtype if leaf.dtype.isnative else leaf.dtype.newbyteorder())
+        np.ascontiguousarray(leaf, host_arrays.native(leaf.dtype))
         if pick is None or later
         else host_arrays.take(leaf, pick)
         for leaf in block.read(streams)
@@ -48,13 +51,14 @@ def decode(block: Block, key: int | None, run: int, streams: dict) -> Decoded:
     return Decoded(runs, [leaf[count * run :] for leaf in leaves], order, places)
 
 
-def mix(pieces: list[tuple[Decoded, slice]], order: np.ndarray | None) -> Leaves:
-    """Returns these rows of these blocks, in an order whose entries wrap, or as they come."""
+def mix(pieces: list[tuple[Task[Decoded], slice]], order: np.ndarray | None, shift: int) -> Leaves:
+    """Returns these rows of these blocks, in an order that is rotated so far, or as they come."""
     # Each copy is a block, which of its runs or which rows of its tail, and where in the scratch.
     copies: list[tuple[Decoded, np.ndarray | slice, slice]] = []
     meant = []
     size = 0
-    for block, rows in pieces:
+    for task, rows in pieces:
+        block = task.result()
         places = np.arange(rows.start, rows.stop) if block.places is None else block.places[rows]
         count, run = block.runs[0].shape[:2]
         first, end, whole = int(places[0]), int(places[-1]) + 1, count * run
@@ -68,12 +72,12 @@ def mix(pieces: list[tuple[Decoded, slice]], order: np.ndarray | None) -> Leaves
             copies.append((block, tail, slice(size, size := size + tail.stop - tail.start)))
     index = np.concatenate(meant)
     if order is not None:
-        index = index.take(order, mode="wrap")
+        index = index.take(order + shift, mode="wrap")
 
     results = []
     scratch = np.empty(0)
     targets: Leaves = []
-    for column, like in enumerate(pieces[0][0].runs):
+    for column, like in enumerate(block.runs):
         if (scratch.shape, scratch.dtype) != ((size, *like.shape[2:]), like.dtype):
             scratch = np.empty((size, *like.shape[2:]), like.dtype)
             targets = [

@@ -2,91 +2,60 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
-from jaxlayers.data.core.threads import Threads
 from jaxlayers.data.core.trees import Batch
-from jaxlayers.data.loader.readers import Reader, Route, RowReader
+from jaxlayers.data.loader.block_reader import Run
+from jaxlayers.data.loader.readers import Reader, Route, plain_route, row_reader
 from jaxlayers.data.order import shares
+from jaxlayers.data.order.blocks import Budget
 from jaxlayers.data.order.permutation import make_key
 from jaxlayers.data.order.rows import WINDOW_ROWS, Positions
 from jaxlayers.data.sources.mix import Mix
+from jaxlayers.data.sources.source import Source
 
 
-class MixRoute(Route):
-    """The routes of a mix's sources, as one."""
-
-    source: Mix
-
-    def __init__(self, source: Mix, seed: int, shuffle: bool) -> None:
-        self.source = source
-        self._routes: dict[int, Route] = {}
-        for index, part in enumerate(source.parts):
-            key = make_key(seed, "mix", index)
-            if isinstance(part, Mix):
-                self._routes[index] = MixRoute(part, key, shuffle)
-            elif source.shares[index]:
-                self._routes[index] = Route(part, key, shuffle, None)
-        parts = [(source.shares[i], len(r.source), r.layout) for i, r in self._routes.items()]
-        self.layout = f"mix-{make_key(str(parts)):016x}"
-
-    def warn_of_a_poor_shuffle(self) -> None:
-        """Warns for each source."""
-        for route in self._routes.values():
-            route.warn_of_a_poor_shuffle()
-
-    def reader(self, threads: Threads, workers: int, as_rows: bool = False) -> Reader:
-        """Returns a reader for one run."""
-        readers = {i: route.reader(threads, workers, as_rows) for i, route in self._routes.items()}
-        by_row = {i: reader for i, reader in readers.items() if isinstance(reader, RowReader)}
-        if by_row == readers and not (as_rows or self.source.opaque):
-            return _Gathering(self.source, by_row)
-        return _Joining(self.source, readers, as_rows)
+def route_of(
+    source: Source, seed: int, shuffle: bool, budget: Budget, weights: np.ndarray | None = None
+) -> Route:
+    """Returns the route of any source. That of a mix is the routes of its sources, as one."""
+    if not isinstance(source, Mix):
+        return plain_route(source, seed, shuffle, budget, weights)
+    routes = {
+        index: route_of(part, make_key(seed, "mix", index), shuffle, budget)
+        for index, part in enumerate(source.parts)
+        if source.shares[index] or isinstance(part, Mix)
+    }
+    parts = [(source.shares[i], len(route.source), route.layout) for i, route in routes.items()]
+    layout = f"mix-{make_key(str(parts)):016x}"
+    shuffles = [each for route in routes.values() for each in route.shuffles]
+    return Route(source, layout, partial(_reader, source, routes), shuffles=shuffles)
 
 
-class _Joining:
-    """Has each source read its rows, and joins what they give."""
+def _reader(mix: Mix, routes: dict[int, Route], run: Run) -> Reader:
+    numbers = {i: row_reader(np.asarray, x.windows) for i, x in routes.items() if x.windows}
+    if len(numbers) == len(routes) and not (run.as_rows or mix.opaque):
+        # Sources that are cheap to read by row write straight into the batch. That is planned a
+        # window at a time: every short NumPy call would make the workers swap the GIL.
+        return row_reader(lambda table: mix.gather(*table.T), partial(_table, mix, numbers))
+    readers = {i: route.reader(run) for i, route in routes.items()}
 
-    def __init__(self, source: Mix, readers: dict[int, Reader], as_rows: bool) -> None:
-        self._source = source
-        self._readers = readers
-        self._join = source.join_rows if as_rows else source.join
+    def plan(epoch: int, positions: Positions) -> Callable[[], Batch]:
+        reads = [(i, to, readers[i](lap, at)) for i, to, lap, at in _laps(mix, epoch, positions)]
+        return partial(mix.join_rows if run.as_rows else mix.join, reads, len(positions))
 
-    def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
-        plans = [
-            (source, places, self._readers[source].plan(lap, at))
-            for source, places, lap, at in _laps(self._source, epoch, positions)
-        ]
-        return lambda: self._join(((i, to, read()) for i, to, read in plans), len(positions))
-
-
-class _Gathering:
-    """Has sources that are cheap to read by row write straight into the batch.
-
-    It plans a window at a time: every short NumPy call would make the workers swap the GIL.
-    """
-
-    def __init__(self, source: Mix, readers: dict[int, RowReader]) -> None:
-        self._source = source
-        self._table = RowReader(source, _Table(source, readers), as_rows=False)
-
-    def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
-        return lambda: self._source.gather(*self._table.numbers(epoch, positions).T)
+    return plan
 
 
-class _Table(NamedTuple):
-    source: Mix
-    readers: dict[int, RowReader]
-
-    def window(self, epoch: int, index: int) -> np.ndarray:
-        """Returns a source and one of its rows for each position."""
-        positions = range(len(self.source))[index * WINDOW_ROWS :][:WINDOW_ROWS]
-        table = np.empty((2, len(positions)), np.int64)
-        for source, places, lap, at in _laps(self.source, epoch, positions):
-            table[0][places], table[1][places] = source, self.readers[source].numbers(lap, at)
-        return table.T
+def _table(mix: Mix, numbers: dict[int, Reader], epoch: int, index: int) -> np.ndarray:
+    """Returns a source and one of its rows for each position of a window."""
+    positions = range(len(mix))[index * WINDOW_ROWS :][:WINDOW_ROWS]
+    table = np.empty((2, len(positions)), np.int64)
+    for source, places, lap, at in _laps(mix, epoch, positions):
+        table[0][places], table[1][places] = source, numbers[source](lap, at)()
+    return table.T
 
 
 def _laps(

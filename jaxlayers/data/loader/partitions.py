@@ -1,119 +1,100 @@
 """Reads a source in stretches, of which a shard opens only its own."""
 
-import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
+import bisect
+import itertools
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 
 import numpy as np
 
-from jaxlayers.data.core import host_arrays, trees
-from jaxlayers.data.core.threads import Threads
-from jaxlayers.data.core.trees import Batch, Row
-from jaxlayers.data.loader.mixture import MixRoute
-from jaxlayers.data.loader.readers import Reader, Route, RowReader
-from jaxlayers.data.loader.sortedness import poor_shuffle
-from jaxlayers.data.loader.stretches import cut, in_blocks
-from jaxlayers.data.order.blocks import BlockOrder, Budget
-from jaxlayers.data.order.partitions import PartitionedRows, Partitions
+from jaxlayers.data.core.trees import Batch
+from jaxlayers.data.loader.block_reader import Run
+from jaxlayers.data.loader.mixture import route_of
+from jaxlayers.data.loader.readers import Reader, Route, by_row
+from jaxlayers.data.order.blocks import Budget
+from jaxlayers.data.order.partitions import PartitionedRows, Partitions, edges
 from jaxlayers.data.order.permutation import make_key
 from jaxlayers.data.order.rows import Positions
+from jaxlayers.data.sources.concatenate import Concatenation
 from jaxlayers.data.sources.mix import Mix
-from jaxlayers.data.sources.source import Source
-
-_Plan = tuple[np.ndarray, Callable[[], Batch]]
+from jaxlayers.data.sources.source import Block, Source, View
 
 
-class PartitionRoute(Route):
-    """The routes of a source's stretches, as one. It checks the loader's arguments for that."""
-
-    def __init__(
-        self, source: Source, batch_size: int, seed: int, shuffle: bool, budget: Budget
-    ) -> None:
-        count = budget.partitions
-        if batch_size % count:
-            raise ValueError(f"batch_size={batch_size} must be a multiple of partitions={count}.")
-        self.source = source
-        self.partitions = Partitions(len(source), batch_size, count)
-        self._shuffle = shuffle
-        self._stretches = cut(source, budget)
-        self._routes: list[Route] = []
-        if isinstance(source, Mix) or source.in_blocks:
-            for index, stretch in enumerate(self._stretches):
-                key = make_key(seed, "stretch", index)
-                self._routes.append(
-                    MixRoute(stretch, key, shuffle)
-                    if isinstance(stretch, Mix)
-                    else Route(stretch, key, shuffle, None)
-                )
-            inner = f"{make_key(str([route.layout for route in self._routes])):016x}"
-        else:
-            # One gather for all of a shard's slices costs less than one for each.
-            self._rows = PartitionedRows(self.partitions, seed, shuffle)
-            inner = self._rows.layout
-        # Even without a shuffle the order is another, so every state names it.
-        self.layout = f"{count}-partitions-{inner}"
-
-    def for_layout(self, layout: str | None) -> Route:
-        """Returns this route, since the first release had no partitions."""
-        return self
-
-    def warn_of_a_poor_shuffle(self) -> None:
-        """Tells the caller of `DataLoader` if all stretches of a source together mix too little."""
-        for stretches in zip(*map(in_blocks, self._stretches), strict=True):
-            orders = [
-                (x.blocks(), BlockOrder(x.blocks(), 0, True, None, x.budget)) for x in stretches
-            ]
-            if self._shuffle and (doubt := poor_shuffle(orders)):
-                warnings.warn(doubt, stacklevel=3)
-
-    def reader(self, threads: Threads, workers: int, as_rows: bool = False) -> Reader:
-        """Returns a reader for one run."""
-        if not self._routes:
-            return RowReader(self.source, self._rows, as_rows)
-        openers = [partial(x.reader, threads, workers, as_rows) for x in self._routes]
-        return _PartitionReader(self.partitions, openers, _join_rows if as_rows else _join)
+def partitioned_route(
+    source: Source, partitions: Partitions, seed: int, shuffle: bool, budget: Budget
+) -> Route:
+    """Returns the routes of a source's stretches, as one. It checks the loader's arguments."""
+    count, batch_size = partitions.count, partitions.batch_size
+    if batch_size % count:
+        raise ValueError(f"batch_size={batch_size} must be a multiple of partitions={count}.")
+    stretches = _cut(source, count)
+    # Even without a shuffle the order is another, so every state names it.
+    name = f"{count}-partitions"
+    if not (isinstance(source, Mix) or source.in_blocks):
+        # One gather for all of a shard's slices costs less than one for each.
+        order = PartitionedRows(partitions, seed, shuffle)
+        return by_row(source, f"{name}-{order.layout}", order.window)
+    routes = [
+        route_of(stretch, make_key(seed, "stretch", index), shuffle, budget)
+        for index, stretch in enumerate(stretches)
+    ]
+    layout = f"{name}-{make_key(str([route.layout for route in routes])):016x}"
+    by_source = zip(*(route.shuffles for route in routes), strict=True)
+    shuffles = [list(itertools.chain(*each)) for each in by_source]
+    return Route(source, layout, partial(_reader, partitions, routes), shuffles=shuffles)
 
 
-class _PartitionReader:
-    def __init__(
-        self,
-        partitions: Partitions,
-        openers: Sequence[Callable[[], Reader]],
-        join: Callable[[list[_Plan], int], Batch],
-    ) -> None:
-        self._partitions = partitions
-        self._openers = openers
-        self._join = join
-        self._readers: dict[int, Reader] = {}
+def _reader(partitions: Partitions, routes: list[Route], run: Run) -> Reader:
+    whole = Concatenation([route.source for route in routes], None, {})
+    opened = cache(lambda stretch: routes[stretch].reader(run))
 
-    def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
-        located = list(self._partitions.locate(positions))
+    def plan(epoch: int, positions: Positions) -> Callable[[], Batch]:
         # All are opened first, so that each knows with how many it shares the memory.
-        for stretch, _, _ in located:
-            if stretch not in self._readers:
-                self._readers[stretch] = self._openers[stretch]()
-        plans = []
-        for stretch, indices, places in located:
+        located = [(opened(found[0]), *found) for found in partitions.locate(positions)]
+        reads = []
+        for reader, stretch, indices, places in located:
             unbroken = (np.diff(places) == 1).all()
             at = range(int(places[0]), int(places[-1]) + 1) if unbroken else places
-            plans.append((indices, self._readers[stretch].plan(epoch, at)))
-        return partial(self._join, plans, len(positions))
+            reads.append((stretch, indices, reader(epoch, at)))
+        return partial(whole.join_rows if run.as_rows else whole.join, reads, len(positions))
+
+    return plan
 
 
-def _join(plans: list[_Plan], size: int) -> Batch:
-    # Even one stretch's rows are copied, since padding may ask for one of them again.
-    results: list[np.ndarray] = []
-    for indices, read in plans:
-        leaves, structure = trees.flatten(read())
-        results = results or [host_arrays.empty((size, *x.shape[1:]), x.dtype) for x in leaves]
-        for result, leaf in zip(results, leaves, strict=True):
-            result[... if len(plans) == 1 else indices] = leaf
-    return structure.unflatten(results)
+def _cut(source: Source, count: int) -> list[Source]:
+    """Returns a stretch for each partition. That of a mix is a mix of its sources' stretches."""
+    if len(source) < count:
+        raise ValueError(
+            f"partitions={count} needs at least as many rows, in each source of a mix too, but "
+            f"got {source!r}."
+        )
+    spans = list(itertools.starmap(range, itertools.pairwise(edges(len(source), count))))
+    if isinstance(source, Mix):
+        cuts = [
+            _cut(part, count) if share else [part] * count
+            for part, share in zip(source.parts, source.shares, strict=True)
+        ]
+        return [
+            Mix(parts, source.shares, source.labels, len(span))
+            for span, *parts in zip(spans, *cuts, strict=True)
+        ]
+    blocks = source.blocks() if source.in_blocks else []
+    starts = list(itertools.accumulate((block.rows for block in blocks), initial=0))
+    return [_Stretch(source, span, list(_within(span, blocks, starts))) for span in spans]
 
 
-def _join_rows(plans: list[_Plan], size: int) -> list[Row]:
-    result: list[Row] = [None] * size
-    for indices, read in plans:
-        for index, row in zip(indices.tolist(), read(), strict=True):
-            result[index] = row
-    return result
+def _within(span: range, blocks: list[Block], starts: list[int]) -> Iterator[Block]:
+    low, high = bisect.bisect(starts, span.start) - 1, bisect.bisect_left(starts, span.stop)
+    for block, start in zip(blocks[low:high], starts[low:high], strict=False):
+        first, end = max(span.start - start, 0), min(span.stop - start, block.rows)
+        whole = end - first == block.rows
+        yield block if whole else block.select(end - first, partial(np.arange, first, end))
+
+
+class _Stretch(View):
+    def __init__(self, whole: Source, span: range, blocks: list[Block]) -> None:
+        super().__init__(whole, len(span), partial(np.add, span.start))
+        self._blocks = blocks
+
+    def blocks(self) -> list[Block]:
+        return self._blocks

@@ -32,6 +32,7 @@ from jaxlayers.data.core.threads import Stopped, Threads
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader import shared
 from jaxlayers.data.loader.batches import BatchMaker
+from jaxlayers.data.loader.block_reader import Run
 from jaxlayers.data.loader.readers import Route
 
 _SHARED_MEMORY = "/dev/shm"
@@ -198,17 +199,14 @@ def _job(folder: str) -> Callable[[str, int, int], list[Batch]]:
     for name, value in options.items():
         jax.config.update(f"jax_{name}", value)
     np.seterr(**errors)
-    reader = None if route is None else route.reader(Threads(), 0, maker.as_rows)
+    reader = None if route is None else route.reader(Run(Threads(), 0, maker.as_rows))
     gc.freeze()  # Or every full collection would walk through all that JAX has imported.
 
     def make(path: str, number: int, count: int) -> list[Batch]:
         if reader is None:
             return maker(number, count, functools.partial(shared.take, path))
-        epoch, positions = (
-            number // maker.schedule.per_epoch,
-            maker.schedule.positions(number, count),
-        )
-        return maker(number, count, reader.plan(epoch, positions))
+        positions = maker.schedule.positions(number, count)
+        return maker(number, count, reader(number // maker.schedule.per_epoch, positions))
 
     return make
 
@@ -217,15 +215,11 @@ def _work(path: str, number: int, count: int) -> None:
     try:
         shared.write(path, _job(os.path.dirname(path))(path, number, count))
     except BaseException as error:
-        shared.write(path, _portable(error))
-
-
-def _portable(error: BaseException) -> BaseException:
-    """Returns an exception that survives pickling, with the traceback as a note."""
-    note = f"In worker process {os.getpid()}:\n{''.join(traceback.format_exception(error))}"
-    try:
-        error = shared.round_trip(error)
-    except Exception:
-        error = RuntimeError(f"{type(error).__name__}: {error}")
-    error.add_note(note)
-    return error
+        note = f"In worker process {os.getpid()}:\n{traceback.format_exc()}"
+        try:  # Not every exception survives pickling.
+            shared.write(path, error)
+            error = shared.take(path)
+        except Exception:
+            error = RuntimeError(f"{type(error).__name__}: {error}")
+        error.add_note(note)
+        shared.write(path, error)

@@ -1,117 +1,88 @@
 """Joins a source to an order: which order suits it, and how a run reads in that order."""
 
 import threading
-import warnings
-from collections.abc import Callable
-from functools import partial
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxlayers.data.core.rows import unstack
-from jaxlayers.data.core.threads import Threads
 from jaxlayers.data.core.trees import Batch
-from jaxlayers.data.loader.block_reader import BlockReader
-from jaxlayers.data.loader.sortedness import poor_shuffle
-from jaxlayers.data.loader.stretches import Stretch
+from jaxlayers.data.loader.block_reader import BlockReader, Run
 from jaxlayers.data.order.blocks import BlockOrder, Budget
 from jaxlayers.data.order.rows import WINDOW_ROWS, Positions, RowOrder, by_window
-from jaxlayers.data.sources.source import Source
+from jaxlayers.data.sources.source import Block, Source
+
+# Given an epoch and positions in one thread, returns a function that reads those rows in any other.
+Reader: TypeAlias = Callable[[int, Positions], Callable[[], Batch]]
+# Given an epoch and the number of a window, returns the rows at its positions.
+Windows: TypeAlias = Callable[[int, int], np.ndarray]
 
 
-class Reader(Protocol):
-    """Plans the reads of one run in one thread, for others to carry out."""
+class Route(NamedTuple):
+    """A source with the order in which its epochs go through it. It pickles.
 
-    def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
-        """Returns a function that reads the rows at these positions."""
+    Attributes:
+        source: The rows.
+        layout: Names what else the order depends on, so that a state is not resumed in another.
+        reader: Returns the reader for one run.
+        windows: The order, if any row is as cheap to read as any other.
+        shuffles: For each source in it that is shuffled in blocks, how each stretch of that is.
+        earlier: Returns the route as the first release had it.
+    """
 
-
-class WindowedOrder(Protocol):
-    """An order that a `RowReader` can follow."""
-
-    def window(self, epoch: int, index: int) -> np.ndarray:
-        """Returns the rows at the positions of one window."""
-
-
-class Route:
-    """A source with the order in which its epochs go through it."""
-
-    def __init__(
-        self, source: Source, seed: int, shuffle: bool, weights: np.ndarray | None
-    ) -> None:
-        self.source = source
-        self._options = (seed, shuffle, weights)
-        self.order: RowOrder | BlockOrder
-        if source.in_blocks:
-            self._blocks = source.blocks()
-            budget = source.budget if isinstance(source, Stretch) else Budget()
-            self.order = BlockOrder(self._blocks, *self._options, budget)
-        else:
-            self.order = RowOrder(len(source), *self._options)
-        # Names what else the order depends on, so that a state is not resumed in another order.
-        self.layout = self.order.layout if shuffle else None
+    source: Source
+    layout: str | None
+    reader: Callable[[Run], Reader]
+    windows: Windows | None = None
+    shuffles: Sequence[list[tuple[list[Block], BlockOrder]]] = ()
+    earlier: "Callable[[], Route] | None" = None
 
     def for_layout(self, layout: str | None) -> "Route":
         """Returns the route that a state with this layout was saved on, or else this one."""
-        if layout != self.layout and (earlier := self.source.earlier()) is not self.source:
-            route = Route(earlier, *self._options)
-            if route.layout == layout:
-                return route
-        return self
-
-    def warn_of_a_poor_shuffle(self) -> None:
-        """Tells the caller of `DataLoader` if rows stay near their neighbours."""
-        if not isinstance(self.order, BlockOrder) or not self.order.shuffle:
-            return
-        if doubt := poor_shuffle([(self._blocks, self.order)]):
-            warnings.warn(doubt, stacklevel=3)
-
-    def reader(self, threads: Threads, workers: int, as_rows: bool = False) -> Reader:
-        """Returns a reader for one run, which gives lists of rows if `as_rows`."""
-        if isinstance(self.order, BlockOrder):
-            reader = BlockReader(self._blocks, self.source.like, self.order, threads, workers)
-            return _Unstacking(reader) if as_rows else reader
-        return RowReader(self.source, self.order, as_rows)
+        route = self.earlier() if self.earlier and layout != self.layout else self
+        return route if route.layout == layout else self
 
 
-class _Unstacking:
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+def plain_route(
+    source: Source, seed: int, shuffle: bool, budget: Budget, weights: np.ndarray | None
+) -> Route:
+    """Returns the route of a source that is no mix: in blocks if it is large, and else by row."""
+    if source.in_blocks:
+        blocks = source.blocks()
+        order = BlockOrder(blocks, seed, shuffle, weights, budget)
+        reader = partial(BlockReader, blocks, source.like, order)
+        route = Route(source, order.layout, reader, shuffles=[[(blocks, order)]])
+    else:
+        route = by_row(
+            source, RowOrder.layout, RowOrder(len(source), seed, shuffle, weights).window
+        )
+    if not shuffle:
+        return route._replace(layout=None, shuffles=())
+    return route._replace(earlier=partial(_earlier, source, seed, budget, weights))
 
-    def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
-        read = self._reader.plan(epoch, positions)
-        return lambda: unstack(read())
+
+def _earlier(source: Source, seed: int, budget: Budget, weights: np.ndarray | None) -> Route:
+    return plain_route(source.earlier(), seed, True, budget, weights)
 
 
-class RowReader:
-    """Reads a source in which any row is as cheap as any other."""
+def by_row(source: Source, layout: str, windows: Windows) -> Route:
+    """Returns the route of a source in which any row is as cheap as any other."""
+    return Route(source, layout, partial(_source_reader, source, windows), windows)
 
-    def __init__(self, source: Source, order: WindowedOrder, as_rows: bool) -> None:
-        self._read = source.read_rows if as_rows else source.read
-        self._order = order
-        self._lock = threading.Lock()
-        self._latest: dict[tuple[int, int], np.ndarray] = {}
 
-    def plan(self, epoch: int, positions: Positions) -> Callable[[], Batch]:
-        """Returns a function that reads the rows at these positions."""
-        return partial(self.read, epoch, positions)
+def _source_reader(source: Source, windows: Windows, run: Run) -> Reader:
+    return row_reader(source.read_rows if run.as_rows else source.read, windows)
 
-    def read(self, epoch: int, positions: Positions) -> Batch:
-        """Returns the rows at these positions. Any thread may call it."""
-        return self._read(self.numbers(epoch, positions))
 
-    def numbers(self, epoch: int, positions: Positions) -> np.ndarray:
-        """Returns which rows stand at these positions."""
-        parts = [self._window(epoch, i)[at] for i, at in by_window(positions, WINDOW_ROWS)]
-        return np.concatenate(parts)
+def row_reader(read: Callable[[np.ndarray], Batch], windows: Windows) -> Reader:
+    """Returns a reader that gives `read` the numbers of the rows. Any thread may use it."""
+    latest = lru_cache(4)(windows)  # A slower worker may still need the windows just before.
+    lock = threading.Lock()  # So that each is worked out once.
 
-    def _window(self, epoch: int, index: int) -> np.ndarray:
-        rows = self._latest.get((epoch, index))
-        if rows is None:
-            with self._lock:
-                if (epoch, index) not in self._latest:
-                    # A slower worker may still need the windows just before.
-                    kept = dict(list(self._latest.items())[-3:])
-                    self._latest = kept | {(epoch, index): self._order.window(epoch, index)}
-                rows = self._latest[epoch, index]
-        return rows
+    def read_at(epoch: int, positions: Positions) -> Batch:
+        with lock:
+            parts = [latest(epoch, index)[at] for index, at in by_window(positions, WINDOW_ROWS)]
+        return read(np.concatenate(parts))
+
+    return lambda epoch, positions: partial(read_at, epoch, positions)

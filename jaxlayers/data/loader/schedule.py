@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 from numpy.typing import DTypeLike
 
-from jaxlayers.data.core.padding import repeated
+from jaxlayers.data.order.groups import GroupOrder
 from jaxlayers.data.order.partitions import Partitions
 from jaxlayers.data.order.rows import Positions
 
@@ -20,7 +20,8 @@ class Schedule:
     batch_size: int
     last_batch: str
     seed: int
-    partitions: Partitions | None = None
+    partitions: Partitions | None
+    groups: GroupOrder | None
     index: int = 0
     count: int = 1
 
@@ -61,18 +62,22 @@ class Schedule:
             return self.partitions.padded(self._slots(size))[0]
         if self.count == 1 and size == real:
             return range(start, start + batches * size)
-        picks, _ = repeated(self._slots(size), real)
-        return (start + size * np.arange(batches)[:, None] + picks).ravel()
+        return (start + size * np.arange(batches)[:, None] + self._slots(size) % real).ravel()
 
     def _slots(self, size: int) -> np.ndarray:
         return np.arange(size // self.count) + self.index * size // self.count
 
-    def mask(self, number: int) -> np.ndarray:
-        """Returns which of this shard's rows of a padded batch are real."""
-        left = self.rows - number % self.per_epoch * self.batch_size
+    def masks(self, number: int, batches: int) -> np.ndarray:
+        """Returns which of this shard's rows are real, for padded batches that go `together`."""
+        epoch, batch = divmod(number, self.per_epoch)
+        left, slots = self.rows - batch * self.batch_size, self._slots(self.batch_size)
+        mask = slots < left
         if self.partitions is not None and left < self.batch_size:
-            return self.partitions.padded(self._slots(self.batch_size))[1]
-        return repeated(self._slots(self.batch_size), left)[1]
+            _, mask = self.partitions.padded(slots)
+        masks = np.repeat(mask[None], batches, axis=0)
+        if self.groups is not None:
+            masks &= self.groups.real(epoch, self.positions(number, batches)).reshape(masks.shape)
+        return masks
 
     def rng(self, number: int) -> np.random.Generator:
         """Returns the random numbers for this shard's slice of a batch."""

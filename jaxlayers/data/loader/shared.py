@@ -8,7 +8,6 @@ import marshal
 import mmap
 import os
 import pickle
-import struct
 import sys
 import threading
 import types
@@ -27,7 +26,6 @@ from jaxlayers.data.sources.columns import Mapped
 # A smaller array costs less in the pickle than in a write of its own.
 _LARGE_BYTES = 1 << 14
 _ALIGNMENT = 64
-_TRAILER = struct.Struct("<Q")
 
 # The classes that travel by value, as those of a script do, and that this process has already.
 _defined: "weakref.WeakSet[type]" = weakref.WeakSet()
@@ -110,23 +108,20 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def write(path: str, value: object) -> None:
-    """Writes the large arrays in `value` as they are, and then a pickle of the rest."""
-    spans, pickled = [], io.BytesIO()
+    """Writes a pickle of `value`, and after it the large arrays as they are."""
+    pickled, buffers = io.BytesIO(), []
+
+    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        if large := buffer.raw().nbytes >= _LARGE_BYTES:
+            buffers.append(buffer.raw())
+        return not large
+
+    _Pickler(pickled, 5, stays_in_pickle).dump(value)
     try:
         with open(path, "wb") as file:
-
-            def write_buffer(buffer: pickle.PickleBuffer) -> bool:
-                raw = buffer.raw()
-                if raw.nbytes < _LARGE_BYTES:
-                    return True
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                spans.append((file.tell(), file.write(raw)))
-                return False
-
-            _Pickler(pickled, 5, write_buffer).dump(value)
-            start = file.tell()
-            pickle.dump((spans, pickled.getvalue()), file)
-            file.write(_TRAILER.pack(start))
+            pickle.dump((list(map(len, buffers)), pickled.getvalue()), file)
+            for buffer in buffers:
+                file.writelines([bytes(-file.tell() % _ALIGNMENT), buffer])
     except OSError as error:
         if error.errno == errno.ENOSPC:
             error.add_note(
@@ -136,13 +131,12 @@ def write(path: str, value: object) -> None:
         raise
 
 
-def _contents(file: io.BufferedReader) -> tuple[list[tuple[int, int]], bytes]:
-    file.seek(-_TRAILER.size, os.SEEK_END)
-    file.seek(*_TRAILER.unpack(file.read()))
-    return pickle.load(file)
-
-
-def _load(pickled: bytes, buffers: list[memoryview]) -> Any:
+def _load(file: io.BufferedReader, next_bytes: Callable[[int], np.ndarray]) -> Any:
+    sizes, pickled = pickle.load(file)
+    buffers = []
+    for size in sizes:
+        file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+        buffers.append(next_bytes(size).data)
     unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
     value, nodes = unpickler.load(), unpickler.load()
     with _registering:
@@ -152,19 +146,11 @@ def _load(pickled: bytes, buffers: list[memoryview]) -> Any:
     return value
 
 
-def round_trip(value: object) -> Any:
-    """Returns the copy of `value` that another process would get."""
-    pickled = io.BytesIO()
-    _Pickler(pickled, 5).dump(value)
-    return _load(pickled.getvalue(), [])
-
-
 def view(path: str) -> Any:
     """Returns what was written. All processes share its arrays, until one changes a page."""
     with open(path, "rb") as file:
-        spans, pickled = _contents(file)
         memory = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-    return _load(pickled, [memory[start:][:size].data for start, size in spans])
+        return _load(file, lambda size: memory[file.tell() : file.seek(size, os.SEEK_CUR)])
 
 
 def take(path: str) -> Any:
@@ -172,11 +158,11 @@ def take(path: str) -> Any:
 
     Its arrays are copies, since a mapping would hold a file descriptor for every batch in use.
     """
+
+    def copy(size: int) -> np.ndarray:
+        file.readinto((buffer := host_arrays.empty((size,), np.dtype(np.uint8))).data)
+        return buffer
+
     with open(path, "rb") as file:
         os.unlink(path)
-        spans, pickled = _contents(file)
-        buffers = [host_arrays.empty((size,), np.dtype(np.uint8)).data for _, size in spans]
-        for (start, _), buffer in zip(spans, buffers, strict=True):
-            file.seek(start)
-            file.readinto(buffer)
-    return _load(pickled, buffers)
+        return _load(file, copy)

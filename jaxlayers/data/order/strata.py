@@ -62,14 +62,14 @@ class Members:
             self._firsts[strata] = np.searchsorted(pattern, self._shifts[strata])
 
     def at(self, indices: np.ndarray) -> np.ndarray:
-        """Reshifts where these rows of the part lie in the source."""
+        """Returns where these rows of the part lie in the source."""
         strata = np.searchsorted(self.before, indices, side="right") - 1
         entries = (indices - self.before[strata] + self._firsts[strata]) % self._counts[strata]
         places = self._patterns[self._starts[strata] + entries] - self._shifts[strata]
         return strata * self._size + places % self._lengths[strata]
 
     def between(self, start: int, stop: int) -> np.ndarray:
-        """Reshifts the part's rows between two rows of the source, counted from `start`."""
+        """Returns the part's rows between two rows of the source, counted from `start`."""
         pieces = []
         for stratum in range(start // self._size, -(-stop // self._size)):
             pattern = self._patterns[self._starts[stratum] :][: self._counts[stratum]]

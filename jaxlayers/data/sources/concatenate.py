@@ -1,29 +1,25 @@
-"""Several sources, one after the other."""
+"""Several sources as one: what joins their rows, and the source that has them end to end."""
 
+import abc
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlayers.data.core import host_arrays
-from jaxlayers.data.core.rows import copied
-from jaxlayers.data.core.trees import (
-    Batch,
-    Row,
-    Structure,
-    describe,
-    is_list_of_values,
-    leaf_name,
-    to_array,
-    to_numpy,
-)
+from jaxlayers.data.core import host_arrays, trees
+from jaxlayers.data.core.rows import RAGGED_REMEDY, RaggedRows, copied, unstack
+from jaxlayers.data.core.trees import Batch, Row, Structure, describe, leaf_name
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.source import Block, Source
+
+# A part, the places of some of its rows in a result, and a function that reads those.
+Piece: TypeAlias = tuple[int, np.ndarray, Callable[[], Batch]]
 
 
 def concatenate(
@@ -54,21 +50,21 @@ def concatenate(
     if constants is not None and not isinstance(constants, Mapping):
         raise TypeError(f"constants must be a dict of columns, but got {constants!r:.80}.")
     columns = {
-        name: _one_for_each(parts, to_array, values, f"constants[{name!r}]")
+        name: one_for_each(parts, values, f"constants[{name!r}]")
         for name, values in (constants or {}).items()
     }
     if labels is not None:
-        labels = _one_for_each(parts, to_numpy, labels, "labels")
-    return _Concatenation(parts, labels, columns)
+        labels = one_for_each(parts, trees.to_numpy(labels, "labels"), "labels")
+    whole = Concatenation(parts, labels, columns)
+    # A dataset's rows may be ragged, and then only `read_rows` will be called.
+    if not whole.opaque:
+        _ = whole.like  # Raises if the parts do not fit together.
+    return whole
 
 
-def _one_for_each(
-    parts: list[Source],
-    convert: Callable[[ArrayLike, str], np.ndarray],
-    given: ArrayLike,
-    name: str,
-) -> np.ndarray:
-    values = convert(given, name)
+def one_for_each(parts: list[Source], given: ArrayLike, name: str) -> np.ndarray:
+    """Returns an argument that has a value for each source."""
+    values = trees.to_array(given, name)
     if values.shape[:1] != (len(parts),):
         raise ValueError(
             f"{name} has shape {values.shape} but there are {len(parts)} sources; give one "
@@ -122,16 +118,35 @@ def _with_label(like: Batch, label: np.ndarray) -> Batch:
                 "The sources have a 'label' column already; rename it, or drop labels."
             )
         return {**like, "label": label}
-    is_pair = type(like) in (tuple, list) and not is_list_of_values(like)
+    is_pair = type(like) in (tuple, list) and not trees.is_list_of_values(like)
     return (*like, label) if is_pair else (like, label)
 
 
-def _wraps(times: np.ndarray, finer: np.dtype) -> bool:
-    """Whether some time is too far off for a finer unit."""
-    try:
-        return not np.array_equal(times.astype(finer).astype(times.dtype), times, equal_nan=True)
-    except OverflowError:  # Newer versions of NumPy notice.
-        return True
+def _copy_of(index: int, values: np.ndarray) -> np.ndarray:
+    return copied(values[index])
+
+
+def _changed(name: str, rows: Batch, like: Batch) -> RaggedRows:
+    # Only the first row of a source with its own `__getitem__` has been seen before.
+    return RaggedRows(
+        f"{name} gave rows of {describe(rows)} after {describe(like)}; all its rows need one type, "
+        f"going by each source's first row. {RAGGED_REMEDY} If only the dtypes differ, any "
+        "row_transform lets each batch take the widest."
+    )
+
+
+def _cast(leaf: np.ndarray, like: np.ndarray, name: Callable[[], str]) -> np.ndarray:
+    """Returns a part's leaf in the common dtype, which must lose nothing."""
+    if leaf.shape[1:] != like.shape[1:] or not np.can_cast(leaf.dtype, like.dtype):
+        raise _changed(name(), leaf, like)
+    with contextlib.suppress(OverflowError):  # Newer versions of NumPy notice a time that wraps.
+        cast = leaf.astype(like.dtype)
+        if leaf.dtype.kind not in "mM" or np.array_equal(cast.astype(leaf.dtype), leaf, True):
+            return cast
+    raise ValueError(
+        f"{name()} has a time in {leaf.dtype} that another source's {like.dtype} cannot hold; "
+        "store all in the coarser unit, or leave the column out."
+    )
 
 
 class _Form(NamedTuple):
@@ -142,68 +157,76 @@ class _Form(NamedTuple):
     added: list[np.ndarray | None]
 
 
-class _Concatenation(Source):
+class Joined(Source):
+    """Rows of several parts in one form, with the label and the constants of their part."""
+
     def __init__(
         self, parts: list[Source], labels: np.ndarray | None, constants: dict[str, np.ndarray]
     ) -> None:
-        self._parts = parts
-        self._labels = labels
-        self._constants = constants
-        self._edges = np.cumsum([0, *map(len, parts)])
+        self.parts, self.labels, self._constants = parts, labels, constants
         self.opaque = any(part.opaque for part in parts)
-        self.block_bytes = sum(part.block_bytes for part in parts)
-        # A dataset's rows may be ragged, and then only `read_rows` will be called.
-        if not self.opaque:
-            self.like = self._form.structure.unflatten(self._form.leaves)
 
-    @cached_property
-    def _form(self) -> _Form:
-        parts = {i: part for i, part in enumerate(self._parts) if len(part)}
-        like = _common_like(parts or {0: self._parts[0]})
-        added = {}
-        for name, values in self._constants.items():
-            like = _with_constant(like, name, empty := values[:0])
-            added[id(empty)] = values
-        if self._labels is not None:
-            like = _with_label(like, empty := self._labels[:0])
-            added[id(empty)] = self._labels
-        leaves, structure = jax.tree.flatten(like)
-        return _Form(leaves, structure, [added.get(id(leaf)) for leaf in leaves])
-
-    def __len__(self) -> int:
-        return int(self._edges[-1])
+    @abc.abstractmethod
+    def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yields each part that has some of these rows, their places, and its numbers for them."""
 
     @property
     def runs_user_code(self) -> bool:
-        return any(part.runs_user_code for part in self._parts)
+        """Whether any of its parts does."""
+        return any(part.runs_user_code for part in self.parts)
 
-    def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yields each part that has some of these rows, their places, and its numbers for them."""
-        owners = np.searchsorted(self._edges, rows, side="right") - 1
-        for index in np.flatnonzero(np.bincount(owners)).tolist():
-            places = np.flatnonzero(owners == index)
-            yield index, places, rows[places] - self._edges[index]
+    @cached_property
+    def _unlabelled(self) -> Batch:
+        parts = {i: part for i, part in enumerate(self.parts) if len(part)}
+        return _common_like(parts or {0: self.parts[0]})
 
-    def read_rows(self, rows: np.ndarray) -> list[Row]:
-        if not self.opaque:
-            return super().read_rows(rows)
-        result: list[Row] = [None] * len(rows)
-        for index, places, own in self._by_part(rows):
-            for place, row in zip(places, self._parts[index].read_rows(own), strict=True):
-                for name, values in self._constants.items():
-                    row = _with_constant(row, name, copied(values[index]))
-                if self._labels is not None:
-                    row = _with_label(row, copied(self._labels[index]))
-                result[place] = row
-        return result
+    def _labelled(self, rows: Row | Batch, pick: Callable[[np.ndarray], np.ndarray]) -> Row | Batch:
+        """Adds what `pick` takes from each column that has a value for each part."""
+        for name, values in self._constants.items():
+            rows = _with_constant(rows, name, pick(values))
+        return rows if self.labels is None else _with_label(rows, pick(self.labels))
+
+    @cached_property
+    def like(self) -> Batch:
+        """A batch of no rows, into which those of every part fit."""
+        return self._labelled(self._unlabelled, lambda values: values[:0])
+
+    @cached_property
+    def _form(self) -> _Form:
+        added = jax.tree.leaves(self._labelled(self._unlabelled, lambda values: values))
+        return _Form(*jax.tree.flatten(self.like), [x if len(x) else None for x in added])
 
     def read(self, rows: np.ndarray) -> Batch:
-        results = [host_arrays.empty((len(rows), *x.shape[1:]), x.dtype) for x in self._form.leaves]
-        for index, places, own in self._by_part(rows):
-            leaves = jax.tree.leaves(self._parts[index].read(own))
+        """Has each part read its share of these rows."""
+        pieces = ((i, to, partial(self.parts[i].read, at)) for i, to, at in self._by_part(rows))
+        return self.join(pieces, len(rows))
+
+    def read_rows(self, rows: np.ndarray) -> list[Row]:
+        """As `read`, but as a list."""
+        found = self._by_part(rows)
+        pieces = ((i, to, partial(self.parts[i].read_rows, at)) for i, to, at in found)
+        return self.join_rows(pieces, len(rows))
+
+    def join(self, pieces: Iterable[Piece], size: int) -> Batch:
+        """Copies batches from the parts into one."""
+        results = [host_arrays.empty((size, *x.shape[1:]), x.dtype) for x in self._form.leaves]
+        expected: Structure = jax.tree.structure(self._unlabelled)
+        for index, places, read in pieces:
+            leaves, structure = trees.flatten(batch := read())
+            if structure != expected:
+                raise _changed(f"sources[{index}]", batch, self._unlabelled)
             for result, leaf in zip(results, self._conform(index, iter(leaves)), strict=True):
-                result[places] = leaf
+                host_arrays.put(result, places, leaf)
         return self._form.structure.unflatten(results)
+
+    def join_rows(self, pieces: Iterable[Piece], size: int) -> list[Row]:
+        """Puts lists of rows from the parts into one."""
+        result: list[Row] = [None] * size
+        for index, places, read in pieces:
+            pick = partial(_copy_of, index)
+            for place, row in zip(places.tolist(), read(), strict=True):
+                result[place] = self._labelled(row, pick)
+        return result
 
     def _conform(self, index: int, leaves: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """Adds a part's constants to its leaves, and gives them the common dtypes."""
@@ -214,34 +237,49 @@ class _Concatenation(Source):
                 yield np.broadcast_to(values[index, ...], (rows, *like.shape[1:]))
                 continue
             leaf = ahead.pop() if ahead else next(leaves)
-            # Only the first row of a source with its own `__getitem__` has been seen before.
-            if leaf.shape[1:] != like.shape[1:] or not np.can_cast(leaf.dtype, like.dtype):
-                raise ValueError(
-                    f"{leaf_name(f'sources[{index}]', self._form.structure, slot)} gave rows of "
-                    f"{describe(leaf)} after {describe(like)}; all its rows need one type."
-                )
-            if leaf.dtype.kind in "mM" and leaf.dtype != like.dtype and _wraps(leaf, like.dtype):
-                raise ValueError(
-                    f"{leaf_name(f'sources[{index}]', self._form.structure, slot)} has a time in "
-                    f"{leaf.dtype} that another source's {like.dtype} cannot hold; store all in "
-                    "the coarser unit, or leave the column out."
-                )
-            yield leaf.astype(like.dtype, copy=False)
+            if leaf.shape[1:] != like.shape[1:] or leaf.dtype != like.dtype:
+                name = partial(leaf_name, f"sources[{index}]", self._form.structure, slot)
+                leaf = _cast(leaf, like, name)
+            yield leaf
         yield from leaves  # There are none, but a file's reader tidies up once it has run out.
 
+
+class Concatenation(Joined):
+    """Its parts, one after the other."""
+
+    def __init__(
+        self, parts: list[Source], labels: np.ndarray | None, constants: dict[str, np.ndarray]
+    ) -> None:
+        super().__init__(parts, labels, constants)
+        self._edges = np.cumsum([0, *map(len, parts)])
+        self.block_bytes = sum(part.block_bytes for part in parts)
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        owners = np.searchsorted(self._edges, rows, side="right") - 1
+        for index in np.flatnonzero(np.bincount(owners)).tolist():
+            places = np.flatnonzero(owners == index)
+            yield index, places, rows[places] - self._edges[index]
+
+    def read_rows(self, rows: np.ndarray) -> list[Row]:
+        """Returns a dataset's rows as they are, and those of arrays in the common dtypes."""
+        return super().read_rows(rows) if self.opaque else unstack(self.read(rows))
+
     def earlier(self) -> Source:
-        return _Concatenation(
-            [part.earlier() for part in self._parts], self._labels, self._constants
-        )
+        """Joins the parts as the first release had them."""
+        return Concatenation([part.earlier() for part in self.parts], self.labels, self._constants)
 
     def _read_block(self, index: int, read: Callable, streams: dict) -> Iterator[np.ndarray]:
         return self._conform(index, read(streams))
 
     def blocks(self) -> list[Block]:
+        """Returns those of all parts."""
         read = self._read_block
         return [
             dataclasses.replace(b, read=partial(read, index, b.read), part=(index, *b.part))
-            for index, part in enumerate(self._parts)
+            for index, part in enumerate(self.parts)
             if len(part)
             for b in part.blocks()
         ]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlayers.data.core import host_arrays, trees
+from jaxlayers.data.core import checks, host_arrays, trees
 from jaxlayers.data.core.rows import RAGGED_REMEDY, RaggedRows, copied, unstack
 from jaxlayers.data.core.trees import Batch, Leaf, Row, Structure, describe, leaf_name
 from jaxlayers.data.sources.source import Source
@@ -56,10 +56,7 @@ class Items(Source):
         return type(self._items) not in (list, range)
 
     def _at_once(self, indices: list[int]) -> list[Row] | Batch:
-        try:
-            items = self._items.__getitems__(indices)
-        except StopIteration as error:
-            raise RuntimeError("The source's __getitems__ raised StopIteration.") from error
+        items = checks.call("The source's __getitems__", self._items.__getitems__, indices)
         if isinstance(items, list):
             counts = {len(items)}
         else:  # Some datasets stack the rows themselves.

@@ -9,6 +9,7 @@ from functools import cached_property, partial, wraps
 import jax
 import numpy as np
 
+from jaxlayers.data.core import checks
 from jaxlayers.data.core.host_arrays import MIB, put
 from jaxlayers.data.core.rows import unstack
 from jaxlayers.data.core.trees import Batch, Row, describe, flatten, is_list_of_values, row_bytes
@@ -50,6 +51,14 @@ def _pick_within(outer: Callable[[], np.ndarray], inner: Callable[[], np.ndarray
     return outer()[inner()]
 
 
+def in_range(rows: np.ndarray, length: int) -> np.ndarray:
+    """Returns row numbers as int64, with the negative ones counted from the end."""
+    outside = rows[(rows < -length) | (rows >= length)]
+    if outside.size:
+        raise IndexError(f"Row {outside[0]} is out of range for {length:,} rows.")
+    return rows.astype(np.int64) % max(length, 1)
+
+
 def _is_ours(kind: type) -> bool:
     return kind.__module__.startswith("jaxlayers.")
 
@@ -59,10 +68,7 @@ def _checked(read: Callable[["Source", np.ndarray], Batch]) -> Callable[..., Bat
 
     @wraps(read)
     def checked(self: "Source", rows: np.ndarray) -> Batch:
-        try:
-            batch = read(self, rows)
-        except StopIteration as error:
-            raise RuntimeError(f"{type(self).__name__}.read raised StopIteration.") from error
+        batch = checks.call(f"{type(self).__name__}.read", read, self, rows)
         for leaf in flatten(batch, is_list_of_values)[0]:
             shape = (len(leaf),) if type(leaf) is list else np.shape(leaf)
             if shape[:1] != (len(rows),):
@@ -171,12 +177,50 @@ class Source(abc.ABC):
         rows = np.asarray(index)
         if rows.ndim > 1 or (rows.size and rows.dtype.kind not in "iu"):
             raise TypeError(f"Expected an integer, a slice or a list of integers, got {index!r}.")
-        outside = rows[(rows < -len(self)) | (rows >= len(self))]
-        if outside.size:
-            raise IndexError(f"Row {outside[0]} is out of range for {len(self):,} rows.")
-        batch = self.read(rows.astype(np.int64).reshape(-1) % max(len(self), 1))
+        batch = self.read(in_range(rows.reshape(-1), len(self)))
         return batch if rows.ndim else jax.tree.map(operator.itemgetter(0), batch)
 
     def __repr__(self) -> str:
         rows = f"{len(self):,} rows"
         return f"<{rows}>" if self.opaque else f"<{rows} of {describe(self.like)}>"
+
+
+class View(Source):
+    """Some rows of another source, which are read as that one is: in blocks or by row.
+
+    Args:
+        whole: The other source.
+        length: How many of its rows this has.
+        at: Returns where some of them lie in the whole.
+    """
+
+    def __init__(self, whole: Source, length: int, at: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._whole, self._length, self._at = whole, length, at
+        self.opaque, self.block_bytes = whole.opaque, whole.block_bytes
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether the whole does."""
+        return self._whole.runs_user_code
+
+    @cached_property
+    def like(self) -> Batch:
+        """That of the whole."""
+        return self._whole.like
+
+    def read(self, rows: np.ndarray) -> Batch:
+        """Has the whole read these rows."""
+        return self._whole.read(self._at(rows))
+
+    def read_rows(self, rows: np.ndarray) -> list[Row]:
+        """As `read`, but as a list."""
+        return self._whole.read_rows(self._at(rows))
+
+    def read_into(
+        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, blank: bool
+    ) -> None:
+        """As `read`, but into `results`."""
+        self._whole.read_into(results, places, self._at(rows), blank)

@@ -3,16 +3,15 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jaxlayers.data.core import checks
-from jaxlayers.data.core.trees import Batch, Row
 from jaxlayers.data.order.strata import Members, divide
 from jaxlayers.data.sources.adapt import as_source
-from jaxlayers.data.sources.source import Block, Source
+from jaxlayers.data.sources.source import Block, Source, View
 
 
 def split(source: Any, fractions: Sequence[float], *, seed: int = 0) -> tuple[Source, ...]:
@@ -55,34 +54,10 @@ def split(source: Any, fractions: Sequence[float], *, seed: int = 0) -> tuple[So
     return tuple(_Part(whole, members) for members in divide(sizes, seed))
 
 
-class _Part(Source):
+class _Part(View):
     def __init__(self, whole: Source, members: Members) -> None:
-        self._whole = whole
+        super().__init__(whole, int(members.before[-1]), members.at)
         self._members = members
-        self.opaque = whole.opaque
-        self.block_bytes = whole.block_bytes
-
-    def __len__(self) -> int:
-        return int(self._members.before[-1])
-
-    @cached_property
-    def like(self) -> Batch:
-        return self._whole.like
-
-    def read(self, rows: np.ndarray) -> Batch:
-        return self._whole.read(self._members.at(rows))
-
-    def read_into(
-        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, blank: bool
-    ) -> None:
-        self._whole.read_into(results, places, self._members.at(rows), blank)
-
-    def read_rows(self, rows: np.ndarray) -> list[Row]:
-        return self._whole.read_rows(self._members.at(rows))
-
-    @property
-    def runs_user_code(self) -> bool:
-        return self._whole.runs_user_code
 
     def earlier(self) -> Source:
         return _Part(self._whole.earlier(), self._members)

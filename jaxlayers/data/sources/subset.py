@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlayers.data.core.host_arrays import MIB
-from jaxlayers.data.core.trees import Batch, Row, Structure, to_numpy
+from jaxlayers.data.core.trees import Batch, Structure, to_numpy
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.ragged import columns_of
-from jaxlayers.data.sources.source import Block, Source
+from jaxlayers.data.sources.source import Block, Source, View, in_range
 
 # How much a function is shown at a time: bytes of arrays, or rows of unknown size.
 _SHOWN_BYTES = 4 * MIB
@@ -66,10 +66,7 @@ def _numbers(rows: np.ndarray, length: int) -> np.ndarray:
                 "for each."
             )
         return np.flatnonzero(rows)
-    outside = rows[(rows < -length) | (rows >= length)]
-    if outside.size:
-        raise IndexError(f"Row {outside[0]} is out of range for {length:,} rows.")
-    return rows.astype(np.int64) % max(length, 1)
+    return in_range(rows, length)
 
 
 def _in_pieces(source: Source) -> Iterator[tuple[int, Batch]]:
@@ -107,23 +104,14 @@ def _passing(source: Source, keep: Callable[[Batch], ArrayLike], dtype: type) ->
     return found
 
 
-def _counted_from(start: int, rows: np.ndarray) -> np.ndarray:
-    return np.subtract(rows, start, dtype=np.int64)
+def _taken(rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    return rows.take(indices).astype(np.int64)
 
 
-class _Subset(Source):
+class _Subset(View):
     def __init__(self, whole: Source, rows: np.ndarray) -> None:
-        self._whole = whole
+        super().__init__(whole, len(rows), partial(_taken, rows))
         self._rows = rows
-        self.opaque = whole.opaque
-        self.block_bytes = whole.block_bytes
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    @property
-    def runs_user_code(self) -> bool:
-        return self._whole.runs_user_code
 
     @cached_property
     def is_sorted(self) -> bool:
@@ -135,17 +123,6 @@ class _Subset(Source):
             return jax.tree.map(lambda leaf: leaf[:0], self.read(np.zeros(1, np.int64)))
         return self._whole.like
 
-    def read(self, rows: np.ndarray) -> Batch:
-        return self._whole.read(self._rows.take(rows).astype(np.int64))
-
-    def read_into(
-        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, blank: bool
-    ) -> None:
-        self._whole.read_into(results, places, self._rows.take(rows).astype(np.int64), blank)
-
-    def read_rows(self, rows: np.ndarray) -> list[Row]:
-        return self._whole.read_rows(self._rows.take(rows).astype(np.int64))
-
     def earlier(self) -> Source:
         return _Subset(self._whole.earlier(), self._rows)
 
@@ -156,7 +133,7 @@ class _Subset(Source):
         starts = np.cumsum([0, *(block.rows for block in blocks)], dtype=self._rows.dtype)
         parts = np.split(self._rows, np.searchsorted(self._rows, starts[1:-1]))
         return [
-            block.select(len(rows), partial(_counted_from, start, rows))
+            block.select(len(rows), partial(np.subtract, rows, start, dtype=np.int64))
             for block, start, rows in zip(blocks, starts.tolist(), parts, strict=False)
             if len(rows)
         ]

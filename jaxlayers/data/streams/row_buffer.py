@@ -196,11 +196,8 @@ def _is_column(node: Batch, rows: int | None) -> bool:
 
 def _stored(dtype: np.dtype) -> np.dtype:
     """Returns the dtype in which values of `dtype` are kept."""
-    if dtype.kind in "SUT":
-        # A fixed width would cut off a string that is longer than the first.
-        return np.dtype(object)
-    # JAX refuses big-endian arrays.
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+    # A fixed width would cut off a string that is longer than the first.
+    return np.dtype(object) if dtype.kind in "SUT" else host_arrays.native(dtype)
 
 
 def _holds(dtype: np.dtype, values: list[Leaf]) -> bool:
