@@ -139,10 +139,13 @@ def test_reindexing_in_every_mode(name, kind, platform):
 @pytest.mark.skipif(not gpu.CAN_BE_LOWERED, reason="the kernel needs JAX 0.11.2")
 @pytest.mark.parametrize("kind", ["no mesh", "Explicit", "shard_map"])
 def test_the_gpu_kernel_lowers_on_a_host_without_a_gpu(kind):
-    def layer(table, data, ids, bags):
-        return jl.gather_sum(table, ids, ids, ROWS, weights=data, implementation="gpu")
+    def layers(table, data, ids, bags):
+        return (
+            jl.gather_sum(table, ids, ids, ROWS, weights=data, implementation="gpu"),
+            jl.segment_sum(data, ids, ROWS, implementation="gpu"),
+        )
 
-    assert custom_calls(layer, kind, "cuda") - CUSTOM_CALLS["cuda"] == {"mosaic_gpu_v2"}
+    assert custom_calls(layers, kind, "cuda") - CUSTOM_CALLS["cuda"] == {"mosaic_gpu_v2"}
 
 
 def test_the_gpu_kernel_is_refused_for_a_tpu():

@@ -6,10 +6,10 @@ from tests.reindex import interpreter
 
 @pytest.fixture(params=["cpu", "xla", "gpu"])
 def implementation(request):
-    """Runs a test once for each implementation. On a CPU, "gpu" runs in Pallas's interpreter."""
+    """Runs a test once for each implementation. On a CPU, "gpu" runs its kernel in NumPy."""
     if request.param == "cpu" and jax.default_backend() != "cpu":
         pytest.skip("needs a CPU as the default device")
-    with interpreter.running(request.param) as why_not:
+    with interpreter.running(request.param, by="numpy") as why_not:
         if request.param == "gpu" and why_not:
             pytest.skip(f"no GPU kernel: {why_not}")
         yield request.param

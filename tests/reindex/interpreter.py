@@ -1,4 +1,4 @@
-"""Lets tests run the GPU kernel on a CPU, in Pallas's interpreter, through the public API.
+"""Lets tests run the GPU kernel on a CPU, through the public API.
 
 Pallas's own `force_gpu_interpret_mode` does not serve. The interpreter's callbacks are ordered
 effects, which a lowering rule cannot add to a program, and which rule out several devices. So the
@@ -15,29 +15,33 @@ import jax
 import numpy as np
 
 from jaxlayers.reindex.backends import BACKENDS, gpu
+from tests.reindex import simulator
 
 # Unlike a plain flag, this is part of the key of JAX's caches.
-_interpreting = jax.make_user_context(default_value=False)
-# The interpreter keeps its simulated memory in a global.
+_interpreting = jax.make_user_context(default_value=None)
+# Both interpreters keep state in globals.
 _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def interpreted():
-    """Makes `"gpu"` run in the interpreter, with race detection, if this JAX has the kernel."""
+def interpreted(by="pallas"):
+    """Makes `"gpu"` run in Pallas's interpreter or in `"numpy"`, if this JAX has the kernel."""
     if not gpu.CAN_BE_LOWERED or is_interpreted():
         yield
         return
     from jaxlayers.reindex.backends import gpu_kernel
 
-    kernel = gpu_kernel.sum_chunks
+    kernel = _jitted(gpu_kernel.sum_chunks)
+    run = {"pallas": functools.partial(_interpret, kernel), "numpy": simulator.sum_chunks}[by]
 
     def sum_chunks(*operands, **options):
-        return _interpret(functools.partial(kernel, **options), *operands)
+        # Pallas traces the kernel either way, with the types that it has in this program.
+        results = kernel.eval_shape(*operands, **options)
+        return _call_back(functools.partial(run, **options), results, operands)
 
     anywhere = BACKENDS["gpu"]._replace(platform=None, unavailable=lambda: None)
     with (
-        _interpreting(True),
+        _interpreting(by),
         mock.patch.dict(BACKENDS, gpu=anywhere),
         mock.patch.object(gpu_kernel, "sum_chunks", sum_chunks),
     ):
@@ -45,33 +49,40 @@ def interpreted():
 
 
 def is_interpreted():
-    return _interpreting.value
+    return _interpreting.value is not None
 
 
 @contextlib.contextmanager
-def running(implementation):
+def running(implementation, by="pallas"):
     """Interprets `"gpu"` on a CPU. Gives why the implementation still cannot run, or None."""
     needed = implementation == "gpu" and jax.default_backend() == "cpu"
-    with interpreted() if needed else contextlib.nullcontext():
+    with interpreted(by) if needed else contextlib.nullcontext():
         yield BACKENDS[implementation].unavailable()
 
 
-def _interpret(kernel, *operands):
-    program = jax.jit(functools.partial(kernel, interpret=True))
-    dtypes = [x.dtype for x in operands]
-    results = jax.eval_shape(kernel, *operands)
+@functools.cache
+def _jitted(kernel):
+    return jax.jit(kernel, static_argnames=("num_segments", "out_dtype", "missing", "interpret"))
 
-    # Callbacks run on XLA's threads, which do not see `with jax.enable_x64()` and would narrow
-    # float64. So arrays cross as bytes, and the interpreter gets the process-wide setting.
+
+def _interpret(kernel, *arrays, **options):
+    # Callbacks run on XLA's threads, which do not see `with jax.enable_x64()`.
+    x64 = jax.enable_x64.get_global()
+    jax.config.update("jax_enable_x64", x64 or arrays[0].dtype == np.float64)
+    try:
+        return jax.device_get(kernel(*arrays, **options, interpret=True))
+    finally:
+        jax.config.update("jax_enable_x64", x64)
+
+
+def _call_back(function, results, operands):
+    dtypes = [x.dtype for x in operands]
+
+    # Arrays cross as bytes, or XLA's threads would narrow float64.
     def run(*buffers):
         arrays = [np.asarray(x).view(dtype) for x, dtype in zip(buffers, dtypes, strict=True)]
         with _lock:
-            x64 = jax.enable_x64.get_global()
-            jax.config.update("jax_enable_x64", x64 or np.float64 in dtypes)
-            try:
-                return [np.asarray(x).view(np.uint8) for x in program(*arrays)]
-            finally:
-                jax.config.update("jax_enable_x64", x64)
+            return as_bytes(map(np.ascontiguousarray, function(*arrays)))
 
     def as_bytes(arrays):
         return [x.view(np.uint8) for x in arrays]

@@ -147,8 +147,6 @@ def test_uneven_split_sums_no_padding(implementation):
 @pytest.mark.parametrize("layout", ["replicated", "by column"])
 @pytest.mark.parametrize("inside", [False, True], ids=["grad outside", "grad inside"])
 def test_shard_map(implementation, layout, inside):
-    if implementation == "gpu" and jax.__version_info__ < (0, 12):
-        pytest.skip("on JAX 0.11, the GPU kernel's loop fails shard_map's check of varying axes")
     mesh, specs = make_mesh(), LAYOUTS[layout]
     args = put(mesh, specs)
     options = {"implementation": implementation}

@@ -26,7 +26,8 @@ _WARPS, _LANES = 4, 32
 _THREADS = _WARPS * _LANES
 _LOAD_BYTES = 16
 
-# The segment that a block is in, and its sum so far.
+# How many markers a block has passed, and its sum since the last. Neither starts as a loaded value:
+# inside `shard_map`, JAX 0.11 types those as varying and what is computed from them as not.
 _State = tuple[jax.Array, jax.Array]
 
 
@@ -132,15 +133,17 @@ def sum_chunks(
             return row.astype(wide) * weight_of_each_column(position) if scaling else row
 
         def add(state: _State, entry: jax.Array, row: jax.Array) -> _State:
-            segment, total = state
+            markers, total = state
 
             @pl.when(entry < 0)
             def _() -> None:
-                @pl.when(segment == first_id)
+                segment = first_id + markers
+
+                @pl.when(markers == 0)
                 def _() -> None:
                     heads[chunk, columns] = total
 
-                @pl.when((segment != first_id) & (segment < num_segments))
+                @pl.when((markers != 0) & (segment < num_segments))
                 def _() -> None:
                     sums[segment, columns] = total.astype(out_dtype)
 
@@ -148,7 +151,7 @@ def sum_chunks(
             if missing is not None:
                 row = lax.select(jnp.broadcast_to(entry == rows, tile), full(missing), row)
             total = lax.select(jnp.broadcast_to(entry < 0, tile), full(0), total + row)
-            return segment + (entry < 0).astype(jnp.int32), total
+            return markers + (entry < 0).astype(jnp.int32), total
 
         def add_batch(batch: jax.Array, state: _State) -> _State:
             positions = [batch * in_flight + i for i in range(in_flight)]
@@ -160,8 +163,8 @@ def sum_chunks(
 
         @pl.when(first_id < num_segments)
         def _() -> None:
-            batches = jnp.int32(length // in_flight)
-            _, tail = lax.fori_loop(jnp.int32(0), batches, add_batch, (first_id, full(0)))
+            zero, batches = jnp.int32(0), jnp.int32(length // in_flight)
+            _, tail = lax.fori_loop(zero, batches, add_batch, (zero, full(0)))
             tails[chunk, columns] = tail
 
     scaling = [] if weights is None else [weights]
