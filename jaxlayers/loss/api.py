@@ -1,7 +1,7 @@
 """`memory_loss`: checks the arguments, picks the source of the gradient and scales the result."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ _NAMED_GRADIENTS = ("callback", "autodiff", "scaled_input")
 
 
 def memory_loss(
-    callback: Callable[..., Any],
+    callback: Callable[..., PyTree],
     *inputs: PyTree,
     gradient: Literal["callback", "autodiff", "scaled_input"] | Gradient = "callback",
     normalization: Literal["valid", "full", "batch_size", "none"] = "valid",
@@ -32,7 +32,7 @@ def memory_loss(
     aux_like: PyTree = None,
     key: jax.Array | None = None,
     axis_name: Hashable | None = None,
-) -> Any:
+) -> PyTree:
     """Computes a differentiable loss with any Python function, also inside `jax.jit`.
 
     `value_and_grad` calls the callback once. JAX may drop a call whose result is unused, or repeat
@@ -137,7 +137,7 @@ def check_options(
 
 
 def _trace(
-    callback: Callable[..., Any],
+    callback: Callable[..., PyTree],
     tree: PyTreeDef,
     leaves: Sequence[jax.Array],
     normalizer: int | None,
@@ -150,8 +150,8 @@ def _trace(
     if jnp.iscomplexobj(loss):
         raise TypeError(f"The callback's loss must be real numbers, but has dtype {loss.dtype}.")
     dtype = loss_dtype([*leaves, loss])
-    count: Any = normalizer
-    if normalizer is None:
+    count: ArrayLike | None = normalizer
+    if count is None:
         count = loss.size if result.count is None else result.count
         check_count_shape(jnp.shape(count))
     aux = [] if aux_tree is None else aux_leaves(result.aux, aux_tree, aux_types, jnp)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +13,7 @@ from jaxlayers.loss.callback import Callback
 from jaxlayers.loss.estimators import FiniteDifference
 from jaxlayers.loss.probes import Probes, Reader
 from jaxlayers.loss.result import gradient_leaves, host_result, unmasked
-from jaxlayers.loss.trees import PyTree, is_floating, leaf_name
+from jaxlayers.loss.trees import PyTree, UserState, is_floating, leaf_name
 
 # After the search for each element's own step, fixed ones for a callback too noisy for it.
 _STEPS = (None, 1e-6, 5e-3)
@@ -27,7 +26,7 @@ def check_gradient(
     rtol: float = 1e-3,
     atol: float | None = None,
     user_state: object = None,
-    probe_state: Callable[[Any], object] | None = None,
+    probe_state: Callable[[UserState], object] | None = None,
 ) -> None:
     """Checks that a callback's `grads`, or a function's `vjp`, give the true derivative.
 

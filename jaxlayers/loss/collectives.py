@@ -1,7 +1,6 @@
 """Transports that keep several devices in step."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,7 @@ def failing_together(send: Transport, alarm: Transport, axes: tuple[Hashable, ..
                 report = str(error)
                 outputs[0][...] = 1
 
-        def fail(*_: Any) -> None:
+        def fail(*_: object) -> None:
             raise failure(report)
 
         flag = jax.ShapeDtypeStruct((), jnp.int32)

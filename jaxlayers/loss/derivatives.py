@@ -7,7 +7,6 @@ one call. A second derivative reaches the primitive itself, which refuses it.
 import dataclasses
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +22,7 @@ from jaxlayers.loss.primitive import on_host
 from jaxlayers.loss.trees import loss_dtype
 
 Arrays = list[jax.Array]
+_LossAndAux = tuple[jax.Array, Arrays]
 
 
 def _evaluate(
@@ -44,7 +44,7 @@ def _evaluate(
 
 def _loss(
     evaluation: Evaluation, normalization: str, axis_name: Hashable | None, *inputs: jax.Array
-) -> tuple[jax.Array, Arrays]:
+) -> _LossAndAux:
     """Returns the normalized loss and the leaves of aux."""
     loss, normalizer, aux, _ = _evaluate(evaluation, axis_name, inputs)
     if not evaluation.divide:
@@ -62,8 +62,8 @@ def _host_loss_jvp(
     normalization: str,
     axis_name: Hashable | None,
     inputs: Sequence[jax.Array],
-    tangents: Sequence[Any],
-) -> Any:
+    tangents: Sequence[jax.Array],
+) -> tuple[_LossAndAux, _LossAndAux]:
     moving = moving_tangents(evaluation.callback.tree, inputs, tangents)
     evaluation = dataclasses.replace(evaluation, wanted=tuple(moving))
     if evaluation.estimator is not None:
@@ -82,8 +82,8 @@ def _scaled_input_jvp(
     normalization: str,
     axis_name: Hashable | None,
     inputs: Sequence[jax.Array],
-    tangents: Sequence[Any],
-) -> Any:
+    tangents: Sequence[jax.Array],
+) -> tuple[_LossAndAux, _LossAndAux]:
     moving = moving_tangents(evaluation.callback.tree, inputs, tangents)
     loss, aux = _loss(evaluation, normalization, axis_name, *inputs)
     slope = jnp.zeros_like(loss)
@@ -93,7 +93,7 @@ def _scaled_input_jvp(
     return (loss, aux), (slope, zero_from_primal(aux, symbolic_zeros=True))
 
 
-def _sum_over_shards(term: jax.Array, axis_name: Any) -> jax.Array:
+def _sum_over_shards(term: jax.Array, axis_name: Hashable) -> jax.Array:
     """Is `psum`, but an input that several devices hold whole counts once."""
     # No type says that a value varies under vmap or check_vma=False; there all are summed.
     tracked = jax.typeof(jax.lax.axis_index(axis_name)).manual_axis_type.varying

@@ -5,13 +5,13 @@ import math
 import numbers
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss.trees import PyTree, for_each_leaf, leaf_name
+from jaxlayers.loss.trees import PyTree, UserState, for_each_leaf, leaf_name
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -20,7 +20,7 @@ class Estimator:
 
     vectorized: bool = False
     executor: Executor | None = None
-    probe_state: Callable[[Any], object] | None = None
+    probe_state: Callable[[UserState], object] | None = None
 
     def __post_init__(self) -> None:
         submits = callable(getattr(self.executor, "submit", None))

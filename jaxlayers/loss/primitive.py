@@ -6,19 +6,20 @@ computation is lowered. The primitive defers the choice until then; see `transpo
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import Effect, Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
 from jaxlayers.compat import io_effects
 from jaxlayers.loss import placement, transport
 from jaxlayers.loss.collectives import failing_together, from_first_device
-from jaxlayers.loss.transport import HostFunction, Types
+from jaxlayers.loss.transport import HostFunction, Transport, Types
 
 _host_call_p = Primitive("host_callback")
 _host_call_p.multiple_results = True
@@ -96,7 +97,9 @@ def _as_tuple(axis_name: Hashable | None) -> tuple[Hashable, ...]:
 
 
 @_host_call_p.def_impl
-def _run_eagerly(*inputs: Any, function: HostFunction, types: Types, **params: Any) -> Any:
+def _run_eagerly(
+    *inputs: jax.Array, function: HostFunction, types: Types, **params: object
+) -> list[jax.Array]:
     if not all(getattr(x, "is_fully_addressable", True) for x in inputs):
         with jax.disable_jit(False):
             return _run_compiled(*inputs, function=function, types=types, **params)
@@ -112,7 +115,9 @@ _run_compiled = jax.jit(
 
 
 @_host_call_p.def_effectful_abstract_eval
-def _abstract_eval(*inputs: Any, types: Types, effectful: bool, **_: Any) -> Any:
+def _abstract_eval(
+    *inputs: jax.core.ShapedArray, types: Types, effectful: bool, **_: object
+) -> tuple[list[jax.core.ShapedArray], frozenset[Effect]]:
     # Inside shard_map, the results differ between devices wherever any input does.
     varying = frozenset().union(*(x.manual_axis_type.varying for x in inputs))
     meshes = [x.sharding.mesh for x in inputs if not x.sharding.mesh.empty]
@@ -129,7 +134,7 @@ def _abstract_eval(*inputs: Any, types: Types, effectful: bool, **_: Any) -> Any
     return outputs, io_effects(_EFFECT) if effectful else frozenset()
 
 
-def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
+def _refuse_derivative(*_: object, **__: object) -> NoReturn:
     raise TypeError(
         "JAX cannot take a second derivative through a host callback, which gives only the first. "
         "Write the callback in JAX (for memory_loss, pass gradient='autodiff'), or put "
@@ -138,11 +143,11 @@ def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
 
 
 def _transpose(
-    cotangents: Sequence[Any],
+    cotangents: Sequence[jax.Array | ad.Zero],
     *operands: Any,
     transpose: _Transpose,
     axes: tuple[Hashable, ...],
-    **_: Any,
+    **_: object,
 ) -> list[jax.Array | None]:
     inputs, tangents = operands[: transpose.fixed], operands[transpose.fixed :]
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
@@ -177,8 +182,15 @@ class _Mapped:
             )
 
 
+class _VmapAxis(Protocol):
+    """What JAX tells a batching rule about the mapped axis."""
+
+    size: int
+    explicit_mesh_axis: Hashable | None
+
+
 def _batch(
-    axis: Any,
+    axis: _VmapAxis,
     inputs: Sequence[jax.Array],
     dims: Sequence[int | None],
     /,
@@ -186,7 +198,7 @@ def _batch(
     function: HostFunction,
     types: Types,
     transpose: _Transpose | None,
-    **params: Any,
+    **params: object,
 ) -> tuple[list[jax.Array], list[int | None]]:
     if all(dim is None for dim in dims):
         outputs = _host_call_p.bind(
@@ -220,17 +232,17 @@ def _batch(
 
 
 def _lower(
-    ctx: Any,
-    *inputs: Any,
+    ctx: mlir.LoweringRuleContext,
+    *inputs: ir.Value,
     function: HostFunction,
     types: Types,
     effectful: bool,
     axes: tuple[Hashable, ...],
     transpose: _Transpose | None,
-) -> Any:
+) -> Sequence[ir.Value]:
     context = ctx.module_context.axis_context
     on_cpu = tuple(ctx.module_context.platforms) == ("cpu",)
-    call: Any
+    call: Transport
     if isinstance(context, mlir.SPMDAxisContext):
         whole_mesh = context.manual_axes == frozenset(context.mesh.axis_names)
         send = transport.in_place if on_cpu and whole_mesh else transport.portable
@@ -244,7 +256,8 @@ def _lower(
     else:
         call = from_first_device(context.num_devices)
         # It may bring a mesh of its own, so the types must not name another.
-        ctx = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in])
+        avals = cast(Sequence[jax.core.ShapedArray], ctx.avals_in)
+        ctx = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in avals])
     guarded = transport.with_context(function, on_cpu=on_cpu)
     rule = mlir.lower_fun(lambda *xs: call(guarded, types, xs, effectful), multiple_results=True)
     return rule(ctx, *inputs)

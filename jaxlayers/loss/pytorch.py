@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
-from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jaxlayers.loss.layer import host_call
 from jaxlayers.loss.result import LossResult, as_result
@@ -15,7 +15,9 @@ from jaxlayers.loss.trees import PyTree
 Argnums = int | Sequence[int] | None
 
 
-def torch_callback(fn: Callable[..., Any], *, argnums: Argnums = None) -> Callable[..., LossResult]:
+def torch_callback(
+    fn: Callable[..., PyTree], *, argnums: Argnums = None
+) -> Callable[..., LossResult]:
     """Makes a callback for `memory_loss` from a PyTorch function, with autograd's gradient.
 
     Args:
@@ -92,7 +94,7 @@ def torch_call(
         with torch.no_grad():
             return jax.tree.map(_to_numpy, module(*_to_tensors(inputs, ())))
 
-    out_tree: Any = jax.tree.structure(out_like)
+    out_tree: PyTreeDef = jax.tree.structure(out_like)
 
     def vjp(cotangent: PyTree, *inputs: PyTree) -> PyTree:
         tensors = _to_tensors(inputs, argnums)

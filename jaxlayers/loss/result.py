@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxlayers.loss.transport import Types
 from jaxlayers.loss.trees import PyTree, for_each_leaf, is_floating, leaf_name
@@ -33,13 +34,13 @@ class LossResult(NamedTuple):
         9.0
     """
 
-    loss: Any
-    grads: Any = None
-    aux: Any = None
-    count: Any = None  # type: ignore[assignment]  # It shadows tuple.count.
+    loss: PyTree
+    grads: PyTree = None
+    aux: PyTree = None
+    count: ArrayLike | None = None  # type: ignore[assignment]  # It shadows tuple.count.
 
 
-def as_result(returned: Any, *, may_have_grads: bool) -> LossResult:
+def as_result(returned: PyTree, *, may_have_grads: bool) -> LossResult:
     """Reads a bare loss, a tuple or a `LossResult`."""
     if not isinstance(returned, tuple):
         returned = (returned,)
@@ -102,7 +103,7 @@ def unmasked(value: PyTree, name: str) -> PyTree:
     return value
 
 
-def real_array(value: Any, what: str) -> np.ndarray:
+def real_array(value: object, what: str) -> np.ndarray:
     """Returns `value` as a NumPy array of floats, integers or booleans, with 0 where masked."""
     try:
         array = np.asarray(_masked(value).filled(0) if _has_mask(value) else value)
@@ -141,7 +142,7 @@ def gradient_leaves(
 
 
 def _gradient_leaf(
-    entry: Any, x: np.ndarray, tree: PyTreeDef, index: int, source: str
+    entry: object, x: np.ndarray, tree: PyTreeDef, index: int, source: str
 ) -> np.ndarray | None:
     if (
         type(entry) is np.ndarray
@@ -225,7 +226,7 @@ def declared_leaves(
     return leaves
 
 
-_KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_KINDS: tuple[DTypeLike, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
 def _kind(dtype: np.dtype) -> int:

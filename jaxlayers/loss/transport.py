@@ -5,17 +5,18 @@ import contextlib
 import dataclasses
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
-from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.buffer_callback import Buffer, buffer_callback
 
 from jaxlayers.compat import device_for_callbacks
 
 T = TypeVar("T")
+_Array = TypeVar("_Array", np.ndarray, jax.Array)
 Types = tuple[jax.ShapeDtypeStruct, ...]
 HostFunction = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], None]
 Transport = Callable[[HostFunction, Types, Sequence[jax.Array], bool], Sequence[jax.Array]]
@@ -102,7 +103,7 @@ def in_place(
 ) -> Sequence[jax.Array]:
     """Writes straight into XLA's buffers. It needs a CPU, and runs on every device."""
 
-    def run(_: object, outputs: Sequence[Any], *buffers: Any) -> None:
+    def run(_: object, outputs: Sequence[Buffer], *buffers: Buffer) -> None:
         # Copies, since a callback may keep its inputs, and native code ignores the read-only flag.
         function([np.asarray(x).copy() for x in buffers], [np.asarray(out) for out in outputs])
 
@@ -147,7 +148,7 @@ def _is_wide(dtype: np.dtype) -> bool:
     return dtype.name in ("float64", "int64", "uint64", "complex128")
 
 
-def _words(x: Any) -> Any:
+def _words(x: _Array) -> _Array:
     return x[..., None].view(np.uint32) if _is_wide(x.dtype) else x
 
 
