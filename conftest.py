@@ -1,8 +1,13 @@
-"""Settings for the examples in docstrings; those of the tests are in tests/conftest.py."""
+"""Options, and settings for the docstrings' examples; the tests' are in tests/conftest.py."""
 
 import importlib.util
 
 import pytest
+
+
+def pytest_addoption(parser):
+    """Adds the option that tests/conftest.py reads."""
+    parser.addoption("--xla-flags", help="XLA_FLAGS for the tests, but not for their subprocesses")
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,7 @@
+import gc
+import os
 import signal
+from unittest import mock
 
 import jax
 import pytest
@@ -20,6 +23,18 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if flags := config.getoption("xla_flags"):
+        with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+            jax.jit(jax.numpy.negative)(1)  # XLA reads the variable once.
+
+
+def pytest_collection_finish():
+    # The garbage collector would otherwise walk through every imported module, again and again.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

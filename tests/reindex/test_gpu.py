@@ -16,6 +16,7 @@ from jaxlayers.reindex.backends import gpu
 from jaxlayers.reindex.backends.entries import Entries, sum_dtype
 from tests import reference
 from tests.reindex import backend_cases as cases
+from tests.reindex import simulator
 from tests.reindex.interpreter import interpreted
 from tests.subprocesses import run_python
 
@@ -200,6 +201,25 @@ def test_the_interpreter_sees_a_race_in_this_kernel():
         check=False,
     )
     assert "RACE DETECTED" in done.stderr
+
+
+@needs_pallas
+def test_the_simulator_gives_the_bits_of_the_interpreter():
+    data, ids = reference.normal((124, 512)), reference.uniform_ids(124, 0, 5)
+    with interpreted():
+        expected = segment_sum(data, ids, 4, np.float32)
+    with interpreted("numpy"):
+        np.testing.assert_array_equal(segment_sum(data, ids, 4, np.float32), expected)
+
+
+@needs_pallas
+@pytest.mark.parametrize(("row", "fault"), [(0, "written twice"), (2, "out of bounds")])
+def test_the_simulator_sees_faults(row, fault):
+    entries = np.full((2, 16), row, np.int32)
+    entries[:, :2] = -1
+    arrays = np.ones((1, 512), np.float32), entries, np.zeros(2, np.int32)
+    with pytest.raises(AssertionError, match=fault):
+        simulator.sum_chunks(*arrays, num_segments=2, out_dtype=np.float32)
 
 
 @needs_pallas
