@@ -214,6 +214,27 @@ def test_every_waiting_consumer_gets_the_error_and_its_traceback(error):
     assert raised.value.__cause__ is error
 
 
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_list_of_strings_in_one_row_is_a_pytree_and_says_so_once(declared):
+    row = {"id": 1, "words": ["a", "b"]}
+
+    def queue_of(row):
+        queue = RebatchingQueue(3, example_like=row if declared else None)
+        for _ in range(3):
+            queue.enqueue(row)
+        return queue
+
+    with pytest.warns(UserWarning, match=r"\['words'\] is a list of strings.*np\.array") as told:
+        queue = queue_of(row)
+    assert [warning.filename for warning in told] == [__file__]
+    assert [x.tolist() for x in queue.dequeue(3)["words"]] == [["a"] * 3, ["b"] * 3]
+    assert [x.tolist() for x in queue_of(("a", "b")).dequeue(3)] == [["a"] * 3, ["b"] * 3]
+    queue = queue_of(row | {"words": np.array(row["words"])})
+    with pytest.raises(ValueError, match="structure"):
+        queue.enqueue(row)
+    assert queue.dequeue(3)["words"].tolist() == [["a", "b"]] * 3
+
+
 def test_a_stop_iteration_does_not_pass_for_the_end():
     queue = RebatchingQueue(1)
     queue.close(StopIteration())
@@ -337,14 +358,14 @@ def test_a_closed_prefetcher_takes_no_rows_from_its_successor():
     assert queue.dequeue(2, timeout=0).tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("held", [0, 2])
+@pytest.mark.parametrize("held", [0, 3])
 def test_a_closed_prefetcher_leaves_a_rebatch_with_its_rows(held):
-    queue = RebatchingQueue(8)
-    batches = rebatch(queue.batches(2), 4)
-    queue.enqueue_many(np.arange(held))
+    queue = RebatchingQueue(1)
+    batches = rebatch(queue.batches(3), 6)
     with prefetch_to_device(batches):
-        until(lambda: not len(queue) and waiting_in_next())
+        # Two rows fit only while a consumer waits for more.
+        queue.enqueue_many(np.arange(held + 2), PATIENCE)
     assert_threads_end()
-    queue.enqueue_many(np.arange(held, 8))
+    queue.enqueue(held + 2, PATIENCE)
     queue.close()
-    assert [batch.tolist() for batch in batches] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert [batch.tolist() for batch in batches] == [list(range(held + 3))]

@@ -69,15 +69,16 @@ def is_list_of_values(value: Leaf) -> bool:
     """Whether this is a list, nested or not, that stands for an array of numbers or strings."""
     if type(value) is not list:
         return False
-    return _holds_text(value) or all(
+    return holds_text(value) or all(
         isinstance(x, numbers.Number | np.bool_) or x is None or is_list_of_values(x)
         for x in value[:1] + value[-1:]
     )
 
 
-def _holds_text(value: Leaf) -> bool:
+def holds_text(value: Leaf) -> bool:
+    """Whether this is a string or bytes, or a list of nothing else, nested or not."""
     if type(value) is list:
-        return bool(value) and all(map(_holds_text, value))
+        return bool(value) and all(map(holds_text, value))
     return isinstance(value, (str, bytes))
 
 
@@ -101,7 +102,7 @@ def to_numpy(value: Leaf, where: str = "The data") -> np.ndarray:
 def to_array(value: Leaf, where: str = "The data") -> np.ndarray:
     """As `to_numpy`, but Python's strings stay objects, and a null in a list is NaN or NaT."""
     # NumPy's own strings have a width that would differ between batches, and lose trailing zeros.
-    if _holds_text(value):
+    if holds_text(value):
         return np.array(value, object)
     if type(value) is not list:
         return to_numpy(value, where)
@@ -109,11 +110,7 @@ def to_array(value: Leaf, where: str = "The data") -> np.ndarray:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{where} holds lists that differ in length; pad them.") from error
-    if (
-        array.dtype.kind in "SU"
-        and array.size
-        and not _holds_text(np.array(value, object).tolist())
-    ):
+    if array.dtype.kind in "SU" and array.size and not holds_text(np.array(value, object).tolist()):
         raise ValueError(f"{where} mixes strings and numbers in one list; use a tuple or a dict.")
     if array.dtype.hasobject:
         nulls = np.array([is_null(x) for x in array.flat], bool).reshape(array.shape)

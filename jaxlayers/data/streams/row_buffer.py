@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 
 import jax
 import numpy as np
@@ -41,6 +42,7 @@ class RowBuffer:
         if example_like is not None:
             leaves, tree = trees.flatten(example_like)
             _refuse_empty(leaves, "example_like", example_like)
+            _warn_of_listed_strings(example_like, "example_like")
             leaves = [x if isinstance(x, jax.ShapeDtypeStruct) else np.asarray(x) for x in leaves]
             self._rings = [np.empty((0, *x.shape), _stored(x.dtype)) for x in leaves]
             self._tree = tree
@@ -62,6 +64,8 @@ class RowBuffer:
                 if jax.tree_util.all_leaves([x for x in found if x is not None]):
                     leaves, tree = found, known
         _refuse_empty(leaves, "example", example)
+        if not self._rings:  # Later rows have the structure of the first, or are refused.
+            _warn_of_listed_strings(example, "example")
         weak = []
         for slot, leaf in enumerate(leaves):
             if type(leaf) in (int, float):
@@ -182,6 +186,18 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
 def _refuse_empty(leaves: list[Leaf], name: str, pytree: Batch) -> None:
     if not leaves:
         raise ValueError(f"{name} must hold at least one array, got {pytree!r}.")
+
+
+def _warn_of_listed_strings(row: Row, root: str) -> None:
+    leaves, tree = trees.flatten(row, lambda node: type(node) is list and trees.holds_text(node))
+    if slots := [slot for slot, leaf in enumerate(leaves) if type(leaf) is list]:
+        warnings.warn(
+            f"{leaf_name(root, tree, slots[0])} is a list of strings. In one row a list is a "
+            "pytree, so a batch will have a list of arrays there, one for each place in the list. "
+            "Pass np.array(strings) to get one array with a row for each example, or a tuple to "
+            "keep the places apart.",
+            stacklevel=4,
+        )
 
 
 def _is_column(node: Batch, rows: int | None) -> bool:
