@@ -4,7 +4,7 @@ import pytest
 
 from jaxlayers.data.order import blocks
 from jaxlayers.data.sources import arrays, source
-from jaxlayers.data.sources.files import files
+from jaxlayers.data.sources.files import files, parquet_file
 from tests.data.helpers import assert_threads_end, our_threads
 
 
@@ -17,15 +17,28 @@ def no_thread_is_left():
 
 
 @pytest.fixture
-def in_blocks(monkeypatch):
-    """Scales the memory limits down, so that small files are read as large ones are."""
-    for module in (arrays, source):
-        monkeypatch.setattr(module, "IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr(arrays, "_STORED_BLOCK_BYTES", 1)
-    monkeypatch.setattr(files, "SMALLEST_BLOCK_BYTES", 0)
-    monkeypatch.setattr(blocks, "_MOST_LANES", 4)
-    monkeypatch.setattr(blocks, "_MOST_WINDOW_ROWS", 256)
-    monkeypatch.setattr(blocks, "_RUNS_IN_WINDOW", 64)
+def scale_down(monkeypatch):
+    """Sets private sizes, which no other fixture or test may do.
+
+    Saved states depend on most of them, so no option sets them, and at their true values each test
+    would read from 256 MiB to 4 GiB. test_partitions.py and test_format_1_files.py do use those.
+    """
+
+    def set_sizes(**sizes):
+        for name, size in sizes.items():
+            owners = [x for x in (arrays, blocks, files, parquet_file, source) if hasattr(x, name)]
+            assert owners, name
+            for module in owners:
+                monkeypatch.setattr(module, name, size)
+
+    return set_sizes
+
+
+@pytest.fixture
+def in_blocks(scale_down):
+    """Has small files read as large ones are: in many blocks, four lanes and several windows."""
+    scale_down(IN_MEMORY_BYTES=0, _CACHED_BYTES=0, _STORED_BLOCK_BYTES=1, SMALLEST_BLOCK_BYTES=0)
+    scale_down(_MOST_LANES=4, _MOST_WINDOW_ROWS=256, _RUNS_IN_WINDOW=64)
 
 
 @pytest.fixture(params=["in memory", "in blocks"])

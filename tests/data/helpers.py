@@ -34,7 +34,10 @@ def assert_threads_end():
 
 
 def waiting_in_next():
-    """Returns the ids of the threads that are blocked in a `next`, which nothing public shows."""
+    """Returns the ids of the threads that are blocked in a `next`.
+
+    Nothing public shows that, and a Ctrl-C or a `close` that came earlier would test another thing.
+    """
     stacks = {
         ident: [caller.f_code.co_name for caller, _ in walk_stack(frame)]
         for ident, frame in sys._current_frames().items()

@@ -14,9 +14,6 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxlayers as jl
-from jaxlayers.data.loader import block_reader
-from jaxlayers.data.sources import arrays
-from jaxlayers.data.sources.files import files
 from tests.data.helpers import assert_same, assert_threads_end, first, joined, write_root
 
 pytestmark = pytest.mark.usefixtures("in_blocks")
@@ -35,7 +32,7 @@ def parquet(folder, start=0, stop=ROWS, group=203):
 
 
 @pytest.fixture(params=["Parquet", "TTree", "RNTuple", "HDF5", "memmap"])
-def source(request, tmp_path, monkeypatch):
+def source(request, tmp_path):
     if request.param == "Parquet":
         parquet(tmp_path, 0, 1000), parquet(tmp_path, 1000, ROWS)
         yield jl.from_parquet(tmp_path)
@@ -46,7 +43,6 @@ def source(request, tmp_path, monkeypatch):
                 file.create_dataset(name, data=big_endian, chunks=203, compression="gzip")
             yield file
     elif request.param == "memmap":
-        monkeypatch.setattr(arrays, "_CACHED_BYTES", 0)
         np.save(tmp_path / "id.npy", np.arange(ROWS))
         yield columns(0, ROWS) | {"id": np.load(tmp_path / "id.npy", mmap_mode="r")}
     else:
@@ -54,19 +50,22 @@ def source(request, tmp_path, monkeypatch):
         yield jl.from_root(write_root(tmp_path / "a.root", clusters, request.param), "events")
 
 
-@pytest.fixture
-def decoded(monkeypatch):
-    """A weak reference into each block that has been decoded."""
-    references = []
-    decode = block_reader.decode
+class Chunked:
+    """A column like HDF5's, with a weak reference to each block that was read from it."""
 
-    def spy(*arguments):
-        block = decode(*arguments)
-        references.append(weakref.ref(block.tails[0]))
+    shape, dtype, chunks = (40_000,), np.dtype(np.int64), (500,)
+
+    def __init__(self):
+        self.decoded = []
+
+    def __getitem__(self, rows):
+        block = np.arange(*rows.indices(*self.shape))
+        if len(block):
+            self.decoded.append(weakref.ref(block))
         return block
 
-    monkeypatch.setattr(block_reader, "decode", spy)
-    return references
+    def held(self):
+        return sum(reference() is not None for reference in self.decoded)
 
 
 def ids(source, batch_size=100, **options):
@@ -130,20 +129,18 @@ def test_a_split_across_strata(tmp_path):
 
 
 @pytest.mark.parametrize("change", [lambda s: s, lambda s: jl.split(s, [0.7, 0.3])[0]])
-def test_each_block_is_decoded_once_and_few_are_held(tmp_path, decoded, change):
-    source = change(parquet(tmp_path, 0, 40_000, group=500))
-    held = [
-        sum(ref() is not None for ref in decoded) for _ in jl.DataLoader(source, 50, read_ahead=4)
-    ]
-    assert len(decoded) == 80
-    assert max(held) <= 3 * 4  # lanes
+def test_each_block_is_decoded_once_and_few_are_held(change):
+    column = Chunked()
+    held = [column.held() for _ in jl.DataLoader(change(column), 50, read_ahead=4)]
+    assert len(column.decoded) == 80
+    assert 4 <= max(held) <= 3 * 4  # lanes
 
 
-def test_resume_decodes_no_skipped_block(tmp_path, decoded):
-    batches = iter(jl.DataLoader(parquet(tmp_path, 0, 40_000, group=500), 50))
+def test_resume_decodes_no_skipped_block():
+    batches = iter(jl.DataLoader(column := Chunked(), 50))
     batches.set_state(batches.get_state() | {"batch": 799})
     assert len(list(batches)) == 1
-    assert len(decoded) == 4
+    assert len(column.decoded) == 4
 
 
 def test_classes_keep_their_shares_through_the_epoch(tmp_path):
@@ -170,8 +167,8 @@ def test_weighted_draws(tmp_path):
     assert stats.chisquare(counts[weights > 0], expected).pvalue > 1e-3
 
 
-def test_a_huge_row_group_is_streamed_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LARGEST_BLOCK_BYTES", 5000)
+def test_a_huge_row_group_is_streamed_once(tmp_path, monkeypatch, scale_down):
+    scale_down(LARGEST_BLOCK_BYTES=5000)
     calls = Counter()
     iter_batches = pq.ParquetFile.iter_batches
 
@@ -207,9 +204,11 @@ def test_a_state_from_files_with_other_row_groups_is_refused(tmp_path):
         iter(jl.DataLoader(parquet(tmp_path, group=200), 8)).set_state(state)
 
 
-def test_break_frees_threads_and_blocks(source, decoded):
-    for _ in jl.prefetch_to_device(jl.DataLoader(source, 10)):
-        break
+def test_break_frees_threads_and_blocks(source):
+    column = Chunked()
+    for rows in (source, column):
+        for _ in jl.prefetch_to_device(jl.DataLoader(rows, 10)):
+            break
     assert_threads_end()
-    assert decoded
-    assert not any(reference() is not None for reference in decoded)
+    assert column.decoded
+    assert not column.held()

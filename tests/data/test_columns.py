@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxlayers as jl
-from jaxlayers.data.sources.files import chunks, files, parquet_file
+from jaxlayers.data.sources.files import chunks
 from tests.data.helpers import assert_same, by_id, joined, write_root
 from tests.data.test_parquet import objects, write
 
@@ -277,9 +277,8 @@ def test_a_source_knows_what_its_repeated_strings_take(tmp_path, type_):
 @pytest.mark.filterwarnings("ignore:.*row group too large")
 @pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("largest", [3000, 10**9])
-def test_columns_that_are_decoded_a_few_rows_at_a_time(tmp_path, monkeypatch, largest):
-    monkeypatch.setattr(parquet_file, "_READ_BYTES", 2000)
-    monkeypatch.setattr(files, "LARGEST_BLOCK_BYTES", largest)
+def test_columns_that_are_decoded_a_few_rows_at_a_time(tmp_path, scale_down, largest):
+    scale_down(_READ_BYTES=2000, LARGEST_BLOCK_BYTES=largest)
     ids = np.arange(200)
     pixels = np.random.default_rng(0).integers(256, size=(200, 9), dtype=np.uint8)
     columns = {

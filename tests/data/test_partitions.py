@@ -16,8 +16,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import jaxlayers as jl
-from jaxlayers.data.order import blocks
-from jaxlayers.data.sources.files import files
 from tests.data.file_server import serving
 from tests.data.helpers import Rows, assert_same, first, joined, our_threads
 from tests.data.test_blocks import columns, parquet
@@ -203,23 +201,26 @@ def classes_in_a_batch(loader):
     return np.mean([len(set(batch["label"])) for batch in loader])
 
 
-@pytest.fixture
-def two_lanes(in_blocks, monkeypatch):
-    monkeypatch.setattr(blocks, "_OPEN_BYTES", 1)
+def widened(columns):
+    """Adds lists that `max_lengths=200` pads, so that under two blocks of 400 rows fit a MiB."""
+    return columns | {"hits": [[0]] * 4000}
 
 
-@pytest.mark.usefixtures("two_lanes")
+TWO_LANES = {"shuffle_memory": 1 << 20}
+
+
+@pytest.mark.usefixtures("in_blocks")
 @pytest.mark.parametrize("type_", [int, float, str, "folders"])
 @pytest.mark.parametrize("partitions", [None, 2])
 def test_a_sorted_file_is_warned_of_and_mixes_in_the_memory_named(tmp_path, type_, partitions):
     labels = np.arange(10).repeat(400)
     if type_ == "folders":
-        pq.write_to_dataset(pa.table({"label": labels, "id": labels}), tmp_path, ["label"])
+        pq.write_to_dataset(pa.table(widened({"label": labels})), tmp_path, ["label"])
     else:
-        write(tmp_path / "a.parquet", {"label": labels.astype(type_)}, row_group_size=420)
-    source = jl.split(jl.from_parquet(tmp_path), [0.9, 0.1])[0]
+        write(tmp_path / "a.parquet", widened({"label": labels.astype(type_)}), row_group_size=420)
+    source = jl.split(jl.from_parquet(tmp_path, max_lengths=200), [0.9, 0.1])[0]
     with pytest.warns(UserWarning, match="sorted by 'label'.* only 2 of the 1[01] blocks") as told:
-        poor = jl.DataLoader(source, 256, partitions=partitions)
+        poor = jl.DataLoader(source, 256, partitions=partitions, **TWO_LANES)
     assert told[0].filename == __file__
     memory = int(re.search(r"shuffle_memory=(\d+) \* 2\*\*20", str(told[0].message))[1]) << 20
     good = jl.DataLoader(source, 256, partitions=partitions, shuffle_memory=memory)
@@ -229,19 +230,21 @@ def test_a_sorted_file_is_warned_of_and_mixes_in_the_memory_named(tmp_path, type
         iter(good).set_state(iter(poor).get_state())
 
 
-@pytest.mark.usefixtures("two_lanes")
+@pytest.mark.usefixtures("in_blocks")
 def test_no_warning_of_ids_mixed_classes_or_an_unshuffled_loader(tmp_path):
     rng = np.random.default_rng(0)
     table = {"id": np.arange(4000), "label": rng.integers(10, size=4000), "n": rng.poisson(3, 4000)}
-    source = jl.from_parquet(write(tmp_path / "a.parquet", table, row_group_size=400))
-    assert classes_in_a_batch(jl.DataLoader(source, 256)) == 10
-    write(tmp_path / "a.parquet", {"label": np.sort(table["label"])}, row_group_size=400)
-    assert classes_in_a_batch(jl.DataLoader(jl.from_parquet(tmp_path), 256, shuffle=False)) < 2
+    write(tmp_path / "a.parquet", widened(table), row_group_size=400)
+    source = jl.from_parquet(tmp_path, max_lengths=200)
+    assert classes_in_a_batch(jl.DataLoader(source, 256, **TWO_LANES)) == 10
+    write(tmp_path / "a.parquet", widened({"label": np.sort(table["label"])}), row_group_size=400)
+    source = jl.from_parquet(tmp_path, max_lengths=200)
+    assert classes_in_a_batch(jl.DataLoader(source, 256, shuffle=False, **TWO_LANES)) < 2
 
 
 @pytest.mark.usefixtures("in_blocks")
-def test_memory_also_mixes_one_huge_row_group(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LARGEST_BLOCK_BYTES", 3200)
+def test_memory_also_mixes_one_huge_row_group(tmp_path, scale_down):
+    scale_down(LARGEST_BLOCK_BYTES=3200)
     labels = np.arange(10).repeat(400)
     source = jl.from_parquet(write(tmp_path / "a.parquet", {"label": labels}))
     loader = jl.DataLoader(source, 200, shuffle_memory=1 << 20)

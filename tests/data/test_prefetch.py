@@ -11,14 +11,13 @@ from jax.sharding import PartitionSpec as P
 
 import jaxlayers as jl
 from tests.data.helpers import (
+    PATIENCE,
     Gate,
     Rows,
     assert_same,
     first,
     joined,
-    main_waits_in_next,
     our_threads,
-    until,
 )
 
 # Enough batches of one shape for the prefetcher to change to its faster way of sending them.
@@ -272,15 +271,20 @@ def test_an_error_comes_with_its_traceback_after_the_batches_before_it():
 
 
 def test_stats_count_only_the_waiting(monkeypatch):
-    spent = [100]
-    monkeypatch.setattr(time, "perf_counter", lambda: sum(spent))
+    spent, seen, asked = [100], [], threading.Event()
+
+    def clock():
+        now = sum(spent)
+        if 9 in spent and threading.current_thread() is threading.main_thread():
+            asked.set()  # The third `next` has begun to wait.
+        return now
 
     def the_last_row_takes_4(row):
         if row == 2:
-            until(lambda: len(seen) == 2 and main_waits_in_next())
+            assert asked.wait(PATIENCE)
             spent.append(4)
 
-    seen = []
+    monkeypatch.setattr(time, "perf_counter", clock)
     source = Rows(3, the_last_row_takes_4)
     batches = jl.prefetch_to_device(source, 3, transform=lambda _: spent.append(1))
     assert batches.stats == (0, 0, 0)
