@@ -119,7 +119,7 @@ class BlockOrder:
         self._blocks = blocks
         self.budget = budget
         self._seed = seed
-        self.shuffle = shuffle
+        self._shuffle = shuffle
         self._visits = [Visit(index, b.rows, b.nbytes) for index, b in enumerate(blocks)]
         edges = list(itertools.accumulate(block.rows for block in blocks))
         self._weights = None if weights is None else np.split(weights, edges[:-1])
@@ -140,7 +140,7 @@ class BlockOrder:
 
     def lanes(self, epoch: int) -> list[Lane]:
         """Returns the lanes of an epoch, which together hold all its rows."""
-        if not self.shuffle:
+        if not self._shuffle:
             return [Lane(self._visits)]
         lanes = []
         visits = self._visits if self._weights is None else self._drawn(epoch, self._weights)
@@ -172,7 +172,7 @@ class BlockOrder:
 
     def runs_key(self, epoch: int, lane: int, place: int) -> int | None:
         """Returns the key for the order of a visit's runs of rows, if they are shuffled."""
-        return make_key(self._seed, "block", epoch, lane, place) if self.shuffle else None
+        return make_key(self._seed, "block", epoch, lane, place) if self._shuffle else None
 
     def window(self, epoch: int, lanes: list[Lane], index: int, rows_ahead: int) -> Window:
         """Returns the plan of a window, which looks so many rows past its end."""
@@ -192,7 +192,7 @@ class BlockOrder:
 
     def permutations(self, epoch: int) -> dict[int, np.ndarray]:
         """Returns one for each size of window. Windows hold different rows, so they can share."""
-        sizes = (self.window_rows, self.rows % self.window_rows) if self.shuffle else ()
+        sizes = (self.window_rows, self.rows % self.window_rows) if self._shuffle else ()
         return {size: permutation(make_key(self._seed, "window", epoch), size) for size in sizes}
 
 

@@ -49,13 +49,6 @@ def from_column(column: Column, where: str) -> np.ndarray:
     return values.reshape(len(column), lengths.sum(), *values.shape[1:])
 
 
-def jagged(column: Column, where: str) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the values of all lists end to end, and the length of each."""
-    _check_no_null(column, where)
-    column = _one_piece(column)
-    return rectangular(column.flatten(), where), column.value_lengths().to_numpy()
-
-
 def rectangular(column: Column, where: str) -> np.ndarray:
     """Returns a column whose type fixes the shape of a row."""
     type_ = column.type

@@ -193,6 +193,7 @@ class Joined(Source):
 
     @cached_property
     def _form(self) -> _Form:
+        # The parts' own leaves have no rows here, and the added ones a row for each part.
         added = jax.tree.leaves(self._labelled(self._unlabelled, lambda values: values))
         return _Form(*jax.tree.flatten(self.like), [x if len(x) else None for x in added])
 

@@ -1,6 +1,6 @@
 """Objects with `__len__` and `__getitem__` as sources."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -111,6 +111,21 @@ def arrays_of(row: Row, name: str) -> tuple[list[np.ndarray | None], Structure]:
     return [None if trees.is_null(x) else y for x, y in zip(leaves, arrays, strict=True)], structure
 
 
+def flattened(
+    items: Iterable[Row], indices: Sequence[int], name: str
+) -> Iterator[tuple[list[np.ndarray | None], Structure]]:
+    """Yields `arrays_of` each row, which must have the structure of the first."""
+    expected: Structure = None
+    for index, item in zip(indices, items, strict=True):
+        arrays, structure = arrays_of(item, f"{name}[{index}]")
+        if expected is not None and structure != expected:
+            raise ValueError(
+                f"{name}[{index}] is a {structure} but {name}[{indices[0]}] is a {expected}; all "
+                "rows need one structure."
+            )
+        yield arrays, (expected := structure)
+
+
 def stack(
     items: Iterable[Row],
     indices: Sequence[int],
@@ -124,16 +139,8 @@ def stack(
     """
     columns: list[Leaf] = []
     missing: dict[int, list[int]] = {}
-    expected: Structure = None
-    for slot, (index, item) in enumerate(zip(indices, items, strict=True)):
-        arrays, structure = arrays_of(item, f"{name}[{index}]")
-        if slot == 0:
-            expected, columns = structure, [None] * len(arrays)
-        elif structure != expected:
-            raise ValueError(
-                f"{name}[{index}] is a {structure} but {name}[{indices[0]}] is a {expected}; all "
-                "rows need one structure."
-            )
+    for slot, (arrays, expected) in enumerate(flattened(items, indices, name)):
+        columns = columns or [None] * len(arrays)
         for position, (column, array) in enumerate(zip(columns, arrays, strict=True)):
             if array is None:
                 missing.setdefault(position, []).append(slot)
@@ -143,7 +150,7 @@ def stack(
             if array.shape != column.shape[1:] or array.dtype.hasobject != column.dtype.hasobject:
                 path = leaf_name("", expected, position)
                 raise RaggedRows(
-                    f"{name}[{index}]{path} is {describe(array[None])} but "
+                    f"{name}[{indices[slot]}]{path} is {describe(array[None])} but "
                     f"{name}[{indices[0]}]{path} is {describe(column)}; all rows need one shape "
                     f"and one kind of value. {RAGGED_REMEDY}"
                 )

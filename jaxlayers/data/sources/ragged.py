@@ -8,7 +8,7 @@ import numpy as np
 from jaxlayers.data.core import trees
 from jaxlayers.data.core.rows import RaggedRows, ragged_dtype
 from jaxlayers.data.core.trees import Batch, Leaf, Row
-from jaxlayers.data.sources.items import arrays_of, stack
+from jaxlayers.data.sources.items import flattened, stack
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -41,17 +41,10 @@ def columns_of(rows: Sequence[Row], name: str) -> Batch:
         return stack(rows, range(len(rows)), name)
     except RaggedRows:
         pass
-    flat = [arrays_of(row, f"{name}[{index}]") for index, row in enumerate(rows)]
-    structure = flat[0][1]
-    for index, (_, other) in enumerate(flat):
-        if other != structure:
-            raise ValueError(
-                f"{name}[{index}] is a {other} but {name}[0] is a {structure}; all rows need one "
-                "structure."
-            )
+    flat, (structure, *_) = zip(*flattened(rows, range(len(rows)), name), strict=True)
     return structure.unflatten(
         _column(column, trees.leaf_name(name, structure, slot))
-        for slot, column in enumerate(zip(*(arrays for arrays, _ in flat), strict=True))
+        for slot, column in enumerate(zip(*flat, strict=True))
     )
 
 

@@ -7,7 +7,7 @@ import importlib
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -77,10 +77,9 @@ class File(abc.ABC):
 
 def open_files(files: Sequence[File], conversion: Conversion) -> "Files":
     """Returns the source over some files, once it has found the categories that were not given."""
-    files = list(files)
     filled = [file for file in files if file.columns]
     if not filled:
-        return Files(files, conversion)
+        return Files(files, conversion, earlier=False)
     conversion = dataclasses.replace(conversion, names=frozenset(filled[0].columns))
     conversion.check(filled[0].columns)
     given = dict(conversion.coded(filled[0].columns))
@@ -95,13 +94,13 @@ def open_files(files: Sequence[File], conversion: Conversion) -> "Files":
                         found[name].update(cells.values.ravel().tolist())
     lists = {name: sorted(found[name]) if x is None else x for name, x in given.items()}
     codes = {name: dict(zip(values, itertools.count())) for name, values in lists.items()}
-    return Files(files, dataclasses.replace(conversion, codes=codes))
+    return Files(files, dataclasses.replace(conversion, codes=codes), earlier=False)
 
 
 class Files(Source):
     """Files with the same columns, one after the other."""
 
-    def __init__(self, files: list[File], conversion: Conversion, earlier: bool = False) -> None:
+    def __init__(self, files: Sequence[File], conversion: Conversion, earlier: bool) -> None:
         self._arguments = (files, conversion, earlier)
         self._conversion = conversion
         self._files = [file for file in files if file.columns]
@@ -124,7 +123,7 @@ class Files(Source):
         self._loading = threading.Lock()
 
     def _cut(self, file: File, sizes: list[int]) -> Iterator[Block]:
-        for span in _merged(sizes):
+        for span in merged(sizes, SMALLEST_BLOCK_BYTES):
             first, end = file.edges[span.start], file.edges[span.stop]
             nbytes = sum(sizes[span.start : span.stop])
             step = -(-(end - first) // max(-(-nbytes // LARGEST_BLOCK_BYTES), 1))
@@ -139,7 +138,7 @@ class Files(Source):
                     continues=file.sequential and start > first,
                 )
 
-    def __reduce__(self) -> tuple[type, tuple[list[File], Conversion, bool]]:
+    def __reduce__(self) -> tuple[type, tuple[Sequence[File], Conversion, bool]]:
         return Files, self._arguments
 
     def __len__(self) -> int:
@@ -211,11 +210,11 @@ class Files(Source):
         return f"{super().__repr__()[:-1]} in {count:,} file{'s' * (count > 1)}>"
 
 
-def _merged(sizes: Sequence[int]) -> Iterator[range]:
-    """Joins consecutive groups, given their bytes, until they are worth a read."""
+def merged(sizes: Sequence[int], most: int) -> Iterator[range]:
+    """Joins consecutive groups or columns, given their bytes, into reads of up to `most`."""
     start = total = 0
     for index, size in enumerate(sizes):
-        if index > start and total + size > SMALLEST_BLOCK_BYTES:
+        if index > start and total + size > most:
             yield range(start, index)
             start, total = index, 0
         total += size
@@ -267,22 +266,16 @@ def _common_like(files: Sequence[File], conversion: Conversion) -> Columns:
                     )
                 like[key] = array
         first = first or dict(sorted(like.items()))
-        _check_agreement(like, str(file.location), first, str(files[0].location))
-    return first
-
-
-def _check_agreement(
-    like: Mapping[str, np.ndarray], file: str, first_like: Mapping[str, np.ndarray], first: str
-) -> None:
-    if names := sorted(like.keys() ^ first_like.keys()):
-        raise ValueError(
-            f"Only one of {file} and {first} has the columns {names}; name the columns to read, "
-            "from those that all files have."
-        )
-    for name, ours in like.items():
-        theirs = first_like[name]
-        if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+        if names := sorted(like.keys() ^ first.keys()):
             raise ValueError(
-                f"Column {name!r} is {describe(ours)} in {file} but {describe(theirs)} in "
-                f"{first}. Leave it out, or open the files apart and `concatenate` them."
+                f"Only one of {file.location} and {files[0].location} has the columns {names}; "
+                "name the columns to read, from those that all files have."
             )
+        for name, ours in like.items():
+            if (ours.dtype, ours.shape) != (first[name].dtype, first[name].shape):
+                raise ValueError(
+                    f"Column {name!r} is {describe(ours)} in {file.location} but "
+                    f"{describe(first[name])} in {files[0].location}. Leave it out, or open the "
+                    "files apart and `concatenate` them."
+                )
+    return first

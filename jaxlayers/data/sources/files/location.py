@@ -1,15 +1,13 @@
 """One file, on this machine or behind a URL: reading it, and knowing that it has not changed."""
 
 import hashlib
-import io
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 # What file systems call a file's version, best first.
 _VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
@@ -75,9 +73,9 @@ class Location:
                 )
         return data
 
-    def open(self) -> "str | io.RawIOBase":
+    def open(self) -> str | AbstractBufferedFile:
         """Returns what pyarrow or uproot should open. They are fastest on a local path."""
-        return self.path if self.local else _Ranges(self)
+        return self.path if self.local else _Ranges(self._system, self)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -110,26 +108,12 @@ class Location:
             ) from error
 
 
-class _Ranges(io.RawIOBase):
-    """Unlike fsspec's files, it reads nothing ahead and takes no short answer for the end."""
+class _Ranges(AbstractBufferedFile):
+    """Unlike a system's own files, it reads nothing ahead and takes no short answer for the end."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, system: AbstractFileSystem, location: Location) -> None:
         self._location = location
-        self._position = 0
+        super().__init__(system, location.path, cache_type="none", size=location.size)
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = int(offset) + (0, self._position, self._location.size)[whence]
-        return self._position
-
-    def read(self, size: Any = -1) -> bytes:
-        start, end = self._position, self._location.size
-        stop = max(end if size < 0 else min(start + int(size), end), start)
-        data = self._location.read(start, stop)
-        self._position = stop
-        return data
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._location.read(start, min(end, self.size))

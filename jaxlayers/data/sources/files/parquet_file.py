@@ -283,20 +283,13 @@ class ParquetFile(files.File):
 
     def _bundles(self, names: list[str], rows: int) -> Iterator[tuple[str, ...]]:
         """Returns the columns to read together. All pieces of a row group get the same."""
-        weights = [self._weights[name] for name in names]
-        rows = min(rows, files.LARGEST_BLOCK_BYTES // max(sum(weights), 1) + 1)
-        start = total = 0
-        for index, weight in enumerate(weights):
-            # One read has one unit for all its INT96 columns.
-            other_unit = (names[index] in self._microseconds) != (
-                names[start] in self._microseconds
-            )
-            if index > start and (other_unit or (total + weight) * rows > _READ_BYTES):
-                yield tuple(names[start:index])
-                start, total = index, 0
-            total += weight
-        if names:
-            yield tuple(names[start:])
+        weight = sum(self._weights[name] for name in names)
+        rows = min(rows, files.LARGEST_BLOCK_BYTES // max(weight, 1) + 1)
+        # One read has one unit for all its INT96 columns.
+        for _, group in itertools.groupby(names, self._microseconds.__contains__):
+            alike = tuple(group)
+            for span in files.merged([self._weights[name] * rows for name in alike], _READ_BYTES):
+                yield alike[span.start : span.stop]
 
     def _batches(
         self, names: Sequence[str], groups: list[int], step: int, whole: bool
