@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxlayers.reindex import batch_reindex
+from jaxlayers.reindex import batch_reindex, check_options
 
 
 class Held:
@@ -39,6 +39,18 @@ def keywords(function: Callable[..., Any]) -> list[str]:
     spec = inspect.getfullargspec(function)
     positional = spec.args[2:] if function is batch_reindex else []
     return [name for name in positional + spec.kwonlyargs if name != "out"]
+
+
+def check_table_options(options: Mapping[str, Any]) -> None:
+    """Raises for an option of `Embed` or `EmbedBag` that no input could make right."""
+    check_options({name: options.get(name) for name in ("mode", "implementation", "mean")})
+    for name in ("dtype", "param_dtype"):
+        try:
+            jnp.dtype(options.get(name))
+        except TypeError:
+            raise TypeError(
+                f"{name} must be a dtype, such as jnp.bfloat16, got {options[name]!r}."
+            ) from None
 
 
 def look_up(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax.linen import dtypes
 
-from jaxlayers.flax_shared import Held, is_random, keywords, look_up
+from jaxlayers.flax_shared import Held, check_table_options, is_random, keywords, look_up
 from jaxlayers.images import check_options as check_image_options
 from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
@@ -63,7 +63,7 @@ class _Table(nn.Embed):
     implementation: Implementation | None = None
 
     def __post_init__(self) -> None:
-        check_options({key: getattr(self, key, None) for key in ("mode", "implementation", "mean")})
+        check_table_options(vars(self))
         super().__post_init__()
 
     @nn.nowrap

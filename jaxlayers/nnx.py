@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from jaxlayers.flax_shared import Held, is_random, keywords, look_up
+from jaxlayers.flax_shared import Held, check_table_options, is_random, keywords, look_up
 from jaxlayers.images import check_options as check_image_options
 from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
@@ -91,7 +91,7 @@ class _Table(nnx.Embed):
         implementation: Implementation | None,
         **options: Any,
     ) -> None:
-        check_options({"mode": mode, "implementation": implementation})
+        check_table_options(options | {"mode": mode, "implementation": implementation})
         super().__init__(num_embeddings, features, **options)
         self.mode = mode
         self.implementation = implementation

@@ -271,6 +271,8 @@ def test_embed_takes_out_sharding_on_an_auto_mesh():
         ("MemoryLoss", {"callback": abs, "normalization": "mean"}, "normalization must be"),
         ("ImageTransform", {"crop": 0}, "must be at least 1"),
         ("ImageTransform", {"gamma": 2.0}, "gamma must be a pair"),
+        ("Embed", {"dtype": "bfloat"}, "dtype must be a dtype"),
+        ("EmbedBag", {"param_dtype": 16}, "param_dtype must be a dtype"),
     ],
 )
 def test_options_are_checked_when_a_module_is_built(ours, name, options, message):

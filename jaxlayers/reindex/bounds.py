@@ -11,6 +11,8 @@ from jax.custom_batching import custom_vmap
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxlayers.reindex.backends.entries import in_range
+
 
 def check_now(ids: np.ndarray, size: int, name: str) -> None:
     """Raises if one of the ids, of which there must be some, is out of range."""
@@ -70,7 +72,7 @@ def check_at_run_time(ids: jax.Array, narrowed: jax.Array, size: int, name: str)
 
     # Mapped, the condition would be lost and the host called at every step.
     report.def_vmap(lambda _, __, *faults: (report(*_first(*faults)), False))
-    bad = (narrowed < 0) | (narrowed >= size)
+    bad = ~in_range(narrowed, size)
     return report(*_first(bad, _positions(bad), ids))
 
 

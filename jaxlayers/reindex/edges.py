@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxlayers.reindex import arguments
+from jaxlayers.reindex.backends.entries import in_range
 from jaxlayers.reindex.indices import (
     Ids,
     Indices,
     as_indices,
-    in_range,
     index_dtype,
     narrow_for_any_mode,
 )

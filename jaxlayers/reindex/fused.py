@@ -12,14 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxlayers.reindex import arguments, backends
 from jaxlayers.reindex.backends import Implementation
-from jaxlayers.reindex.backends.entries import sum_dtype
+from jaxlayers.reindex.backends.entries import in_range, sum_dtype
 from jaxlayers.reindex.edges import Edges, check_pairs, sorted_arrays
 from jaxlayers.reindex.indices import (
     Indices,
     Mode,
     as_indices,
     as_mode,
-    in_range,
     marks_bad_rows,
     resolve,
 )

@@ -53,11 +53,6 @@ def index_dtype(*sizes: int) -> np.dtype:
     return _INT32
 
 
-def in_range(ids: jax.Array, size: int) -> jax.Array:
-    """Returns which ids lie in `[0, size)`."""
-    return (ids >= 0) & (ids < size)
-
-
 def as_indices(indices: Indices, name: str) -> Ids:
     """Returns an integer array, in NumPy if it was on the host, where 64 bits survive."""
     if not isinstance(indices, np.ndarray | jax.Array):

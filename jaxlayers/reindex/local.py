@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxlayers.reindex import sharing
 from jaxlayers.reindex.backends import BACKENDS
-from jaxlayers.reindex.backends.entries import Entries, sum_dtype
-from jaxlayers.reindex.indices import in_range, index_dtype
+from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
+from jaxlayers.reindex.indices import index_dtype
 from jaxlayers.reindex.layout import BY_TARGET, Dims, Layout, indexed
 
 Arrays = Mapping[str, jax.Array]
@@ -55,6 +56,7 @@ def local_sum(
     implementation: str,
     poison: bool,
     is_gradient: bool,
+    platform: str | None,
     foreign: jax.Array | None = None,
 ) -> jax.Array:
     """Sums one device's entries in one call of a backend, leaving out the `foreign` ones."""
@@ -66,6 +68,13 @@ def local_sum(
         x, sources = _with_a_row(x, entries.sources, 1)
         entries = entries._replace(sources=sources)
     size, kernel = flat.size(flat.rows(layout.target)), BACKENDS[implementation].gather_sum
+
+    def add(entries: Entries, size: int) -> jax.Array:
+        return kernel(x, entries, size, out_dtype, poison)
+
+    ways = sharing.choose(x, entries, size) if is_gradient else ()
+    # XLA's scatter on a CPU widens a whole table of half precision, once for each lookup.
+    may_scatter = platform != "cpu" or sum_dtype(out_dtype) == out_dtype
     if jnp.issubdtype(x.dtype, jnp.integer):
         sums = _sum_integers(x, entries, size, poison)
     elif jnp.iscomplexobj(x):
@@ -74,10 +83,13 @@ def local_sum(
             x,
             entries.weights,
         )
-    elif is_gradient and _is_mostly_empty(x, entries, size):
-        sums = _sum_lazily(lambda e, n: kernel(x, e, n, out_dtype, poison), entries, size)
+    elif "scatter" in ways and may_scatter:
+        sort_order = BACKENDS[implementation].sort_order
+        return flat.scattered(*sharing.sum_distinct(add, sort_order, entries, size))
+    elif "gather" in ways:
+        sums = sharing.sum_then_gather(add, entries, size)
     else:
-        sums = kernel(x, entries, size, out_dtype, poison)
+        sums = add(entries, size)
     return flat.target(sums).astype(out_dtype)
 
 
@@ -169,6 +181,15 @@ class _Flat(NamedTuple):
         dims = sum(self.groups(self.layout.target), ())
         return _arrange(x.reshape(self.shape(dims)), dims, self.layout.target)
 
+    def scattered(self, rows: jax.Array, x: jax.Array) -> jax.Array:
+        """Returns the target table, given the only flat `rows` of it that are not zero."""
+        target = self.layout.target
+        outer, row_dims, heads, inner = self.groups(target)
+        dims = (*outer, "row", *heads, *inner)
+        x = x.reshape(*self.shape(outer), len(rows), *self.shape(heads + inner))
+        x = _arrange(x, dims, ("row", *(d for d in target if d not in row_dims)))
+        return sharing.scatter(rows, x, self.shape(target), tuple(map(target.index, row_dims)))
+
     def ids(self, arrays: Arrays, role: str) -> jax.Array:
         """Returns each entry's row in a flat table, or a number out of range."""
         layout = self.layout
@@ -247,32 +268,3 @@ def _sum_integers(x: jax.Array, entries: Entries, size: int, poison: bool) -> ja
         return rows.reshape(x.shape[0], size, -1, *x.shape[2:]).sum(2, dtype=x.dtype)
     zeros = jnp.zeros_like(rows, shape=(x.shape[0], size, *x.shape[2:]))
     return zeros.at[:, entries.targets].add(rows, mode="drop", wrap_negative_indices=False)
-
-
-def _is_mostly_empty(x: jax.Array, entries: Entries, size: int) -> bool:
-    """Whether `_sum_lazily` takes at most half of the memory of the sums."""
-    sizes = (*x.shape, entries.length(x), size)
-    if entries.targets is None or any(map(jax.export.is_symbolic_dim, sizes)):
-        return False
-    row_bytes = x.size // x.shape[1] * x.dtype.itemsize
-    # A slot counts twice, for the time that it takes to write and to look up.
-    return 2 * (entries.length(x) * row_bytes + size * 8) <= size * row_bytes
-
-
-def _sum_lazily(add: Callable[[Entries, int], jax.Array], entries: Entries, size: int) -> jax.Array:
-    """Sums into a short table, and returns a gather from that.
-
-    XLA fuses the gather into whatever reads the gradient. So all the lookups of a table add up in
-    one buffer, or in none if an optimizer reads them, where a kernel's results would each be whole.
-    """
-    assert entries.targets is not None
-    count = len(entries.targets)
-    position = lax.iota(entries.targets.dtype, count)
-    # A row's slot is the position of its first entry. All rows with none share a last, empty slot.
-    empty = jnp.full_like(position, count, shape=size)
-    slots = empty.at[entries.targets].min(position, mode="drop", wrap_negative_indices=False)
-    own = slots.at[entries.targets].get(
-        mode="fill", fill_value=count + 1, wrap_negative_indices=False
-    )
-    sums = add(entries._replace(targets=own), count + 1)
-    return sums.at[:, slots].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -50,7 +50,7 @@ def lower_sum(
     """Lowers to one kernel call on each device, and a reduction where the entries are split."""
     params["implementation"] = _choose(params["implementation"], platform, ctx)
     reduction = sharding.Reduction("target", local.local_sum, lax.psum)
-    return _lower_reduction(reduction, platform, ctx, args, **params)
+    return _lower_reduction(reduction, platform, ctx, args, platform=platform, **params)
 
 
 def lower_dot(
@@ -92,6 +92,7 @@ def _lower_reduction(
     platform: str | None,
     ctx: mlir.LoweringRuleContext,
     operands: Any,
+    /,
     *,
     segment_axes: Axes,
     **options: Any,

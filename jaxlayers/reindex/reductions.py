@@ -12,8 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxlayers.reindex import arguments
 from jaxlayers.reindex.backends import Implementation
-from jaxlayers.reindex.backends.entries import sum_dtype
-from jaxlayers.reindex.indices import in_range
+from jaxlayers.reindex.backends.entries import in_range, sum_dtype
 from jaxlayers.reindex.layout import Layout
 from jaxlayers.reindex.local import identity
 from jaxlayers.reindex.mesh_axes import Axes, axes_of, with_axes

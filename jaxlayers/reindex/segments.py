@@ -1,5 +1,6 @@
 """The public reductions over the rows that share an id."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -224,18 +225,24 @@ def _apply(
 
 
 def _one_array_or_a_tree(data: Tree, ids: Ids, axis: int) -> Tree:
-    """A list or tuple is one array if it is all scalars, or unnamed rows that fit the ids."""
+    """A list or tuple is one array if it is all scalars, or rows that fit the ids."""
     if not isinstance(data, list | tuple):
         return data
     if any(np.ndim(leaf) for leaf in jax.tree.leaves(data)):
-        if hasattr(data, "_fields"):
-            return data
         try:
             shape = jax.eval_shape(jnp.asarray, data).shape
         except (TypeError, ValueError):
             return data
         if _start(shape, ids.shape, axis) < 0:
             return data
+        leaves = jax.tree.leaves(data)
+        if all(_start(np.shape(leaf), ids.shape, axis) >= 0 for leaf in leaves):
+            warnings.warn(
+                f"data is a {type(data).__name__} of {len(data)} arrays that fits segment_ids of "
+                f"shape {ids.shape} both as a pytree and as the rows of one array. It is read as "
+                "rows: say so with jnp.stack, or put the arrays of a pytree in a dict.",
+                stacklevel=4,
+            )
     return arguments.as_array(data, "data")
 
 

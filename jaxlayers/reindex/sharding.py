@@ -19,8 +19,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxlayers.reindex.backends.entries import sum_dtype
-from jaxlayers.reindex.indices import in_range
+from jaxlayers.reindex.backends.entries import in_range, sum_dtype
 from jaxlayers.reindex.layout import IDS, ROWS, SEGMENTS, Dims, Layout, indexed
 from jaxlayers.reindex.local import Arrays
 from jaxlayers.reindex.mesh_axes import Axes, axes_of, to_spec

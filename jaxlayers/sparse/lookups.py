@@ -16,7 +16,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxlayers.reindex.indices import in_range, narrow
+from jaxlayers.reindex.backends.entries import in_range
+from jaxlayers.reindex.indices import narrow
 from jaxlayers.reindex.layout import IDS, Layout, indexed, reverse
 from jaxlayers.reindex.mesh_axes import axes_of
 from jaxlayers.reindex.primitives import RESULT, bind_sum, dot_p, gather_p, sum_p

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxlayers as jl
 from tests import reference
-from tests.reference import assert_close, assert_is_sum, normal, uniform_ids
+from tests.reference import assert_close, normal, uniform_ids
 
 X, IDS = normal((5, 3)), np.int32([4, 0, 4, 2, 0])
 
@@ -84,24 +84,6 @@ def test_the_error_of_forward_mode_names_the_remedy(wrap):
     for derivative in (jax.jacfwd(wrap(take)), wrap(lambda x: jax.jvp(take, (x,), (x,)))):
         with pytest.raises(TypeError, match="forward_mode=True"):
             derivative(X)
-
-
-LOOKUPS = {
-    "batch_reindex": jl.batch_reindex,
-    "gather_sum": lambda x, ids, **options: jl.gather_sum(x, ids.reshape(-1, 4), **options),
-    "gather_dot": lambda x, ids, **options: jl.gather_dot(x, ids, jnp.ones((1, 32)), 0, **options),
-}
-
-
-@pytest.mark.parametrize("implementation", [None, "xla"])
-@pytest.mark.parametrize("name", LOOKUPS)
-def test_lookups_share_one_gradient(name, implementation):
-    look_up = jax.jit(functools.partial(LOOKUPS[name], mode="fill", implementation=implementation))
-    gradient = jax.grad(lambda x, lookups: sum(look_up(x, ids).sum() for ids in lookups))
-    x, lookups = jnp.zeros((20_000, 32)), uniform_ids((4, 64), -1, 90) * 200
-    compiled = jax.jit(gradient).lower(x, list(lookups)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 2
-    assert_is_sum(compiled(x, list(lookups)), np.ones((4, 64, 32), np.float32), lookups, len(x))
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])

@@ -80,10 +80,15 @@ def test_axes_pytrees_and_dtype(name):
         assert_close(result.reshape(3, -1).T, function(data, IDS, 5), np.float32)
 
 
-def test_a_named_tuple_is_a_pytree_unless_it_holds_scalars():
-    pair = collections.namedtuple("Pair", "a b")
-    assert jl.segment_sum(pair(1, 2), [0, 0], 1).tolist() == [3]
-    assert jl.segment_sum(pair(np.array([1, 2]), np.array([3, 4])), [0, 0], 1).b.tolist() == [7]
+@pytest.mark.parametrize("kind", [list, tuple, collections.namedtuple("Pair", "a b")._make])
+def test_a_sequence_is_rows_if_it_can_be_and_warns_if_it_could_be_a_pytree(kind):
+    arrays = kind(np.arange(6).reshape(2, 3))
+    assert jl.segment_sum(kind([1, 2]), [0, 0], 1).tolist() == [3]
+    assert jl.segment_sum(arrays, [0, 0], 1).tolist() == [[3, 5, 7]]
+    assert [x.tolist() for x in jl.segment_sum(arrays, [0, 0, 0], 1)] == [[3], [12]]
+    with pytest.warns(UserWarning, match="It is read as rows") as caught:
+        assert jl.segment_sum(kind(np.arange(4).reshape(2, 2)), [0, 0], 1).tolist() == [[2, 4]]
+    assert caught[0].filename == __file__
 
 
 def test_means_are_rounded_once_and_integers_give_floats():

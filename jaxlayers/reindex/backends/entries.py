@@ -32,6 +32,13 @@ class Entries(NamedTuple):
         return x.shape[-3] if self.sources is None else self.sources.shape[0]
 
 
+def in_range(ids: jax.Array, size: int) -> jax.Array:
+    """Returns which ids lie in `[0, size)`."""
+    if not jax.export.is_symbolic_dim(size) and size > jnp.iinfo(ids.dtype).max:
+        return ids >= 0
+    return (ids >= 0) & (ids < size)
+
+
 def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
     """Returns the dtype that sums of `dtype` are kept in until they are complete."""
     dtype = jnp.dtype(dtype)

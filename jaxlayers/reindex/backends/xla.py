@@ -15,7 +15,7 @@ from jax.export import is_symbolic_dim
 from jax.typing import DTypeLike
 
 from jaxlayers.reindex.backends import runs
-from jaxlayers.reindex.backends.entries import Entries, sum_dtype
+from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
 from jaxlayers.reindex.backends.runs import take, where_rows
 
 # Positions are int32, and the last block may reach past the last entry.
@@ -128,14 +128,8 @@ def sort_by_id(ids: jax.Array, values: jax.Array, largest: int) -> tuple[jax.Arr
     return keys.astype(ids.dtype), values
 
 
-def _in_range(ids: jax.Array, size: int) -> jax.Array:
-    if not is_symbolic_dim(size) and size > np.iinfo(ids.dtype).max:
-        return ids >= 0
-    return (ids >= 0) & (ids < size)
-
-
 def _or_else(ids: jax.Array, size: int, other: int) -> jax.Array:
-    return jnp.where(_in_range(ids, size), ids, other)
+    return jnp.where(in_range(ids, size), ids, other)
 
 
 def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
@@ -158,7 +152,7 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
 
     def dots(sources: jax.Array, targets: jax.Array) -> jax.Array:
         products = take(x, sources).astype(dtype) * take(y, targets).astype(dtype)
-        kept = _in_range(sources, x.shape[0]) & _in_range(targets, y.shape[0])
+        kept = in_range(sources, x.shape[0]) & in_range(targets, y.shape[0])
         return jnp.where(kept[:, None], products.sum(-1), 0)
 
     def in_batches(products: int) -> jax.Array:

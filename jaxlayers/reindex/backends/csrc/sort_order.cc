@@ -1,4 +1,4 @@
-// A counting sort: the keys are rows of a table, so a count for each is affordable.
+// A radix sort. Unless the keys are few, a count for each value is affordable, and one pass does.
 #include <algorithm>
 #include <numeric>
 #include <vector>
@@ -9,14 +9,27 @@ namespace jaxlayers {
 
 template <typename Id>
 void SortOrder(const Id* keys, int64_t count, int64_t size, Id* order) {
-  // The keys are read once: both passes must see the same values to stay in bounds.
-  std::vector<Id> copy(count), starts(size + 2);
-  for (int64_t i = 0; i < count; ++i) {
-    copy[i] = std::min<uint64_t>(keys[i], size);
-    ++starts[copy[i] + int64_t{1}];
+  // The keys are read once: every pass must see the same values to stay in bounds.
+  std::vector<Id> copy(count);
+  for (int64_t i = 0; i < count; ++i) copy[i] = std::min<uint64_t>(keys[i], size);
+
+  constexpr int kDigitBits = 11;
+  const int bits = size / 4 < count ? 63 : kDigitBits;
+  const uint64_t mask = (uint64_t{1} << bits) - 1;
+  std::vector<Id> before;  // the order by the lower digits
+  for (int shift = 0;; shift += bits) {
+    const uint64_t largest = size >> shift;
+    const auto digit = [&](int64_t i) { return copy[i] >> shift & mask; };
+    std::vector<Id> starts(std::min(largest, mask) + 2);
+    for (int64_t i = 0; i < count; ++i) ++starts[digit(i) + 1];
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    for (int64_t k = 0; k < count; ++k) {
+      const int64_t i = shift ? before[k] : k;
+      order[starts[digit(i)]++] = i;
+    }
+    if (largest <= mask) return;
+    before.assign(order, order + count);
   }
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  for (int64_t i = 0; i < count; ++i) order[starts[copy[i]]++] = i;
 }
 
 template void SortOrder(const int32_t*, int64_t, int64_t, int32_t*);

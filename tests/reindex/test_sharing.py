@@ -1,0 +1,130 @@
+"""The gradients of lookups that touch a small part of their table."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jaxlayers as jl
+from tests import reference
+from tests.reference import assert_close, assert_is_sum, normal, uniform_ids
+
+both = pytest.mark.parametrize("implementation", [None, "xla"])
+LOOKUPS = {
+    "batch_reindex": jl.batch_reindex,
+    "gather_sum": lambda x, ids, **options: jl.gather_sum(x, ids.reshape(-1, 4), **options),
+    "gather_dot": lambda x, ids, **options: jl.gather_dot(x, ids, jnp.ones((1, 32)), 0, **options),
+}
+
+
+def gradient_of_all(look_up):
+    return jax.jit(jax.grad(lambda x, lookups: sum(look_up(x, ids).sum() for ids in lookups)))
+
+
+@both
+@pytest.mark.parametrize(
+    ("name", "row", "count", "dtype"),
+    [
+        *((name, (32,), 64, np.float32) for name in LOOKUPS),
+        ("batch_reindex", (32,), 700, np.float32),
+        ("batch_reindex", (32,), 64, jnp.bfloat16),
+        ("batch_reindex", (), 64, np.float32),
+        ("batch_reindex", (2, 2), 64, np.float32),
+    ],
+)
+def test_lookups_share_one_gradient(name, row, count, dtype, implementation):
+    look_up = jax.jit(functools.partial(LOOKUPS[name], mode="fill", implementation=implementation))
+    x, lookups = jnp.zeros((20_000, *row), dtype), uniform_ids((3, count), -1, 90) * 200
+    compiled = gradient_of_all(look_up).lower(x, list(lookups)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 2
+    assert_is_sum(compiled(x, list(lookups)), np.ones((3, count, *row), dtype), lookups, len(x))
+
+
+def test_many_lookups_take_no_more_room():
+    x, lookups = jnp.zeros((20_000, 8)), list(uniform_ids((24, 8), 0, 20_000))
+    compiled = gradient_of_all(jl.batch_reindex).lower(x, lookups).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 10
+    # Joined, the scatters would hold repeated rows, which a GPU adds in any order.
+    scatters = re.findall(r".* scatter\(.*", compiled.as_text())
+    assert len(scatters) == len(lookups)
+    assert all("unique_indices=true" in line for line in scatters)
+
+
+def test_a_loop_adds_to_the_gradient_in_place():
+    def loss(x, steps):
+        return jax.lax.map(lambda ids: (jl.batch_reindex(x, ids) ** 2).sum(), steps).sum()
+
+    x, steps = normal((20_000, 8)), uniform_ids((5, 8), 0, 9)
+    compiled = jax.jit(jax.grad(loss)).lower(x, steps).compile()
+    assert not re.search(r"f32\[20000,8\]\S* add\(", compiled.as_text())
+    assert_close(compiled(x, steps), reference.segment_sum(2 * x[steps], steps, len(x)))
+
+
+@both
+@pytest.mark.parametrize("mapped", [None, 0, 1, 3])
+def test_any_axis_and_tables_of_their_own(mapped, implementation):
+    take = functools.partial(jl.batch_reindex, axis=1, mode="fill", implementation=implementation)
+    shape, ids = [2, 5000, 3], np.int32([[4999, 7, -1, 7], [0, 5000, 7, 0], [1, 1, 1, 1]])
+    cotangent = normal((3, 2, 4, 3))
+    sums = np.stack([reference.segment_sum(cotangent[i], ids[i], 5000, 1) for i in range(3)])
+    expected = sums.sum(0) if mapped is None else np.moveaxis(sums, 0, mapped)
+    x = jnp.zeros(shape if mapped is None else expected.shape)
+    gradient = jax.grad(lambda x: (jax.vmap(take, (mapped, 0))(x, ids) * cotangent).sum())
+    assert_close(jax.jit(gradient)(x), expected)
+
+
+@functools.cache
+def weighted_gradient(rows, prepared, implementation):
+    def loss(x, ids, segments, weights, cotangent):
+        entries = (jl.Edges(ids, segments, rows, 4),) if prepared else (ids, segments, 4)
+        options = {"weights": weights, "mode": "fill", "implementation": implementation}
+        return (jl.gather_sum(x, *entries, **options) * cotangent).sum()
+
+    return functools.partial(jax.jit(jax.grad(loss)), jnp.zeros((rows, 2, 8)))
+
+
+@both
+@pytest.mark.parametrize(("rows", "prepared"), [(150, False), (5000, False), (5000, True)])
+@settings(max_examples=20)
+@given(
+    st.lists(st.sampled_from([-7, -1, 0, 1, 149, 2047, 2048, 4999, 5000]), min_size=9, max_size=9)
+)
+def test_weights_heads_and_dropped_entries(rows, prepared, implementation, ids):
+    ids, segments = np.int32(ids), uniform_ids(9, -1, 4)
+    weights, cotangent = normal((9, 2)), normal((4, 2, 8))
+    weights[(ids < 0) | (ids >= rows)] = np.nan
+    actual = weighted_gradient(rows, prepared, implementation)(ids, segments, weights, cotangent)
+    assert_close(actual, reference.gather_sum(cotangent, segments, ids, rows, weights))
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("spec", [P(), P("b")])
+def test_on_a_mesh(kind, spec):
+    x, ids = normal((8000, 3)), uniform_ids(16, 0, 8) * 999
+    with jax.set_mesh(jax.make_mesh((4, 2), ("a", "b"), (kind, kind))):
+        gradient = jax.jit(jax.grad(lambda x, ids: (jl.batch_reindex(x, ids) ** 2).sum()))
+        actual = gradient(jax.device_put(x, spec), jax.device_put(ids, P("a")))
+    assert_close(actual, reference.segment_sum(2 * x[ids], ids, len(x)))
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+@both
+def test_inside_shard_map(implementation):
+    def loss(x, ids):
+        return jax.lax.psum(
+            (jl.batch_reindex(x, ids, implementation=implementation) ** 2).sum(), "a"
+        )
+
+    x, ids = normal((8000, 3)), uniform_ids(16, 0, 8) * 999
+    with jax.set_mesh(jax.make_mesh((8,), ("a",))):
+        gradient = jax.jit(jax.shard_map(jax.grad(loss), in_specs=(P(), P("a")), out_specs=P()))
+        actual = gradient(x, jax.device_put(ids, P("a")))
+    assert_close(actual, reference.segment_sum(2 * x[ids], ids, len(x)))
