@@ -12,13 +12,13 @@
 The backward pass is `jax.vjp` of the public function under `jit`, with traced indices, and every
 contender allocates its result. Peers are the gradient of `jnp.take`, the same on a float32 copy
 (the float32 accumulator), and PyTorch's `index_add_` and embedding backward. The floor is native
-code that reads the cotangent once and writes the result once, on all cores. An error is the norm
-of the difference from a float64 sum, over the norm of that sum. The training step is a lookup in
-an NNX `Embed`, a squared error and an SGD update. "Ten times" multiplies both the rows and the
+code that reads the cotangent once and writes the result once, on all cores. An error is the norm of
+the difference from a float64 sum, over the norm of that sum. The training step is a lookup in an
+NNX `Embed`, a squared error and an SGD update. "Ten times" multiplies both the rows and the
 indices, and gives the growth of the time per byte. Extra memory is the rise in peak resident memory
-during one call, less the result. The few lookups are of 512 ids each in a table of 1,000,000 x 32,
-whose gradient is either returned or subtracted from the donated table. An eager call reads 256 rows
-of a table of 1,000 x 64.
+during one call, less the result. Several lookups read one table of 1,000,000 rows, whose gradient
+is either returned or subtracted from the donated table. An eager call reads 256 rows of a table of
+1,000 x 64.
 
 In float32 the peers are themselves near the floor on `hot`, and on `narrow` the sums wait for the
 cache, so those cells can tie. The time per byte grows most for `narrow`, whose partial tables
@@ -48,6 +48,18 @@ from jaxlayers.nnx import Embed
 HERE = Path(__file__).parent
 CELLS = list(itertools.product(WORKLOADS, ("float32", "bfloat16")))
 OTHER_WIDTHS = {"mining": 96, "tokens": 200, "experts": 384, "graph": 48, "hot": 96, "narrow": 3}
+# How many lookups, the ids in each, and the table's width.
+LOOKUPS = [
+    (1, 512, 32),
+    (8, 512, 32),
+    (32, 512, 32),
+    (1, 100_000, 32),
+    (8, 100_000, 32),
+    (4, 600_000, 32),
+    (8, 512, 1),
+    (1, 100_000, 1),
+    (8, 200_000, 1),
+]
 PEERS = ("take", "take, float32 sums", "index_add_", "embedding")
 SPEED_UP, OVER_TAKE = "over the fastest peer, times", "over take with float32 sums, times"
 take = functools.partial(jnp.take, axis=0)
@@ -186,14 +198,15 @@ def time_growth(name, dtype, scale):
     }
 
 
-def time_few_lookups(count, scale):
+def time_lookups(count, length, width, scale):
     rows = int(1_000_000 * scale)
-    lookups = list(jnp.asarray(draw_indices("uniform", rows, count * 512).reshape(count, 512)))
+    ids = draw_indices("uniform", rows, count * int(length * scale))
+    lookups = list(jnp.asarray(ids.reshape(count, -1)))
 
     def contenders(name, gather):
         gradient = jax.grad(lambda x, lookups: sum((gather(x, ids) ** 2).sum() for ids in lookups))
         update = jax.jit(lambda x, lookups: x - 1e-3 * gradient(x, lookups), donate_argnums=0)
-        table, fixed = jnp.ones((rows, 32)), jnp.ones((rows, 32))
+        table, fixed = jnp.ones((rows, width)), jnp.ones((rows, width))
         scratch[name] = update.lower(table, lookups).compile().memory_analysis().temp_size_in_bytes
 
         def step():
@@ -208,6 +221,8 @@ def time_few_lookups(count, scale):
     seconds = harness.interleave(contenders("ours", jl.batch_reindex) | contenders("take", take), 9)
     return {
         "lookups": count,
+        "ids in each": len(lookups[0]),
+        "width": width,
         **{
             f"{what} over take, times": seconds["take", what] / seconds["ours", what]
             for what in ("gradient", "step")
@@ -247,6 +262,7 @@ def main():
     args = harness.argument_parser(__doc__).parse_args()
     scale = 0.01 if args.small else 1
     cells = CELLS[:2] if args.small else CELLS
+    lookups = LOOKUPS[:2] if args.small else LOOKUPS
     usual = [time_backward(Cell(*cell, scale)) for cell in cells]
     other = [time_backward(Cell(*cell, scale, OTHER_WIDTHS[cell[0]])) for cell in cells]
     tables = {
@@ -254,7 +270,7 @@ def main():
         "Backward": usual + other,
         "Speed-up over jnp.take and Flax's Embed": [time_forward(Cell(*c, scale)) for c in cells],
         "Backward at ten times the size": [time_growth(*cell, scale) for cell in cells],
-        "Few lookups into a large table": [time_few_lookups(count, scale) for count in (1, 8)],
+        "Several lookups into a large table": [time_lookups(*case, scale) for case in lookups],
         "An eager call": [
             time_eager_call("JAX", jnp.asarray),
             time_eager_call("NumPy", np.asarray),

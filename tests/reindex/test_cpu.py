@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxlayers as jl
-from tests.reference import assert_is_sum, normal
+from jaxlayers.reindex.backends import cpu
+from tests.reference import assert_is_sum, normal, uniform_ids
 from tests.subprocesses import run_python
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a CPU as the default")
@@ -75,3 +76,10 @@ def test_a_table_reaches_the_kernel_with_no_copy(dtype):
     for function in (jl.gather_sum, lambda x, ids: jl.gather_dot(x, ids, x, ids)):
         memory = jax.jit(function).lower(x, ids).compile().memory_analysis()
         assert memory.temp_size_in_bytes < 100_000
+
+
+@pytest.mark.parametrize("size", [1, 2047, 2048, 2**22, 2**31 - 2])
+def test_the_order_of_few_keys_among_many_rows(size):
+    assert cpu.unavailable() is None
+    keys = np.resize(np.int32([size, *uniform_ids(99, 0, size)]), 300)
+    np.testing.assert_array_equal(cpu.sort_order(keys, size), np.argsort(keys, kind="stable"))

@@ -12,6 +12,7 @@ constexpr uint64_t kCacheBytes = 512 << 10;
 // The processor cannot guess which rows come next, so they are prefetched this far ahead.
 constexpr int64_t kBytesAhead = 6 << 10;
 constexpr int64_t kIdsAhead = 96;
+constexpr int64_t kStreamAhead = 8 << 10;
 
 template <typename Format>
 constexpr int kLanes = kVectorBytes / sizeof(typename Format::Sum);
@@ -69,6 +70,11 @@ void AddById(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, i
   auto* sums = static_cast<typename Format::Sum*>(tile.sums);
   const auto loop = [=](auto width, auto data_stride, auto sums_stride) {
     const auto add = [=](int64_t i) INLINE {
+      // The processor follows a stream by itself only to the end of each page.
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(data + i * data_stride) + kStreamAhead;
+      for (uintptr_t byte = 0; byte < width * sizeof(*data); byte += kLineBytes) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
+      }
       // A negative id turns into a large one.
       const uint32_t id = ids[i];
       if (__builtin_expect(id < num_rows, 1)) {

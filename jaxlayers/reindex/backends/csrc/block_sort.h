@@ -22,7 +22,7 @@ class BlockSort {
       : entries_(entries),
         shift_(shift),
         blocks_(((entries.segments - 1) >> shift) + 1),
-        chunk_size_(std::clamp<int64_t>(64 * blocks_, 2048, 1 << kBits)),
+        chunk_size_(std::clamp<int64_t>(kRun * blocks_, 2048, 1 << kBits)),
         chunks_(CeilDiv(entries.count, chunk_size_)),
         records_(entries.count * sizeof(uint32_t)),
         sources_(entries.sources ? entries.count * (entries.wide ? 8 : 4) : 0),
@@ -54,15 +54,21 @@ class BlockSort {
         if (chunk + 8 < end) __builtin_prefetch(Bounds(chunk + 8) + block);
         if (chunk + 4 < end) {
           const int64_t ahead = (chunk + 4) * chunk_size_ + Bounds(chunk + 4)[block];
-          __builtin_prefetch(records + ahead);
-          if (sources) __builtin_prefetch(sources + ahead);
+          const int64_t length = std::min(RunLength(block, chunk + 4), kRun);
+          for (int64_t i = ahead; i <= ahead + length; i += kRecordsInALine) {
+            __builtin_prefetch(records + i);
+            if (sources) __builtin_prefetch(sources + i);
+          }
         }
         const int64_t first = chunk * chunk_size_, last = first + Bounds(chunk)[block + 1];
-        for (int64_t i = first + Bounds(chunk)[block]; i < last; ++i) {
-          const uint64_t entry = first + (records[i] >> kBits);
-          const uint64_t from = sources ? sources[i] : entry;
-          moves[count] = {from, records[i] & ((1 << kBits) - 1), entry};
-          if ((count += from < rows) == kBatch) {
+        for (int64_t i = first + Bounds(chunk)[block]; i < last;) {
+          for (const int64_t stop = std::min(last, i + kBatch - count); i < stop; ++i) {
+            const uint64_t entry = first + (records[i] >> kBits);
+            const uint64_t from = sources ? sources[i] : entry;
+            moves[count] = {from, records[i] & ((1 << kBits) - 1), entry};
+            count += !sources || from < rows;
+          }
+          if (count == kBatch) {
             take(moves, count);
             count = 0;
           }
@@ -73,6 +79,9 @@ class BlockSort {
   }
 
  private:
+  static constexpr int64_t kRun = 64;  // a chunk has about this many entries for each block
+  static constexpr int64_t kRecordsInALine = 16;
+
   uint32_t* Bounds(int64_t chunk) const { return bounds_.get<uint32_t>() + chunk * (blocks_ + 2); }
 
   // The targets are read once, into `copy`: both passes must see the same values to stay in bounds.
@@ -91,6 +100,8 @@ class BlockSort {
     for (int64_t i = 0; i < size; ++i) {
       const uint64_t id = copy[i] = targets[first + i];
       if (id < segments) ++bounds[(id >> shift) + 2];
+      // The second pass writes these in no order, and would wait for each line.
+      if (i % kRecordsInALine == 0) __builtin_prefetch(records + i, 1);
     }
     for (int64_t block = 2; block < blocks_ + 2; ++block) bounds[block] += bounds[block - 1];
     for (int64_t i = 0; i < size; ++i) {
