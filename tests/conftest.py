@@ -44,6 +44,18 @@ def x64():
 
 
 @pytest.fixture
+def unoptimized():
+    """Halves compile time, for tests of how a program is put together and not of its last bits.
+
+    It turns off LLVM's optimizations alone. XLA still fuses and partitions as it does for users.
+    """
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
 def default_promotion():
     """For tests that run Flax layers or optax, which rely on implicit promotion."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

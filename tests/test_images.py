@@ -68,6 +68,7 @@ def test_a_mean_image_is_taken_off_before_the_crop_and_mirror():
     )
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_the_key_alone_decides_the_draws():
     images = pixels(8, 6, 7, 3)
     first = transform_images(images, KEY, **EVERYTHING)
@@ -103,6 +104,7 @@ def test_contrast_and_saturation_of_zero_give_grey():
 
 
 @pytest.mark.parametrize("name", ["contrast", "saturation"])
+@pytest.mark.usefixtures("unoptimized")
 def test_factors_fill_their_range(name):
     images = np.broadcast_to(np.float32([0.2, 0.4, 0.7]), (500, 1, 1, 3))
     out = np.squeeze(transform_images(images, KEY, **{name: (0.5, 2.0)}))
@@ -148,6 +150,7 @@ def test_floats_keep_their_dtype_and_round_once(dtype):
     np.testing.assert_array_equal(out, wide.astype(out.dtype))
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_x64_draws_the_same():
     images = pixels(4, 6, 7, 3)
     expected = transform_images(images, KEY, **EVERYTHING)
@@ -164,6 +167,7 @@ def test_empty_batch():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("key", [None, KEY, jax.random.PRNGKey(0)], ids=["none", "typed", "raw"])
+@pytest.mark.usefixtures("unoptimized")
 def test_a_sharded_batch_stays_sharded_and_draws_the_same(kind, key):
     images = pixels(16, 6, 7, 3)
     sharding = jax.NamedSharding(jax.make_mesh((8,), ("data",), (kind,)), jax.P("data"))
@@ -172,6 +176,7 @@ def test_a_sharded_batch_stays_sharded_and_draws_the_same(kind, key):
     np.testing.assert_allclose(out, transform_images(images, key, **EVERYTHING), atol=1e-5)
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_inside_shard_map():
     images = pixels(16, 6, 7, 3)
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
@@ -224,6 +229,7 @@ def test_resizing_agrees_with_pillow(resize, size):
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
+@pytest.mark.usefixtures("unoptimized")
 def test_padding_comes_before_the_crop(mode):
     images = pixels(40, 4, 5, 3)
     padded = np.pad(images, [(0, 0), (2, 2), (1, 1), (0, 0)], mode)
@@ -256,6 +262,7 @@ def test_a_random_resized_crop_draws_area_ratio_and_place_evenly_and_agrees_with
         np.testing.assert_allclose(image, expected, atol=0.05)
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_a_region_that_never_fits_becomes_the_largest_central_one():
     _, _, corners, sides = regions(2, 10, 60, crop_area=(0.9, 1.0), crop_ratio=(1, 2))
     np.testing.assert_allclose([*corners[0], *sides[0]], [0, 20, 10, 20], atol=1e-3)
@@ -273,6 +280,7 @@ def test_evaluation_with_a_resized_crop_is_central():
 
 
 @pytest.mark.parametrize("options", [{"crop_area": (0.2, 1)}, {"resize": 9, "pad_mode": "edge"}])
+@pytest.mark.usefixtures("unoptimized")
 def test_a_mean_image_follows_the_new_geometry_on_a_mesh(options):
     image = pixels(6, 7, 3)
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,))

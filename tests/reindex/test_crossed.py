@@ -14,7 +14,10 @@ from jax.sharding import PartitionSpec as P
 import jaxlayers as jl
 from tests.reference import normal, uniform_ids, widen
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+pytestmark = [
+    pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices"),
+    pytest.mark.usefixtures("unoptimized"),
+]
 
 ROWS, COUNT, EXAMPLES = 8, 16, 4
 

@@ -34,7 +34,7 @@ def segment_sum(data, ids, num_segments, out_dtype):
 
 
 @pytest.fixture
-def interpreter(capsys):
+def interpreter(capsys, unoptimized):
     if WHY_NOT:
         pytest.skip(f"no GPU kernel: {WHY_NOT}")
     with interpreted():

@@ -16,7 +16,10 @@ from tests import reference
 from tests.reference import assert_is_sum, normal, uniform_ids
 from tests.reindex import interpreter
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+pytestmark = [
+    pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices"),
+    pytest.mark.usefixtures("unoptimized"),
+]
 
 TABLE = normal((16, 8), jnp.bfloat16)
 IDS = uniform_ids((32, 30), -1, 17)

@@ -12,6 +12,8 @@ import jaxlayers as jl
 from tests import reference
 from tests.reference import assert_is_sum, normal, uniform_ids
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 X, IDS = normal((5, 3)), np.array([4, 0, 4, 2, 4, 0], np.int32)
 COUNTS = np.bincount(IDS)[:, None]
 

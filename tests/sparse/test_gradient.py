@@ -11,6 +11,8 @@ from jax import lax
 import jaxlayers as jl
 from tests.sparse.helpers import assert_as_dense, assert_close, integers, normal
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 ROWS = 23
 TABLE = normal(0, ROWS, 6)
 # With padding at both ends.

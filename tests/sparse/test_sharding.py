@@ -15,6 +15,8 @@ from tests.sparse import meshes
 from tests.sparse.helpers import assert_as_dense, integers, normal
 from tests.subprocesses import run_python
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 LAYOUTS = {
     "replicated": (P(), P(("x", "y"))),
     "by row": (P(("x", "y")), P(("x", "y"))),
