@@ -1,11 +1,9 @@
 """`partitions` and `shuffle_memory`: what a shard reads, and how well rows mix."""
 
 import contextlib
-import functools
+import inspect
 import json
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,7 +18,7 @@ from tests.data.file_server import serving
 from tests.data.helpers import Rows, assert_same, first, joined, our_threads
 from tests.data.test_blocks import columns, parquet
 from tests.data.test_parquet import write
-from tests.subprocesses import ROOT
+from tests.subprocesses import run_python
 
 
 def check_partitions(source, rows, count, batch_size, last_batch, shuffle):
@@ -149,19 +147,15 @@ def test_a_shard_asks_a_dataset_for_its_own_rows_only():
     assert set(source.read) - {0} == set(range(50, 100))
 
 
-SHARD = """
-import json, sys
-import jaxlayers as jl
-
-# Padded, the rows take 270 MB, and so are read in blocks.
-for most in (1, 1400):
-    source = jl.from_parquet(sys.argv[1] + "/a.parquet", max_lengths=most)
-    loader = jl.DataLoader(source, 300, partitions=6, last_batch="pad", shard=(int(sys.argv[2]), 3))
-    print(json.dumps([row for batch, mask in loader for row in batch["id"][mask].tolist()]))
-"""
+def epochs_of_a_shard(url, index):
+    # Padded, the rows take 270 MB, and so are read in blocks.
+    for most in (1, 1400):
+        source = jl.from_parquet(url + "/a.parquet", max_lengths=most)
+        loader = jl.DataLoader(source, 300, partitions=6, last_batch="pad", shard=(index, 3))
+        yield [row for batch, mask in loader for row in batch["id"][mask].tolist()]
 
 
-def test_each_of_three_processes_fetches_a_third(tmp_path):
+def test_each_of_three_shards_fetches_a_third_and_another_process_agrees(tmp_path):
     rows, rng = 50_003, np.random.default_rng(0)
     hits = pa.ListArray.from_arrays(np.zeros(rows + 1, np.int32), np.float32([]))
     x = pa.FixedSizeListArray.from_arrays(rng.random(rows * 25), 25)
@@ -169,12 +163,13 @@ def test_each_of_three_processes_fetches_a_third(tmp_path):
     path = write(tmp_path / "a.parquet", table, row_group_size=700, use_dictionary=False)
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(serving(tmp_path)) for _ in range(3)]
-        commands = [[sys.executable, "-c", SHARD, x.url, str(i)] for i, x in enumerate(servers)]
-        run = functools.partial(subprocess.check_output, cwd=ROOT, timeout=250)
-        outputs = list(stack.enter_context(ThreadPoolExecutor()).map(run, commands))
+        code = f"import jaxlayers as jl\n{inspect.getsource(epochs_of_a_shard)}"
+        code += f"print(list(epochs_of_a_shard({servers[2].url!r}, 2)))"
+        other = stack.enter_context(ThreadPoolExecutor()).submit(run_python, code)
+        epochs = [list(epochs_of_a_shard(servers[index].url, index)) for index in (0, 1)]
+        epochs.append(json.loads(other.result().stdout))
     for server in servers:
         assert 1 / 3 < server.sent / 2 / path.stat().st_size < 1.2 / 3
-    epochs = [list(map(json.loads, output.splitlines())) for output in outputs]
     in_memory, in_blocks = (np.concatenate(ids) for ids in zip(*epochs, strict=True))
     assert (in_memory != in_blocks).any()
     assert sorted(in_memory) == sorted(in_blocks) == list(range(rows))

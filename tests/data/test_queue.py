@@ -21,7 +21,6 @@ from tests.data.helpers import (
     until,
     waiting_in_next,
 )
-from tests.subprocesses import run_python
 
 
 def until_a_producer_waits(queue):
@@ -327,21 +326,6 @@ def test_repr():
     assert repr(queue) == (
         "<RebatchingQueue: 1 of 2,000 rows of (float16[2], int64[]), closed by OSError('gone')>"
     )
-
-
-def test_exit_is_quiet_while_daemon_threads_wait():
-    done = run_python(
-        """
-        import threading, numpy as np
-        from jaxlayers import RebatchingQueue
-
-        full, empty = RebatchingQueue(2), RebatchingQueue(2)
-        threading.Thread(target=empty.dequeue, args=(1,), daemon=True).start()
-        threading.Thread(target=full.enqueue_many, args=(np.arange(9),), daemon=True).start()
-        print(full.dequeue(3))
-        """
-    )
-    assert (done.stdout, done.stderr) == ("[0 1 2]\n", "")
 
 
 def test_a_closed_prefetcher_takes_no_rows_from_its_successor():

@@ -183,8 +183,9 @@ LIVE_AT_EXIT = """
         threading.Event().wait()
 
     def busy_in_jax():
-        for seed in itertools.count():
-            yield jax.random.normal(jax.random.key(seed), (300, 300)).block_until_ready()
+        square = jax.jit(lambda x: x @ x)
+        for value in itertools.count():
+            yield square(np.full((300, 300), value, np.float32)).block_until_ready()
 
     def main():
         global live
@@ -199,7 +200,10 @@ LIVE_AT_EXIT = """
         live.append(jl.prefetch_to_device(map(blocked, [1])))
         live.append(jl.prefetch_to_device(jl.DataLoader(rows, 8, transform=blocked, workers=1)))
         reached.acquire(), reached.acquire()
-        print(len(live), "are live")
+        full, empty = jl.RebatchingQueue(2), jl.RebatchingQueue(2)
+        threading.Thread(target=empty.dequeue, args=(1,), daemon=True).start()
+        threading.Thread(target=full.enqueue_many, args=(np.arange(9),), daemon=True).start()
+        print(len(live), "are live", full.dequeue(3))
         if sys.argv[1] == "raise":
             raise RuntimeError("in main")
 
@@ -210,7 +214,7 @@ LIVE_AT_EXIT = """
 
 def test_a_plain_exit_is_quiet():
     done = run_python(LIVE_AT_EXIT, "return", timeout=60)
-    assert (done.stdout, done.stderr) == ("5 are live\n", "")
+    assert (done.stdout, done.stderr) == ("5 are live [0 1 2]\n", "")
 
 
 def test_an_exception_in_main_is_all_that_is_heard():
