@@ -70,27 +70,23 @@ def local_sum(
     size, kernel = flat.size(flat.rows(layout.target)), BACKENDS[implementation].gather_sum
 
     def add(entries: Entries, size: int) -> jax.Array:
+        if jnp.issubdtype(x.dtype, jnp.integer):
+            return _sum_integers(x, entries, size, poison).astype(out_dtype)
+        if jnp.iscomplexobj(x):
+            return _from_real_parts(
+                lambda x, w: kernel(x, entries._replace(weights=w), size, x.dtype, poison),
+                x,
+                entries.weights,
+            ).astype(out_dtype)
         return kernel(x, entries, size, out_dtype, poison)
 
-    ways = sharing.choose(x, entries, size) if is_gradient else ()
-    # XLA's scatter on a CPU widens a whole table of half precision, once for each lookup.
-    may_scatter = platform != "cpu" or sum_dtype(out_dtype) == out_dtype
-    if jnp.issubdtype(x.dtype, jnp.integer):
-        sums = _sum_integers(x, entries, size, poison)
-    elif jnp.iscomplexobj(x):
-        sums = _from_real_parts(
-            lambda x, w: kernel(x, entries._replace(weights=w), size, x.dtype, poison),
-            x,
-            entries.weights,
-        )
-    elif "scatter" in ways and may_scatter:
+    way = sharing.choose(x, entries, size, out_dtype, platform) if is_gradient else None
+    if way == "scatter":
         sort_order = BACKENDS[implementation].sort_order
         return flat.scattered(*sharing.sum_distinct(add, sort_order, entries, size))
-    elif "gather" in ways:
-        sums = sharing.sum_then_gather(add, entries, size)
-    else:
-        sums = add(entries, size)
-    return flat.target(sums).astype(out_dtype)
+    if way == "gather":
+        return flat.target(sharing.sum_then_gather(add, entries, size))
+    return flat.target(add(entries, size))
 
 
 def local_dot(

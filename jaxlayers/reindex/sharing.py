@@ -10,27 +10,32 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
-from jaxlayers.reindex.backends.entries import Entries, in_range
+from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
 from jaxlayers.reindex.backends.runs import take
 
 # Sums the entries into the given number of rows: `[outer, rows, heads, width]`.
 Add = Callable[[Entries, int], jax.Array]
 
 
-def choose(x: jax.Array, entries: Entries, size: int) -> tuple[Literal["scatter", "gather"], ...]:
-    """Returns the ways worth taking to spread a gradient of `size` rows, the best first."""
+def choose(
+    x: jax.Array, entries: Entries, size: int, dtype: DTypeLike, platform: str | None
+) -> Literal["scatter", "gather"] | None:
+    """Returns how to spread a gradient of `size` rows of `dtype`, or None to write it whole."""
     count = entries.length(x)
     if entries.targets is None or any(map(jax.export.is_symbolic_dim, (*x.shape, count, size))):
-        return ()
-    row_bytes = x.size // x.shape[1] * x.dtype.itemsize
+        return None
+    # XLA's scatter on a CPU widens a whole table of half precision, once for each lookup.
+    may_scatter = platform != "cpu" or sum_dtype(dtype) == dtype
+    row_bytes = x.size // x.shape[1] * jnp.dtype(dtype).itemsize
     # A gather's slots and short table must take at most half of the memory of the whole one. A slot
     # counts twice, for the time that it takes to write and to look up.
     if 2 * (count * row_bytes + size * 8) > size * row_bytes:
         # Beyond this, sorting the entries takes longer than a kernel's pass over the table.
-        return ("scatter",) if 8 * count < size else ()
+        return "scatter" if may_scatter and 8 * count < size else None
     # A gather passes over the whole table for each lookup, in each turn of a loop too.
-    return ("scatter", "gather") if 32 * count < size else ("gather",)
+    return "scatter" if may_scatter and 32 * count < size else "gather"
 
 
 def sum_then_gather(add: Add, entries: Entries, size: int) -> jax.Array:
@@ -54,7 +59,11 @@ def sum_then_gather(add: Add, entries: Entries, size: int) -> jax.Array:
 def sum_distinct(
     add: Add, sort_order: Callable[[jax.Array, int], jax.Array], entries: Entries, size: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns a distinct row for each entry, out of range if it is spare, and the sums for each."""
+    """Returns as many distinct rows as there are entries, and the sum for each.
+
+    In sorted order, the first entry of a row stands for all of that row's. The others each get
+    a negative row of their own, which a scatter drops.
+    """
     sources, targets, weights, order = entries
     assert targets is not None
     if order is None:

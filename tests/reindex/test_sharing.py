@@ -1,6 +1,7 @@
 """The gradients of lookups that touch a small part of their table."""
 
 import functools
+import operator
 import re
 
 import jax
@@ -45,6 +46,39 @@ def test_lookups_share_one_gradient(name, row, count, dtype, implementation):
     compiled = gradient_of_all(look_up).lower(x, list(lookups)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 2
     assert_is_sum(compiled(x, list(lookups)), np.ones((3, count, *row), dtype), lookups, len(x))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "count", "rows_dtype"),
+    [(np.complex64, 16, 64, None), (np.complex64, 16, 700, None), (np.float32, 8, 3000, "float16")],
+)
+def test_complex_and_cast_rows_share_too(dtype, width, count, rows_dtype):
+    def gradient(x, lookups, cotangents):
+        take = functools.partial(jl.batch_reindex, mode="fill", dtype=rows_dtype)
+        return jax.vjp(lambda x: [take(x, ids) for ids in lookups], x)[1](cotangents)[0]
+
+    x, lookups = jnp.zeros((20_000, width), dtype), uniform_ids((3, count), -1, 90) * 200
+    real = normal((3, count, width))
+    cotangents = real.astype(rows_dtype) if rows_dtype else real + 1j * real[::-1]
+    operands = x, list(lookups), list(cotangents)
+    compiled = jax.jit(gradient).lower(*operands).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * x.nbytes
+    actual = np.asarray(compiled(*operands))
+    for part in (np.real, np.imag):
+        assert_is_sum(part(actual), part(cotangents).astype(np.float32), lookups, len(x))
+
+
+@pytest.mark.parametrize("rows", [100, 2000])
+def test_beside_jax_s_own_lookups_and_to_second_order(rows):
+    def curvature(take, x, ids):
+        def loss(x):
+            return jnp.sin(take(x, ids)).sum() + (x[ids[::-1]] ** 3).sum() + jnp.tanh(x).sum()
+
+        return jax.grad(lambda x: (jax.grad(loss)(x) ** 2).sum())(x)
+
+    x, ids = normal((rows, 16)), uniform_ids(12, 0, 4) * (rows - 1) // 3
+    run = jax.jit(curvature, static_argnums=0)
+    np.testing.assert_allclose(run(jl.batch_reindex, x, ids), run(operator.getitem, x, ids), 1e-4)
 
 
 def test_many_lookups_take_no_more_room():
