@@ -14,6 +14,7 @@ from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
 from jaxlayers.loss.api import check_options as check_loss_options
 from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options, gather_sum
+from jaxlayers.reindex.mesh_axes import Placement
 from jaxlayers.sparse.nnx import Optimizer, sparse_value_and_grad
 
 __all__ = [
@@ -96,10 +97,15 @@ class _Table(nnx.Embed):
         self.mode = mode
         self.implementation = implementation
 
-    def _look_up(self, function: Callable[..., jax.Array], **options: Any) -> jax.Array:
+    def _look_up(
+        self, function: Callable[..., jax.Array], out_sharding: Placement, **options: Any
+    ) -> jax.Array:
         def hook(table: jax.Array) -> jax.Array:
             return self.promote_dtype((table,), dtype=self.dtype, inexact=False)[0]
 
+        # As in Flax, a model that is written for a mesh also runs with none.
+        if not (isinstance(out_sharding, jax.P) and jax.sharding.get_abstract_mesh().empty):
+            options["out_sharding"] = out_sharding
         options |= {"mode": self.mode, "implementation": self.implementation}
         own = None if self.promote_dtype is dtypes.promote_dtype else hook
         return look_up(functools.partial(function, **options), self.embedding[...], self.dtype, own)
@@ -138,7 +144,7 @@ class Embed(_Table):
         super().__init__(num_embeddings, features, mode, implementation, **options)
         self.forward_mode = forward_mode
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+    def __call__(self, inputs: jax.Array, out_sharding: Placement = None) -> jax.Array:
         """Returns the row of each id, with the shape `inputs.shape + (features,)`."""
         return self._look_up(
             batch_reindex, indices=inputs, forward_mode=self.forward_mode, out_sharding=out_sharding
@@ -186,7 +192,7 @@ class EmbedBag(_Table):
         num_segments: int | None = None,
         *,
         weights: jax.Array | None = None,
-        out_sharding: Any = None,
+        out_sharding: Placement = None,
     ) -> jax.Array:
         """Returns a row for each bag: the last axis of `inputs`, or else a segment."""
         return self._look_up(

@@ -253,8 +253,17 @@ def test_an_nnx_module_keeps_edges_as_an_attribute():
 def test_embed_takes_out_sharding_on_an_auto_mesh():
     with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))):
         rows = embed_function(jl_nnx.Embed)(X, IDS, out_sharding=jax.P("d"))
+        uneven = embed_function(jl_nnx.Embed)(X, IDS[:1], out_sharding=jax.P("d"))
     assert rows.sharding.spec[0] == "d"
     np.testing.assert_array_equal(rows, X[IDS])
+    np.testing.assert_array_equal(uneven, X[IDS[:1]])
+
+
+def test_embed_takes_out_sharding_with_no_mesh_as_flax_does():
+    ours, flax = (
+        embed_function(module.Embed)(X, IDS, out_sharding=jax.P("d")) for module in (jl_nnx, nnx)
+    )
+    np.testing.assert_array_equal(ours, flax)
 
 
 @pytest.mark.parametrize("ours", [jl_nnx, jl_linen])

@@ -12,6 +12,9 @@ from jax.sharding import PartitionSpec as P
 Axes = tuple[Hashable, ...]
 Placement = NamedSharding | P | None
 
+# Outside `jit`, JAX refuses a size that the devices do not divide, such as that of a last batch.
+_constrain = jax.jit(lax.with_sharding_constraint, static_argnums=1, inline=True)
+
 
 def spec_axes(spec: P, ndim: int) -> tuple[Axes, ...]:
     """Returns the mesh axes that `spec` gives to each of `ndim` dimensions."""
@@ -63,7 +66,7 @@ def place(x: jax.Array, placement: Placement) -> jax.Array:
     if explicit != axes_of(jax.typeof(x)):
         x = jax.reshard(x, like_placement(explicit))
     left = (tuple(a for a in axes if a in auto) for axes in spec_axes(spec, x.ndim))
-    return lax.with_sharding_constraint(x, like_placement(left))
+    return _constrain(x, like_placement(left))
 
 
 def _spec_and_auto_axes(placement: NamedSharding | P) -> tuple[P, Axes]:
