@@ -72,7 +72,9 @@ def _product_jvp(
     return primitive.bind(*primals, **params), functools.reduce(operator.add, terms)
 
 
-def _gather_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+def _gather_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: Any
+) -> tuple[jax.Array, jax.Array]:
     (table, ids), (tangent, _) = primals, tangents
     if params["forward_mode"]:
         rows = gather_p.bind(table, ids, **params)
@@ -95,7 +97,7 @@ def _gather_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, 
     return jax.jvp(lambda table: reindex(table, ids), (table,), (_reverse_only_p.bind(tangent),))
 
 
-def _refuse_forward_mode(*_: Any) -> NoReturn:
+def _refuse_forward_mode(*_: object) -> NoReturn:
     raise TypeError(
         "batch_reindex is a custom_vjp, so it has no forward-mode derivative (jax.jvp, jax.jacfwd, "
         "jax.linearize). Pass forward_mode=True, which changes nothing else."

@@ -1,19 +1,24 @@
 """What the primitives compile to, once the platform and the devices are known."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
+from jax.typing import DTypeLike
 
 from jaxlayers import compat
 from jaxlayers.reindex import backends, local, sharding
 from jaxlayers.reindex.layout import Layout
 from jaxlayers.reindex.local import Arrays
 from jaxlayers.reindex.mesh_axes import Axes, vary_like
+
+# An MLIR value, whose class has no stubs.
+Value: TypeAlias = Any
+Compute: TypeAlias = Callable[[Arrays], jax.Array]
 
 # Those whose compilers call back into Python for `custom_partitioning`. A TPU's cannot.
 PLATFORMS = ("cpu", "cuda", "rocm")
@@ -30,13 +35,13 @@ def _extreme_of_devices(largest: bool, x: jax.Array, axes: Axes) -> jax.Array:
 def lower_gather(
     platform: str | None,
     ctx: mlir.LoweringRuleContext,
-    *operands: Any,
+    *operands: Value,
     layout: Layout,
     implementation: str | None,
     fill: complex | None,
-    out_dtype: Any,
-    **_: Any,
-) -> Any:
+    out_dtype: DTypeLike,
+    **_: object,
+) -> Sequence[Value]:
     """Lowers to XLA's gather. A backend that could serve no gradient on this host is refused."""
     if implementation is not None and backends.BACKENDS[implementation].unavailable():
         _choose(implementation, platform, ctx)
@@ -45,8 +50,8 @@ def lower_gather(
 
 
 def lower_sum(
-    platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any
-) -> Any:
+    platform: str | None, ctx: mlir.LoweringRuleContext, *args: Value, **params: Any
+) -> Sequence[Value]:
     """Lowers to one kernel call on each device, and a reduction where the entries are split."""
     params["implementation"] = _choose(params["implementation"], platform, ctx)
     reduction = sharding.Reduction("target", local.local_sum, lax.psum)
@@ -54,8 +59,8 @@ def lower_sum(
 
 
 def lower_dot(
-    platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any
-) -> Any:
+    platform: str | None, ctx: mlir.LoweringRuleContext, *args: Value, **params: Any
+) -> Sequence[Value]:
     """Lowers to one kernel call on each device, and a reduction where the tables are split."""
     params["implementation"] = _choose(params["implementation"], platform, ctx)
     reduction = sharding.Reduction("weights", local.local_dot, lax.psum)
@@ -63,8 +68,8 @@ def lower_dot(
 
 
 def lower_extreme(
-    platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any
-) -> Any:
+    platform: str | None, ctx: mlir.LoweringRuleContext, *args: Value, **params: Any
+) -> Sequence[Value]:
     """Lowers to one scatter on each device, and a reduction where the entries are split."""
     combine = functools.partial(_extreme_of_devices, params["largest"])
     reduction = sharding.Reduction("target", local.local_extreme, combine)
@@ -72,8 +77,8 @@ def lower_extreme(
 
 
 def lower_order(
-    platform: str | None, ctx: mlir.LoweringRuleContext, keys: Any, *, size: int
-) -> Any:
+    platform: str | None, ctx: mlir.LoweringRuleContext, keys: Value, *, size: int
+) -> Sequence[Value]:
     """Lowers to the sort of the platform's default backend."""
     sort = backends.BACKENDS[_choose(None, platform, ctx)].sort_order
     return _lower(_untyped(lambda arrays: sort(arrays["keys"], size), ctx), ctx, {"keys": keys})
@@ -91,12 +96,12 @@ def _lower_reduction(
     reduction: sharding.Reduction,
     platform: str | None,
     ctx: mlir.LoweringRuleContext,
-    operands: Any,
+    operands: Sequence[Value],
     /,
     *,
     segment_axes: Axes,
     **options: Any,
-) -> Any:
+) -> Sequence[Value]:
     values = options["layout"].by_role(operands, reduction.result)
     out = ctx.avals_out[0].sharding
     # custom_partitioning puts a pointer into the program, which cannot be exported and which
@@ -117,7 +122,7 @@ def _lower_reduction(
     return _lower(functools.partial(reduction.local, **options), ctx, values)
 
 
-def _untyped(function: Callable[..., Any], ctx: mlir.LoweringRuleContext) -> Callable[..., Any]:
+def _untyped(function: Compute, ctx: mlir.LoweringRuleContext) -> Compute:
     """Leaves Explicit axes to the compiler inside `function`, and shards its result as typed."""
     target = ctx.avals_out[0].sharding
     if not target.mesh.explicit_axes:
@@ -132,8 +137,8 @@ def _untyped(function: Callable[..., Any], ctx: mlir.LoweringRuleContext) -> Cal
 
 
 def _lower(
-    function: Callable[[Arrays], jax.Array], ctx: mlir.LoweringRuleContext, values: dict[str, Any]
-) -> Any:
+    function: Compute, ctx: mlir.LoweringRuleContext, values: dict[str, Value]
+) -> Sequence[Value]:
     def flat(*operands: jax.Array) -> jax.Array:
         # Inside `shard_map`, all of them then vary over the same axes.
         varied = (functools.reduce(vary_like, operands, x) for x in operands)

@@ -5,7 +5,7 @@ Each takes its operands in the order of `Layout.roles`, and has the parameters `
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,10 +14,11 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxlayers.reindex import lowering, sharding
 from jaxlayers.reindex.layout import IDS, ROWS, SEGMENTS, Dims, Layout
+from jaxlayers.reindex.local import Arrays
 from jaxlayers.reindex.mesh_axes import Axes
 
 # An id out of range gives `fill`, or jnp.take's for None. `implementation` is for the transpose,
@@ -38,9 +39,7 @@ order_p = Primitive("sort_order")
 RESULT = {gather_p: "target", sum_p: "target", extreme_p: "target", dot_p: "weights"}
 
 
-def bind(
-    primitive: Primitive, layout: Layout, arrays: Mapping[str, Any], **params: Any
-) -> jax.Array:
+def bind(primitive: Primitive, layout: Layout, arrays: Arrays, **params: Any) -> jax.Array:
     """Applies a primitive to those of `arrays`, by role, that `layout` calls for."""
     operands = (arrays[role] for role in layout.roles(RESULT[primitive]))
     return primitive.bind(*operands, layout=layout, **params)
@@ -48,9 +47,9 @@ def bind(
 
 def bind_sum(
     layout: Layout,
-    arrays: Mapping[str, Any],
+    arrays: Arrays,
     *,
-    out_dtype: Any,
+    out_dtype: DTypeLike,
     implementation: str | None,
     num_segments: int | None = None,
     segment_axes: Axes = (),
@@ -58,7 +57,10 @@ def bind_sum(
     is_gradient: bool = False,
 ) -> jax.Array:
     """Applies `sum_p`, or `gather_p` where that does the same: XLA can fuse a gather."""
-    params = {"out_dtype": jnp.dtype(out_dtype), "implementation": implementation}
+    params: dict[str, object] = {
+        "out_dtype": jnp.dtype(out_dtype),
+        "implementation": implementation,
+    }
     if layout.is_gather:
         return bind(
             gather_p, layout, arrays, fill=None if poison else 0, forward_mode=True, **params
@@ -87,7 +89,11 @@ def _compiled(primitive: Primitive, **params: Any) -> Callable[..., jax.Array]:
 
 
 def _result_type(
-    primitive: Primitive, *operands: ShapedArray, layout: Layout, out_dtype: Any, **params: Any
+    primitive: Primitive,
+    *operands: ShapedArray,
+    layout: Layout,
+    out_dtype: DTypeLike,
+    **params: Any,
 ) -> ShapedArray:
     result, source = RESULT[primitive], operands[0]
     types = layout.by_role(operands, result)
@@ -145,7 +151,9 @@ def _batch(
     return bind(primitive, layout, arrays, **params), out_dim
 
 
-def _batch_order(_: Any, operands: Any, dims: Any, *, size: int) -> tuple[jax.Array, int | None]:
+def _batch_order(
+    _: object, operands: Sequence[jax.Array], dims: Sequence[int | None], *, size: int
+) -> tuple[jax.Array, int | None]:
     (keys,), (dim,) = operands, dims
     if dim is None:
         return order_p.bind(keys, size=size), None
@@ -158,7 +166,7 @@ for _primitive in RESULT:
 order_p.def_abstract_eval(lambda keys, size: keys)
 batching.fancy_primitive_batchers[order_p] = _batch_order
 
-_LOWERINGS: dict[Primitive, Callable[..., Any]] = {
+_LOWERINGS: dict[Primitive, Callable[..., Sequence[lowering.Value]]] = {
     gather_p: lowering.lower_gather,
     sum_p: lowering.lower_sum,
     dot_p: lowering.lower_dot,
