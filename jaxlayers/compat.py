@@ -14,7 +14,7 @@ from jax.interpreters import mlir, partial_eval
 
 
 @functools.cache
-def device_for_callbacks() -> Any:
+def device_for_callbacks() -> "jax.Device | None":
     """Returns the default device for JAX code inside a CPU callback, or None for the usual one.
 
     JAX 0.10 copies a large NumPy array on the thread pool that runs the devices, and deadlocks when
