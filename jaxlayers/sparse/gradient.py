@@ -1,7 +1,9 @@
 """`jax.value_and_grad` that gives each table a `RowGrad`."""
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,11 @@ from jaxlayers.sparse.row_grad import RowGrad, check_table, from_terms
 from jaxlayers.sparse.tracing import Arrays, Probes, Taps
 
 PyTree = Any
+
+_BY_PATH = (
+    "To choose by path, pass lambda params: "
+    "flax.traverse_util.path_aware_map(lambda path, _: 'embedding' in path, params)."
+)
 
 
 def sparse_value_and_grad(
@@ -49,6 +56,8 @@ def sparse_value_and_grad(
         >>> print(grads["table"].ids, grads["table"].rows, grads["scale"])
         [   3    7 1000] [2. 4. 0.] 3.0
     """
+    if callable(tables):
+        _check_takes_parameters(tables)
 
     @functools.wraps(fun)
     def differentiated(params: PyTree, /, *args: object, **kwargs: object) -> tuple[PyTree, PyTree]:
@@ -56,6 +65,17 @@ def sparse_value_and_grad(
         return differentiate(lambda params: fun(params, *args, **kwargs), params, names, has_aux)
 
     return differentiated
+
+
+def _check_takes_parameters(tables: Callable[..., PyTree]) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # Some builtins have no signature.
+            inspect.signature(tables).bind(None)
+    except TypeError:
+        raise TypeError(
+            f"As a function, tables must take the parameters alone, got {tables!r}. For an NNX "
+            f"filter, use jaxlayers.nnx.sparse_value_and_grad. {_BY_PATH}"
+        ) from None
 
 
 def _names(params: PyTree, mask: PyTree) -> list[str | None]:
@@ -69,7 +89,10 @@ def _names(params: PyTree, mask: PyTree) -> list[str | None]:
     try:
         flags = jax.tree.leaves(jax.tree.broadcast(mask, params))
     except ValueError as error:
-        raise ValueError(f"tables must be a pytree prefix of the parameters: {error}") from None
+        raise ValueError(
+            "tables must be a pytree prefix of the parameters, with False for the keys that are "
+            f"no tables. {_BY_PATH}\n{error}"
+        ) from None
     paths = (f"params{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(params))
     return [path if flag else None for path, flag in zip(paths, flags, strict=True)]
 

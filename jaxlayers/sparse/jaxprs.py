@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 Atom = Var | Literal
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+_FLAX = f"{os.sep}flax{os.sep}"
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -26,10 +27,15 @@ def bind(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def line_of(eqn: JaxprEqn) -> str:
-    """Returns the line that made an equation: the caller's, if that was one of this library's."""
-    lines = source_info_util.summarize(eqn.source_info, num_frames=32).splitlines()
-    return next((line for line in reversed(lines) if not line.startswith(_PACKAGE)), "some line")
+def line_of(*nested: JaxprEqn) -> str:
+    """Returns the user's line that led to the first equation, which lies inside the others.
+
+    An equation may know only the frames inside its own `jit`, which in `jnp.take` are all JAX's.
+    """
+    stacks = (source_info_util.summarize(eqn.source_info, num_frames=32) for eqn in nested)
+    lines = [line for stack in stacks for line in reversed(stack.splitlines())]
+    outside = (line for line in lines if not line.startswith(_PACKAGE))
+    return min(outside, key=lambda line: _FLAX in line, default="an unknown line")
 
 
 def type_of(atom: Atom) -> ShapedArray:

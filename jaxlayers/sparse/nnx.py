@@ -1,7 +1,8 @@
 """Sparse training of Flax NNX models."""
 
 import functools
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from flax import nnx
 
 from jaxlayers.sparse.gradient import differentiate
 from jaxlayers.sparse.optimizers import apply_updates, lazy
+
+_EXAMPLE = "nnx.PathContains('embedding')"
 
 
 def sparse_value_and_grad(
@@ -40,6 +43,8 @@ def sparse_value_and_grad(
         >>> print(grads["embedding"].get_value().ids)
         [   3    7 1000]
     """
+    if isinstance(tables, Mapping):
+        raise TypeError(f"In NNX, tables must be a filter, such as {_EXAMPLE}, got {tables!r}.")
     is_table, is_wanted = map(nnx.filterlib.to_predicate, (tables, wrt))
 
     def is_param(path: tuple[Any, ...], variable: nnx.Variable) -> bool:
@@ -51,11 +56,18 @@ def sparse_value_and_grad(
         # One graph for all, so that what the arguments share stays shared.
         nodes = [model, *filter(_holds_variables, given)]
         graph, params, *rest = nnx.split(nodes, is_param, ...)
-        names = [
-            ".".join(map(str, ("model", *path[1:]))) if is_table(path[1:], variable) else None
+        leaves = [
+            (".".join(map(str, ("model", *path[1:]))), is_table(path[1:], variable))
             for path, variable in nnx.to_flat_state(params)
             for _ in jax.tree.leaves(variable)
         ]
+        names = [name if chosen else None for name, chosen in leaves]
+        if not any(names):
+            raise ValueError(
+                f"tables={tables!r} selects none of the parameters. Select by path, as in "
+                f"{_EXAMPLE}: NNX matches a string against tags, and a class against variables. "
+                f"The parameters are {textwrap.shorten(', '.join(dict(leaves)), 500)}."
+            )
 
         def pure(params: nnx.State) -> tuple[object, tuple[object, nnx.State]]:
             copies = nnx.merge(graph, params, *rest, copy=True)

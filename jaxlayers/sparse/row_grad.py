@@ -142,6 +142,13 @@ class RowGrad:
         with sharding.mesh_of((self, other)):
             return from_terms([_as_term(self), _as_term(other)], self.shape, self.dtype)
 
+    def __radd__(self, other: object) -> NoReturn:
+        raise TypeError(
+            f"Cannot add {type(other).__name__} and a RowGrad. To update a table, use "
+            "jl.apply_updates, jaxlayers.nnx.Optimizer or jaxlayers.linen.TrainState in place of "
+            "optax's or Flax's own; for an array, use .to_dense()."
+        )
+
     def __mul__(self, factor: ArrayLike) -> "RowGrad":
         if isinstance(factor, RowGrad) or np.ndim(factor):
             raise TypeError(f"A RowGrad can be scaled only by a scalar, got {factor!r}.")

@@ -36,13 +36,14 @@ _HINTS = {
 
 
 class _Call(NamedTuple):
-    """An equation that is given a table."""
+    """An equation that is given a table, and those that it lies inside, innermost first."""
 
     eqn: JaxprEqn
     operands: Arrays
     tables: list[str | None]
     site: Site
     probes: Probes | None
+    around: tuple[JaxprEqn, ...]
 
     def own(self) -> Probes | None:
         """Returns the probes of the sites inside this equation."""
@@ -62,7 +63,7 @@ def run(
     operands: Sequence[jax.Array],
     tables: Sequence[str | None],
     probes: Probes | None,
-    site: Site = (),
+    outer: _Call | None = None,
 ) -> _Result:
     """Evaluates `jaxpr`, in which the operands that have a name in `tables` may only be looked up.
 
@@ -73,6 +74,7 @@ def run(
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
     names: dict[Var, str | None] = dict(zip(jaxpr.invars, tables, strict=True))
     taps: Taps = {}
+    site, around = (outer.site, (outer.eqn, *outer.around)) if outer else ((), ())
 
     def read(atoms: Sequence[Atom]) -> tuple[Arrays, list[str | None]]:
         return (
@@ -81,7 +83,7 @@ def run(
         )
 
     for position, eqn in enumerate(jaxpr.eqns):
-        call = _Call(eqn, *read(eqn.invars), (*site, position), probes)
+        call = _Call(eqn, *read(eqn.invars), (*site, position), probes, around)
         if any(call.tables):
             with eqn.ctx.manager:
                 result = _rule(call)(call)
@@ -110,8 +112,9 @@ def _rule(call: _Call) -> Callable[[_Call], _Result]:
 
 
 def _refusal(call: _Call, tables: Sequence[str | None], what: str, hint: str = "") -> ValueError:
+    line = line_of(call.eqn, *call.around)
     return ValueError(
-        f"The table {next(filter(None, tables))} {what} at {line_of(call.eqn)}, so its gradient is "
+        f"The table {next(filter(None, tables))} {what} at {line}, so its gradient is "
         "not sparse. Read it only through batch_reindex, gather_sum, gather_dot, Embed or "
         f"EmbedBag, or after jax.lax.stop_gradient; or else leave it out of `tables`.{hint}"
     )
@@ -138,7 +141,7 @@ def _jit(call: _Call) -> _Result:
     params = call.eqn.params
     operands = list(map(constrain, call.operands, params["in_shardings"]))
     with jax.named_scope(params["name"]):
-        result = run(params["jaxpr"], operands, call.tables, call.probes, call.site)
+        result = run(params["jaxpr"], operands, call.tables, call.probes, call)
     return result._replace(values=list(map(constrain, result.values, params["out_shardings"])))
 
 
@@ -147,7 +150,7 @@ def _remat(call: _Call) -> _Result:
     tables: list[str | None] = []
 
     def body(operands: Arrays, probes: Probes | None) -> tuple[Arrays, Taps]:
-        values, tables[:], taps = run(params["jaxpr"], operands, call.tables, probes, call.site)
+        values, tables[:], taps = run(params["jaxpr"], operands, call.tables, probes, call)
         return values, taps
 
     # A flag for each operand would not fit the probes.
@@ -167,7 +170,7 @@ def _scan(call: _Call) -> _Result:
 
     def body(carry: Arrays, xs: tuple[Arrays, Probes | None]) -> tuple[Arrays, Any]:
         operands = [*call.operands[:num_consts], *carry, *xs[0]]
-        result = run(params["jaxpr"], operands, call.tables, xs[1], call.site)
+        result = run(params["jaxpr"], operands, call.tables, xs[1], call)
         expected = [*carried, *[None] * (len(result.tables) - num_carry)]
         if moved := [a or b for a, b in zip(result.tables, expected, strict=True) if a != b]:
             raise _refusal(call, moved, "is stacked or replaced by `scan`")
@@ -189,7 +192,8 @@ def _cond(call: _Call) -> _Result:
     branches, tables = call.eqn.params["branches"], {}
 
     def branch(number: int, probes: Probes | None) -> tuple[Arrays, Taps]:
-        result = run(branches[number], operands, call.tables[1:], probes, (*call.site, number))
+        outer = call._replace(site=(*call.site, number))
+        result = run(branches[number], operands, call.tables[1:], probes, outer)
         tables[number] = result.tables
         return result.values, result.taps
 
@@ -233,7 +237,7 @@ def _shard_map(call: _Call) -> _Result:
     spread: dict[Site, tuple[Hashable, ...]] = {}
 
     def body(operands: Arrays, probes: Probes | None) -> tuple[Arrays, Taps]:
-        result = run(jaxpr, operands, call.tables, jax.tree.map(lambda x: x[0], probes), call.site)
+        result = run(jaxpr, operands, call.tables, jax.tree.map(lambda x: x[0], probes), call)
         tables[:], taps = result.tables, {}
         for site, tap in result.taps.items():
             varying = sharding.varying_axes(tap.result)

@@ -66,9 +66,36 @@ def test_nnx_differentiates_only_wrt():
     assert_close(densified(grads), expected)
 
 
-def test_attend_names_the_table():
-    with pytest.raises(ValueError, match=r"The table model\.embed\.embedding is used by"):
+def test_attend_names_the_table_and_the_line():
+    with pytest.raises(ValueError, match=r"model\.embed\.embedding is used by .*test_flax\.py"):
         jl_nnx.sparse_value_and_grad(lambda m: m.embed.attend(jnp.ones(4)).sum(), TABLES)(Model())
+
+
+def test_flaxs_own_embed_is_refused_at_the_line_that_calls_it():
+    def in_nnx(model):
+        return model(BATCHES[0]).sum()
+
+    def in_linen(params):
+        return nn.remat(nn.Embed)(30, 4).apply({"params": params}, BATCHES[0]).sum()
+
+    with pytest.raises(ValueError, match=r"`gather` at \S*test_flax\.py\S* \S*in_nnx"):
+        jl_nnx.sparse_value_and_grad(in_nnx, TABLES)(nnx.Embed(30, 4, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match=r"`gather` at \S*test_flax\.py\S* \S*in_linen"):
+        jl.sparse_value_and_grad(in_linen, True)({"embedding": jnp.ones((30, 4))})
+
+
+@pytest.mark.parametrize(
+    ("library", "tables", "error", "message"),
+    [
+        (jl_nnx, "embedding", ValueError, r"PathContains.* are model\.embed\.embedding, "),
+        (jl_nnx, jl_nnx.Embed, ValueError, "a class against variables"),
+        (jl_nnx, {"embed": True}, TypeError, "must be a filter"),
+        (jl, TABLES, TypeError, r"use jaxlayers\.nnx\.sparse_value_and_grad"),
+    ],
+)
+def test_tables_in_the_wrong_form_name_the_right_one(library, tables, error, message):
+    with pytest.raises(error, match=message):
+        library.sparse_value_and_grad(lambda _: 0.0, tables)(Model())
 
 
 class LinenModel(nn.Module):

@@ -250,7 +250,7 @@ def test_any_other_use_names_the_leaf(message):
 @pytest.mark.parametrize(
     ("params", "tables", "error", "message"),
     [
-        ({"t": TABLE}, {"u": True}, ValueError, "pytree prefix"),
+        ({"t": TABLE}, {"u": True}, ValueError, "pytree prefix.*path_aware_map"),
         ({"t": TABLE}, {"t": "yes"}, TypeError, r"tables\['t'\] must be True or False"),
         ({"t": TABLE}, False, ValueError, "selects none"),
         ({"t": IDS}, True, TypeError, r"params\['t'\] is int32\[3, 5\]"),

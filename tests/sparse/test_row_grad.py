@@ -83,6 +83,12 @@ def test_its_ids_are_never_taken_for_numbers(misuse):
         misuse(jl.RowGrad([0, 1], jnp.ones(2), 5))
 
 
+@pytest.mark.parametrize("apply", [optax.apply_updates, jax.jit(optax.apply_updates)])
+def test_optaxs_apply_updates_names_ours(apply):
+    with pytest.raises(TypeError, match=r"use jl\.apply_updates"):
+        apply(jnp.ones(5), jl.RowGrad([0, 1], jnp.ones(2), 5))
+
+
 def test_a_norm_of_its_leaves_is_refused():
     with pytest.raises((TypeError, NotImplementedError)):
         optax.tree.norm(jl.RowGrad([0, 1], jnp.ones(2), 5))
