@@ -205,9 +205,29 @@ def test_mix_and_groups_refuse(call, error, message):
         call()
 
 
+def start_of(source, **options):
+    loader = jl.DataLoader(source, 6, seed=1, **options)
+    return loader.peek().tolist(), iter(loader).get_state()["layout"]
+
+
+@pytest.mark.parametrize("unused", [X, MIX])
+def test_the_order_of_a_mix_is_pinned_whatever_has_no_weight(unused):
+    source = jl.mix([X, unused, X + 10], [2, 0, 1], length=24)
+    assert start_of(source) == ([0, 16, 2, 7, 15, 1], "mix-706e11885cb17bd4")
+    assert start_of(source, partitions=2) == ([3, 11, 1, 7, 14, 6], "2-partitions-01df2ec1775b34c2")
+
+
+def test_the_order_of_groups_is_pinned():
+    assert start_of(np.arange(24), groups=np.arange(24) % 3, group_size=2) == (
+        [10, 22, 18, 15, 2, 17],
+        "groups-2-679654fc2f1337e6",
+    )
+
+
 def test_a_state_does_not_resume_on_other_weights_or_groups():
     for one, other in [
         (jl.DataLoader(MIX, 2), jl.DataLoader(jl.mix([X, X], [2, 1]), 2)),
+        (jl.DataLoader(MIX, 2), jl.DataLoader(jl.mix([X, X[:0], X], [1, 0, 1]), 2)),
         [jl.DataLoader(X, 2, groups=groups, group_size=2) for groups in (X % 2, X // 4)],
     ]:
         with pytest.raises(ValueError, match="layout"):

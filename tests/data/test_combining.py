@@ -1,4 +1,5 @@
 import tracemalloc
+from collections import OrderedDict, UserDict
 
 import numpy as np
 import pytest
@@ -75,6 +76,72 @@ def test_labels_for_tuples_arrays_and_datasets():
 def test_dtypes_are_promoted():
     assert_same(jl.concatenate([np.int8([1]), np.float32([0.5])])[:], np.float32([1, 0.5]))
     assert_same(jl.concatenate([np.array(["a"]), np.array(["bcd"])])[:], np.array(["a", "bcd"]))
+
+
+@pytest.mark.parametrize(
+    "join", [jl.concatenate, lambda s, labels: jl.mix(s, [1, 1], labels=labels)]
+)
+def test_labels_leave_the_columns_of_an_ordered_dict_under_their_names(join):
+    class Large(jl.Source):
+        block_bytes = 2**40
+
+        def __len__(self):
+            return 4
+
+        def read(self, rows):
+            return OrderedDict(z=rows + 10, a=rows + 20, m=rows + 30)
+
+    for part in (Large()[:], Large()):
+        source = join([part, part], labels=[7, 8])
+        for batch in (source[:], jl.DataLoader(source, 8).peek()):
+            rows = sorted(zip(*(batch[name] for name in ("label", "z", "a", "m")), strict=True))
+            assert rows == [(n, i + 10, i + 20, i + 30) for n in (7, 8) for i in range(4)]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda parts: jl.DataLoader(jl.concatenate(parts), 2),
+        lambda parts: jl.DataLoader(jl.mix(parts, [1, 1]), 2),
+        lambda parts: jl.DataLoader(jl.mix(parts, [1, 1]), 2, row_transform=lambda row, rng: row),
+        lambda parts: jl.DataLoader([part[0] for part in parts], 2),
+    ],
+)
+def test_a_time_gets_the_finer_unit_only_if_that_holds_it(load, order):
+    near, far, fine = (
+        np.array(["1999"], "M8[s]"),
+        np.array(["3000"], "M8[s]"),
+        np.zeros(1, "M8[ns]"),
+    )
+    assert_same(np.sort(load([near, fine][::order]).peek()), np.array(["1970", "1999"], "M8[ns]"))
+    with pytest.raises(ValueError, match="coarser unit"):
+        load([far, fine][::order]).peek()
+
+
+def test_a_source_of_ones_own_may_give_lists_and_any_mapping():
+    class Names(jl.Source):
+        def __len__(self):
+            return 4
+
+        def read(self, rows):
+            return UserDict(id=rows.tolist(), name=[f"n{row}" for row in rows])
+
+    expected = {"id": np.arange(4), "name": np.array(["n0", "n1", "n2", "n3"], object)}
+    for source in (Names(), jl.concatenate([Names()]), jl.mix([Names()], [1])):
+        assert_same(joined(jl.DataLoader(source, 2, shuffle=False)), expected)
+
+
+def test_a_mix_does_not_cut_the_strings_of_a_source_to_its_first():
+    class Words(jl.Source):
+        def __len__(self):
+            return 4
+
+        def read(self, rows):
+            return np.array(["a" * (row + 1) for row in rows], str)
+
+    with pytest.raises(ValueError, match="all its rows need one type"):
+        jl.DataLoader(jl.mix([Words()], [1]), 4).peek()
 
 
 X = np.ones((4, 2))

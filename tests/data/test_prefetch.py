@@ -300,7 +300,7 @@ def test_stats_count_only_the_waiting(monkeypatch):
     ("options", "error", "message"),
     [
         ({"size": 0}, ValueError, "size must be at least 1"),
-        ({"size": 10**9}, ValueError, "size must be at most 10,000"),
+        ({"size": 10**9}, ValueError, "size must be at most 1,000,000"),
         ({"sharding": "cpu"}, TypeError, "sharding must be a device"),
         ({"sharding": P("data")}, ValueError, "needs a mesh"),
         ({"transform": 1}, TypeError, "must be a function"),

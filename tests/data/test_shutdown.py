@@ -192,8 +192,8 @@ LIVE_AT_EXIT = """
         rows = np.ones((4096, 1000))
         live = [
             iter(jl.DataLoader(rows, 8, epochs=None)),
-            jl.prefetch_to_device(jl.DataLoader(rows, 8, epochs=None), 10_000),
-            jl.prefetch_to_device(busy_in_jax(), 10_000),
+            jl.prefetch_to_device(jl.DataLoader(rows, 8, epochs=None), 10**6),
+            jl.prefetch_to_device(busy_in_jax(), 10**6),
         ]
         for batches in live:
             next(batches)

@@ -11,6 +11,7 @@ STATE_VERSION = 1
 # Limits far above real use, and below what would exhaust a machine before any error came.
 MOST_WORKERS = 256
 MOST_BATCHES_AHEAD = 10_000
+MOST_BATCHES_SENT = 1_000_000
 MOST_PADDED_LENGTH = 1 << 24
 
 LastBatch = Literal["drop", "keep", "pad"]

@@ -1,5 +1,6 @@
 """The one way in for the user's data: what counts as a leaf, what it becomes, and its name."""
 
+import contextlib
 import functools
 import math
 import numbers
@@ -128,6 +129,18 @@ def to_arrays(leaves: Sequence[Leaf], structure: Structure, root: str) -> list[n
     except ValueError:
         pass  # Names cost more than the rest, so only a second attempt looks them up.
     return [to_array(x, leaf_name(root, structure, slot)) for slot, x in enumerate(leaves)]
+
+
+def widened(array: np.ndarray, dtype: np.dtype, name: Callable[[], str]) -> np.ndarray:
+    """Casts to a promoted dtype. Among times that is the finer unit, which spans fewer years."""
+    with contextlib.suppress(OverflowError):  # Newer versions of NumPy notice a time that wraps.
+        cast = array.astype(dtype, copy=False)
+        if array.dtype.kind not in "mM" or np.array_equal(cast.astype(array.dtype), array, True):
+            return cast
+    raise ValueError(
+        f"{name()} has a time in {array.dtype} that the {dtype} of other rows cannot hold; store "
+        "all in the coarser unit, or leave the column out."
+    )
 
 
 def common_length(leaves: Sequence[Shaped], structure: Structure, root: str) -> int:

@@ -35,7 +35,7 @@ def prefetch_to_device(
 
     Args:
         iterable: A `DataLoader`, a `Stream`, or any other iterable of pytrees.
-        size: The most batches to hold ahead, at most 10,000. The default is two, or a few MiB of
+        size: The most batches to hold ahead, at most 1,000,000. The default is two, or a few MiB of
             small ones, but one if they come from a `RebatchingQueue`, so that they are recent.
         sharding: A device, a `Sharding`, a `PartitionSpec` or a pytree prefix of them. In a job of
             several processes, each gives its slice of the batch and gets global arrays.
@@ -54,7 +54,7 @@ def prefetch_to_device(
         >>> list(jl.prefetch_to_device(loader))
         [Array([0, 1], dtype=int32), Array([2, 3], dtype=int32)]
     """
-    size = None if size is None else checks.integer("size", size, 1, checks.MOST_BATCHES_AHEAD)
+    size = None if size is None else checks.integer("size", size, 1, checks.MOST_BATCHES_SENT)
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be a function of the batch, but got {transform!r}.")
     if key is not None and transform is None:

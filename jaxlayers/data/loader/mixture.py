@@ -1,4 +1,4 @@
-"""Reads a `mix`: each source goes round its rows on a route of its own, an epoch to a lap."""
+"""Reads a `mix`. Each source has its own order, and a lap is one pass over all its rows."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -26,9 +26,10 @@ def route_of(
     routes = {
         index: route_of(part, make_key(seed, "mix", index), shuffle, budget)
         for index, part in enumerate(source.parts)
-        if source.shares[index] or isinstance(part, Mix)
+        if source.shares[index]
     }
-    parts = [(source.shares[i], len(route.source), route.layout) for i, route in routes.items()]
+    # A source's order depends on its place in the list, in which those of weight 0 count too.
+    parts = [(i, source.shares[i], len(route.source), route.layout) for i, route in routes.items()]
     layout = f"mix-{make_key(str(parts)):016x}"
     shuffles = [each for route in routes.values() for each in route.shuffles]
     return Route(source, layout, partial(_reader, source, routes), shuffles=shuffles)
@@ -36,7 +37,7 @@ def route_of(
 
 def _reader(mix: Mix, routes: dict[int, Route], run: Run) -> Reader:
     numbers = {i: row_reader(np.asarray, x.windows) for i, x in routes.items() if x.windows}
-    if len(numbers) == len(routes) and not (run.as_rows or mix.opaque):
+    if len(numbers) == len(routes) and not run.as_rows and mix.can_gather:
         # Sources that are cheap to read by row write straight into the batch. That is planned a
         # window at a time: every short NumPy call would make the workers swap the GIL.
         return row_reader(lambda table: mix.gather(*table.T), partial(_table, mix, numbers))

@@ -1,7 +1,6 @@
 """Several sources as one: what joins their rows, and the source that has them end to end."""
 
 import abc
-import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -135,26 +134,13 @@ def _changed(name: str, rows: Batch, like: Batch) -> RaggedRows:
     )
 
 
-def _cast(leaf: np.ndarray, like: np.ndarray, name: Callable[[], str]) -> np.ndarray:
-    """Returns a part's leaf in the common dtype, which must lose nothing."""
-    if leaf.shape[1:] != like.shape[1:] or not np.can_cast(leaf.dtype, like.dtype):
-        raise _changed(name(), leaf, like)
-    with contextlib.suppress(OverflowError):  # Newer versions of NumPy notice a time that wraps.
-        cast = leaf.astype(like.dtype)
-        if leaf.dtype.kind not in "mM" or np.array_equal(cast.astype(leaf.dtype), leaf, True):
-            return cast
-    raise ValueError(
-        f"{name()} has a time in {leaf.dtype} that another source's {like.dtype} cannot hold; "
-        "store all in the coarser unit, or leave the column out."
-    )
-
-
 class _Form(NamedTuple):
-    """A flattened batch of no rows, and for each leaf that is a constant its value in each part."""
+    """A flattened batch of no rows, and where each of its leaves comes from."""
 
     leaves: list[np.ndarray]
     structure: Structure
-    added: list[np.ndarray | None]
+    # Its place among a part's leaves, as a scalar, or else a constant's value in each part.
+    origins: list[np.ndarray]
 
 
 class Joined(Source):
@@ -193,9 +179,11 @@ class Joined(Source):
 
     @cached_property
     def _form(self) -> _Form:
-        # The parts' own leaves have no rows here, and the added ones a row for each part.
-        added = jax.tree.leaves(self._labelled(self._unlabelled, lambda values: values))
-        return _Form(*jax.tree.flatten(self.like), [x if len(x) else None for x in added])
+        # Adding a column sorts the keys of an OrderedDict, so the leaves may change places.
+        structure: Structure = jax.tree.structure(self._unlabelled)
+        places = structure.unflatten(map(np.array, range(structure.num_leaves)))
+        origins = jax.tree.leaves(self._labelled(places, lambda values: values))
+        return _Form(*jax.tree.flatten(self.like), origins)
 
     def read(self, rows: np.ndarray) -> Batch:
         """Has each part read its share of these rows."""
@@ -231,16 +219,21 @@ class Joined(Source):
 
     def _conform(self, index: int, leaves: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """Adds a part's constants to its leaves, and gives them the common dtypes."""
-        ahead = [next(leaves)]  # It tells the number of rows, should a constant come first.
-        rows = len(ahead[0])
-        for slot, like in enumerate(self._form.leaves):
-            if (values := self._form.added[slot]) is not None:
-                yield np.broadcast_to(values[index, ...], (rows, *like.shape[1:]))
+        ahead = {0: next(leaves)}  # It tells the number of rows, should a constant come first.
+        rows, later = len(ahead[0]), enumerate(leaves, 1)
+        likes, structure, origins = self._form
+        for slot, (like, origin) in enumerate(zip(likes, origins, strict=True)):
+            if origin.ndim:
+                yield np.broadcast_to(origin[index, ...], (rows, *like.shape[1:]))
                 continue
-            leaf = ahead.pop() if ahead else next(leaves)
+            while int(origin) not in ahead:
+                ahead.update([next(later)])
+            leaf = ahead.pop(int(origin))
             if leaf.shape[1:] != like.shape[1:] or leaf.dtype != like.dtype:
-                name = partial(leaf_name, f"sources[{index}]", self._form.structure, slot)
-                leaf = _cast(leaf, like, name)
+                name = partial(leaf_name, f"sources[{index}]", structure, slot)
+                if leaf.shape[1:] != like.shape[1:] or not np.can_cast(leaf.dtype, like.dtype):
+                    raise _changed(name(), leaf, like)
+                leaf = trees.widened(leaf, like.dtype, name)
             yield leaf
         yield from leaves  # There are none, but a file's reader tidies up once it has run out.
 

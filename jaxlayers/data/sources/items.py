@@ -1,7 +1,7 @@
 """Objects with `__len__` and `__getitem__` as sources."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -156,9 +156,12 @@ def stack(
                 )
             if array.dtype != column.dtype:
                 dtype = np.promote_types(array.dtype, column.dtype)
+                where = partial(leaf_name, name, expected, position)
                 if dtype != column.dtype:
-                    with np.errstate(invalid="ignore"):  # Some of its rows are not written yet.
-                        column = host_arrays.copy(column, dtype)
+                    # Rows that are not written yet hold any bits, on which a cast could fail.
+                    column[slot:] = column[missing.get(position, [])] = np.zeros((), column.dtype)
+                    column = trees.widened(column, dtype, where)
+                array = trees.widened(array, dtype, where)
             column[slot, ...] = array
             columns[position] = column
     for position, slots in missing.items():

@@ -99,8 +99,14 @@ class Mix(Joined):
             for i, places, first, offsets in shares.draws(self.shares, start, rows[near] - start):
                 yield i, near[places], (first + offsets) % len(self.parts[i])
 
+    @property
+    def can_gather(self) -> bool:
+        """Whether rows can skip the checks of `join`, which times and a user's code need."""
+        known = not (self.opaque or self.runs_user_code)
+        return known and not any(x.dtype.kind in "mM" for x in self._form.leaves)
+
     def gather(self, owners: np.ndarray, rows: np.ndarray) -> Batch:
-        """Returns these rows of these parts, which are not opaque, with few copies."""
+        """Returns these rows of these parts, with few copies."""
         likes, structure = trees.flatten(self._unlabelled)
         results = [host_arrays.empty((len(rows), *like.shape[1:]), like.dtype) for like in likes]
         blank = True

@@ -9,10 +9,10 @@ from functools import cached_property, partial, wraps
 import jax
 import numpy as np
 
-from jaxlayers.data.core import checks
+from jaxlayers.data.core import checks, trees
 from jaxlayers.data.core.host_arrays import MIB, put
 from jaxlayers.data.core.rows import unstack
-from jaxlayers.data.core.trees import Batch, Row, describe, flatten, is_list_of_values, row_bytes
+from jaxlayers.data.core.trees import Batch, Row, describe, row_bytes
 from jaxlayers.data.order.blocks import Extent
 
 # A source that takes no more than this once decoded is kept in memory, and shuffled like an array.
@@ -68,15 +68,17 @@ def _checked(read: Callable[["Source", np.ndarray], Batch]) -> Callable[..., Bat
 
     @wraps(read)
     def checked(self: "Source", rows: np.ndarray) -> Batch:
-        batch = checks.call(f"{type(self).__name__}.read", read, self, rows)
-        for leaf in flatten(batch, is_list_of_values)[0]:
-            shape = (len(leaf),) if type(leaf) is list else np.shape(leaf)
-            if shape[:1] != (len(rows),):
+        name = f"{type(self).__name__}.read"
+        batch = checks.call(name, read, self, rows)
+        leaves, structure = trees.flatten(batch, trees.is_list_of_values)
+        leaves = trees.to_arrays(leaves, structure, f"{name}(rows)")
+        for leaf in leaves:
+            if leaf.shape[:1] != (len(rows),):
                 raise ValueError(
-                    f"{type(self).__name__}.read was asked for {len(rows):,} rows but gave a leaf "
-                    f"of shape {tuple(shape)}; it must give each row. Choose rows with subset."
+                    f"{name} was asked for {len(rows):,} rows but gave a leaf of shape "
+                    f"{leaf.shape}; it must give each row. Choose rows with subset."
                 )
-        return batch
+        return structure.unflatten(leaves)
 
     return checked
 
@@ -86,6 +88,7 @@ class Source(abc.ABC):
 
     `split`, `concatenate` and the file readers return one, and all of those pickle. A subclass
     defines `__len__` and `read`, which several threads call at once, for several batches at a time.
+    The other members serve the loader, and may change between releases.
 
     Examples:
         >>> import jaxlayers as jl
@@ -136,7 +139,8 @@ class Source(abc.ABC):
     @cached_property
     def like(self) -> Batch:
         """A batch of no rows, which shows the structure, shapes and dtypes."""
-        return self.read(np.zeros(0, np.int64))
+        # It asks for a row, since an empty list would show no type.
+        return jax.tree.map(lambda leaf: leaf[:0], self.read(np.arange(min(len(self), 1))))
 
     @cached_property
     def row_bytes(self) -> int:
