@@ -1,9 +1,9 @@
 """Lets tests run the GPU kernel on a CPU, through the public API.
 
-Pallas's own `force_gpu_interpret_mode` does not serve. The interpreter's callbacks are ordered
-effects, which a lowering rule cannot add to a program, and which rule out several devices. So the
-interpreted kernel runs as a program of its own, inside one pure callback. That leaves out Auto
-meshes, because a callback inside `custom_partitioning` crashes the process.
+Pallas's own `force_gpu_interpret_mode` does not serve around a whole test. The interpreter's
+callbacks are ordered effects, which a lowering rule cannot add to a program, and which rule out
+several devices. So the interpreted kernel runs as a program of its own, inside one pure callback.
+That leaves out Auto meshes, because a callback inside `custom_partitioning` crashes the process.
 """
 
 import contextlib
@@ -62,7 +62,14 @@ def running(implementation, by="pallas"):
 
 @functools.cache
 def _jitted(kernel):
-    return jax.jit(kernel, static_argnames=("num_segments", "out_dtype", "missing", "interpret"))
+    return jax.jit(kernel, static_argnames=("num_segments", "out_dtype", "missing"))
+
+
+def in_pallas():
+    """Makes a direct call of the kernel run in Pallas's interpreter, which looks for races."""
+    from jaxlayers.reindex.backends.gpu_kernel import plgpu
+
+    return plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
 
 
 def _interpret(kernel, *arrays, **options):
@@ -70,7 +77,8 @@ def _interpret(kernel, *arrays, **options):
     x64 = jax.enable_x64.get_global()
     jax.config.update("jax_enable_x64", x64 or arrays[0].dtype == np.float64)
     try:
-        return jax.device_get(kernel(*arrays, **options, interpret=True))
+        with in_pallas():
+            return jax.device_get(kernel(*arrays, **options))
     finally:
         jax.config.update("jax_enable_x64", x64)
 

@@ -191,12 +191,14 @@ def test_the_interpreter_sees_a_race_in_this_kernel():
         """
         import numpy as np
         from jaxlayers.reindex.backends import gpu_kernel
+        from tests.reindex.interpreter import in_pallas
         entries = np.zeros((2, 16), np.int32)
         entries[:, :2] = -1
-        gpu_kernel.sum_chunks(
-            np.ones((1, 512), np.float32), entries, np.zeros(2, np.int32),
-            num_segments=2, out_dtype=np.float32, interpret=True,
-        )[0].block_until_ready()
+        with in_pallas():
+            gpu_kernel.sum_chunks(
+                np.ones((1, 512), np.float32), entries, np.zeros(2, np.int32),
+                num_segments=2, out_dtype=np.float32,
+            )[0].block_until_ready()
         """,
         check=False,
     )

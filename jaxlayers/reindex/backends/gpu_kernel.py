@@ -64,7 +64,6 @@ def sum_chunks(
     num_segments: int,
     out_dtype: DTypeLike,
     missing: float | None = None,
-    interpret: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Sums the weighted rows of `data` between the markers of each chunk.
 
@@ -77,7 +76,6 @@ def sum_chunks(
         num_segments: The number of markers that count.
         out_dtype: The dtype of the complete sums.
         missing: What an entry adds if it equals `rows`, or None if no entry does.
-        interpret: Whether to run in Pallas's interpreter.
 
     Returns:
         `(sums, heads, tails)`. A chunk's head is its sum up to its first marker, and its tail is
@@ -179,7 +177,6 @@ def sum_chunks(
         grid_names=("block",),
         # Safe, because the kernel never reads memory that it writes.
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )(data, entries, first_ids, *scaling)
     if width % tile == 0:
         return results
