@@ -80,11 +80,8 @@ def random_graph(setting):
 
 def graph(setting):
     nodes, senders, receivers, edges = random_graph(setting)
-    x, weights, torch = (
-        setting.floats(nodes, 64),
-        setting.floats(len(senders), seed=3),
-        setting.torch,
-    )
+    x, weights = setting.floats(nodes, 64), setting.floats(len(senders), seed=3)
+    torch = setting.torch
 
     def plain(x, w, senders, receivers):
         return jax.ops.segment_sum(w[:, None] * x[senders], receivers, nodes)
@@ -204,9 +201,7 @@ def host_layer(setting):
         return torch_gradient_step(setting, Sine.apply, x)
 
     ours = gradient_step(lambda x: jl.host_call(sine, x, out_like=x, vjp=pull), x)
-    return setting._replace(implementations=("",)).contenders(
-        gradient_step(by_hand, x), {"host_call": lambda _: ours}, eager
-    )
+    return setting.contenders(gradient_step(by_hand, x), {}, eager) | {"host_call": ours}
 
 
 def sparse_adam(setting):
