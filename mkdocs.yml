@@ -34,7 +34,12 @@ plugins:
         python:
           options:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
-            filters: ["!^_", "^__call__$", "!^(blocks|earlier|even_blocks|in_blocks|lookahead|pause|row_bytes|span)$"]
+            filters:
+              - "!^_"
+              - "^__call__$"
+              # What a Source or a Stream offers to the other stages, and not to users.
+              - "!^(blocks|earlier|even_blocks|in_blocks|like|read_into|read_rows|row_bytes|span)$"
+              - "!^(lookahead|pause|runs_user_code)$"
             merge_init_into_class: true
             separate_signature: true
             show_root_heading: true

@@ -184,7 +184,7 @@ def billion_rows():
         seconds = time.perf_counter() - start
         grown = (psutil.Process().memory_info().rss - before) / MB
         batches.close()
-        table.append({"": name, "ms": 1e3 * seconds, "growth MB": grown})
+        table.append({"action": name, "ms": 1e3 * seconds, "growth MB": grown})
     return table
 
 

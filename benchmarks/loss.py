@@ -98,8 +98,8 @@ def compare_probes(name, callback, estimator, way, options, rounds):
         "callback": name,
         "estimator": type(estimator()).__name__,
         "way": way,
-        "in turn (ms)": 1e3 * seconds["in turn"],
-        "that way (ms)": 1e3 * seconds[way],
+        "in turn, ms": 1e3 * seconds["in turn"],
+        "that way, ms": 1e3 * seconds[way],
         "times faster": seconds["in turn"] / seconds[way],
     }
 
@@ -137,7 +137,7 @@ def compare(peer_name, peer, ours, inputs, steps, rounds, our_name="memory_loss"
     seconds = interleave({name: functools.partial(run, f) for name, f in functions.items()}, rounds)
     return {
         "floats": f"{inputs[0].size:,}",
-        **{f"{name} (us)": 1e6 * total / steps for name, total in seconds.items()},
+        **{f"{name}, µs": 1e6 * total / steps for name, total in seconds.items()},
         "times faster": seconds[peer_name] / seconds[our_name],
     }
 

@@ -142,8 +142,8 @@ def against_peer(workload, problem, optimizer, rounds):
         "workload": workload,
         "optimizer": optimizer,
         "peer": name,
-        "peer (ms)": times["peer"],
-        "jaxlayers (ms)": times["ours"],
+        "peer, ms": times["peer"],
+        "jaxlayers, ms": times["ours"],
         "times faster": times["peer"] / times["ours"],
     }
 
@@ -155,8 +155,8 @@ def against_dense(workload, problem, rounds):
     )
     return {
         "workload": workload,
-        "plain JAX (ms)": times["dense"],
-        "jaxlayers (ms)": times["sparse"],
+        "plain JAX, ms": times["dense"],
+        "jaxlayers, ms": times["sparse"],
         "times faster": times["dense"] / times["sparse"],
     }
 
@@ -168,8 +168,8 @@ def with_more_rows(workload, problems, optimizer, rounds):
         "workload": workload,
         "optimizer": optimizer,
         "distinct ids": f"{small.distinct():,} and {large.distinct():,}",
-        f"{small.rows:,} rows (ms)": times[small],
-        f"{large.rows:,} rows (ms)": times[large],
+        f"{small.rows:,} rows, ms": times[small],
+        f"{large.rows:,} rows, ms": times[large],
         "ratio of times": times[large] / times[small],
     }
 
@@ -189,7 +189,7 @@ def scratch(device, rows, shapes):
                 )
                 memory = sparse_step(optimizer).lower(*operands).compile().memory_analysis()
                 share = memory.temp_size_in_bytes / (table.size * dtype.itemsize)
-                row[f"{dtype} (% of the table)"] = 100 * share
+                row[f"{dtype}, % of the table"] = 100 * share
             yield row
 
 
