@@ -21,7 +21,7 @@ is either returned or subtracted from the donated table. An eager call reads 256
 1,000 x 64.
 
 In float32 the peers are themselves near the floor on `hot`, and on `narrow` the sums wait for the
-cache, so those cells can tie. The time per byte grows most for `narrow`, whose partial tables
+cache, so the lead is small there. The time per byte grows most for `narrow`, whose partial tables
 outgrow the last-level cache.
 """
 
