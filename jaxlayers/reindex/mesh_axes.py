@@ -13,7 +13,8 @@ Axes = tuple[Hashable, ...]
 Placement = NamedSharding | P | None
 
 # Outside `jit`, JAX refuses a size that the devices do not divide, such as that of a last batch.
-_constrain = jax.jit(lax.with_sharding_constraint, static_argnums=1, inline=True)
+# Inlined, its eager transpose drops the Explicit axes of a mixed mesh on JAX 0.10.2.
+_constrain = jax.jit(lax.with_sharding_constraint, static_argnums=1)
 
 
 def spec_axes(spec: P, ndim: int) -> tuple[Axes, ...]:

@@ -128,6 +128,24 @@ def test_out_sharding_on_auto_axes(kinds):
             assert_close(result, expected)
 
 
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+@pytest.mark.parametrize("spec", [P("a", "b"), P("a")], ids=str)
+def test_an_eager_gradient_passes_through_out_sharding_on_a_mixed_mesh(spec):
+    x, ids, cotangent = normal((8, 2)), uniform_ids(8, 0, 8), normal((8, 2))[::-1]
+    sums = reference.segment_sum(cotangent, ids, 8)
+    with jax.set_mesh(jax.make_mesh((4, 2), ("a", "b"), (AxisType.Explicit, AxisType.Auto))):
+        for function, arguments, expected in [
+            (jl.batch_reindex, (ids,), sums),
+            (jl.segment_sum, (ids, 8), cotangent[ids]),
+            (jl.gather_sum, (ids[:, None],), sums),
+        ]:
+
+            def loss(x, function=function, arguments=arguments):
+                return (function(x, *arguments, out_sharding=spec) * cotangent).sum()
+
+            assert_close(jax.grad(loss)(jnp.asarray(x)), expected)
+
+
 def test_raise_leaks_no_tracer():
     gradient = jax.grad(lambda x, ids: jl.batch_reindex(x, ids, mode="raise").sum())
     with jax.checking_leaks():
