@@ -12,5 +12,5 @@ def pytest_addoption(parser):
 
 def pytest_runtest_setup(item):
     """Skips the examples that import PyTorch where it is missing."""
-    if item.name.startswith("jaxlayers.loss.pytorch.") and not importlib.util.find_spec("torch"):
+    if item.name.startswith("jaxlayers.host.pytorch.") and not importlib.util.find_spec("torch"):
         pytest.skip("This example needs PyTorch.")

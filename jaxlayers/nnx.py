@@ -12,7 +12,7 @@ from jaxlayers.flax_shared import Held, check_table_options, is_random, keywords
 from jaxlayers.images import check_options as check_image_options
 from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
-from jaxlayers.loss.api import check_options as check_loss_options
+from jaxlayers.loss.memory_loss import check_options as check_loss_options
 from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options, gather_sum
 from jaxlayers.reindex.mesh_axes import Placement
 from jaxlayers.sparse.nnx import Optimizer, sparse_value_and_grad

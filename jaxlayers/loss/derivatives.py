@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import zero_from_primal
 
-from jaxlayers.loss import placement
-from jaxlayers.loss.arguments import moving_tangents
-from jaxlayers.loss.estimators import check_estimator
-from jaxlayers.loss.evaluation import Evaluation
+from jaxlayers.host.arguments import moving_tangents
+from jaxlayers.host.estimators.options import check_estimator
+from jaxlayers.host.runtime import placement
+from jaxlayers.host.runtime.primitive import on_host
+from jaxlayers.host.trees import loss_dtype
 from jaxlayers.loss.normalization import normalize
-from jaxlayers.loss.primitive import on_host
-from jaxlayers.loss.trees import loss_dtype
+from jaxlayers.loss.on_host import Evaluation
 
 Arrays = list[jax.Array]
 _LossAndAux = tuple[jax.Array, Arrays]

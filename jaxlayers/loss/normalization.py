@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxlayers.loss.trees import is_floating
+from jaxlayers.host.trees import is_floating
 
 NORMALIZATIONS = ("valid", "full", "batch_size", "none")
 

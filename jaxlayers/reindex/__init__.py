@@ -4,8 +4,8 @@ from jaxlayers.reindex import derivatives  # noqa: F401 (It registers the rules.
 from jaxlayers.reindex.arguments import check_options
 from jaxlayers.reindex.backends import Implementation, available_implementations
 from jaxlayers.reindex.edges import Edges
-from jaxlayers.reindex.fused import gather_dot, gather_sum
 from jaxlayers.reindex.gather import batch_reindex
+from jaxlayers.reindex.gather_sum import gather_dot, gather_sum
 from jaxlayers.reindex.indices import Mode
 from jaxlayers.reindex.segments import (
     segment_max,

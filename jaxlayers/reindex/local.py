@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxlayers.reindex import sharing
+from jaxlayers.reindex import small_gradients
 from jaxlayers.reindex.backends import BACKENDS
 from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
 from jaxlayers.reindex.indices import index_dtype
@@ -80,12 +80,12 @@ def local_sum(
             ).astype(out_dtype)
         return kernel(x, entries, size, out_dtype, poison)
 
-    way = sharing.choose(x, entries, size, out_dtype, platform) if is_gradient else None
+    way = small_gradients.choose(x, entries, size, out_dtype, platform) if is_gradient else None
     if way == "scatter":
         sort_order = BACKENDS[implementation].sort_order
-        return flat.scattered(*sharing.sum_distinct(add, sort_order, entries, size))
+        return flat.scattered(*small_gradients.sum_distinct(add, sort_order, entries, size))
     if way == "gather":
-        return flat.target(sharing.sum_then_gather(add, entries, size))
+        return flat.target(small_gradients.sum_then_gather(add, entries, size))
     return flat.target(add(entries, size))
 
 
@@ -184,7 +184,9 @@ class _Flat(NamedTuple):
         dims = (*outer, "row", *heads, *inner)
         x = x.reshape(*self.shape(outer), len(rows), *self.shape(heads + inner))
         x = _arrange(x, dims, ("row", *(d for d in target if d not in row_dims)))
-        return sharing.scatter(rows, x, self.shape(target), tuple(map(target.index, row_dims)))
+        return small_gradients.scatter(
+            rows, x, self.shape(target), tuple(map(target.index, row_dims))
+        )
 
     def ids(self, arrays: Arrays, role: str) -> jax.Array:
         """Returns each entry's row in a flat table, or a number out of range."""

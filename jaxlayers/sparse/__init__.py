@@ -1,8 +1,8 @@
 """Gradients of tables as rows, and optimizers that update only those."""
 
-from jaxlayers.sparse.adagrad import rowwise_adagrad
-from jaxlayers.sparse.gradient import sparse_value_and_grad
-from jaxlayers.sparse.optimizers import apply_updates, lazy
+from jaxlayers.sparse.grad.value_and_grad import sparse_value_and_grad
+from jaxlayers.sparse.optim.adagrad import rowwise_adagrad
+from jaxlayers.sparse.optim.lazy import apply_updates, lazy
 from jaxlayers.sparse.row_grad import RowGrad
 
 __all__ = ["RowGrad", "apply_updates", "lazy", "rowwise_adagrad", "sparse_value_and_grad"]

@@ -8,7 +8,7 @@ import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from jaxlayers.sparse.optimizers import apply_updates, lazy
+from jaxlayers.sparse.optim.lazy import apply_updates, lazy
 
 
 class TrainState(train_state.TrainState):

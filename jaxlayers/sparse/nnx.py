@@ -9,8 +9,8 @@ import jax
 import optax
 from flax import nnx
 
-from jaxlayers.sparse.gradient import differentiate
-from jaxlayers.sparse.optimizers import apply_updates, lazy
+from jaxlayers.sparse.grad.value_and_grad import differentiate
+from jaxlayers.sparse.optim.lazy import apply_updates, lazy
 
 _EXAMPLE = "nnx.PathContains('embedding')"
 

@@ -4,7 +4,7 @@ import pytest
 
 from jaxlayers.data.order import blocks
 from jaxlayers.data.sources import arrays, source
-from jaxlayers.data.sources.files import files, parquet_file
+from jaxlayers.data.sources.files import parquet_file
 from tests.data.helpers import assert_threads_end, our_threads
 
 

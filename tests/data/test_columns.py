@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxlayers as jl
-from jaxlayers.data.sources.files import chunks
+from jaxlayers.data.sources.files import parquet_stats
 from tests.data.helpers import assert_same, by_id, joined, write_root
 from tests.data.test_parquet import objects, write
 
@@ -251,7 +251,7 @@ def test_only_repeated_strings_go_through_a_dictionary(
         path = write(tmp_path / "a.parquet", {"t": texts}, compression=compression)
         if distinct < rows or not ends:
             chunk = pq.read_metadata(path).row_group(0).column(0)
-            assert chunks.may_repeat(chunk) == (distinct < rows)
+            assert parquet_stats.may_repeat(chunk) == (distinct < rows)
         values = jl.from_parquet(path)[:]["t"]
         assert values.tolist() == texts
         assert len(set(map(id, values))) == distinct + len(ends)

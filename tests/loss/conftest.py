@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jaxlayers.loss.transport import forget_failure
+from jaxlayers.host.runtime.transport import forget_failure
 
 
 @pytest.fixture(autouse=True)

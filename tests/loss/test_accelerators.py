@@ -11,7 +11,7 @@ from jax import P
 from jax.interpreters import mlir
 
 import jaxlayers as jl
-from jaxlayers.loss.transport import portable
+from jaxlayers.host.runtime.transport import portable
 from tests.loss.callbacks import loss_of, make_mesh, normal, on_host, shard, square
 
 X = normal(8, 4)

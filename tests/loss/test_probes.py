@@ -89,7 +89,7 @@ def test_a_vectorized_callback_gets_a_leading_axis_in_every_call(run):
 @ESTIMATORS
 def test_large_inputs_go_in_several_batches(kind, monkeypatch):
     expected = gradient(np.sin, kind(), X)
-    monkeypatch.setattr("jaxlayers.loss.probes._BATCH_SIZE", 5 * 2 * X.size)
+    monkeypatch.setattr("jaxlayers.host.estimators.probes._BATCH_SIZE", 5 * 2 * X.size)
     callback = Counted(np.sin)
     assert_close(gradient(callback, kind(vectorized=True), X), expected)
     assert 2 < max(len(x) for (x,) in callback.calls) <= 10

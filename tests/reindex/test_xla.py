@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxlayers.reindex.backends import runs, xla
+from jaxlayers.reindex.backends import xla
 from jaxlayers.reindex.backends.entries import Entries
 from tests import reference
 from tests.reindex import backend_cases as cases

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxlayers.data.core import checks, host_arrays, trees
-from jaxlayers.data.core.rows import copied
+from jaxlayers.data.core.row_lists import copied
 from jaxlayers.data.core.trees import Batch, Leaf, Row
 from jaxlayers.data.loader.collate import PadTo
 from jaxlayers.data.loader.schedule import Schedule

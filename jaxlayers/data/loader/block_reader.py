@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jaxlayers.data.core.host_arrays import MIB
-from jaxlayers.data.core.rows import unstack
+from jaxlayers.data.core.row_lists import unstack
 from jaxlayers.data.core.threads import Pool, Task, Threads
 from jaxlayers.data.core.trees import Batch, Structure
-from jaxlayers.data.loader.mixing import Decoded, Leaves, decode, mix
+from jaxlayers.data.loader.window_shuffle import Decoded, Leaves, decode, mix
 from jaxlayers.data.order.blocks import BlockOrder
-from jaxlayers.data.order.rows import Positions, by_window
+from jaxlayers.data.order.row_order import Positions, by_window
 from jaxlayers.data.sources.source import Block
 
 # Blocks are decoded most of a block ahead in each lane, or for each thread, up to this much. A

@@ -10,7 +10,7 @@ from jaxlayers.data.core.stream import Lookahead, State, Stream
 from jaxlayers.data.core.threads import Stopped, TakesTurns, Threads
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.batches import BatchMaker
-from jaxlayers.data.loader.readers import Route
+from jaxlayers.data.loader.routes import Route
 from jaxlayers.data.loader.workers import Pace, Workers
 
 

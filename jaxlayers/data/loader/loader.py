@@ -12,16 +12,16 @@ from numpy.typing import ArrayLike
 
 from jaxlayers.data.core import checks
 from jaxlayers.data.core.host_arrays import MIB
-from jaxlayers.data.core.rows import RAGGED_REMEDY, RaggedRows, ragged
+from jaxlayers.data.core.row_lists import RAGGED_REMEDY, RaggedRows, ragged
 from jaxlayers.data.core.trees import Batch, to_numpy
 from jaxlayers.data.loader.batches import BatchMaker, Collate, RowTransform, Transform
 from jaxlayers.data.loader.grouping import group_order
 from jaxlayers.data.loader.iterator import LoaderIterator, NextRun
-from jaxlayers.data.loader.mixture import route_of
-from jaxlayers.data.loader.partitions import partitioned_route
-from jaxlayers.data.loader.readers import by_row
+from jaxlayers.data.loader.mix_reader import route_of
+from jaxlayers.data.loader.partition_reader import partitioned_route
+from jaxlayers.data.loader.routes import by_row
 from jaxlayers.data.loader.schedule import Schedule
-from jaxlayers.data.loader.sortedness import poor_shuffle
+from jaxlayers.data.loader.shuffle_warning import poor_shuffle
 from jaxlayers.data.loader.workers import Pace
 from jaxlayers.data.order.blocks import Budget
 from jaxlayers.data.order.partitions import Partitions

@@ -30,10 +30,10 @@ from loky.backend import resource_tracker
 from jaxlayers.data.core.settings import Settings
 from jaxlayers.data.core.threads import Stopped, Threads
 from jaxlayers.data.core.trees import Batch
-from jaxlayers.data.loader import shared
+from jaxlayers.data.loader import shared_memory
 from jaxlayers.data.loader.batches import BatchMaker
 from jaxlayers.data.loader.block_reader import Run
-from jaxlayers.data.loader.readers import Route
+from jaxlayers.data.loader.routes import Route
 
 _SHARED_MEMORY = "/dev/shm"
 _ENVIRONMENT = {
@@ -94,7 +94,7 @@ class Processes:
         cleanup.callback(self._wait_for_calls)
         options = Settings.current().options | {"default_device": None}
         try:
-            shared.write(os.path.join(self._folder, "job"), (options, np.geterr(), *job))
+            shared_memory.write(os.path.join(self._folder, "job"), (options, np.geterr(), *job))
         except (TypeError, pickle.PicklingError) as error:
             raise TypeError(
                 f"processes=True sends the loader's functions and dataset to the workers, but: "
@@ -134,9 +134,9 @@ class Processes:
             self._calls += 1
         try:
             if not self._sends_source:
-                shared.write(path, rows)
+                shared_memory.write(path, rows)
             executor.submit(_work, path, number, count).result()
-            result = shared.take(path)
+            result = shared_memory.take(path)
         except RuntimeError as error:
             if self._exiting:
                 raise RuntimeError(_MAIN_THREAD_ENDED) from error
@@ -195,7 +195,7 @@ def _watch(parent: int) -> None:
 
 @functools.cache
 def _job(folder: str) -> Callable[[str, int, int], list[Batch]]:
-    options, errors, maker, route = shared.view(os.path.join(folder, "job"))
+    options, errors, maker, route = shared_memory.view(os.path.join(folder, "job"))
     for name, value in options.items():
         jax.config.update(f"jax_{name}", value)
     np.seterr(**errors)
@@ -204,7 +204,7 @@ def _job(folder: str) -> Callable[[str, int, int], list[Batch]]:
 
     def make(path: str, number: int, count: int) -> list[Batch]:
         if reader is None:
-            return maker(number, count, functools.partial(shared.take, path))
+            return maker(number, count, functools.partial(shared_memory.take, path))
         positions = maker.schedule.positions(number, count)
         return maker(number, count, reader(number // maker.schedule.per_epoch, positions))
 
@@ -213,13 +213,13 @@ def _job(folder: str) -> Callable[[str, int, int], list[Batch]]:
 
 def _work(path: str, number: int, count: int) -> None:
     try:
-        shared.write(path, _job(os.path.dirname(path))(path, number, count))
+        shared_memory.write(path, _job(os.path.dirname(path))(path, number, count))
     except BaseException as error:
         note = f"In worker process {os.getpid()}:\n{traceback.format_exc()}"
         try:  # Not every exception survives pickling.
-            shared.write(path, error)
-            error = shared.take(path)
+            shared_memory.write(path, error)
+            error = shared_memory.take(path)
         except Exception:
             error = RuntimeError(f"{type(error).__name__}: {error}")
         error.add_note(note)
-        shared.write(path, error)
+        shared_memory.write(path, error)

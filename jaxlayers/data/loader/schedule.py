@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from jaxlayers.data.order.groups import GroupOrder
 from jaxlayers.data.order.partitions import Partitions
-from jaxlayers.data.order.rows import Positions
+from jaxlayers.data.order.row_order import Positions
 
 
 @dataclasses.dataclass(frozen=True)

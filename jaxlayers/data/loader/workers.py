@@ -9,7 +9,7 @@ from jaxlayers.data.core.threads import Pool, Task, Threads
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.batches import BatchMaker
 from jaxlayers.data.loader.block_reader import Run
-from jaxlayers.data.loader.readers import Route
+from jaxlayers.data.loader.routes import Route
 
 
 class Pace(NamedTuple):

@@ -8,7 +8,7 @@ import hashlib
 import numpy as np
 
 from jaxlayers.data.order.permutation import make_key, permutation
-from jaxlayers.data.order.rows import WINDOW_ROWS, Positions
+from jaxlayers.data.order.row_order import WINDOW_ROWS, Positions
 
 
 class GroupOrder:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxlayers.data.order.permutation import make_key, permutation
-from jaxlayers.data.order.rows import WINDOW_ROWS, Positions, RowOrder
+from jaxlayers.data.order.row_order import WINDOW_ROWS, Positions, RowOrder
 
 
 def edges(rows: int, count: int) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlayers.data.core.rows import RaggedRows
+from jaxlayers.data.core.row_lists import RaggedRows
 from jaxlayers.data.core.trees import is_instance, is_mapping, is_sparse, to_numpy
 from jaxlayers.data.sources import frames, ragged
 from jaxlayers.data.sources.arrays import Arrays

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlayers.data.core import host_arrays, trees
-from jaxlayers.data.core.rows import RAGGED_REMEDY, RaggedRows, copied, unstack
+from jaxlayers.data.core.row_lists import RAGGED_REMEDY, RaggedRows, copied, unstack
 from jaxlayers.data.core.trees import Batch, Row, Structure, describe, leaf_name
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.source import Block, Source

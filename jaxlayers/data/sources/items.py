@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxlayers.data.core import checks, host_arrays, trees
-from jaxlayers.data.core.rows import RAGGED_REMEDY, RaggedRows, copied, unstack
+from jaxlayers.data.core.row_lists import RAGGED_REMEDY, RaggedRows, copied, unstack
 from jaxlayers.data.core.trees import Batch, Leaf, Row, Structure, describe, leaf_name
 from jaxlayers.data.sources.source import Source
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlayers.data.core import checks, host_arrays, trees
-from jaxlayers.data.core.rows import ragged
+from jaxlayers.data.core.row_lists import ragged
 from jaxlayers.data.core.trees import Batch
-from jaxlayers.data.order import shares
+from jaxlayers.data.order import mix_order
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.concatenate import Joined, one_for_each
 from jaxlayers.data.sources.source import Source
@@ -57,7 +57,7 @@ def mix(
             raise ValueError(f"sources[{index}] is empty, so its weight must be 0.")
     return Mix(
         parts,
-        shares.to_shares(weights.tolist()),
+        mix_order.to_shares(weights.tolist()),
         None if labels is None else one_for_each(parts, labels, "labels"),
         sum(map(len, parts)) if length is None else checks.integer("length", length, 1),
     )
@@ -96,7 +96,9 @@ class Mix(Joined):
         starts = rows >> 30 << 30
         for start in np.unique(starts).tolist():
             near = np.flatnonzero(starts == start)
-            for i, places, first, offsets in shares.draws(self.shares, start, rows[near] - start):
+            for i, places, first, offsets in mix_order.draws(
+                self.shares, start, rows[near] - start
+            ):
                 yield i, near[places], (first + offsets) % len(self.parts[i])
 
     @property

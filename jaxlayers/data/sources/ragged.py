@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxlayers.data.core import trees
-from jaxlayers.data.core.rows import RaggedRows, ragged_dtype
+from jaxlayers.data.core.row_lists import RaggedRows, ragged_dtype
 from jaxlayers.data.core.trees import Batch, Leaf, Row
 from jaxlayers.data.sources.items import flattened, stack
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlayers.data.core import checks, trees
 from jaxlayers.data.core.host_arrays import MIB, put
-from jaxlayers.data.core.rows import unstack
+from jaxlayers.data.core.row_lists import unstack
 from jaxlayers.data.core.trees import Batch, Row, describe, row_bytes
 from jaxlayers.data.order.blocks import Extent
 

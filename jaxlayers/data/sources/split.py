@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxlayers.data.core import checks
-from jaxlayers.data.order.strata import Members, divide
+from jaxlayers.data.order.split_order import Members, divide
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.source import Block, Source, View
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlayers.data.core import checks, host_arrays
 from jaxlayers.data.core.padding import Padding, PadValue
-from jaxlayers.data.core.rows import (
+from jaxlayers.data.core.row_lists import (
     by_name,
     end_to_end,
     is_sequence,

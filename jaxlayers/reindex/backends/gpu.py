@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxlayers.reindex.backends import runs, xla
+from jaxlayers.reindex.backends import xla, xla_sorted_sum
 from jaxlayers.reindex.backends.entries import Entries, sum_dtype
 
 CAN_BE_LOWERED = jax.__version_info__ >= (0, 11, 2)
@@ -145,14 +145,16 @@ def _cut_into_chunks(
     sources, targets, weights, _ = entries
     position = lax.iota(jnp.int32, count)
     sources = position if sources is None else jnp.where(sources < 0, rows, sources)
-    targets = runs.bag_ids(num_segments, count // num_segments) if targets is None else targets
+    targets = (
+        xla_sorted_sum.bag_ids(num_segments, count // num_segments) if targets is None else targets
+    )
     # An entry moves back by one place for each segment before its own. The gaps are the markers.
     places = position + targets.astype(jnp.int32)
     chunks = -(-(count + num_segments) // length)
 
     def spread(values: jax.Array, gap: int) -> jax.Array:
         gaps = jnp.full_like(values, gap, shape=(chunks * length, *values.shape[1:]))
-        spaced = runs.set_where(gaps, targets < num_segments, places, values)
+        spaced = xla_sorted_sum.set_where(gaps, targets < num_segments, places, values)
         return spaced.reshape(chunks, length, *values.shape[1:])
 
     chunked = spread(sources.astype(jnp.int32), -1)
@@ -172,5 +174,5 @@ def _finish_edges(
     chunk = lax.iota(jnp.int32, chunks)
     marked = jnp.where(has_marker, chunk, chunks)
     owners = lax.cummin(jnp.pad(marked[1:], (0, 1), constant_values=chunks), reverse=True)
-    edges = runs.sum_sorted(runs.load_from(tails), owners, chunks) + heads
-    return runs.set_where(sums, has_marker, first_ids, edges.astype(sums.dtype))
+    edges = xla_sorted_sum.sum_sorted(xla_sorted_sum.load_from(tails), owners, chunks) + heads
+    return xla_sorted_sum.set_where(sums, has_marker, first_ids, edges.astype(sums.dtype))

@@ -14,9 +14,9 @@ from jax import lax
 from jax.export import is_symbolic_dim
 from jax.typing import DTypeLike
 
-from jaxlayers.reindex.backends import runs
+from jaxlayers.reindex.backends import xla_sorted_sum
 from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
-from jaxlayers.reindex.backends.runs import take, where_rows
+from jaxlayers.reindex.backends.xla_sorted_sum import take, where_rows
 
 # Positions are int32, and the last block may reach past the last entry.
 _MOST_ENTRIES = 2**31 - 64
@@ -68,9 +68,9 @@ def gather_sum(
         return where_rows(used & (source >= 0), rows)
 
     if targets is None:
-        sums = runs.sum_bags(load, num_segments, count // num_segments)
+        sums = xla_sorted_sum.sum_bags(load, num_segments, count // num_segments)
     else:
-        sums = runs.sum_sorted(load, targets, num_segments)
+        sums = xla_sorted_sum.sum_sorted(load, targets, num_segments)
     return sums.astype(out_dtype).swapaxes(0, 1)
 
 
@@ -78,7 +78,7 @@ def _halves(x: jax.Array, entries: Entries, num_segments: int) -> list[tuple[jax
     count = entries.length(x)
     sources, targets, weights = _by_position(entries)
     if targets is None:
-        targets = runs.bag_ids(num_segments, count // num_segments)
+        targets = xla_sorted_sum.bag_ids(num_segments, count // num_segments)
     return [
         (
             x[:, half] if sources is None else x,
@@ -148,7 +148,7 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
     if sources is None:
         sources = lax.iota(np.int32 if targets is None else targets.dtype, count)
     if targets is None:
-        targets = runs.bag_ids(y.shape[0], count // y.shape[0])
+        targets = xla_sorted_sum.bag_ids(y.shape[0], count // y.shape[0])
 
     def dots(sources: jax.Array, targets: jax.Array) -> jax.Array:
         products = take(x, sources).astype(dtype) * take(y, targets).astype(dtype)
@@ -177,4 +177,6 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
     )
     if entries.order is None:
         return result
-    return runs.set_where(jnp.zeros_like(result), entries.order >= 0, entries.order, result)
+    return xla_sorted_sum.set_where(
+        jnp.zeros_like(result), entries.order >= 0, entries.order, result
+    )

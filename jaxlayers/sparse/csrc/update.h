@@ -9,7 +9,7 @@
 
 namespace jaxlayers::sparse {
 
-// In the order of `_OPERATIONS` in fusion.py. Comparisons give 0 or 1.
+// In the order of `_OPERATIONS` in bytecode.py. Comparisons give 0 or 1.
 enum Operation : int32_t {
   kGradient,  // result = the gradient's rows
   kLoad,      // result = the rows of array a

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxlayers.data.sources.files import files
+from jaxlayers.data.sources.files import base
 from jaxlayers.data.sources.files.conversion import Categories, Conversion, MaxLengths
 
 
 def from_parquet(
-    paths: files.Paths,
+    paths: base.Paths,
     columns: Sequence[str] | None = None,
     *,
     max_lengths: MaxLengths = None,
@@ -17,7 +17,7 @@ def from_parquet(
     fill_values: Any = None,
     categories: Categories = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> files.Files:
+) -> base.Files:
     """Opens Parquet files as a source whose batches are dicts.
 
     A `DataLoader` decodes each row group about once an epoch, in bounded memory, and shuffles
@@ -50,9 +50,9 @@ def from_parquet(
         >>> batch["hits"].tolist(), batch["hits_length"].tolist()
         ([[4, 5, 0], [6, 0, 0]], [2, 1])
     """
-    files.require("parquet", "pyarrow.parquet", "fsspec")
+    base.require("parquet", "pyarrow.parquet", "fsspec")
     from jaxlayers.data.sources.files import finding, parquet_file
 
     conversion = Conversion(max_lengths, pad_value, truncate, fill_values, categories)
     found = finding.find(paths, (".parquet", ".parq", ".pq", ".pqt"), storage_options)
-    return files.open_files(parquet_file.open_all(found, columns, conversion), conversion)
+    return base.open_files(parquet_file.open_all(found, columns, conversion), conversion)

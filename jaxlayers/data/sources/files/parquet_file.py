@@ -15,7 +15,7 @@ from pyarrow import types
 
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.trees import row_bytes
-from jaxlayers.data.sources.files import chunks, files, finding, implied, nesting
+from jaxlayers.data.sources.files import base, finding, nesting, parquet_stats, virtual_columns
 from jaxlayers.data.sources.files.conversion import Cells, Conversion, choose
 from jaxlayers.data.sources.files.location import Location
 from jaxlayers.data.sources.source import Ranges
@@ -53,9 +53,9 @@ def open_all(
                     known[field.name] = pa.unify_schemas(schemas, promote_options="permissive")
     known_types = {name: schema.types[0] for name, schema in known.items()}
     empties: dict[tuple, Cells] = {}
-    keys = dict(zip(opened, implied.partitions(found), strict=True))
+    keys = dict(zip(opened, virtual_columns.partitions(found), strict=True))
     unstored = [file.index | keys[file] for file in filled]
-    shared = implied.shared(unstored, [file.schema.names for file in filled])
+    shared = virtual_columns.shared(unstored, [file.schema.names for file in filled])
     for file, others in zip(filled, shared, strict=True):
         file.choose(wanted, others, known_types, conversion, empties)
     far: set[str] = set()
@@ -66,7 +66,7 @@ def open_all(
     return opened
 
 
-class ParquetFile(files.File):
+class ParquetFile(base.File):
     """Reads the footer at once. It has columns after `choose`."""
 
     noun = "Column"
@@ -84,7 +84,7 @@ class ParquetFile(files.File):
             ]
             self._groups = [group for group, count in enumerate(rows) if count]
             self.edges = list(itertools.accumulate(filter(None, rows), initial=0))
-            self.index = implied.pandas_index(self.schema, self.edges[-1])
+            self.index = virtual_columns.pandas_index(self.schema, self.edges[-1])
         self.untyped = {
             field.name
             for field in self.schema
@@ -94,7 +94,7 @@ class ParquetFile(files.File):
     def choose(
         self,
         wanted: Sequence[str] | None,
-        unstored: Mapping[str, implied.Implied],
+        unstored: Mapping[str, virtual_columns.Implied],
         known_types: Mapping[str, pa.DataType],
         conversion: Conversion,
         empties: dict[tuple, Cells],
@@ -191,14 +191,14 @@ class ParquetFile(files.File):
             if values.dtype.hasobject:
                 stored = [chunk.total_uncompressed_size for chunk in pieces]
                 sizes = np.reshape(stored, (len(indices), -1)).sum(axis=0)
-                repeats = list(map(chunks.may_repeat, pieces))
+                repeats = list(map(parquet_stats.may_repeat, pieces))
                 fixed = types.is_fixed_size_binary(part.type)
                 alone = len(indices) == 1 and field not in self._casts
                 if (
                     any(repeats)
                     and alone
                     and not fixed
-                    and all(map(chunks.fits_a_dictionary, pieces))
+                    and all(map(parquet_stats.fits_a_dictionary, pieces))
                 ):
                     self._dictionaries[indices[0]] = set(itertools.compress(self._groups, repeats))
                 elif any(repeats) or any("DELTA_BYTE_ARRAY" in x.encodings for x in pieces):
@@ -214,7 +214,7 @@ class ParquetFile(files.File):
             sample = next(batches)
         return sample.nbytes // len(sample)
 
-    def sizes(self, like: files.Columns, earlier: bool) -> list[int]:
+    def sizes(self, like: base.Columns, earlier: bool) -> list[int]:
         """Returns the size of each row group, which the types tell for all but strings."""
         texts = [name for name in self._text_bytes if like[name].dtype.hasobject]
         extras = [self._text_bytes[name] for name in texts]
@@ -243,7 +243,9 @@ class ParquetFile(files.File):
             if levels or values.ndim > 1 or values.dtype.kind not in "Obiuf":
                 continue
             pieces = (group.column(column.indices[0]) for group in metadata)
-            ends = [chunks.class_ends(chunk, values.dtype.hasobject, rows) for chunk in pieces]
+            ends = [
+                parquet_stats.class_ends(chunk, values.dtype.hasobject, rows) for chunk in pieces
+            ]
             if all(ends):
                 found[name] = (min(low for low, _ in ends), max(high for _, high in ends))
         return found
@@ -284,11 +286,11 @@ class ParquetFile(files.File):
     def _bundles(self, names: list[str], rows: int) -> Iterator[tuple[str, ...]]:
         """Returns the columns to read together. All pieces of a row group get the same."""
         weight = sum(self._weights[name] for name in names)
-        rows = min(rows, files.LARGEST_BLOCK_BYTES // max(weight, 1) + 1)
+        rows = min(rows, base.LARGEST_BLOCK_BYTES // max(weight, 1) + 1)
         # One read has one unit for all its INT96 columns.
         for _, group in itertools.groupby(names, self._microseconds.__contains__):
             alike = tuple(group)
-            for span in files.merged([self._weights[name] * rows for name in alike], _READ_BYTES):
+            for span in base.merged([self._weights[name] * rows for name in alike], _READ_BYTES):
                 yield alike[span.start : span.stop]
 
     def _batches(

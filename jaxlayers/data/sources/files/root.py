@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxlayers.data.sources.files import files
+from jaxlayers.data.sources.files import base
 from jaxlayers.data.sources.files.conversion import Categories, Conversion, MaxLengths
 
 
 def from_root(
-    paths: files.Paths,
+    paths: base.Paths,
     tree: str,
     branches: Sequence[str] | None = None,
     *,
@@ -18,7 +18,7 @@ def from_root(
     fill_values: Any = None,
     categories: Categories = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> files.Files:
+) -> base.Files:
     """Opens a TTree or an RNTuple in ROOT files as a source whose batches are dicts.
 
     A `DataLoader` decodes each cluster about once an epoch, in bounded memory, and shuffles across
@@ -48,10 +48,10 @@ def from_root(
         ...     jl.from_root(folder, "events")[:]
         {'pt': array([20. , 35.5])}
     """
-    files.require("root", "uproot")
+    base.require("root", "uproot")
     from jaxlayers.data.sources.files import finding, root_file
 
     conversion = Conversion(max_lengths, pad_value, truncate, fill_values, categories)
     found = finding.find(paths, (".root",), storage_options)
     opened = finding.each(lambda file: root_file.RootFile(file, tree, branches), found)
-    return files.open_files(opened, conversion)
+    return base.open_files(opened, conversion)

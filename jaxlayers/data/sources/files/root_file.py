@@ -14,7 +14,7 @@ import uproot
 from uproot.behaviors.RNTuple import RNTuple
 
 from jaxlayers.data.core.trees import row_bytes
-from jaxlayers.data.sources.files import files
+from jaxlayers.data.sources.files import base
 from jaxlayers.data.sources.files.conversion import Cells, Fixed, Lists, Nulls, choose
 from jaxlayers.data.sources.files.finding import Found
 from jaxlayers.data.sources.files.location import Location, TransferError
@@ -24,7 +24,7 @@ Tree: TypeAlias = uproot.TTree | RNTuple
 _OPEN_FILES = 32
 
 
-class RootFile(files.File):
+class RootFile(base.File):
     """A TTree or an RNTuple. A branch of objects gives a column for each member."""
 
     noun = "Branch"
@@ -109,7 +109,7 @@ class RootFile(files.File):
         end = 0 if isinstance(table, RNTuple) else table[name].num_entries
         return self._array(table, name, end, end)
 
-    def sizes(self, like: files.Columns, earlier: bool) -> list[int]:
+    def sizes(self, like: base.Columns, earlier: bool) -> list[int]:
         """Returns the size of each cluster, which the types tell for all but strings."""
         size = row_bytes(list(like.values()))
         if not earlier:

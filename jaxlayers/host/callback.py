@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss.trees import PyTree
+from jaxlayers.host.trees import PyTree
 
 # Devices call back from threads of their own, and a user's state need not be thread-safe.
 STATE_LOCK = threading.RLock()

@@ -17,9 +17,9 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
 from jaxlayers.compat import io_effects
-from jaxlayers.loss import placement, transport
-from jaxlayers.loss.collectives import failing_together, from_first_device
-from jaxlayers.loss.transport import HostFunction, Transport, Types
+from jaxlayers.host.runtime import placement, transport
+from jaxlayers.host.runtime.collectives import failing_together, from_first_device
+from jaxlayers.host.runtime.transport import HostFunction, Transport, Types
 
 _host_call_p = Primitive("host_callback")
 _host_call_p.multiple_results = True

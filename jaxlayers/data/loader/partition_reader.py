@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.block_reader import Run
-from jaxlayers.data.loader.mixture import route_of
-from jaxlayers.data.loader.readers import Reader, Route, by_row
+from jaxlayers.data.loader.mix_reader import route_of
+from jaxlayers.data.loader.routes import Reader, Route, by_row
 from jaxlayers.data.order.blocks import Budget
 from jaxlayers.data.order.partitions import PartitionedRows, Partitions, edges
 from jaxlayers.data.order.permutation import make_key
-from jaxlayers.data.order.rows import Positions
+from jaxlayers.data.order.row_order import Positions
 from jaxlayers.data.sources.concatenate import Concatenation
 from jaxlayers.data.sources.mix import Mix
 from jaxlayers.data.sources.source import Block, Source, View

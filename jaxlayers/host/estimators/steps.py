@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlayers.loss.trials import RATIO, Block, Move, Trial, norm
+from jaxlayers.host.estimators.trials import RATIO, Block, Move, Trial, norm
 
 _ROUNDS = 16
 # An estimated error, as a share of the slope, that leaves the true error under 1%.

@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlayers.sparse import lookups, sharding, tracing
+from jaxlayers.sparse import sharding
+from jaxlayers.sparse.grad import interpreter, lookups
+from jaxlayers.sparse.grad.interpreter import Arrays, Probes, Taps
+from jaxlayers.sparse.grad.lookups import Tap
 from jaxlayers.sparse.jaxprs import types_of
-from jaxlayers.sparse.lookups import Tap
 from jaxlayers.sparse.row_grad import RowGrad, check_table, from_terms
-from jaxlayers.sparse.tracing import Arrays, Probes, Taps
 
 PyTree = Any
 
@@ -123,7 +124,7 @@ def differentiate(
 
     def tapped(dense: PyTree, probes: Probes | None) -> tuple[jax.Array, tuple[PyTree, Taps]]:
         operands = [tables[name] if name else x for name, x in zip(names, dense, strict=True)]
-        values, returned, taps = tracing.run(jaxpr, operands, names, probes)
+        values, returned, taps = interpreter.run(jaxpr, operands, names, probes)
         # A table that is returned as it came need not pass through the derivative.
         computed = iter(
             tables[name] if name else x for name, x in zip(returned, values, strict=True)

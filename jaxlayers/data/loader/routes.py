@@ -10,7 +10,7 @@ import numpy as np
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.block_reader import BlockReader, Run
 from jaxlayers.data.order.blocks import BlockOrder, Budget
-from jaxlayers.data.order.rows import WINDOW_ROWS, Positions, RowOrder, by_window
+from jaxlayers.data.order.row_order import WINDOW_ROWS, Positions, RowOrder, by_window
 from jaxlayers.data.sources.source import Block, Source
 
 # Given an epoch and positions in one thread, returns a function that reads those rows in any other.

@@ -18,9 +18,10 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxlayers import compat
-from jaxlayers.sparse import lookups, sharding
+from jaxlayers.sparse import sharding
+from jaxlayers.sparse.grad import lookups
+from jaxlayers.sparse.grad.lookups import Tap
 from jaxlayers.sparse.jaxprs import Atom, bind, line_of, type_of, types_of
-from jaxlayers.sparse.lookups import Tap
 
 Arrays = list[jax.Array]
 Site = tuple[int, ...]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlayers.sparse.optimizers import lazy
+from jaxlayers.sparse.optim.lazy import lazy
 from jaxlayers.sparse.row_grad import wide
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss import differences, evolution
-from jaxlayers.loss.callback import Callback
-from jaxlayers.loss.estimators import EvolutionStrategy, Gradient
-from jaxlayers.loss.probes import Probes, holding_state, tabulate
-from jaxlayers.loss.result import (
+from jaxlayers.host.callback import Callback
+from jaxlayers.host.estimators import evolution, finite_difference
+from jaxlayers.host.estimators.options import EvolutionStrategy, Gradient
+from jaxlayers.host.estimators.probes import Probes, holding_state, tabulate
+from jaxlayers.host.result import (
     LossResult,
     aux_leaves,
     check_count_shape,
@@ -21,8 +21,8 @@ from jaxlayers.loss.result import (
     read_loss,
     real_array,
 )
-from jaxlayers.loss.transport import Types
-from jaxlayers.loss.trees import PyTree
+from jaxlayers.host.runtime.transport import Types
+from jaxlayers.host.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,13 +105,13 @@ class Evaluation:
         if self.callback.state is None:
             result, divisor = self._evaluate(leaves, outputs)
             centre = tabulate([result.loss], (), probes.rows if estimator.independent else None)
-            found = differences.differentiate(estimator, probes, centre)
+            found = finite_difference.differentiate(estimator, probes, centre)
         else:
             # The probes come first, so that they see the state that the real call will.
-            found = differences.differentiate(estimator, probes)
+            found = finite_difference.differentiate(estimator, probes)
             _, divisor = self._evaluate(leaves, outputs)
-        differences.warn_of_unresolved(probes, found)
-        grads = {i: differences.as_leaf(x.slope[..., 0], leaves[i]) for i, x in found.items()}
+        finite_difference.warn_of_unresolved(probes, found)
+        grads = {i: finite_difference.as_leaf(x.slope[..., 0], leaves[i]) for i, x in found.items()}
         return grads, divisor
 
 

@@ -13,7 +13,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
-from jaxlayers.reindex.backends.runs import take
+from jaxlayers.reindex.backends.xla_sorted_sum import take
 
 # Sums the entries into the given number of rows: `[outer, rows, heads, width]`.
 Add = Callable[[Entries, int], jax.Array]

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxlayers.loss import steps
-from jaxlayers.loss.estimators import FiniteDifference, scales_of, too_small
-from jaxlayers.loss.probes import Probes, rise
-from jaxlayers.loss.steps import Slopes
-from jaxlayers.loss.trees import leaf_name
-from jaxlayers.loss.trials import Move, norm
+from jaxlayers.host.estimators import steps
+from jaxlayers.host.estimators.options import FiniteDifference, scales_of, too_small
+from jaxlayers.host.estimators.probes import Probes, rise
+from jaxlayers.host.estimators.steps import Slopes
+from jaxlayers.host.estimators.trials import Move, norm
+from jaxlayers.host.trees import leaf_name
 
 
 def differentiate(

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
-from jaxlayers.loss import arguments
-from jaxlayers.loss.callback import Callback
+from jaxlayers.host import arguments
+from jaxlayers.host.callback import Callback
+from jaxlayers.host.estimators.options import Gradient
+from jaxlayers.host.result import as_result, aux_leaves, check_count_shape
+from jaxlayers.host.runtime.transport import Types
+from jaxlayers.host.trees import PyTree, loss_dtype
 from jaxlayers.loss.derivatives import host_loss, scaled_input_loss
-from jaxlayers.loss.estimators import Gradient
-from jaxlayers.loss.evaluation import Evaluation
 from jaxlayers.loss.normalization import NORMALIZATIONS, fixed_normalizer, normalize
-from jaxlayers.loss.result import as_result, aux_leaves, check_count_shape
-from jaxlayers.loss.transport import Types
-from jaxlayers.loss.trees import PyTree, loss_dtype
+from jaxlayers.loss.on_host import Evaluation
 
 _NAMED_GRADIENTS = ("callback", "autodiff", "scaled_input")
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlayers.loss.estimators import EvolutionStrategy, scales_of, too_small
-from jaxlayers.loss.probes import Probes, rise
+from jaxlayers.host.estimators.options import EvolutionStrategy, scales_of, too_small
+from jaxlayers.host.estimators.probes import Probes, rise
 
 
 class Samples(NamedTuple):

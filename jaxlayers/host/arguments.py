@@ -9,9 +9,9 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss.estimators import Estimator, EvolutionStrategy
-from jaxlayers.loss.transport import Types
-from jaxlayers.loss.trees import PyTree, is_floating, leaf_name
+from jaxlayers.host.estimators.options import Estimator, EvolutionStrategy
+from jaxlayers.host.runtime.transport import Types
+from jaxlayers.host.trees import PyTree, is_floating, leaf_name
 
 
 def flatten_inputs(inputs: tuple[PyTree, ...]) -> tuple[list[jax.Array], PyTreeDef]:

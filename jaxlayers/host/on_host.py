@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss import differences, evolution
-from jaxlayers.loss.callback import Callback
-from jaxlayers.loss.estimators import EvolutionStrategy, Gradient
-from jaxlayers.loss.probes import Probes, holding_state
-from jaxlayers.loss.result import declared_leaves, gradient_leaves
-from jaxlayers.loss.transport import Types
-from jaxlayers.loss.trees import PyTree, is_floating
+from jaxlayers.host.callback import Callback
+from jaxlayers.host.estimators import evolution, finite_difference
+from jaxlayers.host.estimators.options import EvolutionStrategy, Gradient
+from jaxlayers.host.estimators.probes import Probes, holding_state
+from jaxlayers.host.result import declared_leaves, gradient_leaves
+from jaxlayers.host.runtime.transport import Types
+from jaxlayers.host.trees import PyTree, is_floating
 
 # Forward mode calls the vjp once for each element of the outputs.
 _MAX_PULLS = 10_000
@@ -152,8 +152,8 @@ class Linearize:
             if isinstance(self.estimator, EvolutionStrategy):
                 _sample(self.estimator, probes, inputs[-1], rises, directions[0])
             else:
-                found = differences.differentiate(self.estimator, probes)
-                differences.warn_of_unresolved(probes, found)
+                found = finite_difference.differentiate(self.estimator, probes)
+                finite_difference.warn_of_unresolved(probes, found)
                 np.concatenate([slopes.slope for slopes in found.values()], out=rises)
             forward(inputs, outputs[:count])
 

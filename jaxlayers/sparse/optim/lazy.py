@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxlayers.sparse import sharding, streaming
-from jaxlayers.sparse.mirrors import mirrors
+from jaxlayers.sparse import sharding
+from jaxlayers.sparse.optim import split_jaxpr
+from jaxlayers.sparse.optim.split_jaxpr import Arrays, Table
+from jaxlayers.sparse.optim.state_rows import mirrors
+from jaxlayers.sparse.optim.writing import write
 from jaxlayers.sparse.row_grad import Chunk, RowGrad, for_chunks, is_row_grad, wide
-from jaxlayers.sparse.streaming import Arrays, Table
-from jaxlayers.sparse.writing import write
 
 if TYPE_CHECKING:  # optax is imported on first use: it takes as long to import as JAX.
     import optax
@@ -159,7 +160,7 @@ def _update_by_rows(
 
     with sharding.mesh_of(flat):
         tables = [Table(flat[grad], [flat[i] for i in arrays]) for grad, *arrays in inputs]
-        finishes, results = streaming.plan(step, tables)
+        finishes, results = split_jaxpr.plan(step, tables)
         seeds = None if key is None else jax.random.bits(key, (len(tables), 2), np.uint32)
         written = [
             write(table, finish, params is not None, None if seeds is None else seeds[number])

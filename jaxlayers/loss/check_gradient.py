@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss import differences
-from jaxlayers.loss.arguments import refuse_masked
-from jaxlayers.loss.callback import Callback
-from jaxlayers.loss.estimators import FiniteDifference
-from jaxlayers.loss.probes import Probes, Reader
-from jaxlayers.loss.result import gradient_leaves, host_result, unmasked
-from jaxlayers.loss.trees import PyTree, UserState, is_floating, leaf_name
+from jaxlayers.host.arguments import refuse_masked
+from jaxlayers.host.callback import Callback
+from jaxlayers.host.estimators import finite_difference
+from jaxlayers.host.estimators.options import FiniteDifference
+from jaxlayers.host.estimators.probes import Probes, Reader
+from jaxlayers.host.result import gradient_leaves, host_result, unmasked
+from jaxlayers.host.trees import PyTree, UserState, is_floating, leaf_name
 
 # After the search for each element's own step, fixed ones for a callback too noisy for it.
 _STEPS = (None, 1e-6, 5e-3)
@@ -129,12 +129,12 @@ def _compare(
         assert isinstance(probes.estimator, FiniteDifference)
         try:
             with np.errstate(all="ignore"):
-                (found,) = differences.differentiate(probes.estimator, probes).values()
+                (found,) = finite_difference.differentiate(probes.estimator, probes).values()
         except Exception:
             if not attempts:
                 raise
             continue  # A fixed step has left the callback's domain.
-        numeric = differences.as_leaf(found.slope[..., 0], grad)
+        numeric = finite_difference.as_leaf(found.slope[..., 0], grad)
         known = np.abs(np.nan_to_num(numeric, posinf=0, neginf=0))
         step = probes.estimator.step or 1e-6
         rounding = np.finfo(np.float64).eps * (size + step) / step

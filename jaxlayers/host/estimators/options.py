@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss.trees import PyTree, UserState, for_each_leaf, leaf_name
+from jaxlayers.host.trees import PyTree, UserState, for_each_leaf, leaf_name
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

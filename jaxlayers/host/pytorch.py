@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlayers.loss.layer import host_call
-from jaxlayers.loss.result import LossResult, as_result
-from jaxlayers.loss.trees import PyTree
+from jaxlayers.host.host_call import host_call
+from jaxlayers.host.result import LossResult, as_result
+from jaxlayers.host.trees import PyTree
 
 Argnums = int | Sequence[int] | None
 

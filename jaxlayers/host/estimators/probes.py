@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from jaxlayers.loss.callback import STATE_LOCK, Callback, invoke
-from jaxlayers.loss.estimators import Gradient
-from jaxlayers.loss.transport import HostContext
-from jaxlayers.loss.trees import PyTree
+from jaxlayers.host.callback import STATE_LOCK, Callback, invoke
+from jaxlayers.host.estimators.options import Gradient
+from jaxlayers.host.runtime.transport import HostContext
+from jaxlayers.host.trees import PyTree
 
 # Checks what a callback returned, given the shape that is in front of each of its leaves, and picks
 # the arrays to differentiate. It goes to an executor's processes, so it can be pickled.

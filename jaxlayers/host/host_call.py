@@ -10,12 +10,13 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import zero_from_primal
 
-from jaxlayers.loss import arguments, placement
-from jaxlayers.loss.callback import Callback
-from jaxlayers.loss.estimators import Gradient, check_estimator
-from jaxlayers.loss.layer_host import Forward, Linearize, Pull, Push
-from jaxlayers.loss.primitive import linear_on_host, on_host
-from jaxlayers.loss.trees import PyTree, leaf_name, loss_dtype
+from jaxlayers.host import arguments
+from jaxlayers.host.callback import Callback
+from jaxlayers.host.estimators.options import Gradient, check_estimator
+from jaxlayers.host.on_host import Forward, Linearize, Pull, Push
+from jaxlayers.host.runtime import placement
+from jaxlayers.host.runtime.primitive import linear_on_host, on_host
+from jaxlayers.host.trees import PyTree, leaf_name, loss_dtype
 
 Arrays = list[jax.Array]
 

@@ -18,10 +18,11 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir
 
 from jaxlayers import compat
-from jaxlayers.sparse import fusion, kernels, sharding
-from jaxlayers.sparse.rounding import round_rows
+from jaxlayers.sparse import kernels, sharding
+from jaxlayers.sparse.optim import bytecode
+from jaxlayers.sparse.optim.rounding import round_rows
+from jaxlayers.sparse.optim.split_jaxpr import Arrays, Finish, RowFunction, Table
 from jaxlayers.sparse.row_grad import Chunk, RowGrad, for_chunks, run_operands, wide, with_rows
-from jaxlayers.sparse.streaming import Arrays, Finish, RowFunction, Table
 
 _TARGET = "jaxlayers_sparse_update"
 
@@ -32,7 +33,7 @@ def write(
     """Returns the update, and the new arrays: those of the state, and then any parameter."""
     grad, fused = table.grad, None
     if isinstance(finish, RowFunction) and _can_fuse(table):
-        fused = fusion.fuse(finish.eqns, finish.inputs, finish.outputs, has_param)
+        fused = bytecode.fuse(finish.eqns, finish.inputs, finish.outputs, has_param)
     if fused is None:
         stored, *arrays = _write_chunks(table, finish, has_param, seeds)
     else:
@@ -83,7 +84,7 @@ class _Call:
     """What the primitive knows beside its operands, the leaves of a Table and a RowFunction."""
 
     tree: Any
-    fused: fusion.Fused
+    fused: bytecode.Fused
     has_param: bool
 
 
@@ -108,7 +109,7 @@ def _native(*operands: jax.Array, call: _Call, kept: Sequence[bool]) -> Arrays:
         [updates, *(jax.ShapeDtypeStruct(arrays[i].shape, np.float32) for i in written)],
         input_output_aliases={len(given) + i: 1 + place for place, i in enumerate(written)},
     )
-    code = np.array(fusion.storing_only(call.fused.code, written), np.int32)
+    code = np.array(bytecode.storing_only(call.fused.code, written), np.int32)
     stored, *arrays = update(*given, *arrays, code=code, rows=np.int64(grad.shape[0]))
     return [stored] * kept[0] + arrays
 

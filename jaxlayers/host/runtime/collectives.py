@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlayers.loss.transport import (
+from jaxlayers.host.runtime.transport import (
     CallbackError,
     HostFunction,
     Transport,

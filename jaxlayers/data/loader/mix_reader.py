@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.block_reader import Run
-from jaxlayers.data.loader.readers import Reader, Route, plain_route, row_reader
-from jaxlayers.data.order import shares
+from jaxlayers.data.loader.routes import Reader, Route, plain_route, row_reader
+from jaxlayers.data.order import mix_order
 from jaxlayers.data.order.blocks import Budget
 from jaxlayers.data.order.permutation import make_key
-from jaxlayers.data.order.rows import WINDOW_ROWS, Positions
+from jaxlayers.data.order.row_order import WINDOW_ROWS, Positions
 from jaxlayers.data.sources.mix import Mix
 from jaxlayers.data.sources.source import Source
 
@@ -67,7 +67,7 @@ def _laps(
     start = positions[0] if unbroken else int(np.min(positions))
     offsets = np.arange(len(positions)) if unbroken else np.subtract(positions, start)
     start += epoch * len(mix)
-    for source, places, first, offset in shares.draws(mix.shares, start, offsets):
+    for source, places, first, offset in mix_order.draws(mix.shares, start, offsets):
         rows = len(mix.parts[source])
         lap, first = divmod(first, rows)
         if unbroken:  # Then so are its draws.

@@ -10,8 +10,8 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlayers.loss.transport import Types
-from jaxlayers.loss.trees import PyTree, for_each_leaf, is_floating, leaf_name
+from jaxlayers.host.runtime.transport import Types
+from jaxlayers.host.trees import PyTree, for_each_leaf, is_floating, leaf_name
 
 
 class LossResult(NamedTuple):

@@ -1,0 +1,1 @@
+"""Estimates the gradient of a black box from its values."""

@@ -1,0 +1,1 @@
+"""Reaches a Python function from a compiled program, on any device and mesh."""

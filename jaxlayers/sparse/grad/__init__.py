@@ -1,0 +1,1 @@
+"""Differentiates a loss so that each table gets a `RowGrad`."""

@@ -1,0 +1,1 @@
+"""Optimizers that read and write only the rows that a step touched."""
