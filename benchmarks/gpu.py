@@ -43,7 +43,7 @@ import numpy as np
 import jaxlayers as jl
 from benchmarks import gpu_reindex, gpu_steps, harness
 from benchmarks.workloads import WORKLOADS
-from tests.reindex import interpreter
+from tests.reindex.backends import interpreter
 
 ROOT = Path(__file__).parent.parent
 # The tests are stopped after the first, and no workload starts after the second.

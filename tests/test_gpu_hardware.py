@@ -19,7 +19,7 @@ from benchmarks import workloads
 from benchmarks.gpu_reindex import workload
 from jaxlayers.reindex.backends import gpu
 from tests import reference
-from tests.reindex import interpreter
+from tests.reindex.backends import interpreter
 
 SMALL = bool(os.environ.get("JAXLAYERS_SMALL_GPU_TESTS"))
 ON_GPU = jax.default_backend() == "gpu"

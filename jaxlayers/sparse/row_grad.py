@@ -300,7 +300,7 @@ class Chunk(NamedTuple):
 def chunk_size(grad: RowGrad) -> int:
     """Returns the number of rows in a chunk, which depends on shapes alone."""
     size = max(2, min(_capacity(grad), _CHUNK_VALUES // max(1, math.prod(grad.shape[1:]))))
-    # `optim/split_jaxpr.py` knows the axis of the rows by its size, which must differ from the table's.
+    # `split_jaxpr` knows the axis of the rows by its size, which must differ from the table's.
     return size + (size == grad.shape[0])
 
 

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxlayers as jl
-from tests.loss.callbacks import assert_close, make_mesh, normal, shard
+from tests.host.callbacks import assert_close, make_mesh, normal, shard
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 

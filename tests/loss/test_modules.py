@@ -8,7 +8,7 @@ from flax import nnx
 import jaxlayers as jl
 from jaxlayers import linen as jl_linen
 from jaxlayers import nnx as jl_nnx
-from tests.loss.callbacks import loss_of, normal
+from tests.host.callbacks import loss_of, normal
 
 X = normal(3)
 KEY = jax.random.key(5)

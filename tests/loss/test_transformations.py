@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxlayers as jl
-from tests.loss.callbacks import Counted, assert_close, loss_of, normal, square
+from tests.host.callbacks import Counted, assert_close, loss_of, normal, square
 
 X = normal(4, 3)
 

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from tests.reindex import interpreter
+from tests.reindex.backends import interpreter
 
 
 @pytest.fixture(params=["cpu", "xla", "gpu"])

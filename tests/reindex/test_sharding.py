@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxlayers as jl
 from tests import reference
 from tests.reference import assert_is_sum, normal, uniform_ids
-from tests.reindex import interpreter
+from tests.reindex.backends import interpreter
 
 pytestmark = [
     pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices"),

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxlayers as jl
-from tests.loss.callbacks import Counted, assert_close, loss_of, normal
+from tests.host.callbacks import Counted, assert_close, loss_of, normal
 
 KEY = jax.random.key(0)
 X = normal(4, 3)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxlayers as jl
-from tests.loss.callbacks import normal
+from tests.host.callbacks import normal
 
 X = normal(4, 3)
 

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxlayers as jl
-from tests.data.file_server import serving
 from tests.data.helpers import assert_same, by_id, first, write_root
+from tests.data.sources.files.file_server import serving
 
 ROWS = 8000
 COLUMNS = {"id": np.arange(ROWS), "x": np.random.default_rng(0).random(ROWS)}

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxlayers.reindex.backends import xla
+from jaxlayers.reindex.backends import xla, xla_sorted_sum
 from jaxlayers.reindex.backends.entries import Entries
 from tests import reference
-from tests.reindex import backend_cases as cases
-from tests.reindex.backend_cases import FORMS, case, with_lengths
+from tests.reindex.backends import cases as cases
+from tests.reindex.backends.cases import FORMS, case, with_lengths
 
 Spec = jax.ShapeDtypeStruct
 SOME_FORMS = ["unsorted-indexed-weighted", "sorted-weighted", "bags-indexed"]
@@ -36,7 +36,7 @@ def gather_sum(request, monkeypatch):
     """Tables as small as a test's are otherwise folded straight after the first level."""
     if request.param == "one level":
         return compiled_sum
-    monkeypatch.setattr(runs, "_MOST_ELEMENTS_TO_FOLD", 0)
+    monkeypatch.setattr(xla_sorted_sum, "_MOST_ELEMENTS_TO_FOLD", 0)
     return jax.jit(lambda *arguments: xla.gather_sum(*arguments), static_argnums=(2, 3, 4))
 
 

@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 import jaxlayers as jl
 from jaxlayers.host.runtime.transport import portable
-from tests.loss.callbacks import loss_of, make_mesh, normal, on_host, shard, square
+from tests.host.callbacks import loss_of, make_mesh, normal, on_host, shard, square
 
 X = normal(8, 4)
 # Marks for the partitioner, which every platform's compiler removes.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxlayers as jl
-from tests.loss.callbacks import assert_close, loss_of, normal
+from tests.host.callbacks import assert_close, loss_of, normal
 
 X = normal(4, 3)
 

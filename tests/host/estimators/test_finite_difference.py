@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxlayers as jl
-from tests.loss.callbacks import Counted, assert_close, loss_of
+from tests.host.callbacks import Counted, assert_close, loss_of
 
 WIDE = 10.0 ** np.arange(-10, 11)
 SIGNED = np.concatenate([-WIDE, [0], WIDE])

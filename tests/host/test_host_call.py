@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import jaxlayers as jl
-from tests.loss.callbacks import Counted, assert_close, normal, on_host, reference
+from tests.host.callbacks import Counted, assert_close, normal, on_host, reference
 
 X, W = normal(4, 3), normal(3, seed=1)
 KEY = jax.random.key(0)

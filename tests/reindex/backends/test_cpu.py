@@ -58,7 +58,7 @@ def test_one_core_and_two_give_the_same_bits():
         import hashlib, os, sys
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
         import jaxlayers as jl
-        from tests.reindex.test_cpu import SHAPES, skewed
+        from tests.reindex.backends.test_cpu import SHAPES, skewed
         for name in SHAPES:
             args = skewed(name, "float32")
             for implementation in ("cpu", "xla"):

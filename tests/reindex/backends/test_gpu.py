@@ -15,9 +15,9 @@ from benchmarks.workloads import WORKLOADS
 from jaxlayers.reindex.backends import gpu
 from jaxlayers.reindex.backends.entries import Entries, sum_dtype
 from tests import reference
-from tests.reindex import backend_cases as cases
-from tests.reindex import simulator
-from tests.reindex.interpreter import interpreted
+from tests.reindex.backends import cases as cases
+from tests.reindex.backends import simulator
+from tests.reindex.backends.interpreter import interpreted
 from tests.subprocesses import run_python
 
 DTYPES = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
@@ -191,7 +191,7 @@ def test_the_interpreter_sees_a_race_in_this_kernel():
         """
         import numpy as np
         from jaxlayers.reindex.backends import gpu_kernel
-        from tests.reindex.interpreter import in_pallas
+        from tests.reindex.backends.interpreter import in_pallas
         entries = np.zeros((2, 16), np.int32)
         entries[:, :2] = -1
         with in_pallas():

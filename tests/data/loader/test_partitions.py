@@ -14,10 +14,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import jaxlayers as jl
-from tests.data.file_server import serving
 from tests.data.helpers import Rows, assert_same, first, joined, our_threads
-from tests.data.test_blocks import columns, parquet
-from tests.data.test_parquet import write
+from tests.data.loader.test_block_reader import columns, parquet
+from tests.data.sources.files.file_server import serving
+from tests.data.sources.files.test_parquet import write
 from tests.subprocesses import run_python
 
 

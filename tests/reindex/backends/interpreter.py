@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxlayers.reindex.backends import BACKENDS, gpu
-from tests.reindex import simulator
+from tests.reindex.backends import simulator
 
 # Unlike a plain flag, this is part of the key of JAX's caches.
 _interpreting = jax.make_user_context(default_value=None)

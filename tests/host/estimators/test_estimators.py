@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import jaxlayers as jl
-from tests.loss.callbacks import Counted, assert_close, loss_of, normal
+from tests.host.callbacks import Counted, assert_close, loss_of, normal
 
 KEY = jax.random.key(0)
 X = normal(4, 3)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxlayers as jl
-from tests.loss.callbacks import loss_of, normal, square
+from tests.host.callbacks import loss_of, normal, square
 from tests.subprocesses import run_python
 
 X = normal(4, 3)

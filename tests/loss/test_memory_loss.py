@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import jaxlayers as jl
-from tests.loss.callbacks import Counted, assert_close, loss_of, normal, square
+from tests.host.callbacks import Counted, assert_close, loss_of, normal, square
 
 X = normal(4, 3)
 

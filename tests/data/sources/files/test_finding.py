@@ -6,7 +6,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import jaxlayers as jl
 from tests.data.helpers import assert_same
-from tests.data.test_parquet import objects, write
+from tests.data.sources.files.test_parquet import objects, write
 
 
 def fill(folder, *names):

@@ -7,7 +7,7 @@ import pytest
 from jax import P
 
 import jaxlayers as jl
-from tests.loss.callbacks import (
+from tests.host.callbacks import (
     Counted,
     assert_close,
     loss_of,

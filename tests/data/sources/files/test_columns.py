@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import jaxlayers as jl
 from jaxlayers.data.sources.files import parquet_stats
 from tests.data.helpers import assert_same, by_id, joined, write_root
-from tests.data.test_parquet import objects, write
+from tests.data.sources.files.test_parquet import objects, write
 
 
 @pytest.mark.usefixtures("either_way")
