@@ -6,8 +6,16 @@ import pytest
 
 
 def pytest_addoption(parser):
-    """Adds the option that tests/conftest.py reads."""
+    """Adds `--all`, and the option that tests/conftest.py reads."""
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--xla-flags", help="XLA_FLAGS for the tests, but not for their subprocesses")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the slow tests, unless `--all` asks for them."""
+    if not config.getoption("all"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [x for x in items if not x.get_closest_marker("slow")]
 
 
 def pytest_runtest_setup(item):

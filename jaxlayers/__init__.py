@@ -19,17 +19,16 @@ from jaxlayers.data import (
     split,
     subset,
 )
-from jaxlayers.images import transform_images
-from jaxlayers.loss import (
+from jaxlayers.host import (
     EvolutionStrategy,
     FiniteDifference,
     LossResult,
-    check_gradient,
     host_call,
-    memory_loss,
     torch_call,
     torch_callback,
 )
+from jaxlayers.images import transform_images
+from jaxlayers.loss import check_gradient, memory_loss
 from jaxlayers.reindex import (
     Edges,
     available_implementations,

@@ -1,13 +1,15 @@
-"""What differs between JAX versions, or leans on what JAX does not promise.
+"""What differs between JAX versions, or leans on what JAX or XLA does not promise.
 
-Each item has a test in `tests/test_compat.py` that fails when JAX changes under it.
+Each item has a test in `tests/test_compat.py` that fails when either changes under it.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.experimental import io_callback
 from jax.extend.core import Effect, JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
@@ -45,6 +47,41 @@ def io_effects(explanation: str) -> frozenset[Effect]:
     return frozenset([type("HostEffect", (type(original),), methods)()])
 
 
+def clear_failed_callbacks() -> None:
+    """Makes JAX forget that a callback failed, so that it does not raise the error again at exit.
+
+    JAX keeps the outcome of each device's last computation that had a callback, and has no call to
+    clear it. So this function runs a callback that succeeds on every device.
+    """
+    succeed = jax.jit(lambda x: io_callback(lambda _: None, None, x))
+    with jax.set_mesh(None):
+        for device in jax.local_devices():
+            succeed(jax.device_put(0, device))
+
+
+def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
+    """Returns whether `jax.export` is lowering the program, which may then run anywhere."""
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
+    """Returns the platforms that the program is being lowered for, such as `("cpu",)`."""
+    return tuple(ctx.module_context.platforms)
+
+
+def axis_context(ctx: mlir.LoweringRuleContext) -> mlir.ShardingContext | mlir.SPMDAxisContext:
+    """Describes the program's devices: an `SPMDAxisContext` inside `shard_map`, else the other."""
+    return ctx.module_context.axis_context
+
+
+def sees_whole_arrays(ctx: mlir.LoweringRuleContext) -> bool:
+    """Returns whether XLA will partition nothing: there is one device, or all axes are manual."""
+    context = axis_context(ctx)
+    if isinstance(context, mlir.ShardingContext):
+        return context.num_devices == 1
+    return ctx.avals_out[0].sharding.mesh.are_all_axes_manual
+
+
 def partitioning_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext | None:
     """Returns `ctx` with the mesh that `custom_partitioning` needs, if there is work for it.
 
@@ -52,7 +89,7 @@ def partitioning_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleCont
     not known yet. The mesh serves only to spell out the compiler's shardings, so any device will
     do, and axes of prime sizes can spell the most: a reshape may split an axis of the real mesh.
     """
-    context = ctx.module_context.axis_context
+    context = axis_context(ctx)
     if not isinstance(context, mlir.ShardingContext) or context.num_devices == 1:
         return None
     count, known = context.num_devices, ctx.avals_out[0].sharding.mesh
@@ -86,3 +123,45 @@ def register_dce_rule(
     Newer versions pass more between those two arguments.
     """
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def shard_like(result: jax.Array, x: jax.Array, ndim: int) -> jax.Array:
+    """On an Auto mesh, has XLA shard the first `ndim` axes of `result` as it shards those of `x`.
+
+    XLA propagates shardings along elementwise operations. So `result` goes through a `select` whose
+    condition reads `x` and is always false. XLA removes plainer forms, such as `result + 0 * x`,
+    before it propagates shardings.
+    """
+    mesh = jax.typeof(x).sharding.mesh
+    if mesh.size <= 1 or not mesh.are_all_axes_auto or not x.size:
+        return result
+    corner = lax.stop_gradient(x)[(...,) + (0,) * (x.ndim - ndim)]
+    never = (corner != corner).astype(jnp.int32) > 1
+    never = lax.broadcast_in_dim(never, result.shape, range(ndim))
+    return lax.select(never, jnp.zeros_like(result), result)
+
+
+def zero_that_depends_on(x: jax.typing.ArrayLike) -> jax.Array:
+    """Returns an int32 zero that XLA can compute only once it has the float32 scalar `x`.
+
+    Adding this zero to an operand makes that operation wait for `x`. At most 32 bits of `x` are
+    set, so their count divided by 64 is zero, which XLA does not work out. An
+    `optimization_barrier` would say the same, but JAX 0.10 removes it before buffers are assigned.
+    """
+    return lax.population_count(lax.bitcast_convert_type(x, jnp.int32)) >> 6
+
+
+def scatter_into_zeros(
+    shape: Sequence[int],
+    indices: jax.Array,
+    updates: jax.Array,
+    numbers: lax.ScatterDimensionNumbers,
+) -> jax.Array:
+    """Adds `updates` to zeros at distinct `indices`, in a form that XLA can sum in one buffer.
+
+    XLA rewrites `a + scatter(zeros)` as a scatter into `a`, provided that no operation, not even a
+    reshape, comes between the scatter and the addition. The promise of distinct indices stops XLA
+    from merging two such scatters into one, whose order of additions a GPU would leave to chance.
+    """
+    zeros = jnp.zeros_like(updates, shape=shape)
+    return lax.scatter_add(zeros, indices, updates, numbers, unique_indices=True, mode="drop")

@@ -1,5 +1,7 @@
 """What compat.py relies on. A failure here means that JAX has changed, and compat.py must."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,3 +94,66 @@ def test_a_dce_rule_is_told_which_results_are_used():
     compat.register_dce_rule(pair, rule)
     jax.jit(lambda x: pair.bind(x)[1]).lower(0.0)
     assert seen[0] == ([False, True], pair)
+
+
+def test_a_failed_callback_can_be_forgotten():
+    def fail(_):
+        raise ValueError("the callback's own")
+
+    with contextlib.suppress(Exception):
+        jax.block_until_ready(jax.jit(lambda x: io_callback(fail, x, x))(1.0))
+    compat.clear_failed_callbacks()
+    assert jax.effects_barrier() is None  # It raises what JAX still remembers.
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_a_lowering_rule_can_tell_where_its_program_will_run():
+    seen = []
+
+    def lower(ctx, x):
+        seen.append(
+            (compat.platforms(ctx), compat.is_for_export(ctx), compat.sees_whole_arrays(ctx))
+        )
+        return [x]
+
+    primitive = Primitive("observer")
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, lower)
+    mesh, x = jax.make_mesh((4,), ("d",), (AxisType.Auto,)), np.arange(8)
+    split = jax.device_put(x, NamedSharding(mesh, jax.P("d")))
+    manual = jax.shard_map(primitive.bind, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+    jax.export.export(jax.jit(primitive.bind), platforms=["tpu"])(x)
+    for function, argument in [(primitive.bind, x), (primitive.bind, split), (manual, split)]:
+        jax.jit(function).trace(argument).lower(lowering_platforms=("cpu",))
+    on_cpu = [(("cpu",), False, whole) for whole in (True, False, True)]
+    assert seen == [(("tpu",), True, True), *on_cpu]
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_xla_propagates_a_sharding_through_shard_like():
+    split = NamedSharding(jax.make_mesh((4,), ("d",), (AxisType.Auto,)), jax.P("d"))
+    x, values = jax.device_put(np.ones((8, 3), np.float32), split), np.arange(8, dtype=np.float32)
+    result = jax.jit(lambda x: compat.shard_like(jnp.asarray(values), x, 1))(x)
+    assert result.sharding.shard_shape((8,)) == (2,), "XLA now removes the select too early."
+    assert result.tolist() == values.tolist()
+
+
+def test_xla_keeps_the_dependence_of_the_zero():
+    compiled = jax.jit(compat.zero_that_depends_on).lower(np.float32(0)).compile()
+    assert "popcnt" in compiled.as_text(), "XLA now knows that the result is zero."
+    all_bits_set = np.int32(-1).view(np.float32)
+    assert compiled(all_bits_set) == 0
+
+
+def test_xla_sums_scatters_into_zeros_in_one_buffer_without_merging_them():
+    numbers = jax.lax.ScatterDimensionNumbers((1,), (0,), (0,))
+
+    def total(*parts):
+        first, *rest = (compat.scatter_into_zeros((1000, 8), *part, numbers) for part in parts)
+        return sum(rest, first)
+
+    parts = [(np.int32([[0], [i]]), np.ones((2, 8), np.float32)) for i in (1, 2, 3)]
+    compiled = jax.jit(total).lower(*parts).compile()
+    assert compiled(*parts)[:5, 0].tolist() == [3, 1, 1, 1, 0]
+    assert compiled.memory_analysis().temp_size_in_bytes < 1000 * 8 * 4, "Each has its own table."
+    assert "s32[6" not in compiled.as_text(), "XLA has merged the scatters' indices."

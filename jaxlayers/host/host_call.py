@@ -10,6 +10,8 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import zero_from_primal
 
+from jaxlayers import compat
+from jaxlayers.common.varying import vary_alike
 from jaxlayers.host import arguments
 from jaxlayers.host.callback import Callback
 from jaxlayers.host.estimators.options import Gradient, check_estimator
@@ -75,7 +77,7 @@ def host_call(
     types = tuple(jax.ShapeDtypeStruct(x.shape, arguments.host_dtype(x)) for x in declared)
     forward = Forward(Callback(fn, user_state, tree), out_tree, types, gradient)
     backward = None if vjp is None else Callback(vjp, user_state, tree)
-    operands = placement.vary_alike([*arguments.for_host(leaves, tree), *seed])
+    operands = vary_alike([*arguments.for_host(leaves, tree), *seed])
     outputs = _layer(forward, backward, axis_name, *operands)
     return out_tree.unflatten(
         placement.like(out.astype(wanted.dtype), like)
@@ -121,7 +123,7 @@ def _layer_jvp(
 ) -> tuple[Arrays, Arrays]:
     tree = forward.callback.tree
     moving = arguments.moving_tangents(tree, inputs, tangents)
-    moving = {i: placement.hint(t, inputs[i], t.ndim) for i, t in moving.items() if t.size}
+    moving = {i: compat.shard_like(t, inputs[i], t.ndim) for i, t in moving.items() if t.size}
     for index, like in enumerate(forward.types):
         if moving and jnp.issubdtype(like.dtype, jnp.complexfloating):
             raise TypeError(

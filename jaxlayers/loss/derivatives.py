@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import zero_from_primal
 
+from jaxlayers import compat
 from jaxlayers.host.arguments import moving_tangents
 from jaxlayers.host.estimators.options import check_estimator
-from jaxlayers.host.runtime import placement
 from jaxlayers.host.runtime.primitive import on_host
 from jaxlayers.host.trees import loss_dtype
 from jaxlayers.loss.normalization import normalize
@@ -69,7 +69,7 @@ def _host_loss_jvp(
     if evaluation.estimator is not None:
         check_estimator(evaluation.estimator, evaluation.callback.tree, inputs, evaluation.wanted)
     loss, normalizer, aux, grads = _evaluate(evaluation, axis_name, inputs)
-    grads = [placement.hint(g, inputs[i], g.ndim) for g, i in zip(grads, moving, strict=True)]
+    grads = [compat.shard_like(g, inputs[i], g.ndim) for g, i in zip(grads, moving, strict=True)]
     slope = _dot(grads, moving, loss)
     if not evaluation.divide:
         loss, slope = (normalize(x, normalizer, normalization, axis_name) for x in (loss, slope))

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.reindex.layout import Layout, indexed, reverse
 from jaxlayers.reindex.local import Arrays
-from jaxlayers.reindex.mesh_axes import axes_of, varying_axes
+from jaxlayers.reindex.mesh_axes import axes_of, extra_varying_axes
 from jaxlayers.reindex.primitives import RESULT, bind, bind_sum, dot_p, gather_p, sum_p
 
 
@@ -28,7 +28,7 @@ def gradient(
     """Returns the cotangent of one array, given the others with a cotangent for the result."""
     # Inside shard_map, devices that share an array share its gradient too. Their sums are reduced
     # here, because JAX would do it only after they have been rounded.
-    shared = max((varying_axes(x, beyond=primal) for x in arrays.values()), key=len)
+    shared = max((extra_varying_axes(x, beyond=primal) for x in arrays.values()), key=len)
     dtype = sum_dtype(primal.dtype) if shared else primal.dtype
     params: dict[str, Any] = {"out_dtype": dtype, "implementation": implementation}
     if role == "weights":

@@ -7,13 +7,14 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxlayers.common.eager import run_compiled
 from jaxlayers.reindex import arguments, backends
 from jaxlayers.reindex.arguments import Tree
 from jaxlayers.reindex.backends import Implementation
 from jaxlayers.reindex.indices import Indices, Mode, apply_mode, as_indices, as_mode
 from jaxlayers.reindex.layout import gather_layout
 from jaxlayers.reindex.mesh_axes import place
-from jaxlayers.reindex.primitives import gather_p, run_compiled
+from jaxlayers.reindex.primitives import gather_p
 
 _gather_eagerly = functools.partial(run_compiled, gather_p)
 

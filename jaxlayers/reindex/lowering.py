@@ -11,10 +11,11 @@ from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
 from jaxlayers import compat
+from jaxlayers.common.varying import vary_alike
 from jaxlayers.reindex import backends, local, sharding
 from jaxlayers.reindex.layout import Layout
 from jaxlayers.reindex.local import Arrays
-from jaxlayers.reindex.mesh_axes import Axes, vary_like
+from jaxlayers.reindex.mesh_axes import Axes
 
 # An MLIR value, whose class has no stubs.
 Value: TypeAlias = Any
@@ -85,11 +86,7 @@ def lower_order(
 
 
 def _choose(implementation: str | None, platform: str | None, ctx: mlir.LoweringRuleContext) -> str:
-    return backends.choose(implementation, platform, _is_for_export(ctx))
-
-
-def _is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
-    return ctx.module_context.lowering_parameters.for_export
+    return backends.choose(implementation, platform, compat.is_for_export(ctx))
 
 
 def _lower_reduction(
@@ -106,7 +103,7 @@ def _lower_reduction(
     out = ctx.avals_out[0].sharding
     # custom_partitioning puts a pointer into the program, which cannot be exported and which
     # changes its key in the persistent cache, so it is used only where nothing else will do.
-    may_partition = platform in PLATFORMS and not _is_for_export(ctx)
+    may_partition = platform in PLATFORMS and not compat.is_for_export(ctx)
     if (
         may_partition
         and not out.mesh.are_all_axes_explicit
@@ -140,8 +137,6 @@ def _lower(
     function: Compute, ctx: mlir.LoweringRuleContext, values: dict[str, Value]
 ) -> Sequence[Value]:
     def flat(*operands: jax.Array) -> jax.Array:
-        # Inside `shard_map`, all of them then vary over the same axes.
-        varied = (functools.reduce(vary_like, operands, x) for x in operands)
-        return function(dict(zip(values, varied, strict=True)))
+        return function(dict(zip(values, vary_alike(operands), strict=True)))
 
     return mlir.lower_fun(flat, multiple_results=False)(ctx, *values.values())

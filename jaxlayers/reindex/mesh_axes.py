@@ -80,13 +80,7 @@ def _spec_and_auto_axes(placement: NamedSharding | P) -> tuple[P, Axes]:
     return placement, jax.sharding.get_abstract_mesh().auto_axes
 
 
-def vary_like(x: jax.Array, other: jax.Array) -> jax.Array:
-    """Inside `shard_map`, marks `x` as varying over the axes that `other` varies over."""
-    axes = varying_axes(other, beyond=jax.typeof(x))
-    return lax.pcast(x, axes, to="varying") if axes else x
-
-
-def varying_axes(x: jax.Array, beyond: ShapedArray) -> Axes:
+def extra_varying_axes(x: jax.Array, beyond: ShapedArray) -> Axes:
     """Returns the manual axes that `x` varies over and `beyond` does not, in the mesh's order."""
     aval = jax.typeof(x)
     axes = aval.manual_axis_type.varying - beyond.manual_axis_type.varying

@@ -14,8 +14,9 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
+from jaxlayers.common.eager import run_compiled
 from jaxlayers.reindex import lowering, sharding
 from jaxlayers.reindex.layout import IDS, ROWS, SEGMENTS, Dims, Layout
 from jaxlayers.reindex.local import Arrays
@@ -67,25 +68,6 @@ def bind_sum(
         )
     params |= {"num_segments": num_segments, "segment_axes": segment_axes}
     return bind(sum_p, layout, arrays, poison=poison, is_gradient=is_gradient, **params)
-
-
-def run_compiled(primitive: Primitive, *operands: ArrayLike, **params: Any) -> jax.Array:
-    """Does what `bind` does, and sooner if no operand is traced."""
-    compiled = _compiled(primitive, **params)
-    if not jax.config.jax_disable_jit:
-        return compiled(*operands)
-    with jax.disable_jit(False):
-        return compiled(*operands)
-
-
-# Typed, because a fill of -0.0 is not one of 0.
-@functools.lru_cache(maxsize=1024, typed=True)
-def _compiled(primitive: Primitive, **params: Any) -> Callable[..., jax.Array]:
-    def run(*operands: jax.Array) -> jax.Array:
-        return primitive.bind(*operands, **params)
-
-    run.__name__ = primitive.name
-    return jax.jit(run)
 
 
 def _result_type(

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxlayers import compat
 from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
 from jaxlayers.reindex.backends.xla_sorted_sum import take
 
@@ -81,17 +82,11 @@ def sum_distinct(
 def scatter(
     rows: jax.Array, sums: jax.Array, shape: Sequence[int], axes: tuple[int, ...]
 ) -> jax.Array:
-    """Returns zeros of `shape`, plus each of `sums` at its row, which is counted over `axes`.
-
-    XLA turns `a + scatter(zeros)` into a scatter into `a`, provided that nothing comes between the
-    two, not even a reshape. It joins scatters, and so leaves the order of their terms to a GPU's
-    atomics, only where they do not promise distinct rows.
-    """
+    """Returns zeros of `shape`, plus each of `sums` at its row, which is counted over `axes`."""
     index: list[jax.Array] = []
     for axis in reversed(axes[1:]):
         rows, within = jnp.divmod(rows, shape[axis])
         index.insert(0, within)
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, sums.ndim)), tuple(sorted(axes)), axes)
-    zeros = jnp.zeros_like(sums, shape=shape)
     indices = jnp.stack([rows, *index], axis=1)
-    return lax.scatter_add(zeros, indices, sums, numbers, unique_indices=True, mode="drop")
+    return compat.scatter_into_zeros(shape, indices, sums, numbers)

@@ -3,9 +3,7 @@
 Each is a primitive, because only the lowering knows the platform and the number of devices.
 """
 
-import ctypes
 import functools
-import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +15,9 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jaxlayers import compat
+from jaxlayers.common import native
+from jaxlayers.common.eager import run_compiled
 from jaxlayers.reindex import segment_sum
 
 _Arrays = Sequence[jax.Array]
@@ -104,31 +105,14 @@ def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> _Arrays:
     return [table.at[ids].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)]
 
 
-@functools.cache
-def _registered(target: str) -> bool:
-    """Registers a native kernel with XLA, unless jaxlayers was installed without a compiler."""
-    if library := importlib.util.find_spec("_jaxlayers_cpu"):
-        handler = getattr(ctypes.CDLL(library.origin), target)
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
-    return library is not None
-
-
-def _sees_whole_arrays(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the compiler has nothing to partition: one device, or all axes manual."""
-    context = ctx.module_context.axis_context
-    if isinstance(context, mlir.ShardingContext):
-        return context.num_devices == 1
-    return ctx.avals_out[0].sharding.mesh.are_all_axes_manual
-
-
 def is_native(ctx: mlir.LoweringRuleContext, target: str, reads_table: bool) -> bool:
     """Whether a program for a CPU should call the native kernel `target`."""
     # XLA gives a native call its operands whole, which a sharded table cannot afford. An exported
     # program must run where jaxlayers is not installed.
     return (
-        (not reads_table or _sees_whole_arrays(ctx))
-        and not ctx.module_context.lowering_parameters.for_export
-        and _registered(target)
+        (not reads_table or compat.sees_whole_arrays(ctx))
+        and not compat.is_for_export(ctx)
+        and native.register(target)
     )
 
 
@@ -136,14 +120,6 @@ def primitive(name: str, plain: Callable[..., _Arrays]) -> Primitive:
     """Returns a primitive that is `plain` in every respect, but still needs its types."""
     new = Primitive(f"sparse_{name}")
     new.multiple_results = True
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def compiled(params: tuple[tuple[str, object], ...], *operands: jax.Array) -> _Arrays:
-        return new.bind(*operands, **dict(params))
-
-    def run_eagerly(*operands: jax.Array, **params: object) -> _Arrays:
-        with jax.disable_jit(False):
-            return compiled(tuple(params.items()), *operands)
 
     def batch(
         _: object, operands: _Arrays, dims: Sequence[int | None], **params: object
@@ -154,7 +130,7 @@ def primitive(name: str, plain: Callable[..., _Arrays]) -> Primitive:
         results = jax.vmap(functools.partial(plain, **params), tuple(dims))(*operands)
         return results, [0] * len(results)
 
-    new.def_impl(run_eagerly)
+    new.def_impl(functools.partial(run_compiled, new))
     batching.fancy_primitive_batchers[new] = batch
     mlir.register_lowering(new, mlir.lower_fun(plain))
     return new

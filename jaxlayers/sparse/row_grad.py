@@ -13,6 +13,8 @@ from jax import lax
 from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxlayers.common.varying import vary, vary_alike, varying_axes
+from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.reindex.indices import as_indices, resolve
 from jaxlayers.sparse import kernels, sharding
 
@@ -196,12 +198,6 @@ def check_table(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         raise ValueError(f"{name} has {shape[0]:,} rows, but a table needs 1 to {MAX_COUNT:,}.")
 
 
-def wide(dtype: DTypeLike) -> np.dtype:
-    """Returns float32 for a narrower float, and any other dtype as it is."""
-    narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
-    return np.dtype(np.float32) if narrow else np.dtype(dtype)
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def from_terms(
     terms: Sequence[Term], shape: tuple[int, ...], dtype: np.dtype, zero: ArrayLike = 0
@@ -227,13 +223,13 @@ def with_rows(grad: RowGrad, rows: jax.Array) -> RowGrad:
 
 
 def _joined(terms: Sequence[Term], shape: tuple[int, ...], dtype: np.dtype) -> Term:
-    dtype = wide(dtype)
+    dtype = sum_dtype(dtype)
     if not terms:
         padding = jnp.full(1, -1, np.int32)
         return Term(padding, padding, None, jnp.zeros((1, *shape[1:]), dtype))
     if (count := sum(max(term.ids.size, len(term.values)) for term in terms)) > MAX_COUNT:
         raise ValueError(f"A table can be looked up {MAX_COUNT:,} times a step, got {count:,}.")
-    terms = sharding.vary(terms, sharding.varying_axes(terms))
+    terms = vary_alike(terms)
     head_axes = max((t.weights.ndim for t in terms if t.weights is not None), default=0)
 
     def weights(term: Term) -> jax.Array:
@@ -314,5 +310,5 @@ def for_chunks(grad: RowGrad, body: Callable[[Chunk, Carry], Carry], carry: Carr
         return body(Chunk(first, own, _rows(grad, first, size)), carry)
 
     chunks = jnp.sum(ids[::size] < length, dtype=np.int32)
-    carry = sharding.vary(carry, sharding.varying_axes(grad))
+    carry = vary(carry, varying_axes(grad))
     return lax.fori_loop(np.int32(0), chunks, step, carry)

@@ -7,7 +7,7 @@ batch, and replicas of a table stay equal to the bit.
 
 import contextlib
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import TypeVar
 
 import jax
@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 
+from jaxlayers.common.varying import vary
 from jaxlayers.sparse import kernels
 
 Tree = TypeVar("Tree")
@@ -38,22 +39,6 @@ def replicate(x: jax.Array) -> jax.Array:
     if mesh.auto_axes and isinstance(x, jax.core.Tracer):
         x = lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P()))
     return x
-
-
-def varying_axes(tree: object) -> frozenset[Hashable]:
-    """Returns the axes of a `shard_map` that any leaf of `tree` varies over."""
-    types = map(jax.typeof, jax.tree.leaves(tree))
-    return frozenset().union(*(x.manual_axis_type.varying for x in types))
-
-
-def vary(tree: Tree, axes: Iterable[Hashable]) -> Tree:
-    """Inside `shard_map`, marks every leaf of `tree` as varying over `axes`."""
-
-    def mark(x: jax.Array) -> jax.Array:
-        missing = tuple(axis for axis in axes if axis not in varying_axes(x))
-        return lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(mark, tree)
 
 
 def full(like: ShapedArray, value: float) -> jax.Array:

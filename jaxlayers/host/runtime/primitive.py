@@ -16,7 +16,8 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
-from jaxlayers.compat import io_effects
+from jaxlayers import compat
+from jaxlayers.common.eager import run_compiled
 from jaxlayers.host.runtime import placement, transport
 from jaxlayers.host.runtime.collectives import failing_together, from_first_device
 from jaxlayers.host.runtime.transport import HostFunction, Transport, Types
@@ -101,17 +102,11 @@ def _run_eagerly(
     *inputs: jax.Array, function: HostFunction, types: Types, **params: object
 ) -> list[jax.Array]:
     if not all(getattr(x, "is_fully_addressable", True) for x in inputs):
-        with jax.disable_jit(False):
-            return _run_compiled(*inputs, function=function, types=types, **params)
+        return run_compiled(_host_call_p, *inputs, function=function, types=types, **params)
     # Nothing is compiled, so a new lambda at each step is free and exceptions stay themselves.
     outputs = [np.empty(like.shape, like.dtype) for like in types]
     function([np.array(x) for x in inputs], outputs)
     return [jnp.asarray(out) for out in outputs]
-
-
-_run_compiled = jax.jit(
-    _host_call_p.bind, static_argnames=("function", "types", "effectful", "axes", "transpose")
-)
 
 
 @_host_call_p.def_effectful_abstract_eval
@@ -131,7 +126,7 @@ def _abstract_eval(
         )
         for like in types
     ]
-    return outputs, io_effects(_EFFECT) if effectful else frozenset()
+    return outputs, compat.io_effects(_EFFECT) if effectful else frozenset()
 
 
 def _refuse_derivative(*_: object, **__: object) -> NoReturn:
@@ -227,7 +222,7 @@ def _batch(
         rows = jax.typeof(first).sharding.update(spec=jax.P(axis.explicit_mesh_axis))
         outputs = [placement.reshard(out, rows) for out in outputs]
     elif transpose is None:
-        outputs = [placement.hint(out, first, 1) for out in outputs]
+        outputs = [compat.shard_like(out, first, 1) for out in outputs]
     return outputs, [0] * len(outputs)
 
 
@@ -240,8 +235,8 @@ def _lower(
     axes: tuple[Hashable, ...],
     transpose: _Transpose | None,
 ) -> Sequence[ir.Value]:
-    context = ctx.module_context.axis_context
-    on_cpu = tuple(ctx.module_context.platforms) == ("cpu",)
+    context = compat.axis_context(ctx)
+    on_cpu = compat.platforms(ctx) == ("cpu",)
     call: Transport
     if isinstance(context, mlir.SPMDAxisContext):
         whole_mesh = context.manual_axes == frozenset(context.mesh.axis_names)

@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import Buffer, buffer_callback
 
-from jaxlayers.compat import device_for_callbacks
+from jaxlayers.compat import clear_failed_callbacks, device_for_callbacks
 
 T = TypeVar("T")
 _Array = TypeVar("_Array", np.ndarray, jax.Array)
@@ -79,23 +79,13 @@ def failure(report: str) -> CallbackError:
 
 
 def forget_failure() -> None:
-    """Stops JAX from raising a callback's exception again, as it would at exit.
-
-    JAX remembers the outcome of each device's last computation with a callback, so a harmless one
-    takes its place.
-    """
+    """Stops JAX from raising a callback's exception again, as it would at exit."""
     try:
         jax.effects_barrier()
     except Exception as error:
         if CallbackError.__name__ not in repr(error):
             raise
-        with jax.set_mesh(None):
-            for device in jax.local_devices():
-                jax.jit(_nothing)(jax.device_put(0, device))
-
-
-def _nothing(x: jax.Array) -> None:
-    io_callback(lambda _: None, None, x)
+        clear_failed_callbacks()
 
 
 def in_place(

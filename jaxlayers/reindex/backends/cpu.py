@@ -1,14 +1,13 @@
 """The backend for CPUs: the C++ kernels in `csrc/`, called through `jax.ffi`."""
 
-import ctypes
 import functools
-import importlib.util
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxlayers.common import native
 from jaxlayers.reindex.backends.entries import Entries, sum_dtype
 
 _SUM, _DOT, _ORDER = "jaxlayers_segment_sum", "jaxlayers_gather_dot", "jaxlayers_sort_order"
@@ -17,15 +16,11 @@ _SUM, _DOT, _ORDER = "jaxlayers_segment_sum", "jaxlayers_gather_dot", "jaxlayers
 @functools.cache
 def unavailable() -> str | None:
     """Registers the kernels with XLA, or returns why they cannot run."""
-    spec = importlib.util.find_spec("_jaxlayers_cpu")
-    if spec is None:
+    if not all(map(native.register, (_SUM, _DOT, _ORDER))):
         return (
             "jaxlayers was installed without its native CPU kernel. Install GCC or Clang, then "
             "repeat the `pip install` with `--force-reinstall --no-deps --no-cache-dir`"
         )
-    library = ctypes.CDLL(spec.origin)
-    for name in (_SUM, _DOT, _ORDER):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return None
 
 

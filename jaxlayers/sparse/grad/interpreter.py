@@ -18,6 +18,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxlayers import compat
+from jaxlayers.common.varying import vary, varying_axes
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.grad import lookups
 from jaxlayers.sparse.grad.lookups import Tap
@@ -209,7 +210,7 @@ def _cond(call: _Call) -> _Result:
     def padded(number: int, probes: Probes | None) -> tuple[Arrays, Taps]:
         values, taps = branch(number, probes)
         taps = {site: taps[site] if site in taps else tap.padding() for site, tap in types.items()}
-        return values, sharding.vary(taps, sharding.varying_axes(index))
+        return values, vary(taps, varying_axes(index))
 
     functions = [functools.partial(padded, number) for number in range(len(branches))]
     if platforms := call.eqn.params.get("branches_platforms"):
@@ -241,11 +242,11 @@ def _shard_map(call: _Call) -> _Result:
         result = run(jaxpr, operands, call.tables, jax.tree.map(lambda x: x[0], probes), call)
         tables[:], taps = result.tables, {}
         for site, tap in result.taps.items():
-            varying = sharding.varying_axes(tap.result)
+            varying = varying_axes(tap.result)
             spread[site] = tuple(axis for axis in axes if axis in varying or not checked)
             part = jaxpr.invars[call.tables.index(tap.table)].aval
             corner = tap.corner + sharding.corner(part.shape, specs[tap.table], axes)
-            tap = sharding.vary(dataclasses.replace(tap, corner=corner), varying)
+            tap = vary(dataclasses.replace(tap, corner=corner), varying)
             taps[site] = jax.tree.map(lambda x: x[None], tap)
         return result.values, taps
 

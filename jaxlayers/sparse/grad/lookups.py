@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxlayers import compat
 from jaxlayers.reindex.backends.entries import in_range
 from jaxlayers.reindex.indices import narrow
 from jaxlayers.reindex.layout import IDS, Layout, indexed, reverse
@@ -146,10 +147,10 @@ def zero_after(taps: Sequence[Tap]) -> jax.Array:
     """Returns a zero that XLA can compute only after the lookups.
 
     An update waits for it. Otherwise a lookup that the gradient does not need could run later, and
-    XLA would copy the table for it. JAX 0.10 removes an `optimization_barrier` too early for that.
+    XLA would copy the table for it.
     """
     total = sum((tap.sample.sum() for tap in taps), np.float32(0))
-    return lax.population_count(lax.bitcast_convert_type(total, np.int32)) >> 6
+    return compat.zero_that_depends_on(total)
 
 
 def term(tap: Tap, shape: tuple[int, ...]) -> Term:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlayers.common.varying import varying_axes
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.grad import interpreter, lookups
 from jaxlayers.sparse.grad.interpreter import Arrays, Probes, Taps
@@ -158,7 +159,7 @@ def _row_grad(table: jax.Array, taps: list[Tap]) -> RowGrad:
 
     def everywhere(tap: Tap) -> Tap:
         # Inside shard_map, devices that share a table share its gradient, as with jax.grad.
-        if shared := sharding.varying_axes(tap) - sharding.varying_axes(table):
+        if shared := varying_axes(tap) - varying_axes(table):
             tap = sharding.collect(tap, shared)
         return jax.tree.map(sharding.replicate, tap)
 

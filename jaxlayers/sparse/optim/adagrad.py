@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.sparse.optim.lazy import lazy
-from jaxlayers.sparse.row_grad import wide
 
 if TYPE_CHECKING:
     import optax
@@ -45,7 +45,7 @@ def rowwise_adagrad(
         def accumulators(x: jax.Array) -> jax.Array:
             # Computed from the leaf, so that they are sharded as its rows are.
             return jnp.full_like(
-                jnp.sum(x, range(1, x.ndim)), initial_accumulator_value, wide(x.dtype)
+                jnp.sum(x, range(1, x.ndim)), initial_accumulator_value, sum_dtype(x.dtype)
             )
 
         return RowwiseAdagradState(jax.tree.map(accumulators, params))

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.optim import split_jaxpr
 from jaxlayers.sparse.optim.split_jaxpr import Arrays, Table
 from jaxlayers.sparse.optim.state_rows import mirrors
 from jaxlayers.sparse.optim.writing import write
-from jaxlayers.sparse.row_grad import Chunk, RowGrad, for_chunks, is_row_grad, wide
+from jaxlayers.sparse.row_grad import Chunk, RowGrad, for_chunks, is_row_grad
 
 if TYPE_CHECKING:  # optax is imported on first use: it takes as long to import as JAX.
     import optax
@@ -208,7 +209,7 @@ def apply_updates(params: Tree, updates: optax.Updates) -> Tree:
 @jax.jit
 def _add_rows(table: jax.Array, update: RowGrad) -> jax.Array:
     def add_chunk(chunk: Chunk, table: jax.Array) -> jax.Array:
-        old = sharding.take(table, chunk.ids).astype(wide(table.dtype))
+        old = sharding.take(table, chunk.ids).astype(sum_dtype(table.dtype))
         return sharding.put(table, chunk.ids, old + chunk.rows.astype(old.dtype))
 
     with sharding.mesh_of((table, update)):

@@ -18,9 +18,11 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+from jaxlayers.common.varying import vary_alike, varying_axes
+from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.jaxprs import Atom, bind, line_of, type_of
-from jaxlayers.sparse.row_grad import Chunk, RowGrad, chunk_size, for_chunks, wide
+from jaxlayers.sparse.row_grad import Chunk, RowGrad, chunk_size, for_chunks
 
 Arrays = list[jax.Array]
 # From each table's rows of the gradient and of its arrays, to new rows and to all other results.
@@ -54,17 +56,17 @@ class Table(NamedTuple):
 
     def types(self, length: int) -> list[ShapedArray]:
         """Returns the types of `length` rows of the gradient and of each array."""
-        varying = jax.sharding.ManualAxisType(varying=sharding.varying_axes(self))
+        varying = jax.sharding.ManualAxisType(varying=varying_axes(self))
         everywhere = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
         typed = functools.partial(ShapedArray, sharding=everywhere, manual_axis_type=varying)
         leaves: list[RowGrad | jax.Array] = [self.grad, *self.arrays]
-        return [typed((length, *x.shape[1:]), wide(x.dtype)) for x in leaves]
+        return [typed((length, *x.shape[1:]), sum_dtype(x.dtype)) for x in leaves]
 
 
 def _read(ids: jax.Array, rows: jax.Array, arrays: Arrays) -> Arrays:
     """Returns a gradient's `rows`, and the same of `arrays` in float32 or wider."""
-    taken = [rows, *(sharding.take(x, ids).astype(wide(x.dtype)) for x in arrays)]
-    return sharding.vary(taken, sharding.varying_axes(taken))
+    taken = [rows, *(sharding.take(x, ids).astype(sum_dtype(x.dtype)) for x in arrays)]
+    return vary_alike(taken)
 
 
 @jax.tree_util.register_pytree_node_class

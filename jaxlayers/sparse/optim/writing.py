@@ -18,11 +18,13 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir
 
 from jaxlayers import compat
+from jaxlayers.common.varying import varying_axes
+from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.sparse import kernels, sharding
 from jaxlayers.sparse.optim import bytecode
 from jaxlayers.sparse.optim.rounding import round_rows
 from jaxlayers.sparse.optim.split_jaxpr import Arrays, Finish, RowFunction, Table
-from jaxlayers.sparse.row_grad import Chunk, RowGrad, for_chunks, run_operands, wide, with_rows
+from jaxlayers.sparse.row_grad import Chunk, RowGrad, for_chunks, run_operands, with_rows
 
 _TARGET = "jaxlayers_sparse_update"
 
@@ -50,7 +52,7 @@ def _can_fuse(table: Table) -> bool:
         grad._runs is not None
         and 0 not in grad.shape
         and all(x.dtype == np.float32 for x in (grad._values, *table.arrays))
-        and all(sharding.varying_axes(x) == sharding.varying_axes(grad) for x in table.arrays)
+        and all(varying_axes(x) == varying_axes(grad) for x in table.arrays)
         and not jax.sharding.get_abstract_mesh().explicit_axes
     )
 
@@ -66,7 +68,7 @@ def _write_chunks(table: Table, finish: Finish, has_param: bool, seeds: jax.Arra
             param = arrays[-1]
             old = sharding.take(param, chunk.ids).astype(stored.dtype)
             new = old + change
-            if seeds is not None and wide(param.dtype) != param.dtype:
+            if seeds is not None and sum_dtype(param.dtype) != param.dtype:
                 new = round_rows(new.astype(np.float32), chunk.ids, seeds, param.dtype)
                 change = new.astype(stored.dtype) - old
             rows.append(new)

@@ -1,0 +1,1 @@
+"""The helpers that the primitives of `reindex/`, `sparse/` and `host/` share."""
