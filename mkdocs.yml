@@ -37,8 +37,7 @@ plugins:
             filters:
               - "!^_"
               - "^__call__$"
-              # What a Source or a Stream offers to the other stages, and not to users.
-              - "!^(blocks|earlier|even_blocks|in_blocks|like|read_into|read_rows|row_bytes|span)$"
+              # What a Stream offers to the other stages, and not to users.
               - "!^(lookahead|pause|runs_user_code)$"
             merge_init_into_class: true
             separate_signature: true

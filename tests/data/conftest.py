@@ -3,7 +3,7 @@ import gc
 import pytest
 
 from jaxlayers.data.order import blocks
-from jaxlayers.data.sources import arrays, source
+from jaxlayers.data.sources import arrays, loadable
 from jaxlayers.data.sources.files import base, parquet_file
 from tests.data.helpers import assert_threads_end, our_threads
 
@@ -26,7 +26,7 @@ def scale_down(monkeypatch):
 
     def set_sizes(**sizes):
         for name, size in sizes.items():
-            owners = [x for x in (arrays, base, blocks, parquet_file, source) if hasattr(x, name)]
+            owners = [x for x in (arrays, base, blocks, loadable, parquet_file) if hasattr(x, name)]
             assert owners, name
             for module in owners:
                 monkeypatch.setattr(module, name, size)

@@ -13,7 +13,7 @@ from jaxlayers.data.core.trees import Batch, Structure
 from jaxlayers.data.loader.window_shuffle import Decoded, Leaves, decode, mix
 from jaxlayers.data.order.blocks import BlockOrder
 from jaxlayers.data.order.row_order import Positions, by_window
-from jaxlayers.data.sources.source import Block
+from jaxlayers.data.sources.loadable import Block
 
 # Blocks are decoded most of a block ahead in each lane, or for each thread, up to this much. A
 # whole block ahead would keep three of each lane in memory as it passes from one to the next.

@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike
 
 from jaxlayers.data.core import checks, trees
 from jaxlayers.data.order.groups import GroupOrder
-from jaxlayers.data.sources.source import Source
+from jaxlayers.data.sources.loadable import Loadable
 
 
 def group_order(
-    source: Source,
+    source: Loadable,
     groups: ArrayLike | None,
     size: int | None,
     batch_size: int,

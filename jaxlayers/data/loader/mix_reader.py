@@ -13,12 +13,12 @@ from jaxlayers.data.order import mix_order
 from jaxlayers.data.order.blocks import Budget
 from jaxlayers.data.order.permutation import make_key
 from jaxlayers.data.order.row_order import WINDOW_ROWS, Positions
+from jaxlayers.data.sources.loadable import Loadable
 from jaxlayers.data.sources.mix import Mix
-from jaxlayers.data.sources.source import Source
 
 
 def route_of(
-    source: Source, seed: int, shuffle: bool, budget: Budget, weights: np.ndarray | None = None
+    source: Loadable, seed: int, shuffle: bool, budget: Budget, weights: np.ndarray | None = None
 ) -> Route:
     """Returns the route of any source. That of a mix is the routes of its sources, as one."""
     if not isinstance(source, Mix):

@@ -16,12 +16,12 @@ from jaxlayers.data.order.partitions import PartitionedRows, Partitions, edges
 from jaxlayers.data.order.permutation import make_key
 from jaxlayers.data.order.row_order import Positions
 from jaxlayers.data.sources.concatenate import Concatenation
+from jaxlayers.data.sources.loadable import Block, Loadable, View
 from jaxlayers.data.sources.mix import Mix
-from jaxlayers.data.sources.source import Block, Source, View
 
 
 def partitioned_route(
-    source: Source, partitions: Partitions, seed: int, shuffle: bool, budget: Budget
+    source: Loadable, partitions: Partitions, seed: int, shuffle: bool, budget: Budget
 ) -> Route:
     """Returns the routes of a source's stretches, as one. It checks the loader's arguments."""
     count, batch_size = partitions.count, partitions.batch_size
@@ -61,7 +61,7 @@ def _reader(partitions: Partitions, routes: list[Route], run: Run) -> Reader:
     return plan
 
 
-def _cut(source: Source, count: int) -> list[Source]:
+def _cut(source: Loadable, count: int) -> list[Loadable]:
     """Returns a stretch for each partition. That of a mix is a mix of its sources' stretches."""
     if len(source) < count:
         raise ValueError(
@@ -92,7 +92,7 @@ def _within(span: range, blocks: list[Block], starts: list[int]) -> Iterator[Blo
 
 
 class _Stretch(View):
-    def __init__(self, whole: Source, span: range, blocks: list[Block]) -> None:
+    def __init__(self, whole: Loadable, span: range, blocks: list[Block]) -> None:
         super().__init__(whole, len(span), partial(np.add, span.start))
         self._blocks = blocks
 

@@ -11,7 +11,7 @@ from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.block_reader import BlockReader, Run
 from jaxlayers.data.order.blocks import BlockOrder, Budget
 from jaxlayers.data.order.row_order import WINDOW_ROWS, Positions, RowOrder, by_window
-from jaxlayers.data.sources.source import Block, Source
+from jaxlayers.data.sources.loadable import Block, Loadable
 
 # Given an epoch and positions in one thread, returns a function that reads those rows in any other.
 Reader: TypeAlias = Callable[[int, Positions], Callable[[], Batch]]
@@ -31,7 +31,7 @@ class Route(NamedTuple):
         earlier: Returns the route as the first release had it.
     """
 
-    source: Source
+    source: Loadable
     layout: str | None
     reader: Callable[[Run], Reader]
     windows: Windows | None = None
@@ -45,7 +45,7 @@ class Route(NamedTuple):
 
 
 def plain_route(
-    source: Source, seed: int, shuffle: bool, budget: Budget, weights: np.ndarray | None
+    source: Loadable, seed: int, shuffle: bool, budget: Budget, weights: np.ndarray | None
 ) -> Route:
     """Returns the route of a source that is no mix: in blocks if it is large, and else by row."""
     if source.in_blocks:
@@ -62,16 +62,16 @@ def plain_route(
     return route._replace(earlier=partial(_earlier, source, seed, budget, weights))
 
 
-def _earlier(source: Source, seed: int, budget: Budget, weights: np.ndarray | None) -> Route:
+def _earlier(source: Loadable, seed: int, budget: Budget, weights: np.ndarray | None) -> Route:
     return plain_route(source.earlier(), seed, True, budget, weights)
 
 
-def by_row(source: Source, layout: str, windows: Windows) -> Route:
+def by_row(source: Loadable, layout: str, windows: Windows) -> Route:
     """Returns the route of a source in which any row is as cheap as any other."""
     return Route(source, layout, partial(_source_reader, source, windows), windows)
 
 
-def _source_reader(source: Source, windows: Windows, run: Run) -> Reader:
+def _source_reader(source: Loadable, windows: Windows, run: Run) -> Reader:
     return row_reader(source.read_rows if run.as_rows else source.read, windows)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.order.blocks import BlockOrder
-from jaxlayers.data.sources.source import Block
+from jaxlayers.data.sources.loadable import Block
 
 # The metadata of this many blocks is enough to see a sorted column.
 _MOST_BLOCKS_SEEN = 512

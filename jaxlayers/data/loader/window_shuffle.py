@@ -11,7 +11,7 @@ import numpy as np
 from jaxlayers.data.core import host_arrays
 from jaxlayers.data.core.threads import Task
 from jaxlayers.data.order.permutation import permutation
-from jaxlayers.data.sources.source import Block
+from jaxlayers.data.sources.loadable import Block
 
 Leaves = list[np.ndarray]
 

@@ -1,4 +1,4 @@
-"""Turns whatever a user calls a source into a `Source`."""
+"""Turns whatever a user calls a source into a `Loadable`."""
 
 import os
 import sys
@@ -13,18 +13,21 @@ from jaxlayers.data.sources import frames, ragged
 from jaxlayers.data.sources.arrays import Arrays
 from jaxlayers.data.sources.columns import Sparse, Stored
 from jaxlayers.data.sources.items import Items
+from jaxlayers.data.sources.loadable import Custom, Loadable
 from jaxlayers.data.sources.source import Source
 
 
-def as_source(source: Any) -> Source:
+def as_source(source: Any) -> Loadable:
     """Wraps `source`, without reading or copying the arrays in it."""
-    if isinstance(source, Source):
+    if isinstance(source, Loadable):
         if source.changes_by_epoch:
             raise TypeError(
                 "A mix holds other rows in each epoch, and some of them twice, so it cannot be cut "
                 "or joined. Split, cut or join its sources, and mix the results."
             )
         return source
+    if isinstance(source, Source):
+        return Custom(source)
     if isinstance(source, str | bytes | os.PathLike):
         raise TypeError(
             f"Expected data but got the path {source!r}; open it with from_parquet, from_root, "

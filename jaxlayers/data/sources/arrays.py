@@ -11,7 +11,7 @@ from jaxlayers.data.core import host_arrays
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.trees import Batch, Leaf, common_length, flatten, row_bytes
 from jaxlayers.data.sources.columns import PAGE_BYTES, Mapped, Stored
-from jaxlayers.data.sources.source import IN_MEMORY_BYTES, Block, Source
+from jaxlayers.data.sources.loadable import IN_MEMORY_BYTES, Block, Loadable
 
 # A memmap above this size may not fit the page cache, and then each row costs a page from disk.
 _CACHED_BYTES = 4096 * MIB
@@ -20,7 +20,7 @@ _LARGE_ROW_BYTES = 16384
 _STORED_BLOCK_BYTES = 4 * MIB
 
 
-class Arrays(Source):
+class Arrays(Loadable):
     """A pytree of NumPy arrays and other columns, all of one length."""
 
     def __init__(self, tree: Batch) -> None:
@@ -37,7 +37,7 @@ class Arrays(Source):
         leaves = (Mapped(x) if isinstance(x, np.memmap) else x for x in self._leaves)
         return Arrays, (jax.tree.unflatten(self._structure, leaves),)
 
-    def earlier(self) -> Source:
+    def earlier(self) -> Loadable:
         """Returns the same rows, sized as if HDF5's array types held one value."""
         if not self._stored:
             return self

@@ -15,7 +15,8 @@ from jaxlayers.data.core import host_arrays, trees
 from jaxlayers.data.core.row_lists import RAGGED_REMEDY, RaggedRows, copied, unstack
 from jaxlayers.data.core.trees import Batch, Row, Structure, describe, leaf_name
 from jaxlayers.data.sources.adapt import as_source
-from jaxlayers.data.sources.source import Block, Source
+from jaxlayers.data.sources.loadable import Block, Loadable
+from jaxlayers.data.sources.source import Source
 
 # A part, the places of some of its rows in a result, and a function that reads those.
 Piece: TypeAlias = tuple[int, np.ndarray, Callable[[], Batch]]
@@ -61,7 +62,7 @@ def concatenate(
     return whole
 
 
-def one_for_each(parts: list[Source], given: ArrayLike, name: str) -> np.ndarray:
+def one_for_each(parts: list[Loadable], given: ArrayLike, name: str) -> np.ndarray:
     """Returns an argument that has a value for each source."""
     values = trees.to_array(given, name)
     if values.shape[:1] != (len(parts),):
@@ -72,7 +73,7 @@ def one_for_each(parts: list[Source], given: ArrayLike, name: str) -> np.ndarray
     return values
 
 
-def _common_like(parts: dict[int, Source]) -> Batch:
+def _common_like(parts: dict[int, Loadable]) -> Batch:
     """Returns a batch of no rows into which the rows of every part fit."""
     first = next(iter(parts))
     like = parts[first].like
@@ -143,11 +144,11 @@ class _Form(NamedTuple):
     origins: list[np.ndarray]
 
 
-class Joined(Source):
+class Joined(Loadable):
     """Rows of several parts in one form, with the label and the constants of their part."""
 
     def __init__(
-        self, parts: list[Source], labels: np.ndarray | None, constants: dict[str, np.ndarray]
+        self, parts: list[Loadable], labels: np.ndarray | None, constants: dict[str, np.ndarray]
     ) -> None:
         self.parts, self.labels, self._constants = parts, labels, constants
         self.opaque = any(part.opaque for part in parts)
@@ -242,7 +243,7 @@ class Concatenation(Joined):
     """Its parts, one after the other."""
 
     def __init__(
-        self, parts: list[Source], labels: np.ndarray | None, constants: dict[str, np.ndarray]
+        self, parts: list[Loadable], labels: np.ndarray | None, constants: dict[str, np.ndarray]
     ) -> None:
         super().__init__(parts, labels, constants)
         self._edges = np.cumsum([0, *map(len, parts)])
@@ -261,7 +262,7 @@ class Concatenation(Joined):
         """Returns a dataset's rows as they are, and those of arrays in the common dtypes."""
         return super().read_rows(rows) if self.opaque else unstack(self.read(rows))
 
-    def earlier(self) -> Source:
+    def earlier(self) -> Loadable:
         """Joins the parts as the first release had them."""
         return Concatenation([part.earlier() for part in self.parts], self.labels, self._constants)
 

@@ -10,13 +10,13 @@ import numpy as np
 from jaxlayers.data.core import checks, host_arrays, trees
 from jaxlayers.data.core.row_lists import RAGGED_REMEDY, RaggedRows, copied, unstack
 from jaxlayers.data.core.trees import Batch, Leaf, Row, Structure, describe, leaf_name
-from jaxlayers.data.sources.source import Source
+from jaxlayers.data.sources.loadable import Loadable
 
 # How many rows are asked what a leaf is, when a whole batch has None there.
 _SAMPLED_ROWS = 64
 
 
-class Items(Source):
+class Items(Loadable):
     """Stacks the rows that a user's object gives."""
 
     opaque = True

@@ -14,6 +14,7 @@ from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.order import mix_order
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.concatenate import Joined, one_for_each
+from jaxlayers.data.sources.loadable import Loadable
 from jaxlayers.data.sources.source import Source
 
 
@@ -46,7 +47,7 @@ def mix(
     """
     if not isinstance(sources, list | tuple) or not sources:
         raise TypeError(f"mix takes a list of one or more sources, but got {sources!r:.80}.")
-    parts = [source if isinstance(source, Source) else as_source(source) for source in sources]
+    parts = [source if isinstance(source, Loadable) else as_source(source) for source in sources]
     weights = one_for_each(parts, weights, "weights").astype(float)
     if weights.ndim > 1 or not (np.isfinite(weights).all() and weights.min() >= 0 < weights.max()):
         raise ValueError(
@@ -69,7 +70,7 @@ class Mix(Joined):
     changes_by_epoch = True
 
     def __init__(
-        self, parts: list[Source], shares: list[int], labels: np.ndarray | None, length: int
+        self, parts: list[Loadable], shares: list[int], labels: np.ndarray | None, length: int
     ) -> None:
         super().__init__(parts, labels, {})
         self.shares = shares

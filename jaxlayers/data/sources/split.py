@@ -11,7 +11,8 @@ import numpy as np
 from jaxlayers.data.core import checks
 from jaxlayers.data.order.split_order import Members, divide
 from jaxlayers.data.sources.adapt import as_source
-from jaxlayers.data.sources.source import Block, Source, View
+from jaxlayers.data.sources.loadable import Block, Loadable, View
+from jaxlayers.data.sources.source import Source
 
 
 def split(source: Any, fractions: Sequence[float], *, seed: int = 0) -> tuple[Source, ...]:
@@ -55,11 +56,11 @@ def split(source: Any, fractions: Sequence[float], *, seed: int = 0) -> tuple[So
 
 
 class _Part(View):
-    def __init__(self, whole: Source, members: Members) -> None:
+    def __init__(self, whole: Loadable, members: Members) -> None:
         super().__init__(whole, int(members.before[-1]), members.at)
         self._members = members
 
-    def earlier(self) -> Source:
+    def earlier(self) -> Loadable:
         return _Part(self._whole.earlier(), self._members)
 
     def blocks(self) -> list[Block]:

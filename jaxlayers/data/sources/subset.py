@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.trees import Batch, Structure, to_numpy
 from jaxlayers.data.sources.adapt import as_source
+from jaxlayers.data.sources.loadable import Block, Loadable, View
 from jaxlayers.data.sources.ragged import columns_of
-from jaxlayers.data.sources.source import Block, Source, View, in_range
+from jaxlayers.data.sources.source import Source, in_range
 
 # How much a function is shown at a time: bytes of arrays, or rows of unknown size.
 _SHOWN_BYTES = 4 * MIB
@@ -69,7 +70,7 @@ def _numbers(rows: np.ndarray, length: int) -> np.ndarray:
     return in_range(rows, length)
 
 
-def _in_pieces(source: Source) -> Iterator[tuple[int, Batch]]:
+def _in_pieces(source: Loadable) -> Iterator[tuple[int, Batch]]:
     """Yields all rows in order, as batches, each after its length."""
     if source.in_blocks:
         structure: Structure = jax.tree.structure(source.like)
@@ -89,7 +90,7 @@ def _in_pieces(source: Source) -> Iterator[tuple[int, Batch]]:
             yield len(rows), source.read(rows)
 
 
-def _passing(source: Source, keep: Callable[[Batch], ArrayLike], dtype: type) -> list[np.ndarray]:
+def _passing(source: Loadable, keep: Callable[[Batch], ArrayLike], dtype: type) -> list[np.ndarray]:
     found: list[np.ndarray] = []
     start = 0
     for rows, batch in _in_pieces(source):
@@ -109,7 +110,7 @@ def _taken(rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 class _Subset(View):
-    def __init__(self, whole: Source, rows: np.ndarray) -> None:
+    def __init__(self, whole: Loadable, rows: np.ndarray) -> None:
         super().__init__(whole, len(rows), partial(_taken, rows))
         self._rows = rows
 
@@ -123,7 +124,7 @@ class _Subset(View):
             return jax.tree.map(lambda leaf: leaf[:0], self.read(np.zeros(1, np.int64)))
         return self._whole.like
 
-    def earlier(self) -> Source:
+    def earlier(self) -> Loadable:
         return _Subset(self._whole.earlier(), self._rows)
 
     def blocks(self) -> list[Block]:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxlayers as jl
+from jaxlayers.data.sources.loadable import Loadable
 from tests.data.helpers import PATIENCE, Gate, Rows, assert_same, first, joined
 
 SOURCE = np.arange(11, dtype=np.int32)
@@ -76,7 +77,7 @@ def test_a_state_from_a_shorter_run_warns_and_its_remedy_works(epochs):
 
 
 def test_a_state_chooses_the_order_in_which_it_was_saved():
-    class Numbers(jl.Source):
+    class Numbers(Loadable):
         def __init__(self, block_bytes):
             self.block_bytes = block_bytes
 

@@ -253,3 +253,19 @@ def test_rows_that_do_not_stack(rows, message):
 def test_bad_sources_fail_at_once(source, error, message):
     with pytest.raises(error, match=message):
         jl.DataLoader(source, 4)
+
+
+@pytest.mark.parametrize("name", ["like", "opaque", "in_blocks", "blocks", "span", "row_bytes"])
+def test_a_source_of_ones_own_may_use_any_attribute_name(name):
+    class Own(jl.Source):
+        def __len__(self):
+            return len(Y)
+
+        def read(self, rows):
+            return getattr(self, name)[rows]
+
+    source = Own()
+    setattr(source, name, Y)
+    assert repr(source) == repr(jl.subset(Y, Y))
+    for wrapped in (source, jl.concatenate([source]), jl.subset(source, Y)):
+        np.testing.assert_array_equal(next(iter(jl.DataLoader(wrapped, 10))), ORDER)

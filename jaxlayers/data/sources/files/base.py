@@ -17,7 +17,7 @@ from jaxlayers.data.core import host_arrays
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.trees import describe
 from jaxlayers.data.sources.files.conversion import Cells, Conversion
-from jaxlayers.data.sources.source import Block, Ranges, Source
+from jaxlayers.data.sources.loadable import Block, Loadable, Ranges
 
 if TYPE_CHECKING:
     from jaxlayers.data.sources.files.location import Location
@@ -97,7 +97,7 @@ def open_files(files: Sequence[File], conversion: Conversion) -> "Files":
     return Files(files, dataclasses.replace(conversion, codes=codes), earlier=False)
 
 
-class Files(Source):
+class Files(Loadable):
     """Files with the same columns, one after the other."""
 
     def __init__(self, files: Sequence[File], conversion: Conversion, earlier: bool) -> None:
@@ -149,7 +149,7 @@ class Files(Source):
         """For each coded column, the value of each code. Pass it on to code other files alike."""
         return {name: list(codes) for name, codes in self._conversion.codes.items()}
 
-    def earlier(self) -> Source:
+    def earlier(self) -> Loadable:
         """Returns the same rows in the blocks of the first release."""
         return Files(self._files, self._conversion, earlier=True)
 

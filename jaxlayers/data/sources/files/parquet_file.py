@@ -18,7 +18,7 @@ from jaxlayers.data.core.trees import row_bytes
 from jaxlayers.data.sources.files import base, finding, nesting, parquet_stats, virtual_columns
 from jaxlayers.data.sources.files.conversion import Cells, Conversion, choose
 from jaxlayers.data.sources.files.location import Location
-from jaxlayers.data.sources.source import Ranges
+from jaxlayers.data.sources.loadable import Ranges
 
 # Columns are decoded this much at a time, which bounds the memory for their conversion.
 _READ_BYTES = 16 * MIB
