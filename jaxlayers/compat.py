@@ -3,6 +3,7 @@
 Each item has a test in `tests/test_compat.py` that fails when either changes under it.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -165,3 +166,24 @@ def scatter_into_zeros(
     """
     zeros = jnp.zeros_like(updates, shape=shape)
     return lax.scatter_add(zeros, indices, updates, numbers, unique_indices=True, mode="drop")
+
+
+def without_scan3() -> contextlib.AbstractContextManager[object]:
+    """Makes `lax.scan` build its usual equation in this thread, even if `jax_scan3` is set.
+
+    JAX cannot differentiate the loop that this flag selects: `jax.grad` raises an error, or under
+    `jax.checkpoint` returns zeros. JAX exports no context manager for the flag.
+    """
+    return jax.config._value_holders["jax_scan3"](False)
+
+
+def operation_of(eqn: JaxprEqn) -> tuple[str, dict[str, Any]]:
+    """Returns the name and the parameters of what an equation does.
+
+    Under flags such as `jax_remat3`, many operations share one primitive, which holds an object
+    that describes the operation. The name is then that of the object's class.
+    """
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.primitive.name, eqn.params
+    operation = eqn.params["_prim"]
+    return type(operation).__name__, operation.params

@@ -157,3 +157,24 @@ def test_xla_sums_scatters_into_zeros_in_one_buffer_without_merging_them():
     assert compiled(*parts)[:5, 0].tolist() == [3, 1, 1, 1, 0]
     assert compiled.memory_analysis().temp_size_in_bytes < 1000 * 8 * 4, "Each has its own table."
     assert "s32[6" not in compiled.as_text(), "XLA has merged the scatters' indices."
+
+
+def test_scan_is_differentiable_without_scan3():
+    def total(x):
+        return jax.lax.scan(lambda c, x: (c + x * x, None), 0.0, x)[0]
+
+    with jax.config._value_holders["jax_scan3"](True):
+        # Once JAX can differentiate that loop, the sparse interpreter needs a rule for it.
+        with pytest.raises(NotImplementedError):
+            jax.grad(total)(jnp.ones(2))
+        with compat.without_scan3():
+            assert jax.grad(total)(jnp.ones(2)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(("remat3", "expected"), [(False, "remat2"), (True, "RematTraced")])
+def test_operation_of_a_checkpoint(remat3, expected):
+    with jax.config._value_holders["jax_remat3"](remat3):
+        (eqn,) = jax.make_jaxpr(jax.checkpoint(jnp.sin))(1.0).eqns
+    name, params = compat.operation_of(eqn)
+    assert name == expected
+    assert {"jaxpr", "policy"} <= params.keys()
