@@ -174,7 +174,8 @@ def without_scan3() -> contextlib.AbstractContextManager[object]:
     JAX cannot differentiate the loop that this flag selects: `jax.grad` raises an error, or under
     `jax.checkpoint` returns zeros. JAX exports no context manager for the flag.
     """
-    return jax.config._value_holders["jax_scan3"](False)
+    flag: Any = jax.config._value_holders["jax_scan3"]
+    return flag(False)
 
 
 def operation_of(eqn: JaxprEqn) -> tuple[str, dict[str, Any]]:
