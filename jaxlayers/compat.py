@@ -5,6 +5,7 @@ Each item has a test in `tests/test_compat.py` that fails when either changes un
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -188,3 +189,12 @@ def operation_of(eqn: JaxprEqn) -> tuple[str, dict[str, Any]]:
         return eqn.primitive.name, eqn.params
     operation = eqn.params["_prim"]
     return type(operation).__name__, operation.params
+
+
+def running_linen_modules() -> list[Any]:
+    """Returns the Linen modules whose methods are running on this thread, outermost first.
+
+    Flax keeps this stack in a private variable. A program that has not imported Linen has none.
+    """
+    linen = sys.modules.get("flax.linen.module")
+    return [module for module in linen._context.module_stack if module is not None] if linen else []

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -178,3 +179,12 @@ def test_operation_of_a_checkpoint(remat3, expected):
     name, params = compat.operation_of(eqn)
     assert name == expected
     assert {"jaxpr", "policy"} <= params.keys()
+
+
+def test_linen_keeps_a_stack_of_running_modules():
+    class Outer(nn.Module):
+        def __call__(self):
+            return [type(module) for module in compat.running_linen_modules()]
+
+    assert Outer().apply({}) == [Outer]
+    assert compat.running_linen_modules() == []
