@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxlayers.data.core import trees
+from jaxlayers.data.core import promotion, tables, trees
 from jaxlayers.data.core.trees import Batch, Leaf, Row
 
 RAGGED_REMEDY = (
@@ -21,12 +21,12 @@ class RaggedRows(ValueError):
 
 
 def ragged_dtype(description: str) -> np.dtype:
-    """Returns the dtype of a column that holds one array a row, with the words for an error."""
+    """Returns an object dtype that marks a ragged column, and carries a description for errors."""
     return np.dtype(object, metadata={"ragged": description})
 
 
 def ragged(leaf: np.ndarray) -> str | None:
-    """Returns the description of a leaf that has a `ragged_dtype`."""
+    """Returns the description in a leaf's `ragged_dtype`, or None if the leaf is not ragged."""
     return None if leaf.dtype.metadata is None else leaf.dtype.metadata.get("ragged")
 
 
@@ -43,21 +43,28 @@ def copied(row: Row) -> Row:
         return {key: copied(value) for key, value in row.items()}
     if trees.is_instance(row, "torch", "Tensor"):
         return row.clone()
+    if trees.is_instance(row, "pandas", "DataFrame", "Series"):
+        return row.copy()
     if jax.tree_util.all_leaves([row]):
         return row
     return jax.tree.map(copied, row, is_leaf=lambda child: child is not row)
 
 
 def unstack(batch: Batch) -> list[Row]:
-    """Returns the rows of a batch that nobody else holds."""
+    """Splits a freshly read batch into rows, which are views of it that the user may change."""
     leaves, structure = trees.flatten(batch)
-    # The elements of an array of objects are still the source's own.
+    # A new array of objects still refers to the source's objects, so those are copied.
     columns = (map(copied, x) if x.dtype.hasobject and not ragged(x) else x for x in leaves)
     return [structure.unflatten(row) for row in zip(*columns, strict=True)]
 
 
 def by_name(rows: Sequence[Row], owner: str) -> dict[str, list[Leaf]]:
-    """Returns each leaf of all rows. Nested names are dotted, and a lone array is `values`."""
+    """Turns rows into one list for each leaf, by name. `owner` names the caller in errors.
+
+    Nested names are joined with dots, and rows that are lone arrays get the name `"values"`.
+    """
+    if tables.is_table(rows[0]):
+        rows = [tables.columns(x, "A row") if tables.is_table(x) else x for x in rows]
     if isinstance(rows[0], tuple) or rows[0] is None:
         raise TypeError(
             f"{owner} names its results after the leaves, so a row must be a dict or one array, "
@@ -77,7 +84,7 @@ def by_name(rows: Sequence[Row], owner: str) -> dict[str, list[Leaf]]:
     for name in names:
         column = [row[name] for row in rows]
         leaves = {str(name): column}
-        if trees.is_mapping(column[0]):
+        if trees.is_mapping(column[0]) or tables.is_table(column[0]):
             leaves = {f"{name}.{key}": x for key, x in by_name(column, owner).items()}
         for twice in leaves.keys() & columns.keys():
             raise ValueError(f"{owner} would name two leaves {twice!r}; rename one of them.")
@@ -120,9 +127,12 @@ def without_padding(columns: dict[str, list[Leaf]]) -> dict[str, list[Leaf]]:
 def end_to_end(
     column: Sequence[Leaf], where: str, pad_value: Leaf = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns one leaf of all rows as a new array, joined on the first axis, and their lengths."""
+    """Concatenates the rows of one leaf into a new array, and returns it with each row's length.
+
+    If all rows are empty Python lists, the result has the dtype of `pad_value`.
+    """
     if all(type(x) is list and x and type(x[0]) is int for x in column):
-        # Token ids, for which one conversion is much cheaper than one a row.
+        # For lists of token ids, one conversion is much cheaper than one for each row.
         values = trees.to_array(list(itertools.chain.from_iterable(column)), where)
         return values, np.array([len(x) for x in column])
     arrays = [x if type(x) is np.ndarray else trees.to_array(x, where) for x in column]
@@ -138,4 +148,4 @@ def end_to_end(
             f"Only the first axis of {where} may vary, but the others are {min(shapes)} in one row "
             f"and {max(shapes)} in another. Resize or transpose them in a row_transform."
         )
-    return np.concatenate(typed), lengths
+    return promotion.concatenate(typed, where), lengths

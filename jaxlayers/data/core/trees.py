@@ -1,6 +1,11 @@
-"""The one way in for the user's data: what counts as a leaf, what it becomes, and its name."""
+"""The one way in for the user's data: what counts as a leaf, which array it becomes, and its name.
 
-import contextlib
+Sources, streams and the prefetcher all `flatten` what they are given and convert the leaves with
+`to_array`, so the same data gives the same arrays wherever it enters. For example, the frame
+`pd.DataFrame({"id": [2**60, 1], "x": [0.5, None]})` always becomes a dict of an int64 array and a
+float64 array that holds a NaN. A value that no array can hold exactly is an error.
+"""
+
 import functools
 import math
 import numbers
@@ -12,19 +17,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# Pytrees, which no type can describe. A batch's leaves have a first axis of rows.
+from jaxlayers.data.core import promotion, tables
+from jaxlayers.data.core.nulls import is_null, missing, null_error
+from jaxlayers.data.core.tables import is_instance
+
+# These are pytrees, which no type can describe. A batch's leaves have a first axis of rows.
 Batch: TypeAlias = Any
 Row: TypeAlias = Any
 Leaf: TypeAlias = Any
 # A `PyTreeDef`, whose stubs differ between JAX versions.
 Structure: TypeAlias = Any
 
-# Stands in for the size of a string or another object, which is unknown until it is read.
+# The assumed size of a string or another object, whose true size is unknown until it is read.
 _OBJECT_BYTES = 64
 
 
 class Shaped(Protocol):
-    """An array, or something that reads one."""
+    """An array, or an object that reads one from a file."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...  # noqa: D102
@@ -33,41 +42,55 @@ class Shaped(Protocol):
     def dtype(self) -> np.dtype: ...  # noqa: D102
 
 
-def is_instance(value: object, module: str, *names: str) -> bool:
-    """Tests for a class of an optional library without importing the library."""
-    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
-
-
 def is_sparse(value: object) -> bool:
-    """Whether this is one of SciPy's sparse matrices."""
+    """Whether `value` is one of SciPy's sparse matrices."""
     return is_instance(value, "scipy.sparse", "sparray", "spmatrix")
 
 
 def is_mapping(value: object) -> bool:
-    """Whether this holds its parts by name. One kind of sparse matrix only looks so."""
+    """Whether `value` is a mapping. SciPy's DOK matrices subclass dict, but count as arrays."""
     return isinstance(value, Mapping) and not is_sparse(value)
 
 
 @functools.lru_cache(maxsize=256)
 def _is_plain(kind: type) -> bool:
-    """Whether `np.asarray` is all that a leaf of this class needs, which saves the other tests."""
+    """Whether `np.asarray` converts leaves of this class, so that they can skip the other tests."""
     return kind is np.ndarray or issubclass(kind, (int, float, np.number, np.bool_, jax.Array))
 
 
+def _needs_opening(leaf: Leaf) -> bool:
+    if _is_plain(leaf.__class__) or leaf is None or type(leaf) in (str, bytes, list):
+        return False
+    return is_mapping(leaf) or tables.is_table(leaf) or tables.is_column(leaf)
+
+
 def flatten(
-    tree: Batch, is_leaf: Callable[[Leaf], bool] | None = None
+    tree: Batch, is_leaf: Callable[[Leaf], bool] | None = None, root: str = "batch"
 ) -> tuple[list[Leaf], Structure]:
-    """Flattens a pytree in which any mapping that JAX does not know counts as a dict."""
+    """Flattens a pytree that may hold containers which JAX does not know.
+
+    Any mapping, and any pandas, polars or Arrow table, counts as a dict. The columns of those
+    libraries come as NumPy arrays. An error names the leaf, starting from `root`.
+    """
     leaves, structure = jax.tree_util.tree_flatten(tree, is_leaf)
     for leaf in leaves:
-        if not _is_plain(leaf.__class__) and is_mapping(leaf):
-            opened = (dict(x) if is_mapping(x) else x for x in leaves)
-            return flatten(jax.tree.unflatten(structure, opened), is_leaf)
+        if type(leaf) is not np.ndarray and _needs_opening(leaf):
+            opened = jax.tree.map_with_path(functools.partial(_opened, root), tree, is_leaf=is_leaf)
+            return flatten(opened, is_leaf, root)
     return leaves, structure
 
 
+def _opened(root: str, path: tuple, leaf: Leaf) -> Batch:
+    if not _needs_opening(leaf):
+        return leaf
+    if is_mapping(leaf):
+        return dict(leaf)
+    where = root + jax.tree_util.keystr(path)
+    return tables.columns(leaf, where) if tables.is_table(leaf) else to_numpy(leaf, where)
+
+
 def is_list_of_values(value: Leaf) -> bool:
-    """Whether this is a list, nested or not, that stands for an array of numbers or strings."""
+    """Whether `value` is a list, nested or not, that stands for an array of numbers or strings."""
     if type(value) is not list:
         return False
     return holds_text(value) or all(
@@ -77,7 +100,7 @@ def is_list_of_values(value: Leaf) -> bool:
 
 
 def holds_text(value: Leaf) -> bool:
-    """Whether this is a string or bytes, or a list of nothing else, nested or not."""
+    """Whether `value` is a string or bytes, or a list of nothing else, nested or not."""
     if type(value) is list:
         return bool(value) and all(map(holds_text, value))
     return isinstance(value, (str, bytes))
@@ -85,13 +108,23 @@ def holds_text(value: Leaf) -> bool:
 
 def to_numpy(value: Leaf, where: str = "The data") -> np.ndarray:
     """Returns `value` as a plain NumPy array, sharing its memory where that is possible."""
-    if type(value) is np.ndarray:
-        return value
+    if _is_plain(value.__class__):
+        return np.asarray(value)
+    if isinstance(value, list | tuple | range):
+        return promotion.from_sequence(value, where)
     if is_instance(value, "torch", "Tensor"):
         torch = sys.modules["torch"]
         if value.dtype == torch.bfloat16:
             return to_numpy(value.detach().view(torch.int16)).view(jnp.bfloat16)
         return value.numpy(force=True)
+    if tables.is_column(value):
+        array = tables.values(value, where)
+        return (
+            _stacked_objects(array, where) if array.dtype == object and array.ndim == 1 else array
+        )
+    if tables.is_table(value):  # An argument that must be one array, such as a frame of labels.
+        columns = [to_numpy(x, where)[None] for x in tables.columns(value, where).values()]
+        return np.moveaxis(promotion.concatenate(columns, where), 0, 1)
     if is_instance(value, "numpy.ma", "MaskedArray") and 1 in np.ma.getmask(value).tobytes():
         raise ValueError(
             f"{where} is a masked array, whose masked values would be read as data; call "
@@ -107,19 +140,41 @@ def to_array(value: Leaf, where: str = "The data") -> np.ndarray:
         return np.array(value, object)
     if type(value) is not list:
         return to_numpy(value, where)
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{where} holds lists that differ in length; pad them.") from error
+    array = promotion.from_sequence(value, where)
     if array.dtype.kind in "SU" and array.size and not holds_text(np.array(value, object).tolist()):
         raise ValueError(f"{where} mixes strings and numbers in one list; use a tuple or a dict.")
     if array.dtype.hasobject:
         nulls = np.array([is_null(x) for x in array.flat], bool).reshape(array.shape)
         if nulls.any():
-            present = np.array(array[~nulls].tolist())
-            array = np.full(array.shape, missing(present.dtype, where))
-            array[~nulls] = present
+            return _with_nulls(to_numpy(array[~nulls].tolist(), where), nulls, where)
     return array
+
+
+def _with_nulls(present: np.ndarray, nulls: np.ndarray, where: str) -> np.ndarray:
+    """Returns NaN or NaT where `nulls` is true, and the `present` values in the other places."""
+    if not nulls.any():
+        return present
+    result = np.full(nulls.shape + present.shape[1:], missing(present.dtype, where))
+    result[~nulls] = present
+    return result
+
+
+def _stacked_objects(column: np.ndarray, where: str) -> np.ndarray:
+    """Stacks a column of objects if they are numbers, or lists or arrays of one shape."""
+    if not len(column) or isinstance(column[0], str | bytes):
+        return column
+    nulls = np.array([is_null(cell) for cell in column])
+    cells = column[~nulls].tolist()
+    if all(isinstance(cell, int | float | np.number | np.bool_) for cell in cells):
+        return _with_nulls(to_numpy(cells, where), nulls, where)
+    if not all(isinstance(cell, list | np.ndarray) for cell in cells):
+        return column
+    arrays = [to_array(cell, where) for cell in cells]
+    if len({array.shape for array in arrays}) == 1:
+        return _with_nulls(promotion.concatenate([x[None] for x in arrays], where), nulls, where)
+    if nulls.any():
+        raise null_error(where, "a list")
+    return np.fromiter(arrays, object)
 
 
 def to_arrays(leaves: Sequence[Leaf], structure: Structure, root: str) -> list[np.ndarray]:
@@ -127,20 +182,8 @@ def to_arrays(leaves: Sequence[Leaf], structure: Structure, root: str) -> list[n
     try:
         return [np.asarray(x) if _is_plain(x.__class__) else to_array(x) for x in leaves]
     except ValueError:
-        pass  # Names cost more than the rest, so only a second attempt looks them up.
+        pass  # Working out the names is slow, so it is done only to repeat a failed conversion.
     return [to_array(x, leaf_name(root, structure, slot)) for slot, x in enumerate(leaves)]
-
-
-def widened(array: np.ndarray, dtype: np.dtype, name: Callable[[], str]) -> np.ndarray:
-    """Casts to a promoted dtype. Among times that is the finer unit, which spans fewer years."""
-    with contextlib.suppress(OverflowError):  # Newer versions of NumPy notice a time that wraps.
-        cast = array.astype(dtype, copy=False)
-        if array.dtype.kind not in "mM" or np.array_equal(cast.astype(array.dtype), array, True):
-            return cast
-    raise ValueError(
-        f"{name()} has a time in {array.dtype} that the {dtype} of other rows cannot hold; store "
-        "all in the coarser unit, or leave the column out."
-    )
 
 
 def common_length(leaves: Sequence[Shaped], structure: Structure, root: str) -> int:
@@ -161,33 +204,15 @@ def common_length(leaves: Sequence[Shaped], structure: Structure, root: str) -> 
     return first[0]
 
 
-def is_null(value: Leaf) -> bool:
-    """Whether this is None, or pandas's NA or NaT."""
-    return value is None or type(value).__name__ in ("NAType", "NaTType")
-
-
-def missing(dtype: np.dtype, where: str) -> np.ndarray:
-    """Returns the NaN or NaT that stands for a null among values of `dtype`."""
-    if dtype.kind not in "mM" and not jnp.issubdtype(dtype, jnp.inexact):
-        raise null_error(where, dtype)
-    return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)
-
-
-def null_error(where: str, dtype: object) -> ValueError:
-    """Returns the error for a missing value that no NaN can stand for."""
-    return ValueError(
-        f"{where} holds a null, which {dtype} cannot express. Fill the nulls, store the column as "
-        "floats to get NaN, or leave it out."
-    )
-
-
 def leaf_name(root: str, structure: Structure, slot: int) -> str:
-    """Names a leaf as in `source['label']`."""
+    """Names leaf number `slot` of a pytree, as in `source['label']`."""
     paths = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
     return root + jax.tree_util.keystr(paths[slot][0])
 
 
 class _Unquoted(str):
+    """A string that `repr` shows without quotes."""
+
     __repr__ = str.__str__
 
 

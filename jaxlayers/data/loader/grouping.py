@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlayers.data.core import checks, trees
+from jaxlayers.data.core import checks, tables, trees
 from jaxlayers.data.order.groups import GroupOrder
 from jaxlayers.data.sources.loadable import Loadable
 
@@ -54,7 +54,8 @@ def group_order(
 
 
 def _labels(groups: ArrayLike, rows: int) -> np.ndarray:
-    labels = trees.to_numpy(groups, "groups")
+    # `np.asarray` leaves a column's nulls in place, so that the error below can name the row.
+    labels = np.asarray(groups) if tables.is_column(groups) else trees.to_numpy(groups, "groups")
     if labels.shape != (rows,):
         raise ValueError(
             f"groups has shape {labels.shape} but the source has {rows:,} rows; give one label a "

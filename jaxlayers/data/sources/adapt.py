@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlayers.data.core.row_lists import RaggedRows
+from jaxlayers.data.core import tables
 from jaxlayers.data.core.trees import is_instance, is_mapping, is_sparse, to_numpy
-from jaxlayers.data.sources import frames, ragged
+from jaxlayers.data.sources import ragged
 from jaxlayers.data.sources.arrays import Arrays
 from jaxlayers.data.sources.columns import Sparse, Stored
 from jaxlayers.data.sources.items import Items
@@ -41,42 +41,34 @@ def as_source(source: Any) -> Loadable:
         return Items(source)
     raise TypeError(
         "A source is an array, a tuple or dict of arrays, a table, or an object with __len__ and "
-        f"__getitem__, but got a {type(source).__name__}. For a stream, use rebatch."
+        f"__getitem__, but got a {type(source).__name__}. For a stream, use rebatch if it gives "
+        "batches, and jl.batch if it gives single examples."
     )
 
 
 def _is_container(value: Any) -> bool:
-    return (
-        is_mapping(value)
-        or is_instance(value, "pandas", "DataFrame")
-        or is_instance(value, "pyarrow", "Table", "RecordBatch")
-        or is_instance(value, "polars", "DataFrame")
-        or not jax.tree_util.all_leaves([value])
-    )
+    return is_mapping(value) or tables.is_table(value) or not jax.tree_util.all_leaves([value])
 
 
 def _is_array(value: Any) -> bool:
     return (
         all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__"))
-        or is_instance(value, "pyarrow", "Array", "ChunkedArray")
+        or tables.is_column(value)
         or is_sparse(value)
     )
 
 
 def _arrays(value: Any, name: str) -> Any:
-    """Returns a pytree shaped like `value`, of columns."""
+    """Converts each leaf of a pytree, or each column of a table, to something read by row."""
     if is_instance(value, "jax.experimental.sparse", "JAXSparse"):
         raise TypeError(
             f"{name} is a {type(value).__name__}, whose leaves are entries and not rows; pass a "
             "dense array or a SciPy sparse one."
         )
-    if is_instance(value, "polars", "DataFrame"):
-        value = value.to_arrow()
-    if is_instance(value, "pandas", "DataFrame"):
-        value = frames.columns(value.columns, [column for _, column in value.items()], name)
-    elif is_instance(value, "pyarrow", "Table", "RecordBatch"):
-        value = frames.columns(value.column_names, value.columns, name)
-    elif is_mapping(value) and jax.tree_util.all_leaves([value]):
+    if tables.is_table(value):
+        columns = tables.columns(value, name)
+        return {key: _column(column, f"{name}[{key!r}]") for key, column in columns.items()}
+    if is_mapping(value) and jax.tree_util.all_leaves([value]):
         value = dict(value)
     if isinstance(value, list) or jax.tree_util.all_leaves([value]):
         return _array(value, name)
@@ -90,16 +82,14 @@ def _arrays(value: Any, name: str) -> Any:
 def _array(value: Any, name: str) -> Any:
     if isinstance(value, np.memmap):
         return value
-    if is_instance(value, "pandas", "Series", "Index"):
-        try:
-            return frames.from_series(value, name)
-        except RaggedRows:
-            return ragged.columns_of(value.tolist(), name)
-    if is_instance(value, "pyarrow", "Array", "ChunkedArray"):
-        return ragged.from_arrow(value, name)
+    if tables.is_column(value):
+        column = _column(value, name)
+        # A large polars series of numbers is shuffled in blocks, and saved states depend on that.
+        is_stored = is_instance(value, "polars", "Series") and not column.dtype.hasobject
+        return Stored(column, name) if is_stored else column
     if isinstance(value, list) and value:
         if all(type(row) in (int, float, bool) for row in value):
-            return np.array(value)
+            return to_numpy(value, name)
         return ragged.columns_of(value, name)
     if isinstance(value, np.ndarray | jax.Array) or is_instance(value, "torch", "Tensor"):
         return to_numpy(value, name)
@@ -112,4 +102,18 @@ def _array(value: Any, name: str) -> Any:
             f"{name} is a {type(value).__name__}, but inside a tuple or dict every leaf must be an "
             "array, a list or a table. Pass it alone, or give it `shape`, `dtype` and slicing."
         )
-    return np.asarray(value)
+    return to_numpy(value, name)
+
+
+def _column(column: Any, name: str) -> Any:
+    """Converts a pandas, polars or Arrow column. Lists of different lengths become a `Ragged`."""
+    arrow = tables.as_arrow(column)
+    result = tables.values(column, name) if arrow is None else ragged.from_arrow(arrow, name)
+    if (
+        arrow is None
+        and result.dtype == object
+        and len(result)
+        and not isinstance(result[0], str | bytes)
+    ):
+        return ragged.columns_of(result.tolist(), name)
+    return result

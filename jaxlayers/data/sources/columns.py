@@ -52,6 +52,11 @@ class Stored:
                 f"slice of {count:,} rows made an array of shape {array.shape}. Convert it to "
                 "a NumPy array."
             )
+        if count and not np.can_cast(array.dtype, self.dtype):
+            raise TypeError(
+                f"{self._name} is a {type(self._dataset).__name__} whose slices differ in dtype: "
+                f"one gave {array.dtype} and an empty one {self.dtype}. Pass a NumPy array."
+            )
         return array
 
     def take(self, rows: np.ndarray) -> np.ndarray:

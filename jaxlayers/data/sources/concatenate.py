@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlayers.data.core import host_arrays, trees
+from jaxlayers.data.core import host_arrays, promotion, trees
 from jaxlayers.data.core.row_lists import RAGGED_REMEDY, RaggedRows, copied, unstack
 from jaxlayers.data.core.trees import Batch, Row, Structure, describe, leaf_name
 from jaxlayers.data.sources.adapt import as_source
@@ -96,7 +96,7 @@ def _common_like(parts: dict[int, Loadable]) -> Batch:
                     f"has {describe(ours)}; they need one shape and one kind of value."
                 )
             if ours.dtype != theirs.dtype:
-                leaves[slot] = ours.astype(np.promote_types(ours.dtype, theirs.dtype))
+                leaves[slot] = ours.astype(promotion.common_dtype(ours.dtype, theirs.dtype))
     return structure.unflatten(leaves)
 
 
@@ -232,9 +232,12 @@ class Joined(Loadable):
             leaf = ahead.pop(int(origin))
             if leaf.shape[1:] != like.shape[1:] or leaf.dtype != like.dtype:
                 name = partial(leaf_name, f"sources[{index}]", structure, slot)
-                if leaf.shape[1:] != like.shape[1:] or not np.can_cast(leaf.dtype, like.dtype):
+                fits = np.can_cast(leaf.dtype, like.dtype) or (
+                    leaf.dtype.kind == "i" and like.dtype == np.uint64
+                )
+                if leaf.shape[1:] != like.shape[1:] or not fits:
                     raise _changed(name(), leaf, like)
-                leaf = trees.widened(leaf, like.dtype, name)
+                leaf = promotion.cast(leaf, like.dtype, name)
             yield leaf
         yield from leaves  # There are none, but a file's reader tidies up once it has run out.
 

@@ -7,17 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlayers.data.core import checks, host_arrays, trees
+from jaxlayers.data.core import checks, host_arrays, promotion, trees
 from jaxlayers.data.core.row_lists import RAGGED_REMEDY, RaggedRows, copied, unstack
 from jaxlayers.data.core.trees import Batch, Leaf, Row, Structure, describe, leaf_name
 from jaxlayers.data.sources.loadable import Loadable
 
-# How many rows are asked what a leaf is, when a whole batch has None there.
+# How many rows are read to find a leaf's dtype, when the rows of one batch do not show it.
 _SAMPLED_ROWS = 64
 
 
 class Items(Loadable):
-    """Stacks the rows that a user's object gives."""
+    """A PyTorch-style dataset or a list of rows, whose rows are stacked into batches."""
 
     opaque = True
 
@@ -39,9 +39,9 @@ class Items(Loadable):
         if not indices:
             return self.like
         if getattr(self._items, "__getitems__", None) is None:
-            return stack(map(self._item, indices), indices, nan_for=self._nan_for)
+            return stack(map(self._item, indices), indices, sample=self._sample)
         items = self._at_once(indices)
-        return stack(items, indices, nan_for=self._nan_for) if isinstance(items, list) else items
+        return stack(items, indices, sample=self._sample) if isinstance(items, list) else items
 
     def read_rows(self, rows: np.ndarray) -> list[Row]:
         """Returns copies of these rows, in the types that the object gave them."""
@@ -52,7 +52,7 @@ class Items(Loadable):
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether it is anything but a list."""
+        """Whether the dataset is anything but a plain list or range."""
         return type(self._items) not in (list, range)
 
     def _at_once(self, indices: list[int]) -> list[Row] | Batch:
@@ -70,19 +70,18 @@ class Items(Loadable):
             )
         return items
 
-    def _nan_for(self, path: str) -> np.ndarray | None:
-        return self._floats.get(path)
+    def _sample(self, path: str) -> np.ndarray | None:
+        return self._samples.get(path)
 
     @cached_property
-    def _floats(self) -> dict[str, np.ndarray]:
-        """A row of NaN or NaT for each leaf at which some rows have floats or times."""
+    def _samples(self) -> dict[str, np.ndarray]:
+        """One value, by path, of each leaf that holds floats, times or uint64 in a sampled row."""
         found = {}
         for index in range(0, len(self), -(-len(self) // _SAMPLED_ROWS)):
             arrays, structure = arrays_of(self._item(index), f"source[{index}]")
             for slot, array in enumerate(arrays):
-                if array is not None and array.dtype.kind in "fcmM":
-                    path = leaf_name("", structure, slot)
-                    found[path] = np.full_like(array, trees.missing(array.dtype, path))
+                if array is not None and (array.dtype.kind in "fcmM" or array.dtype == np.uint64):
+                    found[leaf_name("", structure, slot)] = array
         return found
 
     def _item(self, index: int) -> Row:
@@ -106,7 +105,7 @@ def arrays_of(row: Row, name: str) -> tuple[list[np.ndarray | None], Structure]:
     """Flattens a row into arrays. A null becomes None."""
     if isinstance(row, Mapping) and not isinstance(row, dict):
         row = dict(row)
-    leaves, structure = trees.flatten(row, _is_leaf)
+    leaves, structure = trees.flatten(row, _is_leaf, name)
     arrays = trees.to_arrays(leaves, structure, name)
     return [None if trees.is_null(x) else y for x, y in zip(leaves, arrays, strict=True)], structure
 
@@ -114,7 +113,7 @@ def arrays_of(row: Row, name: str) -> tuple[list[np.ndarray | None], Structure]:
 def flattened(
     items: Iterable[Row], indices: Sequence[int], name: str
 ) -> Iterator[tuple[list[np.ndarray | None], Structure]]:
-    """Yields `arrays_of` each row, which must have the structure of the first."""
+    """Flattens each row with `arrays_of`, and checks that it has the structure of the first."""
     expected: Structure = None
     for index, item in zip(indices, items, strict=True):
         arrays, structure = arrays_of(item, f"{name}[{index}]")
@@ -130,12 +129,19 @@ def stack(
     items: Iterable[Row],
     indices: Sequence[int],
     name: str = "source",
-    nan_for: Callable[[str], np.ndarray | None] = lambda path: None,
+    sample: Callable[[str], np.ndarray | None] = lambda path: None,
 ) -> Batch:
-    """Stacks pytrees. Each is copied before the next is made, which may reuse its memory.
+    """Stacks rows into a batch. A null among floats or times becomes NaN or NaT.
 
-    A null among floats or times becomes NaN or NaT. A leaf that is null in all rows is None, unless
-    `nan_for` has a row for its path.
+    Each row is copied before the next is taken from `items`, which may reuse the row's memory.
+
+    Args:
+        items: The rows, as pytrees of one structure.
+        indices: Their numbers, for errors.
+        name: What they are rows of, for errors.
+        sample: Given the path of a leaf, returns its value in some other row of the dataset. That
+            keeps the dtype the same in a batch whose values are all null, or whose 64-bit hashes
+            all happen to fit int64. Without a sample, a leaf that is null in all rows is None.
     """
     columns: list[Leaf] = []
     missing: dict[int, list[int]] = {}
@@ -155,20 +161,33 @@ def stack(
                     f"and one kind of value. {RAGGED_REMEDY}"
                 )
             if array.dtype != column.dtype:
-                dtype = np.promote_types(array.dtype, column.dtype)
+                dtype = promotion.common_dtype(array.dtype, column.dtype)
                 where = partial(leaf_name, name, expected, position)
                 if dtype != column.dtype:
-                    # Rows that are not written yet hold any bits, on which a cast could fail.
+                    # The rows that are not written yet are uninitialised, and could fail the cast.
                     column[slot:] = column[missing.get(position, [])] = np.zeros((), column.dtype)
-                    column = trees.widened(column, dtype, where)
-                array = trees.widened(array, dtype, where)
+                    column = promotion.cast(column, dtype, where)
+                array = promotion.cast(array, dtype, where)
             column[slot, ...] = array
             columns[position] = column
     for position, slots in missing.items():
         column, path = columns[position], leaf_name("", expected, position)
         if column is None:
-            nan = nan_for(path)
-            columns[position] = None if nan is None else np.stack([nan] * len(slots))
+            if (other := sample(path)) is not None and other.dtype.kind != "u":
+                nan = trees.missing(other.dtype, path)
+                columns[position] = np.full((len(slots), *other.shape), nan)
         else:
             column[slots] = trees.missing(column.dtype, f"{name}[{indices[slots[0]]}]{path}")
+    for position, column in enumerate(columns):
+        if column is not None and _may_be_hashes(column):
+            other = sample(leaf_name("", expected, position))
+            if other is not None and other.dtype == np.uint64:
+                columns[position] = column.astype(np.uint64)
     return expected.unflatten(columns)
+
+
+def _may_be_hashes(column: np.ndarray) -> bool:
+    """Whether these int64 values are so large that other rows may need uint64."""
+    if column.dtype != np.int64:
+        return False
+    return column.max(initial=0) > promotion.EXACT_IN_FLOAT64 and column.min() >= 0

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlayers.data.core import checks, host_arrays, trees
+from jaxlayers.data.core import checks, host_arrays, promotion, trees
 from jaxlayers.data.core.row_lists import ragged
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.order import mix_order
@@ -104,9 +104,15 @@ class Mix(Joined):
 
     @property
     def can_gather(self) -> bool:
-        """Whether rows can skip the checks of `join`, which times and a user's code need."""
-        known = not (self.opaque or self.runs_user_code)
-        return known and not any(x.dtype.kind in "mM" for x in self._form.leaves)
+        """Whether `gather`, which checks neither shapes nor casts, may replace `join`."""
+        if self.opaque or self.runs_user_code:
+            return False
+        common = jax.tree.leaves(self._unlabelled)
+        return not any(
+            promotion.may_change(leaf.dtype, like.dtype)
+            for part in filter(len, self.parts)
+            for leaf, like in zip(jax.tree.leaves(part.like), common, strict=False)
+        )
 
     def gather(self, owners: np.ndarray, rows: np.ndarray) -> Batch:
         """Returns these rows of these parts, with few copies."""

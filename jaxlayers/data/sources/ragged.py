@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxlayers.data.core import trees
+from jaxlayers.data.core import promotion, trees
+from jaxlayers.data.core.nulls import null_error
 from jaxlayers.data.core.row_lists import RaggedRows, ragged_dtype
 from jaxlayers.data.core.trees import Batch, Leaf, Row
 from jaxlayers.data.sources.items import flattened, stack
@@ -15,7 +16,13 @@ if TYPE_CHECKING:
 
 
 class Ragged:
-    """All rows' values end to end. Reading gives an array of objects, each a new array."""
+    """A column whose rows differ in shape. Reading gives an array of objects, each a new array.
+
+    Args:
+        values: The values of all rows, flattened and concatenated.
+        shapes: The shape of each row.
+        name: The column's name in errors.
+    """
 
     def __init__(self, values: np.ndarray, shapes: np.ndarray, name: str) -> None:
         self._values = values
@@ -52,7 +59,7 @@ def _column(arrays: Sequence[Leaf], name: str) -> np.ndarray | Ragged:
     if len({x.shape for x in arrays if x is not None}) <= 1:
         return stack(arrays, range(len(arrays)), name)
     if any(x is None for x in arrays):
-        raise trees.null_error(name, "a list")
+        raise null_error(name, "a list")
     # An empty Python list says nothing of the dtype or the other axes.
     typed = [x for x in arrays if x.shape != (0,)]
     if len({(x.ndim, x.dtype.hasobject) for x in typed}) > 1 or not typed[0].ndim:
@@ -62,14 +69,14 @@ def _column(arrays: Sequence[Leaf], name: str) -> np.ndarray | Ragged:
         )
     empty = (0, *typed[0].shape[1:])
     shapes = np.array([empty if x.shape == (0,) else x.shape for x in arrays])
-    return Ragged(np.concatenate([x.ravel() for x in typed]), shapes, name)
+    return Ragged(promotion.concatenate([x.ravel() for x in typed], name), shapes, name)
 
 
 def from_arrow(column: "pa.Array | pa.ChunkedArray", name: str) -> Batch:
     """Returns an Arrow column, as a `Ragged` if it holds lists that differ in length."""
     import pyarrow.compute as pc
 
-    from jaxlayers.data.sources import arrow
+    from jaxlayers.data.core import arrow
 
     if not arrow.is_jagged(column.type) or column.null_count:
         return arrow.from_column(column, name)

@@ -31,7 +31,7 @@ def _checked(read: Callable[["Source", np.ndarray], Batch]) -> Callable[..., Bat
     def checked(self: "Source", rows: np.ndarray) -> Batch:
         name = f"{type(self).__name__}.read"
         batch = checks.call(name, read, self, rows)
-        leaves, structure = trees.flatten(batch, trees.is_list_of_values)
+        leaves, structure = trees.flatten(batch, trees.is_list_of_values, f"{name}(rows)")
         leaves = trees.to_arrays(leaves, structure, f"{name}(rows)")
         for leaf in leaves:
             if leaf.shape[:1] != (len(rows),):

@@ -1,0 +1,88 @@
+"""Gives values of different dtypes one dtype, and raises where that would change a value.
+
+NumPy's own promotion is exact except in two cases. It turns 64-bit integers into float64 when they
+meet floats or integers of the other signedness, which rounds ids and hashes above 2**53. And it
+gives times the finer of two units, which spans fewer years.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+# float64 holds every integer up to this size.
+EXACT_IN_FLOAT64 = 2**53
+
+
+def common_dtype(one: np.dtype, other: np.dtype) -> np.dtype:
+    """Promotes two dtypes as NumPy does, except that a signed integer and uint64 give uint64."""
+    dtype = np.promote_types(one, other)
+    return (
+        np.dtype(np.uint64) if dtype.kind == "f" and {one.kind, other.kind} == {"i", "u"} else dtype
+    )
+
+
+def may_change(given: np.dtype, common: np.dtype) -> bool:
+    """Whether casting from `given` to the `common_dtype` of it and another can change a value."""
+    if given.kind in "mM":
+        return given != common
+    if common.kind in "fc":
+        return given.kind in "iu" and given.itemsize == 8
+    return (given.kind, common.kind) == ("i", "u")
+
+
+def cast(array: np.ndarray, dtype: np.dtype, name: Callable[[], str]) -> np.ndarray:
+    """Casts `array` to a `common_dtype`. If a value would change, the error names `name()`."""
+    if not may_change(array.dtype, dtype):
+        return array.astype(dtype, copy=False)
+    if array.dtype.kind in "mM":
+        with contextlib.suppress(OverflowError):  # Newer versions of NumPy raise if a time wraps.
+            result = array.astype(dtype)
+            if np.array_equal(result.astype(array.dtype), array, equal_nan=True):
+                return result
+        raise ValueError(
+            f"{name()} has a time in {array.dtype} that the {dtype} of other rows cannot hold; "
+            "store all in the coarser unit, or leave the column out."
+        )
+    result = array.astype(dtype)
+    _check_integers(array, result, name)
+    return result
+
+
+def concatenate(arrays: Sequence[np.ndarray], where: str) -> np.ndarray:
+    """Joins arrays along their first axis, in their `common_dtype`."""
+    dtype, *others = dict.fromkeys(array.dtype for array in arrays)
+    for other in others:
+        dtype = common_dtype(dtype, other)
+    return np.concatenate([cast(x, dtype, lambda: where) for x in arrays] if others else arrays)
+
+
+def from_sequence(values: Sequence[object], where: str) -> np.ndarray:
+    """Returns `np.asarray(values)`, but as uint64 for integers of which some exceed int64."""
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{where} holds lists that differ in length; pad them.") from error
+    if array.dtype.char in "dD" and _is_large(array).any():
+        given = np.array(values, object)
+        if all(isinstance(x, int | np.integer) and x >= 0 for x in given.flat):
+            return given.astype(np.uint64)
+        _check_integers(given, array, lambda: where)
+    return array
+
+
+def _is_large(array: np.ndarray) -> np.ndarray:
+    return np.abs(array) >= EXACT_IN_FLOAT64
+
+
+def _check_integers(given: np.ndarray, result: np.ndarray, name: Callable[[], str]) -> None:
+    """Raises if an integer in `given` has another value in `result`."""
+    # A negative number that was cast to uint64 is large too.
+    large = _is_large(result)
+    for before, after in zip(given[large].tolist(), result[large].tolist(), strict=True):
+        # Python compares an int with a float exactly, whereas NumPy would round the int first.
+        if isinstance(before, int | np.integer) and int(before) != after:
+            raise ValueError(
+                f"{name()} holds the integer {before}, which would change in the {result.dtype} "
+                "that its other values need. Give all its values one dtype, or leave it out."
+            )
