@@ -12,6 +12,7 @@ from jaxlayers.data.sources.mix import mix
 from jaxlayers.data.sources.source import Source
 from jaxlayers.data.sources.split import split
 from jaxlayers.data.sources.subset import subset
+from jaxlayers.data.streams.batch import batch
 from jaxlayers.data.streams.pack import pack
 from jaxlayers.data.streams.queue import QueueClosed, RebatchingQueue
 from jaxlayers.data.streams.rebatch import rebatch
@@ -23,6 +24,7 @@ __all__ = [
     "RebatchingQueue",
     "Source",
     "Stream",
+    "batch",
     "concatenate",
     "from_events",
     "from_parquet",

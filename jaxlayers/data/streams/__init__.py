@@ -1,1 +1,1 @@
-"""Stages that regroup the rows of batches."""
+"""Streams that regroup rows: `batch`, `rebatch`, `pack` and the queue."""

@@ -1,9 +1,23 @@
-"""Packs whole rows of varying length into bins of one length, with no threads."""
+"""Packs rows of varying length into bins of one length, with no threads.
+
+For each batch, the stream reads rows until the waiting ones would fill its bins twice over. It
+places them by best fit: each row goes to the fullest bin that still has room for it. Rows that fit
+nowhere wait for the next batch, in which they are the oldest and go first.
+
+For example, take two bins of length 4, and rows A to F of lengths 3, 2, 3, 2, 1 and 4. The oldest
+rows, A and B, open the bins. C fits in neither, D joins B, F fits in neither, and E joins A:
+
+    bin 0: A A A E      bin 1: B B D D      waiting: C, F
+
+A state holds the source's state from before the oldest waiting row, and one bit for each row read
+since then, which is set if the row still waits. Resuming reads those rows again, and drops the ones
+whose bit is clear. With `split=True`, each piece of a long row counts as a row throughout.
+"""
 
 import bisect
 import itertools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +35,13 @@ from jaxlayers.data.core.stream import NO_STATE, State, Stream, saved, snapshot
 from jaxlayers.data.core.trees import Batch, Row, to_array
 from jaxlayers.data.streams.stage import Stage
 
-# A batch chooses among so many batches' worth of rows. Saved states depend on it.
-_CHOICE = 2
+# The rows of a batch are chosen from candidates that would fill this many batches. Saved states
+# depend on the value.
+_CANDIDATE_BATCHES = 2
+# Waiting rows are measured this many at a time, since a batch of split books may leave millions.
+_MEASURED_AT_ONCE = 512
+# Far more than any real batch holds, and few enough to refuse a slip before memory runs out.
+_MOST_VALUES_IN_BATCH = 1 << 31
 
 
 def pack(
@@ -32,9 +51,10 @@ def pack(
     *,
     pad_value: PadValue = 0,
     truncate: bool = False,
+    split: bool = False,
     shard: tuple[int, int] | None = None,
 ) -> Stream:
-    """Packs whole rows into batches of `batch_size` bins, each `length` long.
+    """Packs rows into batches of `batch_size` bins, each `length` long.
 
     Each leaf comes as `[batch_size, length, ...]`, with `<name>_segment_ids`, which number the rows
     of a bin from 0 and are -1 on padding, and `<name>_positions`, which count within a row. A
@@ -46,7 +66,11 @@ def pack(
         length: The room in a bin: one number for every leaf, or a dict with one for each.
         batch_size: The bins in each result. Over a shard, it counts that shard's bins.
         pad_value: One value, or a dict by name.
-        truncate: Whether to cut a row that is longer than a bin. Otherwise it is an error.
+        truncate: Whether to drop the end of a row that is longer than a bin.
+        split: Whether to cut a row that is longer than a bin into pieces, so that no value is
+            lost. Each piece is packed as a row of its own, with positions from 0 and a copy of the
+            row's scalars. The other leaves are cut at the same places, and so need one length.
+            With neither `split` nor `truncate`, such a row is an error.
         shard: `(index, count)`, if every shard is given all the rows. Each then packs `count` times
             as many bins and keeps its slice, so all end together. A stream that is a shard itself
             must be endless, since the shards' rows would fill different numbers of batches.
@@ -59,14 +83,27 @@ def pack(
         >>> (batch,) = jl.pack([[{"x": [1, 2, 3]}, {"x": [4, 5]}, {"x": [6]}]], 4, 2)
         >>> batch["x"].tolist(), batch["x_segment_ids"].tolist()
         ([[1, 2, 3, 6], [4, 5, 0, 0]], [[0, 0, 0, 1], [0, 0, -1, -1]])
+        >>> (batch,) = jl.pack([[{"x": [1, 2, 3, 4, 5, 6]}, {"x": [7]}]], 4, 2, split=True)
+        >>> batch["x"].tolist()
+        [[1, 2, 3, 4], [5, 6, 7, 0]]
     """
-    padding = Padding(checks.lengths("length", length), pad_value, truncate)
+    length = checks.lengths("length", length)
     batch_size = checks.integer("batch_size", batch_size, 1, checks.MOST_PADDED_LENGTH)
-    return _Pack(batches, padding, batch_size, None if shard is None else checks.shard(shard))
+    longest = max(length.values(), default=0) if isinstance(length, dict) else length
+    checks.integer("length times batch_size", longest * batch_size, 0, _MOST_VALUES_IN_BATCH)
+    if split and truncate:
+        raise ValueError(
+            "pack got both split=True and truncate=True. Pass split=True to keep all of a long "
+            "row, or truncate=True to keep only its start."
+        )
+    shard = None if shard is None else checks.shard(shard)
+    return _Pack(batches, Padding(length, pad_value, truncate), batch_size, bool(split), shard)
 
 
 class _Row(NamedTuple):
-    # Counted from the first row that was read since the stream was made or its state set.
+    """A row, or a piece of one, with the length and the values of each leaf."""
+
+    # Rows are numbered in the order of reading, from 0 when the stream is made or its state is set.
     number: int
     sizes: tuple[int, ...]
     leaves: tuple[np.ndarray, ...]
@@ -76,24 +113,27 @@ class _Position(NamedTuple):
     """The rows that wait for a bin, and what it takes to read them again."""
 
     waiting: list[_Row]
-    # Each input batch's first row and the state before it, from the oldest with a waiting row on.
-    # The last entry is for the batch that is to be read next.
+    # For each input batch, the number of its first row and the source's state before it. The list
+    # starts at the oldest batch that has a waiting row, and ends with the batch to be read next.
     marks: list[tuple[int, State]]
 
 
 def _choose(rows: list[_Row], room: tuple[int, ...], count: int) -> list[list[_Row]]:
     """Fills `count` bins from these rows, each row going to the fullest bin that has room."""
     loads = np.array([row.sizes for row in rows]) / room
+    # Bins and rows are ranked by the leaf that needs the most bins.
     tightest = int(loads.sum(axis=0).argmax())
     due = max(int(np.searchsorted(loads[:, tightest].cumsum(), count)), count)
 
     def size(row: _Row) -> int:
         return -row.sizes[tightest]
 
-    # The oldest rows always fit, so none waits for long and a state stays short. The next ones go
-    # in from the largest down, and the newest fill the gaps.
+    # The `count` oldest rows go first and always fit, so no row waits for long and a state stays
+    # short. Then come the rest of the `due` oldest, which are about enough to fill the bins, from
+    # the largest down. The newer rows fill the gaps that remain.
     queue = [*rows[:count], *sorted(rows[count:due], key=size), *sorted(rows[due:], key=size)]
     bins: list[list[_Row]] = [[] for _ in range(count)]
+    # For each bin, fullest first: its room for the tightest leaf, its index, and its room for all.
     free = [(room[tightest], index, room) for index in range(count)]
     for row in queue:
         for at in range(bisect.bisect_left(free, (row.sizes[tightest],)), count):
@@ -107,12 +147,28 @@ def _choose(rows: list[_Row], room: tuple[int, ...], count: int) -> list[list[_R
     return bins
 
 
+def _waiting_bits(waiting: list[_Row], first: int, count: int) -> int:
+    """Returns an integer whose bit `i` says whether row `first + i` waits, for `count` rows."""
+    # The newest rows wait with no gap between them. There may be very many, so they are found by
+    # bisection: among them, a row's number less its place in the list has its largest value.
+    scattered = bisect.bisect_left(
+        range(len(waiting)), first + count - len(waiting), key=lambda i: waiting[i].number - i
+    )
+    flags = np.zeros(count, bool)
+    flags[[row.number - first for row in waiting[:scattered]]] = True
+    flags[count - (len(waiting) - scattered) :] = True
+    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+
+
 class _Pack(Stage):
+    """The stream that `pack` returns."""
+
     def __init__(
         self,
         batches: Iterable[list[Row]],
         padding: Padding,
         size: int,
+        split: bool,
         shard: tuple[int, int] | None,
     ) -> None:
         super().__init__(batches)
@@ -126,7 +182,7 @@ class _Pack(Stage):
                 "of steps, or give the loader shard=(0, 1) and pack shard=(index, count)."
             )
         index, count = shard or (0, 1)
-        self._padding, self._size = padding, size
+        self._padding, self._size, self._split = padding, size, split
         self._bins, self._ours = size * count, slice(index * size, (index + 1) * size)
         length = padding.max_lengths
         self._settings = {
@@ -141,7 +197,7 @@ class _Pack(Stage):
 
     def _start(self, rows: int, waiting: int) -> None:
         self._now = _Position([], [(0, snapshot(self._source))])
-        # How many rows a resumed run reads again, and a bit for each of those that still waits.
+        # After `set_state`: how many rows are read again, and a bit for each that is still waiting.
         self._again = (rows, waiting)
         self._handed_out: _Position | None = None
         self._first_state = self._now.marks[0][1]
@@ -149,6 +205,7 @@ class _Pack(Stage):
         self._ended = False
 
     def _learn(self, names: list[str]) -> None:
+        """Checks the leaves of the first rows against the options, and notes each one's room."""
         length = self._padding.max_lengths
         rooms = length if isinstance(length, Mapping) else dict.fromkeys(names, length or 0)
         if sorted(rooms) != names:
@@ -163,10 +220,11 @@ class _Pack(Stage):
         self._names, self._room = names, tuple(rooms[name] for name in names)
 
     def _rows_of(self, batch: list[Row], first: int) -> list[_Row]:
+        """Returns copies of an input batch's rows that each fit a bin, numbered from `first`."""
         if type(batch) is not list:
             raise TypeError(
                 f"pack takes batches that are lists of rows, but got a {type(batch).__name__}. "
-                "Give the loader collate=list and last_batch='keep'."
+                "Give the loader or jl.batch collate=list and last_batch='keep'."
             )
         if not batch:
             return []
@@ -179,27 +237,52 @@ class _Pack(Stage):
                 f"A batch's rows have {list(columns)} but earlier ones had {self._names}; pack "
                 "needs the same leaves in all rows."
             )
-        sizes, leaves = [], []
+        scalars = {name for name, column in columns.items() if not is_sequence(column[0])}
+        leaves = []
         for (name, column), room in zip(columns.items(), self._room, strict=True):
-            if is_sequence(column[0]):
-                values, lengths = end_to_end(column, repr(name), self._padding.value_for(name))
-            else:
+            if name in scalars:
                 values, lengths = to_array(column, repr(name)), np.ones(len(column), int)
-            if lengths.max() > room and not self._padding.truncate:
+            else:
+                values, lengths = end_to_end(column, repr(name), self._padding.value_for(name))
+            if lengths.max() > room and not (self._split or self._padding.truncate):
                 raise ValueError(
                     f"A row's {name!r} has {lengths.max():,} values but a bin holds {room:,}; "
-                    "raise length, or pass truncate=True."
+                    "raise length, or pass split=True or truncate=True."
                 )
             starts = (np.cumsum(lengths) - lengths).tolist()
-            sizes.append(np.minimum(lengths, room).tolist())
-            leaves.append([values[i : i + n] for i, n in zip(starts, sizes[-1], strict=True)])
-        numbers = itertools.count(first)
-        return list(map(_Row, numbers, zip(*sizes, strict=True), zip(*leaves, strict=True)))
+            sizes = (lengths if self._split else np.minimum(lengths, room)).tolist()
+            leaves.append([values[i : i + n] for i, n in zip(starts, sizes, strict=True)])
+        rows: Iterable[tuple[np.ndarray, ...]] = zip(*leaves, strict=True)
+        if self._split:
+            rows = (piece for row in rows for piece in self._pieces(row, scalars))
+        return [_Row(number, tuple(map(len, row)), row) for number, row in enumerate(rows, first)]
+
+    def _pieces(
+        self, row: tuple[np.ndarray, ...], scalars: set[str]
+    ) -> Iterator[tuple[np.ndarray, ...]]:
+        """Yields a row whole if it fits a bin, and otherwise in pieces that do."""
+        if all(map(operator.le, map(len, row), self._room)):
+            yield row
+            return
+        leaves = dict(zip(self._names, row, strict=True))
+        lengths = {name: len(leaf) for name, leaf in leaves.items() if name not in scalars}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(
+                f"A row that is longer than a bin has leaves of the lengths {lengths}. split=True "
+                "cuts all leaves at the same places, so they need one length. Raise length, or "
+                "drop the other leaves in a row_transform."
+            )
+        step = min(room for name, room in zip(leaves, self._room, strict=True) if name in lengths)
+        for start in range(0, max(lengths.values()), step):
+            yield tuple(
+                x if name in scalars else x[start : start + step] for name, x in leaves.items()
+            )
 
     def _read(self) -> None:
+        """Adds the rows of the source's next batch to the waiting ones."""
         waiting, marks = self._now
         (first, before), (again, bits) = marks[-1], self._again
-        # Kept until its rows are, so that Ctrl-C in between loses none.
+        # The batch is stored until its rows are waiting, so that Ctrl-C in between loses none.
         self._in_hand = self._in_hand or list(itertools.islice(self._source, 1))
         self._ended = not self._in_hand
         rows = [] if self._ended else self._rows_of(self._in_hand[0], first)
@@ -210,27 +293,32 @@ class _Pack(Stage):
                 f"{stop:,}. Resume with the same source and options."
             )
         if first < again:
-            rows = [row for row in rows if bits >> row.number & 1]
+            flags = f"{bits:0{again}b}"[::-1]
+            rows = [row for row in rows if flags[row.number] == "1"]
         if not self._ended:
             after = NO_STATE if before is NO_STATE else snapshot(self._source)
             self._now, self._in_hand = _Position(waiting + rows, [*marks, (stop, after)]), []
 
     def _candidates(self) -> list[_Row]:
-        """Returns the oldest rows that together overfill the bins, and reads until it has them."""
+        """Returns the oldest waiting rows, enough to choose a batch from. It reads as needed."""
         counted, totals = 0, np.zeros(())
         while True:
             waiting, marks = self._now
             if marks[-1][0] >= self._again[0] and counted < len(waiting):
-                # An empty row counts too, or a run of them would never be enough.
-                sizes = np.maximum([row.sizes for row in waiting[counted:]], 1)
+                # An empty row counts as one value, or endless empty rows would be read for ever.
+                rows = waiting[counted : counted + _MEASURED_AT_ONCE]
+                sizes = np.maximum([row.sizes for row in rows], 1)
                 sums = totals + sizes.cumsum(axis=0)
-                enough = (sums >= np.multiply(self._room, _CHOICE * self._bins)).any(axis=1)
+                enough = (sums >= np.multiply(self._room, _CANDIDATE_BATCHES * self._bins)).any(
+                    axis=1
+                )
                 if enough.any():
                     return waiting[: counted + int(enough.argmax()) + 1]
-                counted, totals = len(waiting), sums[-1]
-            if self._ended:
+                counted, totals = counted + len(rows), sums[-1]
+            elif self._ended:
                 return waiting
-            self._read()
+            else:
+                self._read()
 
     def _make(self) -> Batch:
         rows = self._candidates()
@@ -246,15 +334,16 @@ class _Pack(Stage):
         self._now = self._handed_out = _Position(waiting, marks)
         return batch
 
-    def _filled(self, bins: list[list[_Row]], models: list[_Row]) -> dict[str, np.ndarray]:
+    def _filled(self, bins: list[list[_Row]], candidates: list[_Row]) -> dict[str, np.ndarray]:
+        """Returns the batch that holds these bins, with its segment ids and positions."""
         rows = [row for rows in bins for row in rows]
         counts = np.array([len(rows) for rows in bins])
         edges = np.concatenate([[0], np.cumsum(counts)])
         segments = (np.arange(len(rows)) - np.repeat(edges[:-1], counts)).astype(np.int32)
         batch = {}
         for slot, (name, room) in enumerate(zip(self._names, self._room, strict=True)):
-            # Rows that are not ours show the dtype and shape, should all our bins be empty.
-            model = max((row.leaves[slot] for row in models), key=len)[:0]
+            # If all of this shard's bins are empty, another candidate shows the dtype and shape.
+            model = max((row.leaves[slot] for row in candidates), key=len)[:0]
             arrays = [row.leaves[slot] for row in rows if row.sizes[slot]]
             values, _ = end_to_end(arrays or [model], repr(name))
             lengths = np.array([row.sizes[slot] for row in rows], np.int32)
@@ -277,27 +366,28 @@ class _Pack(Stage):
         if (position := self._handed_out) is not None:
             first, source = position.marks[0]
             rows = position.marks[-1][0] - first
-            flags = np.zeros(rows, bool)
-            flags[[row.number - first for row in position.waiting]] = True
-            bits = int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+            bits = _waiting_bits(position.waiting, first, rows)
         return {
             "version": checks.STATE_VERSION,
             "source": saved(self._source, source),
             "rows": rows,
             "waiting": f"{bits:x}",
             **self._settings,
+            **({"split": True} if self._split else {}),
         }
 
     def set_state(self, state: State) -> None:
         """Goes to a saved position. The input batches that still had rows are read again."""
-        checks.state(state, set(self.get_state()), "pack")
+        checks.state(state, set(self.get_state()) - {"split"}, "pack")
         if state["shard"] != self._settings["shard"]:
             raise ValueError(
                 f"The state is that of shard {state['shard']} but this is shard "
                 f"{self._settings['shard']}. Shards that pack their own rows each save and restore "
                 "their own state; with pack's shard=, all share one."
             )
-        checks.same_settings(state, self._settings, "pack")
+        checks.same_settings(
+            {"split": False, **state}, self._settings | {"split": self._split}, "pack"
+        )
         rows = checks.integer("The state's rows", state["rows"], 0)
         waiting = int(state["waiting"], 16)
         if waiting >> rows:
@@ -313,3 +403,6 @@ class _Pack(Stage):
                 )
             self._start(rows, waiting)
             self._reopen()
+
+    def __repr__(self) -> str:
+        return self._describe(f"pack: {self._size:,} bins of length {self._padding.max_lengths}")

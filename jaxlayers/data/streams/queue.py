@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from types import TracebackType
+from typing import NoReturn
 
 from jaxlayers.data.core import checks
 from jaxlayers.data.core.checks import LastBatch
@@ -17,6 +18,11 @@ from jaxlayers.data.core.threads import (
 )
 from jaxlayers.data.core.trees import Batch, Row
 from jaxlayers.data.streams.row_buffer import Arrival, RowBuffer
+
+_OTHER_PROCESSES = (
+    "Have the other process put its rows in a multiprocessing.Queue, and a thread of the queue's "
+    "own process pass them on to enqueue_many."
+)
 
 
 class QueueClosed(Exception):
@@ -66,7 +72,7 @@ class RebatchingQueue:
 
     def __init__(self, capacity: int, *, example_like: Row = None) -> None:
         self._capacity = checks.integer("capacity", capacity, 1)
-        # The capacity, or more while a larger dequeue is unserved.
+        # The most rows to take in: the capacity, or the size of a larger dequeue that is waiting.
         self._limit = self._capacity
         self._buffer = RowBuffer(example_like)
         self._closed = False
@@ -100,6 +106,12 @@ class RebatchingQueue:
             f"{'' if self._error is None else f' by {self._error!r}'}>"
         )
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A RebatchingQueue joins the threads of one process, so it cannot be pickled or "
+            f"copied. {_OTHER_PROCESSES}"
+        )
+
     def enqueue(self, example: Row, timeout: float | None = None) -> None:
         """Adds one row, waiting for room.
 
@@ -120,7 +132,8 @@ class RebatchingQueue:
         `KeyboardInterrupt`, carry `enqueued`, the number of rows that went in.
 
         Args:
-            batch: A pytree of arrays with one length along axis 0.
+            batch: A pytree of arrays with one length along axis 0, or a pandas, polars or Arrow
+                table, which becomes a dict of columns.
             timeout: The most seconds to wait in all, or None for no limit.
 
         Raises:
@@ -145,7 +158,9 @@ class RebatchingQueue:
             raise QueueClosed("The queue is closed and has no rows left.")
         return batch
 
-    def batches(self, n: int, last_batch: LastBatch = "keep") -> Stream:
+    def batches(
+        self, n: int, last_batch: LastBatch = "keep", timeout: float | None = None
+    ) -> Stream:
         """Returns an iterator of batches that ends when the queue is closed and drained.
 
         After `close(error)` it ends by raising that error.
@@ -155,10 +170,13 @@ class RebatchingQueue:
             last_batch: What becomes of the rows left at the end. `"keep"`: a short batch.
                 `"drop"`: nothing. `"pad"`: they are repeated to a full batch, and every batch comes
                 as `(batch, mask)`, with the mask false on the padding.
+            timeout: The most seconds to wait for each batch, or None for no limit. After that,
+                `next` raises `TimeoutError`. The rows stay queued, and `next` may be called again.
         """
         n = checks.integer("n", n, 1)
         checks.last_batch(last_batch, n)
-        return _Batches(self, n, last_batch)
+        _check_timeout(timeout)
+        return _Batches(self, n, last_batch, timeout)
 
     def close(self, error: BaseException | None = None) -> None:
         """Turns producers away at once, and lets consumers drain the queue. The first call wins.
@@ -178,7 +196,7 @@ class RebatchingQueue:
     def _left_behind(self) -> None:
         self._lock = LostLock(  # type: ignore[assignment]
             "This queue joins the threads of the parent process, and a forked child has only a "
-            "copy. Send the rows to a thread there, as with multiprocessing.Queue."
+            f"copy. {_OTHER_PROCESSES}"
         )
 
     def _put(self, block: Arrival, timeout: float | None) -> None:
@@ -196,7 +214,8 @@ class RebatchingQueue:
                         self._rows.offer(buffer.rows)
                     if done == block.rows:
                         return
-                    # Waking for each few free rows would cost more than copying them.
+                    # The producer sleeps until half of the queue is free or all its rows fit,
+                    # because waking a thread costs more than copying a few rows.
                     worthwhile = min(block.rows - done, (self._capacity + 1) // 2)
                     if not self._room.wait(worthwhile, deadline):
                         raise TimeoutError(
@@ -211,13 +230,14 @@ class RebatchingQueue:
             raise
 
     def _take(self, n: int, timeout: float | None) -> tuple[Batch, int]:
-        """Returns a batch and its length, which is 0 at the end."""
+        """Returns a batch and its length. The length is 0 if the queue is closed and empty."""
         note_live_input()
         deadline = _deadline(timeout)
         buffer = self._buffer
         with self._lock:
             while buffer.rows < n and not self._closed:
-                # The limit outlasts a time-out, or polling could never gather n rows.
+                # The raised limit stays after a time-out. Otherwise a consumer that polls with
+                # short time-outs could never gather more rows than the capacity.
                 self._limit = max(self._limit, n)
                 self._room.offer(math.inf)
                 if not self._rows.wait(n, deadline):
@@ -229,8 +249,8 @@ class RebatchingQueue:
                 if self._error is not None:
                     raise self._error.with_traceback(self._traceback)
                 return None, 0
-            # Threads are woken before the rows leave, to keep the time short in which Ctrl-C
-            # would lose them. Consumers that still wait must ask again for what they lack.
+            # Ctrl-C between `pop` and the return would lose the rows, so `pop` comes last. All
+            # waiting consumers are woken, so that those with large batches raise the limit again.
             self._limit = self._capacity
             self._rows.offer(math.inf)
             self._room.offer(self._capacity - (buffer.rows - rows))
@@ -238,7 +258,7 @@ class RebatchingQueue:
 
 
 class _Signal:
-    """A condition variable that wakes its waiters only when one of them can have what it needs."""
+    """A condition variable that wakes its waiters only when there are enough rows for one."""
 
     def __init__(self, lock: "threading.RLock") -> None:
         self._condition = threading.Condition(lock)
@@ -250,11 +270,13 @@ class _Signal:
         if seconds <= 0:
             return False
         self._least_needed = min(self._least_needed, needed)
-        # A prefetcher that was dropped must not stay behind and take its successor's rows.
+        # The thread of a prefetcher that was closed must stop waiting, or it would take rows that
+        # are meant for the next consumer.
         wait_unless_stopped(self._condition, seconds)
         return True
 
     def offer(self, available: float) -> None:
+        """Wakes all waiters if `available` rows, or free places, satisfy at least one."""
         if available >= self._least_needed < math.inf:
             self._condition.notify_all()
             self._least_needed = math.inf
@@ -265,9 +287,15 @@ class _Batches(Stream):
 
     fresh = True
 
-    def __init__(self, queue: RebatchingQueue, n: int, last_batch: LastBatch) -> None:
-        self._queue, self._n, self._last_batch = queue, n, last_batch
+    def __init__(
+        self, queue: RebatchingQueue, n: int, last_batch: LastBatch, timeout: float | None
+    ) -> None:
+        self._queue, self._n, self._last_batch, self._timeout = queue, n, last_batch, timeout
         self._closed = False
+
+    def __repr__(self) -> str:
+        closed = ", closed" * self._closed
+        return f"<batches: {self._n:,} rows at a time{closed}, from {self._queue!r}>"
 
     def get_state(self) -> State:
         raise NotResumable("A queue gives each row once, so its position cannot be saved.")
@@ -282,9 +310,9 @@ class _Batches(Stream):
     def __next__(self) -> Batch:
         while not self._closed:
             try:
-                batch, rows = self._queue._take(self._n, None)
+                batch, rows = self._queue._take(self._n, self._timeout)
             except StopIteration as error:
-                # It would pass for the end of the data.
+                # A loop would take this error for the normal end of the data.
                 raise RuntimeError("The queue was closed with a StopIteration.") from error
             if not rows:
                 raise StopIteration
@@ -295,9 +323,11 @@ class _Batches(Stream):
         raise StopIteration
 
 
-def _deadline(timeout: float | None) -> float:
-    if timeout is None:
-        return math.inf
-    if not timeout >= 0:
+def _check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must be None or seconds, not negative; got {timeout}.")
-    return time.monotonic() + timeout
+
+
+def _deadline(timeout: float | None) -> float:
+    _check_timeout(timeout)
+    return math.inf if timeout is None else time.monotonic() + timeout

@@ -23,8 +23,9 @@ def rebatch(
     exception come out first.
 
     Args:
-        iterable: Pytrees of arrays, split along axis 0. The first row fixes structure, shapes and
-            dtypes.
+        iterable: Pytrees of arrays, which are split along axis 0, or pandas, polars or Arrow
+            tables, which become dicts of columns. The first row fixes structure, shapes and dtypes.
+            For an iterable of single examples, use `batch`.
         batch_size: The number of rows in each result. Over a shard, it counts that shard's rows.
         last_batch: What becomes of the rows left at the end. `"keep"`: a short batch. `"drop"`:
             nothing. `"pad"`: they are repeated to a full batch, and every batch comes as
@@ -46,7 +47,12 @@ def rebatch(
 
 
 class _Rebatch(Stage):
-    """Each batch empties the buffer, so the only rows held are the rest of one input batch."""
+    """The stream that `rebatch` returns.
+
+    Each output batch empties the buffer. So between two batches, the only rows held are the unused
+    rows of one input batch. The state is the source's state before that input batch, and the
+    number of its rows that are used.
+    """
 
     def __init__(self, batches: Iterable[Batch], size: int, last_batch: LastBatch) -> None:
         super().__init__(batches)
@@ -61,17 +67,22 @@ class _Rebatch(Stage):
 
     def _start(self, used: int, rows: int) -> None:
         self._buffer = RowBuffer()
-        # The input batch in hand, how many of its rows are used, and the states around it.
+        # The current input batch: its arrays, its length, how many of its rows are used, and the
+        # source's states before and after it.
         self._leaves: list[np.ndarray] = []
         self._rows = self._used = 0
         self._before = self._after = snapshot(self._source)
+        # After `set_state`, the used rows and the length that the next input batch must have.
         self._resumed = (used, rows) if used else None
         self._position = (self._before, used, rows)
         self._unopened: list[Batch] = []
+        # The source's StopIteration or error, which is raised after the rows that came before it.
         self._end: Exception | None = None
 
     def _read(self) -> None:
-        # Kept until its rows are: Ctrl-C may come while it is being fetched from a device.
+        """Makes the source's next batch the current input batch."""
+        # The batch is stored before it is converted, so that Ctrl-C during a slow conversion, such
+        # as a copy from a device, does not lose it.
         self._unopened = self._unopened or [next(self._source)]
         arrival = self._buffer.open_batch(self._unopened[0])
         used, rows = self._resumed or (0, arrival.rows)
@@ -103,7 +114,7 @@ class _Rebatch(Stage):
             try:
                 raise StopIteration if self._end is None else self._end
             finally:
-                self._end = None  # Or its traceback would lead back to it, in a cycle.
+                self._end = None  # The error's traceback refers to `self`, which would be a cycle.
         batch = buffer.pop(rows)
         within = self._used < self._rows
         self._position = (self._before, self._used, self._rows) if within else (self._after, 0, 0)
@@ -131,3 +142,6 @@ class _Rebatch(Stage):
             self._source.set_state(state["source"])
             self._start(used, rows)
             self._reopen()
+
+    def __repr__(self) -> str:
+        return self._describe(f"rebatch: {self._size:,} rows at a time")

@@ -13,13 +13,14 @@ from jaxlayers.data.core.trees import Batch, Leaf, Row, Structure, leaf_name
 
 @dataclasses.dataclass(slots=True)
 class Arrival:
-    """Rows on their way in, not yet copied.
+    """Rows that have been converted to arrays, but not yet checked or copied into the buffer.
 
     Attributes:
         tree: The structure of a row.
         leaves: Its arrays, with the rows along the first axis.
-        rows: Their common length.
-        weak: The slots of the leaves that were Python numbers, which have no dtype of their own.
+        rows: The number of rows.
+        weak: The positions in `leaves` of those made from Python numbers. As with JAX's weak types,
+            these may be cast to the buffer's dtype.
     """
 
     tree: Structure
@@ -29,9 +30,11 @@ class Arrival:
 
 
 class RowBuffer:
-    """A ring of rows for each leaf, which grows as it fills. It is not thread-safe.
+    """A ring buffer for each leaf, which grows as it fills. It is not thread-safe.
 
-    Each method changes the count of rows last, so one that is interrupted has done nothing.
+    Rows go in through three steps. `open_example` or `open_batch` converts them to arrays, `admit`
+    checks them against the first rows, and `push` copies some or all of them. Each method changes
+    the count of rows last, so a call that Ctrl-C interrupts has no effect.
     """
 
     def __init__(self, example_like: Row = None) -> None:
@@ -58,7 +61,8 @@ class RowBuffer:
         leaves, tree = trees.flatten(example)
         known = self._tree
         if tree != known and example is not None:
-            # A None where the first row had a leaf is a missing value. `admit` refuses the rest.
+            # A None where the first row had a leaf is a missing value. Any other difference in
+            # structure is left for `admit` to refuse.
             with contextlib.suppress(ValueError):
                 found = known.flatten_up_to(tree.unflatten(leaves))
                 if jax.tree_util.all_leaves([x for x in found if x is not None]):
@@ -75,7 +79,7 @@ class RowBuffer:
         return Arrival(tree, [x[None] for x in trees.to_arrays(leaves, tree, "example")], 1, weak)
 
     def open_batch(self, batch: Batch) -> Arrival:
-        """Returns the rows along the first axis of `batch`."""
+        """Returns a batch as arrays. It changes nothing, so it needs no lock."""
         leaves, tree = trees.flatten(batch)
         weak = []
         if tree != self._tree or not leaves:
@@ -90,6 +94,7 @@ class RowBuffer:
         return Arrival(tree, leaves, trees.common_length(leaves, tree, "batch"), weak)
 
     def _missing(self, root: str, slot: int, rows: int) -> np.ndarray:
+        """Returns rows of NaN or NaT for a leaf, or raises if its dtype has neither."""
         ring = self._rings[slot]
         nan = trees.missing(ring.dtype, leaf_name(root, self._tree, slot))
         return np.full((rows, *ring.shape[1:]), nan)
@@ -141,7 +146,8 @@ class RowBuffer:
     def pop(self, rows: int) -> Batch:
         """Removes the oldest `rows` rows, and returns them in arrays of their own."""
         rings, size = self._rings, len(self._rings[0])
-        if rows == size and not self._start:  # As always in `rebatch`, which so copies only once.
+        if rows == size and not self._start:
+            # The full rings are the batch. This is the usual case in `rebatch`, and saves a copy.
             batch = self._tree.unflatten(rings)
             rings = [host_arrays.empty(ring.shape, ring.dtype) for ring in rings]
         else:
@@ -169,8 +175,8 @@ _FIXED_BY = "the first row (or example_like)"
 
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
     """Copies into a contiguous `target`."""
-    # NumPy lets go of the GIL to copy more than 500 elements. Below a MiB, winning it back from
-    # another thread takes longer than the copy, so a memoryview, which holds on to it, is faster.
+    # NumPy releases the GIL to copy more than 500 elements. Below a MiB, getting the GIL back from
+    # another thread takes longer than the copy. A memoryview keeps the GIL, and so is faster.
     if (
         source.size > 500
         and source.nbytes < 2**20
@@ -201,7 +207,7 @@ def _warn_of_listed_strings(row: Row, root: str) -> None:
 
 
 def _is_column(node: Batch, rows: int | None) -> bool:
-    """Whether this is a list of values, one a row, and not a pytree of arrays."""
+    """Whether `node` is a list with one value for each row, as opposed to a pytree of arrays."""
     if type(node) is not list:
         return False
     value: Leaf = node
@@ -217,7 +223,7 @@ def _stored(dtype: np.dtype) -> np.dtype:
 
 
 def _holds(dtype: np.dtype, values: list[Leaf]) -> bool:
-    """Whether these are Python numbers that fit `dtype`, but for a float's rounding."""
+    """Whether all values are Python numbers within the range of `dtype`. Floats may be rounded."""
     if dtype.kind in "iu":
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         return all(type(x) is int and low <= x <= high for x in values)

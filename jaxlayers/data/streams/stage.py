@@ -1,7 +1,7 @@
-"""What the streams that regroup another stream's rows have in common."""
+"""The base class of the streams that regroup the rows of another stream."""
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from jaxlayers.data.core.stream import Stream, as_stream
 from jaxlayers.data.core.threads import Stopped, TakesTurns
@@ -9,27 +9,44 @@ from jaxlayers.data.core.trees import Batch
 
 
 class Stage(TakesTurns, Stream):
-    """A stream over another, with no threads. Its batches are arrays of its own.
+    """A stream that reads from another stream, its source, and starts no threads.
 
-    Its state holds no rows, but a state of the stream below from which to read them again.
+    A stage's state holds no rows. It holds a state of the source, from which the rows that the
+    stage had read but not handed out can be read again.
+
+    Args:
+        iterable: The user's input.
+        wrap: Makes a stream of an input that is not a `Stream` already.
     """
 
     fresh = True
 
-    def __init__(self, batches: Iterable[Batch]) -> None:
+    def __init__(
+        self, iterable: Iterable[Batch], wrap: Callable[[Iterable[Batch]], Stream] = as_stream
+    ) -> None:
         super().__init__()
-        self._source = as_stream(batches)
-        self._opened_here = self._source is not batches
+        if isinstance(iterable, Mapping):
+            kind = type(iterable).__name__
+            raise TypeError(
+                f"Expected an iterable of examples or batches, but got a {kind}, whose items are "
+                "its columns. Put it in a DataLoader."
+            )
+        self._source = iterable if isinstance(iterable, Stream) else wrap(iterable)
+        self._opened_here = self._source is not iterable
         self.shard, self.endless = self._source.shard, self._source.endless
         self._closed = False
 
     def _reopen(self) -> None:
-        """Follows a new state of the stream below, which may have added or removed its end."""
+        """Opens the stage after `set_state`, which may have changed whether the source ends."""
         self._closed, self.endless = False, self._source.endless
+
+    def _describe(self, summary: str) -> str:
+        """Returns a repr made of the stage's summary and the repr of its source."""
+        return f"<{summary}{', closed' * self._closed}, from {self._source!r}>"
 
     @abc.abstractmethod
     def _make(self) -> Batch:
-        """Returns the next batch. One thread at a time calls it, and again after an interrupt."""
+        """Returns the next batch. Calls never overlap, and one that is interrupted is repeated."""
 
     def __next__(self) -> Batch:
         try:
@@ -37,15 +54,17 @@ class Stage(TakesTurns, Stream):
                 if self._closed:
                     raise StopIteration
                 return self._make()
-        except (KeyboardInterrupt, Stopped):  # Whoever was reading has left, but the rows stay.
-            self.pause()  # A notebook keeps the last traceback, which must keep no threads alive.
+        except (KeyboardInterrupt, Stopped):
+            # The stage stays open, so that the next call goes on. The source's threads must end,
+            # or a notebook would keep them alive through the last traceback, which it stores.
+            self.pause()
             raise
         except Exception:
             self.close()
             raise
 
     def close(self) -> None:
-        """Ends the iteration. An iterator that it was given stays open."""
+        """Ends the iteration. A source that the user passed as an iterator stays open."""
         self._closed = True
         if self._opened_here:
             self._source.close()
@@ -53,5 +72,5 @@ class Stage(TakesTurns, Stream):
             self._source.pause()
 
     def pause(self) -> None:
-        """Ends the threads below."""
+        """Ends the source's threads, which the next `next` starts again."""
         self._source.pause()

@@ -169,6 +169,60 @@ def test_pack_refuses(batches, length, error, message):
         list(jl.pack(batches, length, 2))
 
 
+def test_a_batch_that_no_memory_holds_is_refused_at_once():
+    with pytest.raises(ValueError, match="length times batch_size must be at most"):
+        jl.pack([], 2**24, 2**24)
+
+
+@given(st.lists(st.integers(1, 40), max_size=12), st.integers(1, 3), st.integers(0, 9))
+def test_split_loses_no_value_and_any_state_resumes(lengths, bins, stop):
+    texts = [list(range(100 * row, 100 * row + n)) for row, n in enumerate(lengths)]
+    rows = [{"x": x, "y": [-value for value in x], "id": row} for row, x in enumerate(texts)]
+
+    def run():
+        stream = jl.DataLoader([rows[:5], rows[5:]], 1, collate=lambda x: x[0], workers=0)
+        return jl.pack(stream, {"x": 6, "y": 7, "id": 3}, bins, split=True)
+
+    whole = list(run())
+    expected = [
+        [[row["id"]], row["x"][start : start + 6], row["y"][start : start + 6]]
+        for row in rows
+        for start in range(0, len(row["x"]), 6)
+    ]
+    assert unpacked(whole, ["id", "x", "y"]) == expected
+    stopped, resumed = run(), run()
+    first(stop, stopped)
+    resumed.set_state(json.loads(json.dumps(stopped.get_state())))
+    assert_same(list(resumed), whole[stop:])
+
+
+def test_books_of_thousands_of_pieces_are_split_and_resumed():
+    books = [{"x": np.arange(10_001) + 10_001 * book} for book in range(3)]
+    batches = jl.pack(rows_of(books), 4, 300, split=True)
+    start = first(3, batches)
+    state, rest = batches.get_state(), list(batches)
+    whole = joined(start + rest)
+    assert sorted(whole["x"][whole["x_segment_ids"] >= 0]) == list(range(30_003))
+    batches.set_state(state)
+    assert_same(list(batches), rest)
+
+
+def test_split_refuses_what_it_cannot_cut_alike():
+    fits, too_long = ({"question": [1] * n, "answer": [2]} for n in (4, 5))
+    assert len(list(jl.pack([[fits]], 4, 1, split=True))) == 1
+    with pytest.raises(ValueError, match=r"\{'answer': 1, 'question': 5\}.*one length"):
+        list(jl.pack([[too_long]], 4, 1, split=True))
+    with pytest.raises(ValueError, match="both split=True and truncate=True"):
+        jl.pack([], 4, 1, split=True, truncate=True)
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_state_with_the_other_split_is_refused(split):
+    state = jl.pack(rows_of(), 16, 2, split=split).get_state()
+    with pytest.raises(ValueError, match=f"split={split} but this pack has split={not split}"):
+        jl.pack(rows_of(), 16, 2, split=not split).set_state(state)
+
+
 def test_a_state_of_other_bins_is_refused():
     with pytest.raises(ValueError, match="length=16 but this pack has length=17"):
         jl.pack(rows_of(), 17, 2).set_state(jl.pack(rows_of(), 16, 2).get_state())

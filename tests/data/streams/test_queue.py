@@ -1,5 +1,7 @@
 import collections
 import contextlib
+import copy
+import pickle
 import threading
 import traceback
 import tracemalloc
@@ -353,3 +355,21 @@ def test_a_closed_prefetcher_leaves_a_rebatch_with_its_rows(held):
     queue.enqueue(held + 2, PATIENCE)
     queue.close()
     assert [batch.tolist() for batch in batches] == [list(range(held + 3))]
+
+
+def test_batches_time_out_and_then_go_on_with_every_row():
+    queue = RebatchingQueue(2)
+    batches = queue.batches(3, timeout=0.01)
+    queue.enqueue_many(np.arange(2))
+    with pytest.raises(TimeoutError, match="Only 2 of 3 rows"):
+        next(batches)
+    queue.enqueue(2)
+    assert next(batches).tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="timeout must be"):
+        queue.batches(3, timeout=-1)
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.copy])
+def test_a_queue_that_is_pickled_names_the_remedy(duplicate):
+    with pytest.raises(TypeError, match=r"cannot be pickled.*multiprocessing\.Queue"):
+        duplicate(RebatchingQueue(2))

@@ -37,7 +37,9 @@ STACKS = {
     "pack that truncates": lambda: jl.pack(texts(), 8, 2, truncate=True),
     "pack with a shard": lambda: jl.pack(texts(), 12, 1, shard=(1, 2)),
     "pack of a shard": lambda: jl.pack(texts(shard=(1, 2), epochs=None), 12, 2),
-    "pack, rebatch, prefetch": lambda: jl.prefetch_to_device(jl.rebatch(jl.pack(texts(), 12, 3), 2)),
+    "pack, rebatch, prefetch": lambda: jl.prefetch_to_device(
+        jl.rebatch(jl.pack(texts(), 12, 3), 2)
+    ),
 }
 
 

@@ -1,0 +1,228 @@
+"""Groups the single examples of an iterable into batches, with no threads."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxlayers.data.core import checks, trees
+from jaxlayers.data.core.checks import LastBatch
+from jaxlayers.data.core.row_lists import copied
+from jaxlayers.data.core.stream import NotResumable, State, Stream, saved, snapshot
+from jaxlayers.data.core.trees import Batch, Row
+from jaxlayers.data.sources.items import stack
+from jaxlayers.data.streams.stage import Stage
+
+# The pairs of methods that save and restore a position: Grain's, and PyTorch's.
+_STATE_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
+
+
+def batch(
+    examples: Iterable[Row],
+    batch_size: int,
+    *,
+    collate: Callable[[list[Row]], Batch] | None = None,
+    last_batch: LastBatch = "keep",
+) -> Stream:
+    """Groups single examples, such as those of an `IterableDataset`, into batches.
+
+    It reads no further ahead than the next batch needs. Each example is copied as it comes, so the
+    iterable may fill the same arrays again.
+
+    Args:
+        examples: Any iterable of examples. An example is a pytree of arrays, numbers and strings.
+        batch_size: The number of examples in a batch.
+        collate: Makes a batch of a list of examples, as `pad_to(n)` does. `list` gives the lists
+            that `pack` takes. By default, the examples are stacked along a new first axis.
+        last_batch: What becomes of the examples left at the end. `"keep"`: a short batch.
+            `"drop"`: nothing. `"pad"`: they are repeated to a full batch, and every batch comes as
+            `(batch, mask)`, with the mask false on the padding.
+
+    Returns:
+        A `Stream` of batches. It can be saved if `examples` or its iterator has `get_state` and
+        `set_state`, or `state_dict` and `load_state_dict`. It resumes as exactly as those methods
+        do: a Hugging Face stream skips the examples that were in its shuffle buffer. Such a stream
+        has one position for all its iterators, so iterate over it in one place at a time.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxlayers as jl
+        >>> examples = ({"image": np.zeros((8, 8)), "label": n} for n in range(5))
+        >>> [batch["image"].shape for batch in jl.batch(examples, 2)]
+        [(2, 8, 8), (2, 8, 8), (1, 8, 8)]
+    """
+    batch_size = checks.integer("batch_size", batch_size, 1)
+    checks.last_batch(last_batch, batch_size)
+    if collate is not None and not callable(collate):
+        raise TypeError(f"collate must be a function of a list of examples, but got {collate!r}.")
+    return _Batch(examples, batch_size, collate, last_batch)
+
+
+class _Examples(Stream):
+    """An iterator over a user's iterable, which takes its state from the iterator or the iterable."""
+
+    def __init__(self, iterable: Iterable[Row], iterator: Iterator[Row]) -> None:
+        self._iterable, self._iterator = iterable, iterator
+
+    def __next__(self) -> Row:
+        return next(self._iterator)
+
+    def _methods(self) -> tuple[object, Callable[[], State], Callable[[State], object]]:
+        """Returns the object that knows the position, and its methods that save and restore it."""
+        owners = (self._iterator, self._iterable)
+        for owner, (save, restore) in itertools.product(owners, _STATE_METHODS):
+            if hasattr(owner, save) and hasattr(owner, restore):
+                return owner, getattr(owner, save), getattr(owner, restore)
+        raise NotResumable(
+            f"A {type(self._iterable).__name__} has neither get_state and set_state nor state_dict "
+            "and load_state_dict, so its position cannot be saved. Give it one of these pairs, or "
+            "use a DataLoader if it can be indexed."
+        )
+
+    def get_state(self) -> State:
+        _, save, _ = self._methods()
+        return save()
+
+    def set_state(self, state: State) -> None:
+        owner, _, restore = self._methods()
+        restore(copy.deepcopy(state))
+        if owner is self._iterable:  # A restored position applies to the iterable's next iterator.
+            self._iterator = iter(self._iterable)
+
+    def close(self) -> None:
+        """Does nothing, because the iterable belongs to the user."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self._iterable).__name__}>"
+
+
+class _HuggingFaceExamples(_Examples):
+    """An iterator over a Hugging Face `IterableDataset`.
+
+    The dataset's own methods would resume in the wrong place, with no error, in three ways:
+
+    - Until an iterator has given its first example, `state_dict` describes the previous iterator.
+    - A loaded state is ignored unless the dataset is in the epoch of that state.
+    - A loaded state stays loaded, so every later pass over the data would start from it.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._iterable = self._dataset = dataset
+        # The user may have loaded a state already, and no public method returns that.
+        self._users_start = getattr(dataset, "_starting_state_dict", None)
+        self.set_state({"epoch": dataset.epoch, "state_dict": self._users_start})
+
+    def _iterate(self, start: Mapping[str, Any]) -> Iterator[Row]:
+        self._dataset.set_epoch(start["epoch"])
+        self._dataset.load_state_dict(copy.deepcopy(start["state_dict"]))
+        try:
+            examples = iter(self._dataset)
+            first = list(itertools.islice(examples, 1))
+        finally:
+            self._dataset.load_state_dict(self._users_start)
+        self._started = True
+        yield from itertools.chain(first, examples)
+
+    def get_state(self) -> State:
+        if not self._started:
+            return self._start
+        return {"epoch": self._start["epoch"], "state_dict": self._dataset.state_dict()}
+
+    def set_state(self, state: State) -> None:
+        checks.state(state, {"epoch", "state_dict"}, "batch over a Hugging Face stream")
+        self._start, self._started = copy.deepcopy(state), False
+        self._iterator = self._iterate(self._start)
+
+
+def _stream_of(examples: Iterable[Row]) -> Stream:
+    if trees.is_instance(examples, "datasets", "IterableDataset"):
+        return _HuggingFaceExamples(examples)
+    iterator = iter(examples)
+    return iterator if isinstance(iterator, Stream) else _Examples(examples, iterator)
+
+
+class _Batch(Stage):
+    """The stream that `batch` returns. Between two batches it holds no example."""
+
+    def __init__(
+        self,
+        examples: Iterable[Row],
+        size: int,
+        collate: Callable[[list[Row]], Batch] | None,
+        last_batch: LastBatch,
+    ) -> None:
+        super().__init__(examples, _stream_of)
+        self._size, self._collate, self._last_batch = size, collate, last_batch
+        self.lists_rows = collate is list
+        self.fresh = collate is None or collate is list  # Another collate may reuse its arrays.
+        self._start(snapshot(self._source), ended=False)
+
+    def _start(self, source_state: State, ended: bool) -> None:
+        # The state of the examples after the last batch handed out, and whether they had run out.
+        # Many iterables go back to their start when they run out, so their state cannot show that.
+        self._position = (source_state, ended)
+        self._examples: list[Row] = []
+        self._ended = ended
+        self._interrupted = False
+
+    def _gather(self) -> None:
+        """Reads examples until there are enough for a batch, or no more."""
+        if self._interrupted:
+            # Ctrl-C ends a generator for good, which would look like the end of the data. So the
+            # examples since the last batch are read again, if the iterable can go back.
+            with contextlib.suppress(NotResumable, NotImplementedError):
+                self.set_state(self.get_state())
+        self._interrupted = True
+        while len(self._examples) < self._size and not (self._ended or self._closed):
+            try:
+                example = next(self._source)
+            except StopIteration:
+                self._ended = True
+            else:
+                self._examples.append(copied(example))
+        self._interrupted = False
+
+    def _make(self) -> Batch:
+        self._gather()
+        examples, count = self._examples, len(self._examples)
+        if self._closed or not count or (count < self._size and self._last_batch == "drop"):
+            raise StopIteration
+        if self._last_batch == "pad":
+            repeats = [copied(examples[slot % count]) for slot in range(count, self._size)]
+            result = self._collated(examples + repeats), np.arange(self._size) < count
+        else:
+            result = self._collated(examples)
+        self._position, self._examples = (snapshot(self._source), self._ended), []
+        return result
+
+    def _collated(self, examples: list[Row]) -> Batch:
+        if self._collate is None:
+            return stack(examples, range(len(examples)), "examples")
+        result = checks.call("The collate of batch", self._collate, examples)
+        if result is None:
+            raise TypeError("The collate of batch returned None; it must return the batch.")
+        return result
+
+    def get_state(self) -> State:
+        """Returns the position after the last batch handed out."""
+        source_state, ended = self._position
+        return {
+            "version": checks.STATE_VERSION,
+            "source": saved(self._source, source_state),
+            "ended": ended,
+        }
+
+    def set_state(self, state: State) -> None:
+        """Goes to a saved position."""
+        checks.state(state, set(self.get_state()), "batch")
+        with self._turn:
+            self._source.set_state(state["source"])
+            # Some iterables report a restored position only after their next example.
+            self._start(copy.deepcopy(state["source"]), bool(state["ended"]))
+            self._reopen()
+
+    def __repr__(self) -> str:
+        return self._describe(f"batch: {self._size:,} examples at a time")
