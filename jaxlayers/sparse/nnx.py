@@ -9,7 +9,7 @@ import jax
 import optax
 from flax import nnx
 
-from jaxlayers.sparse.grad.value_and_grad import differentiate
+from jaxlayers.sparse.grad.value_and_grad import differentiate, split_aux
 from jaxlayers.sparse.optim.lazy import apply_updates, lazy
 
 _EXAMPLE = "nnx.PathContains('embedding')"
@@ -57,9 +57,9 @@ def sparse_value_and_grad(
         nodes = [model, *filter(_holds_variables, given)]
         graph, params, *rest = nnx.split(nodes, is_param, ...)
         leaves = [
-            (".".join(map(str, ("model", *path[1:]))), is_table(path[1:], variable))
+            (_name(path[1:], within), is_table(path[1:], variable))
             for path, variable in nnx.to_flat_state(params)
-            for _ in jax.tree.leaves(variable)
+            for within, _ in jax.tree.leaves_with_path(variable)
         ]
         names = [name if chosen else None for name, chosen in leaves]
         if not any(names):
@@ -76,12 +76,7 @@ def sparse_value_and_grad(
             args, kwargs = jax.tree.unflatten(
                 structure, (next(others) if _holds_variables(x) else x for x in given)
             )
-            result = fun(copies[0], *args, **kwargs)
-            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise TypeError(
-                    f"With has_aux, fun must return a pair, got {type(result).__name__}."
-                )
-            value, aux = result if has_aux else (result, None)
+            value, aux = split_aux(fun(copies[0], *args, **kwargs), has_aux)
             changed = [
                 (path, x)
                 for path, x in nnx.to_flat_state(nnx.state(copies))
@@ -95,6 +90,12 @@ def sparse_value_and_grad(
         return (value, aux) if has_aux else value, grads[0]
 
     return differentiated
+
+
+def _name(path: tuple[Any, ...], within: jax.tree_util.KeyPath) -> str:
+    """Names a leaf for errors, given the path of its variable and its path within the variable."""
+    # The first key within a variable is the attribute that holds the variable's value.
+    return ".".join(map(str, ("model", *path))) + jax.tree_util.keystr(within[1:])
 
 
 def _holds_variables(x: object) -> bool:

@@ -14,6 +14,8 @@ from jaxlayers import linen as jl_linen
 from jaxlayers import nnx as jl_nnx
 from tests.sparse.helpers import assert_close, assert_same_bits, densified, integers
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 BATCHES = integers(0, 0, 30, 4, 6, 2)
 TABLES = nnx.PathContains("embedding")
 
@@ -57,6 +59,7 @@ def test_nnx_follows_flax_in_parameters_statistics_and_random_streams():
     )
 
 
+@pytest.mark.slow
 def test_nnx_differentiates_only_wrt():
     def loss(model):
         return jnp.sum(model.embed(BATCHES[0]) * model.norm.scale[...])
@@ -64,6 +67,40 @@ def test_nnx_differentiates_only_wrt():
     _, grads = nnx.jit(jl_nnx.sparse_value_and_grad(loss, TABLES, wrt=TABLES))(Model())
     expected = nnx.jit(nnx.grad(loss, argnums=nnx.DiffState(0, TABLES)))(Model())
     assert_close(densified(grads), expected)
+
+
+class TwoTablesInOneParam(nnx.Module):
+    def __init__(self):
+        self.embedding = nnx.Param({"item": jnp.ones((4, 2)), "user": jnp.full((4, 2), 10.0)})
+
+    def tables(self):
+        return self.embedding.get_value().values()
+
+
+class TwoTablesWithOneDottedName(nnx.Module):
+    def __init__(self):
+        first, second = nnx.Param(jnp.ones((4, 2))), nnx.Param(jnp.full((4, 2), 10.0))
+        self.embedding = nnx.data({"a.b": first, "a": {"b": second}})
+
+    def tables(self):
+        return self.embedding["a.b"][...], self.embedding["a"]["b"][...]
+
+
+@pytest.mark.parametrize("make", [TwoTablesInOneParam, TwoTablesWithOneDottedName])
+def test_tables_with_one_name_stay_apart(make):
+    def loss(model):
+        first, second = model.tables()
+        return jl.batch_reindex(first, [1]).sum() + jl.batch_reindex(second, [2]).prod()
+
+    value, grads = nnx.jit(jl_nnx.sparse_value_and_grad(loss, TABLES))(make())
+    assert value == 102
+    assert_close(densified(grads), nnx.jit(nnx.grad(loss))(make()))
+
+
+def test_an_error_names_the_table_within_its_variable():
+    differentiate = jl_nnx.sparse_value_and_grad(lambda m: [*m.tables()][1].sum(), TABLES)
+    with pytest.raises(ValueError, match=r"table model\.embedding\['user'\] is used"):
+        differentiate(TwoTablesInOneParam())
 
 
 def test_attend_names_the_table_and_the_line():
@@ -138,6 +175,7 @@ def through_orbax(state, like, folder):
         return checkpointer.restore(folder, like)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_bit_for_bit(tmp_path):
     tx = jl.lazy(optax.adam(0.01), state_dtype=jnp.float32)
     start = create(jl_linen.TrainState, tx, jnp.bfloat16)
@@ -146,6 +184,7 @@ def test_a_checkpoint_resumes_bit_for_bit(tmp_path):
     assert_same_bits(resumed, trained(halfway, BATCHES[2:]))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_lazy_and_dense(tmp_path):
     lazy, dense = (
         create(kind, optax.adagrad(0.1)) for kind in (jl_linen.TrainState, train_state.TrainState)

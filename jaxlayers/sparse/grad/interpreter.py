@@ -1,11 +1,21 @@
-"""Follows tables through a jaxpr, and taps each lookup of one.
+"""Evaluates a jaxpr that receives tables, and records each lookup of one.
 
-A cotangent must have its primal's shape, so a table's own would be dense. Instead the table stays a
-constant, and zeros (a probe) are added to the result of each lookup. The gradient of a probe is the
-cotangent of its lookup, and the lookup's ids leave beside the function's results.
+A cotangent must have the shape of its primal, so the cotangent of a table would be dense. Instead,
+the table stays a constant, and the interpreter changes each lookup in two ways:
 
-Probes and taps are dicts with a key for each site: the positions of the equations that lead to it.
-Under `scan` both gain a leading axis, and under `shard_map` one for the devices.
+- It adds a *probe*, an array of zeros, to the result. The gradient with respect to the probe is the
+  cotangent of the lookup, which holds the rows of the table's gradient.
+- It returns a *tap* beside the jaxpr's results. The tap holds the lookup's ids and weights, which
+  say where those rows belong.
+
+Probes and taps are kept in dicts. The key of a lookup is its *site*: the positions of the nested
+equations that lead to it. The interpreter rebuilds each `scan`, `cond`, `checkpoint` and
+`shard_map` around a lookup, so that probes can enter and taps can leave. Any other use of a table
+is an error.
+
+For example, if a `scan` of 4 steps looks up 8 ids a step in a table of 16 columns, the new `scan`
+takes a probe of shape `(4, 8, 16)` as one more of its `xs`, and returns ids of shape `(4, 8)` as
+one more of its `ys`. `shard_map` adds a leading axis in the same way, for its devices.
 """
 
 import dataclasses
@@ -21,120 +31,170 @@ from jaxlayers import compat
 from jaxlayers.common.varying import vary, varying_axes
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.grad import lookups
-from jaxlayers.sparse.grad.lookups import Tap
+from jaxlayers.sparse.grad.lookups import Table, Tap
 from jaxlayers.sparse.jaxprs import Atom, bind, line_of, type_of, types_of
 
 Arrays = list[jax.Array]
 Site = tuple[int, ...]
 Probes = Mapping[Site, jax.Array]
 Taps = dict[Site, Tap]
+# For each of some arrays, the table that it is, or None if it is an ordinary array.
+Tables = Sequence[Table | None]
 
-# These give their operand back, at most on other devices.
-_IDENTITIES = {"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"}
+# These operations return their operand, perhaps on other devices, so their result is a table too.
+_IDENTITIES = {
+    "copy",
+    "device_put",
+    "name",
+    "CheckpointName",
+    "pvary",
+    "reshard",
+    "sharding_constraint",
+}
 _HINTS = {
     "convert_element_type": " To look up rows in another dtype, pass dtype= to the lookup.",
     "broadcast_in_dim": " A `cond` under `vmap` copies its operands; use jnp.where on its results.",
 }
 
 
-class _Call(NamedTuple):
-    """An equation that is given a table, and those that it lies inside, innermost first."""
+class Scope(NamedTuple):
+    """The place of a jaxpr, or of an equation, in the loss.
 
-    eqn: JaxprEqn
-    operands: Arrays
-    tables: list[str | None]
+    Attributes:
+        site: The positions of the equations that lead here.
+        eqns: Those equations, innermost first. Errors take their line number from them.
+        read_late: One set for the whole loss. It collects the tables that the program may still
+            read after their gradients are known.
+    """
+
     site: Site
-    probes: Probes | None
-    around: tuple[JaxprEqn, ...]
-
-    def own(self) -> Probes | None:
-        """Returns the probes of the sites inside this equation."""
-        if self.probes is None:
-            return None
-        return {key: x for key, x in self.probes.items() if key[: len(self.site)] == self.site}
+    eqns: tuple[JaxprEqn, ...]
+    read_late: set[Table]
 
 
-class _Result(NamedTuple):
+class Result(NamedTuple):
+    """The results of a jaxpr or an equation, which of them are tables, and the lookups inside."""
+
     values: Arrays
-    tables: list[str | None]
+    tables: Tables
     taps: Taps
 
 
-def run(
-    jaxpr: Jaxpr | ClosedJaxpr,
-    operands: Sequence[jax.Array],
-    tables: Sequence[str | None],
-    probes: Probes | None,
-    outer: _Call | None = None,
-) -> _Result:
-    """Evaluates `jaxpr`, in which the operands that have a name in `tables` may only be looked up.
+class _Call(NamedTuple):
+    """An equation that receives a table, with its operands and the probes of the lookups in it."""
 
-    Without `probes`, it serves to find their types: those of each tap's `result`.
+    eqn: JaxprEqn
+    operands: Arrays
+    tables: Tables
+    scope: Scope
+    probes: Probes | None
+
+
+def evaluate(
+    jaxpr: Jaxpr | ClosedJaxpr, inputs: Arrays, tables: Tables, scope: Scope, probes: Probes | None
+) -> Result:
+    """Evaluates `jaxpr` on `inputs`, which are its constants followed by its arguments.
+
+    Call it first without `probes` to learn their types: each is the type of a tap's `result`.
     """
-    consts = getattr(jaxpr, "consts", ())
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
-    names: dict[Var, str | None] = dict(zip(jaxpr.invars, tables, strict=True))
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    values = dict(zip(variables, inputs, strict=True))
+    table_of: dict[Var, Table | None] = dict(zip(variables, tables, strict=True))
     taps: Taps = {}
-    site, around = (outer.site, (outer.eqn, *outer.around)) if outer else ((), ())
 
-    def read(atoms: Sequence[Atom]) -> tuple[Arrays, list[str | None]]:
+    def read(atoms: Sequence[Atom]) -> tuple[Arrays, Tables]:
         return (
             [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms],
-            [None if isinstance(atom, Literal) else names.get(atom) for atom in atoms],
+            [None if isinstance(atom, Literal) else table_of.get(atom) for atom in atoms],
         )
 
     for position, eqn in enumerate(jaxpr.eqns):
-        call = _Call(eqn, *read(eqn.invars), (*site, position), probes, around)
-        if any(call.tables):
+        operands, received = read(eqn.invars)
+        if any(received):
+            inner = scope._replace(site=(*scope.site, position), eqns=(eqn, *scope.eqns))
+            call = _Call(eqn, operands, received, inner, _probes_within(inner.site, probes))
             with eqn.ctx.manager:
-                result = _rule(call)(call)
-            names.update(zip(eqn.outvars, result.tables, strict=True))
-            taps |= result.taps
-        results = result.values if any(call.tables) else bind(eqn, call.operands)
+                results, returned, found = _rule(call)(call)
+            table_of.update(zip(eqn.outvars, returned, strict=True))
+            taps |= found
+        else:
+            results = bind(eqn, operands)
         values.update(zip(eqn.outvars, results, strict=True))
-    return _Result(*read(jaxpr.outvars), taps)
+    return Result(*read(jaxpr.outvars), taps)
 
 
-def _rule(call: _Call) -> Callable[[_Call], _Result]:
+def _evaluate_body(
+    body: Jaxpr | ClosedJaxpr, operands: Arrays, tables: Tables, scope: Scope, probes: Probes | None
+) -> Result:
+    """Evaluates a jaxpr from the parameters of an equation. None of its constants is a table."""
+    consts = getattr(body, "consts", ())
+    return evaluate(body, [*consts, *operands], [*[None] * len(consts), *tables], scope, probes)
+
+
+def _probes_within(site: Site, probes: Probes | None) -> Probes | None:
+    if probes is None:
+        return None
+    return {key: probe for key, probe in probes.items() if key[: len(site)] == site}
+
+
+def _rule(call: _Call) -> Callable[[_Call], Result]:
+    """Returns the function that evaluates `call`, or raises if the gradient would be dense."""
     eqn = call.eqn
-    name = eqn.primitive.name
+    name, params = compat.operation_of(eqn)
     if lookups.is_lookup(eqn):
         return _lookup
     same_dtype = (
-        name == "convert_element_type" and eqn.params["new_dtype"] == type_of(eqn.invars[0]).dtype
+        name == "convert_element_type" and params["new_dtype"] == type_of(eqn.invars[0]).dtype
     )
     if name in _IDENTITIES or same_dtype:
-        return lambda call: _Result(bind(eqn, call.operands), call.tables, {})
-    if name == "stop_gradient":
-        return lambda call: _Result(bind(eqn, call.operands), [None], {})
+        return lambda call: Result(bind(eqn, call.operands), call.tables, {})
     if name not in _RULES:
         raise _refusal(call, call.tables, f"is used by `{name}`", _HINTS.get(name, ""))
     return _RULES[name]
 
 
-def _refusal(call: _Call, tables: Sequence[str | None], what: str, hint: str = "") -> ValueError:
-    line = line_of(call.eqn, *call.around)
+def _refusal(call: _Call, tables: Tables, what: str, hint: str = "") -> ValueError:
+    """Returns the error which says that the first table in `tables` has a dense gradient."""
+    table = next(filter(None, tables))
     return ValueError(
-        f"The table {next(filter(None, tables))} {what} at {line}, so its gradient is "
+        f"The table {table.name} {what} at {line_of(*call.scope.eqns)}, so its gradient is "
         "not sparse. Read it only through batch_reindex, gather_sum, gather_dot, Embed or "
         f"EmbedBag, or after jax.lax.stop_gradient; or else leave it out of `tables`.{hint}"
     )
 
 
-def _lookup(call: _Call) -> _Result:
-    for operand, table in enumerate(call.tables):
-        if table and (why := lookups.declines(call.eqn, operand)):
-            raise _refusal(call, [table], why)
+def _reuse_operands(call: _Call, result: Result) -> Result:
+    """Replaces each table among the results of `call` by the operand that it is equal to.
+
+    JAX does not know that the two are equal. Inside a `scan`, it would save the result for the
+    backward pass, and so keep a copy of the table for every step.
+    """
+    given = zip(call.tables, call.operands, strict=True)
+    operands = {(table, jax.typeof(x)): x for table, x in given}
+    pairs = zip(result.tables, result.values, strict=True)
+    values = [operands.get((table, jax.typeof(x)), x) if table else x for table, x in pairs]
+    return result._replace(values=values)
+
+
+def _lookup(call: _Call) -> Result:
+    for position, table in enumerate(call.tables):
+        if table and (reason := lookups.why_dense(call.eqn, position)):
+            raise _refusal(call, [table], reason)
     result = lookups.forward(call.eqn, call.operands)
     found = lookups.taps(call.eqn, call.operands, call.tables, result)
-    taps = {(*call.site, operand): tap for operand, tap in found.items()}
-    for probe in (call.own() or {}).values():
+    taps = {(*call.scope.site, position): tap for position, tap in found.items()}
+    for probe in (call.probes or {}).values():
         result += probe
-    return _Result([result], [None], taps)
+    return Result([result], [None], taps)
 
 
-def _jit(call: _Call) -> _Result:
+def _stop_gradient(call: _Call) -> Result:
+    call.scope.read_late.update(filter(None, call.tables))
+    return Result(bind(call.eqn, call.operands), [None], {})
+
+
+def _jit(call: _Call) -> Result:
     def constrain(x: jax.Array, to: object) -> jax.Array:
         if not isinstance(to, jax.NamedSharding):
             return x
@@ -143,69 +203,81 @@ def _jit(call: _Call) -> _Result:
     params = call.eqn.params
     operands = list(map(constrain, call.operands, params["in_shardings"]))
     with jax.named_scope(params["name"]):
-        result = run(params["jaxpr"], operands, call.tables, call.probes, call)
+        result = _evaluate_body(params["jaxpr"], operands, call.tables, call.scope, call.probes)
     return result._replace(values=list(map(constrain, result.values, params["out_shardings"])))
 
 
-def _remat(call: _Call) -> _Result:
-    params = call.eqn.params
-    tables: list[str | None] = []
+def _checkpoint(call: _Call) -> Result:
+    _, params = compat.operation_of(call.eqn)
+    tables: list[Table | None] = []
+    # The backward pass repeats the lookups, perhaps only for the gradient of a dense parameter.
+    call.scope.read_late.update(filter(None, call.tables))
 
     def body(operands: Arrays, probes: Probes | None) -> tuple[Arrays, Taps]:
-        values, tables[:], taps = run(params["jaxpr"], operands, call.tables, probes, call)
-        return values, taps
+        result = _evaluate_body(params["jaxpr"], operands, call.tables, call.scope, probes)
+        tables[:] = result.tables
+        return result.values, result.taps
 
-    # A flag for each operand would not fit the probes.
-    prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))
-    remat = jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])
-    values, taps = remat(call.operands, call.own())
-    return _Result(values, tables, taps)
+    # `prevent_cse` may hold a flag for each operand, but it has none for the probes.
+    prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
+    checkpointed = jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])
+    values, taps = checkpointed(call.operands, call.probes)
+    return _reuse_operands(call, Result(values, tables, taps))
 
 
-def _scan(call: _Call) -> _Result:
+def _scan(call: _Call) -> Result:
     params = call.eqn.params
     num_consts, num_carry = compat.scan_arity(call.eqn)
     first_x = num_consts + num_carry
     if any(call.tables[first_x:]):
         raise _refusal(call, call.tables[first_x:], "is sliced by `scan`")
-    carried = call.tables[num_consts:first_x]
+    initial, carried = call.operands[num_consts:first_x], call.tables[num_consts:first_x]
 
-    def body(carry: Arrays, xs: tuple[Arrays, Probes | None]) -> tuple[Arrays, Any]:
-        operands = [*call.operands[:num_consts], *carry, *xs[0]]
-        result = run(params["jaxpr"], operands, call.tables, xs[1], call)
+    # A table in the carry must come back unchanged, so the new loop closes over it instead. JAX
+    # would otherwise save it at every step for the backward pass.
+    def without_tables(carry: Arrays) -> list[jax.Array | None]:
+        return [None if table else x for table, x in zip(carried, carry, strict=True)]
+
+    def with_tables(carry: list[jax.Array | None]) -> Arrays:
+        return [first if x is None else x for first, x in zip(initial, carry, strict=True)]
+
+    def body(carry: list[jax.Array | None], xs: tuple[Arrays, Probes | None]) -> tuple[Any, Any]:
+        operands = [*call.operands[:num_consts], *with_tables(carry), *xs[0]]
+        result = _evaluate_body(params["jaxpr"], operands, call.tables, call.scope, xs[1])
         expected = [*carried, *[None] * (len(result.tables) - num_carry)]
         if moved := [a or b for a, b in zip(result.tables, expected, strict=True) if a != b]:
             raise _refusal(call, moved, "is stacked or replaced by `scan`")
-        return result.values[:num_carry], (result.values[num_carry:], result.taps)
+        return without_tables(result.values[:num_carry]), (result.values[num_carry:], result.taps)
 
     carry, (ys, taps) = lax.scan(
         body,
-        call.operands[num_consts:first_x],
-        (call.operands[first_x:], call.own()),
+        without_tables(initial),
+        (call.operands[first_x:], call.probes),
         length=params["length"],
         reverse=params["reverse"],
         unroll=params["unroll"],
     )
-    return _Result([*carry, *ys], [*carried, *[None] * len(ys)], taps)
+    return Result([*with_tables(carry), *ys], [*carried, *[None] * len(ys)], taps)
 
 
-def _cond(call: _Call) -> _Result:
+def _cond(call: _Call) -> Result:
     index, *operands = call.operands
     branches, tables = call.eqn.params["branches"], {}
 
     def branch(number: int, probes: Probes | None) -> tuple[Arrays, Taps]:
-        outer = call._replace(site=(*call.site, number))
-        result = run(branches[number], operands, call.tables[1:], probes, outer)
+        scope = call.scope._replace(site=(*call.scope.site, number))
+        result = _evaluate_body(branches[number], operands, call.tables[1:], scope, probes)
         tables[number] = result.tables
         return result.values, result.taps
 
-    # Each branch gives the taps of all, and for those of the others nothing but padding.
+    # All branches must return the same types. So each one returns the taps of every branch, and
+    # fills those of the other branches with padding.
     types: Taps = {}
     for number in range(len(branches)):
         types |= types_of(functools.partial(branch, number, None))[1]
-    for names in zip(*tables.values(), strict=True):
-        if len(set(names)) > 1:
-            raise _refusal(call, names, "is chosen by `cond`")
+    for choices in zip(*tables.values(), strict=True):
+        if len(set(choices)) > 1:
+            raise _refusal(call, choices, "is chosen by `cond`")
 
     def padded(number: int, probes: Probes | None) -> tuple[Arrays, Taps]:
         values, taps = branch(number, probes)
@@ -219,27 +291,28 @@ def _cond(call: _Call) -> _Result:
             for f, names in zip(functions, platforms, strict=True)
             for name in names or ["default"]
         }
-        values, taps = lax.platform_dependent(call.own(), **named)
+        values, taps = lax.platform_dependent(call.probes, **named)
     else:
-        values, taps = lax.switch(index, functions, call.own())
-    return _Result(values, tables[0], taps)
+        values, taps = lax.switch(index, functions, call.probes)
+    return _reuse_operands(call, Result(values, tables[0], taps))
 
 
-def _shard_map(call: _Call) -> _Result:
+def _shard_map(call: _Call) -> Result:
     params = call.eqn.params
     mesh, checked = params["mesh"], params["check_vma"]
     axes = tuple(axis for axis in mesh.axis_names if axis in params["newly_manual_axes"])
-    specs: dict[str, jax.P] = {}
+    specs: dict[Table, jax.P] = {}
     for table, spec in zip(call.tables, params["in_specs"], strict=True):
         if table is not None and specs.setdefault(table, spec) != spec:
             raise _refusal(call, [table], "is split in two ways by `shard_map`")
     jaxpr = params["jaxpr"]
-    tables: list[str | None] = []
-    # The axes over which each site's devices have lookups of their own.
+    tables: list[Table | None] = []
+    # For each site, the mesh axes along which devices make different lookups.
     spread: dict[Site, tuple[Hashable, ...]] = {}
 
     def body(operands: Arrays, probes: Probes | None) -> tuple[Arrays, Taps]:
-        result = run(jaxpr, operands, call.tables, jax.tree.map(lambda x: x[0], probes), call)
+        probes = jax.tree.map(lambda x: x[0], probes)
+        result = _evaluate_body(jaxpr, operands, call.tables, call.scope, probes)
         tables[:], taps = result.tables, {}
         for site, tap in result.taps.items():
             varying = varying_axes(tap.result)
@@ -252,22 +325,25 @@ def _shard_map(call: _Call) -> _Result:
 
     mapped = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(axes), check_vma=checked)
     in_specs, out_specs = list(params["in_specs"]), list(params["out_specs"])
-    survey = mapped(lambda x: body(x, None)[0], in_specs=(in_specs,), out_specs=out_specs)
-    jax.eval_shape(lambda: survey(call.operands))
+    # The specs of the taps depend on `spread`, so the body is traced once just to fill that in.
+    without_taps = mapped(lambda x: body(x, None)[0], in_specs=(in_specs,), out_specs=out_specs)
+    jax.eval_shape(lambda: without_taps(call.operands))
     for table, spec in zip(tables, out_specs, strict=True):
         if table is not None and spec != specs[table]:
             raise _refusal(call, [table], "is rearranged by `shard_map`")
     stacked = {site: jax.P(over or None) for site, over in spread.items()}
     with_probes = (in_specs, None if call.probes is None else stacked)
     values, taps = mapped(body, in_specs=with_probes, out_specs=(out_specs, stacked))(
-        call.operands, call.own()
+        call.operands, call.probes
     )
-    return _Result(values, tables, taps)
+    return Result(values, tables, taps)
 
 
-_RULES: dict[str, Callable[[_Call], _Result]] = {
+_RULES: dict[str, Callable[[_Call], Result]] = {
     "jit": _jit,
-    "remat2": _remat,
+    "remat2": _checkpoint,
+    "RematTraced": _checkpoint,
+    "stop_gradient": _stop_gradient,
     "scan": _scan,
     "cond": _cond,
     "shard_map": _shard_map,

@@ -1,14 +1,20 @@
-"""What a lookup adds to the gradient of its table.
+"""Computes a lookup, and turns its cotangent into rows of the table's gradient.
 
-With the table as the source of a `Layout`, every kind of lookup adds the same: for each entry, its
-weight times its row of the target. The cotangent is the target of a gather or a sum, and the
-weights of a dot.
+A lookup is a gather, a sum or a dot of `reindex/`. Each works through *entries* that link a row of
+a source array to a row of a target array, perhaps with a weight (see `reindex/layout.py`). With the
+table as the source, all three have a gradient of the same form: each entry adds its weight times
+its row of the target to its row of the table. For a gather or a sum, the cotangent takes the place
+of the target. For a dot, it takes the place of the weights.
+
+For example, `gather_sum(table, [[3, 7], [7, 9]])` has four entries and two rows of cotangent. Its
+`Term` has `ids=[3, 7, 7, 9]` and `sources=[0, 0, 1, 1]`: row 7 of the gradient is the sum of both.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +22,6 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxlayers import compat
 from jaxlayers.reindex.backends.entries import in_range
 from jaxlayers.reindex.indices import narrow
 from jaxlayers.reindex.layout import IDS, Layout, indexed, reverse
@@ -29,23 +34,32 @@ from jaxlayers.sparse.row_grad import Term
 _STATIC = {"static": True}
 
 
+class Table(NamedTuple):
+    """Identifies a table by its position among the parameters' leaves. Errors show its name."""
+
+    position: int
+    name: str
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tap:
-    """One lookup of one table. All its arrays may gain the same leading axes.
+    """The record of one lookup of one table.
+
+    Each `scan` or `shard_map` around the lookup adds a leading axis to all of the tap's arrays.
 
     Attributes:
-        table: The name of the table.
+        table: The table that was read.
         layout: The dimensions of the arrays, with the table as the source.
-        role: The role of `result` there.
-        shape: The shape of the part of the table that was read: all of it, outside `shard_map`.
-        corner: Where that part starts.
+        role: The role that `result` has in that layout.
+        shape: The shape of the array that was read: the table, or in `shard_map` one device's part.
+        corner: The index in the table at which that array starts.
         arrays: The lookup's other operands, by role.
-        result: The lookup's result, and after the backward pass its cotangent.
-        sample: A number that depends on what was read, for `zero_after`.
+        result: The lookup's result. After the backward pass, it is replaced by its cotangent.
+        sample: A scalar that XLA can compute only after the lookup. The update waits for it.
     """
 
-    table: str = dataclasses.field(metadata=_STATIC)
+    table: Table = dataclasses.field(metadata=_STATIC)
     layout: Layout = dataclasses.field(metadata=_STATIC)
     role: str = dataclasses.field(metadata=_STATIC)
     shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
@@ -55,17 +69,17 @@ class Tap:
     sample: jax.Array
 
     def padding(self) -> "Tap":
-        """Given a tap of abstract values, returns one of their types that looks up nothing."""
+        """For a tap that holds types instead of arrays, returns a tap whose ids are all padding."""
         return jax.tree.map(lambda x: sharding.full(x, -1), self)
 
 
 def is_lookup(eqn: JaxprEqn) -> bool:
-    """Whether the equation is one that can read a table by the row."""
+    """Returns whether the equation is a gather, a sum or a dot."""
     return eqn.primitive in (gather_p, sum_p, dot_p)
 
 
-def declines(eqn: JaxprEqn, operand: int) -> str | None:
-    """Returns why a lookup's gradient for that operand is not one of rows, if it is not."""
+def why_dense(eqn: JaxprEqn, operand: int) -> str | None:
+    """Returns why the gradient of a lookup's `operand` is dense, or None if it is sparse."""
     layout: Layout = eqn.params["layout"]
     dims = layout.dims()[layout.roles(RESULT[eqn.primitive])[operand]]
     if not indexed(dims):
@@ -82,8 +96,9 @@ def forward(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
     plain = eqn.primitive is gather_p and layout.target == (*layout.entries, *layout.source[1:])
     if not plain or not type_of(eqn.outvars[0]).sharding.mesh.empty:
         return bind(eqn, operands)[0]
-    # A table is far larger than the caches, and XLA's gather waits for each row in turn.
-    table, ids = map(jnp.asarray, operands)
+    # A table is far larger than the caches. Our kernel prefetches its rows, whereas XLA's gather
+    # waits for each row in turn.
+    table, ids = map(jnp.asarray, operands[:2])
     rows = kernels.take(table, jnp.asarray(narrow(ids.ravel(), np.dtype(np.int32))))
     rows, fill = rows.reshape(*ids.shape, *table.shape[1:]), eqn.params["fill"]
     found = lax.broadcast_in_dim(in_range(ids, len(table)), rows.shape, range(ids.ndim))
@@ -92,29 +107,35 @@ def forward(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
 
 
 def taps(
-    eqn: JaxprEqn, operands: Sequence[jax.Array], tables: Sequence[str | None], result: jax.Array
+    eqn: JaxprEqn, operands: Sequence[jax.Array], tables: Sequence[Table | None], result: jax.Array
 ) -> dict[int, Tap]:
-    """Returns a tap for each operand that has a name in `tables`."""
+    """Returns a tap for each operand of a lookup that is a table, by the operand's position."""
     layout, role = eqn.params["layout"], RESULT[eqn.primitive]
     arrays = layout.by_role(list(map(jnp.asarray, operands)), role)
     found, read = {}, [result]
     for operand, (own, table) in enumerate(zip(arrays, tables, strict=True)):
         if table is None:
             continue
-        way, others = (layout, arrays) if own == "source" else (layout.reversed(), reverse(arrays))
+        # A dot may read the table as its target. Reversing the layout makes the table the source.
+        oriented, others = (
+            (layout, arrays) if own == "source" else (layout.reversed(), reverse(arrays))
+        )
         kept = {key: others[key] for key in ("target", "weights", *IDS) if key in others}
-        if "target" in kept and _is_mostly_unread(way, kept):
-            way, kept = _with_rows_of_entries(way, kept)
+        if "target" in kept and _is_mostly_unread(oriented, kept):
+            oriented, kept = _with_rows_of_entries(oriented, kept)
             read.append(kept["target"])
-        found[operand] = table, way, others["source"].shape, kept
-    sample = functools.reduce(jnp.add, map(_sample, read))
+        found[operand] = table, oriented, others["source"].shape, kept
+    sample = functools.reduce(jnp.add, map(sample_of, read))
     return {
-        operand: Tap(table, way, role, shape, jnp.zeros(len(shape), np.int32), kept, result, sample)
-        for operand, (table, way, shape, kept) in found.items()
+        operand: Tap(
+            table, oriented, role, shape, jnp.zeros(len(shape), np.int32), kept, result, sample
+        )
+        for operand, (table, oriented, shape, kept) in found.items()
     }
 
 
 def _is_mostly_unread(layout: Layout, arrays: Mapping[str, jax.Array]) -> bool:
+    """Returns whether the target has more rows than the entries can read."""
     sizes = zip(layout.target, arrays["target"].shape, strict=True)
     rows = math.prod(size for dim, size in sizes if dim not in layout.source[1:])
     return "target_ids" in arrays and rows > arrays["target_ids"].size
@@ -123,7 +144,7 @@ def _is_mostly_unread(layout: Layout, arrays: Mapping[str, jax.Array]) -> bool:
 def _with_rows_of_entries(
     layout: Layout, arrays: Mapping[str, jax.Array]
 ) -> tuple[Layout, dict[str, jax.Array]]:
-    """Gathers the rows that a dot reads of its other table, which may be as large as any."""
+    """Replaces the target of a dot, which may be another large table, by the rows that it reads."""
     other, ids = arrays["target"], arrays["target_ids"]
     dims = (*layout.entries, *layout.source[1:])
     rows = bind_sum(
@@ -137,31 +158,23 @@ def _with_rows_of_entries(
     return layout._replace(target=dims), {"target": rows, "source_ids": own_ids}
 
 
-def _sample(x: jax.Array) -> jax.Array:
+def sample_of(x: jax.Array) -> jax.Array:
+    """Returns a float32 scalar that depends on `x` and costs almost nothing to compute."""
     # An axis that an Explicit mesh splits cannot be sliced.
     corner = tuple(slice(None if axes else 1) for axes in axes_of(jax.typeof(x)))
     return jnp.sum(lax.stop_gradient(x)[corner].astype(np.float32))
 
 
-def zero_after(taps: Sequence[Tap]) -> jax.Array:
-    """Returns a zero that XLA can compute only after the lookups.
-
-    An update waits for it. Otherwise a lookup that the gradient does not need could run later, and
-    XLA would copy the table for it.
-    """
-    total = sum((tap.sample.sum() for tap in taps), np.float32(0))
-    return compat.zero_that_depends_on(total)
-
-
 def term(tap: Tap, shape: tuple[int, ...]) -> Term:
-    """Returns what a replicated tap adds to the gradient of a whole table of `shape`."""
-    if tap.corner.ndim > 1:
+    """Returns what a tap adds to the gradient of a table of `shape`. The tap must be replicated."""
+    if tap.corner.ndim > 1:  # The tap is a stack, from a `scan` or a `shard_map`.
         terms = jax.vmap(functools.partial(term, shape=shape))(tap)
         count, rows = terms.values.shape[:2]
         terms = terms._replace(sources=terms.sources + rows * lax.iota(np.int32, count)[:, None])
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), terms)
 
     def widened(x: jax.Array) -> jax.Array:
+        """Pads the columns that one device holds with zeros, to the width of the table."""
         if x.shape[1:] == shape[1 : x.ndim]:
             return x
         zeros = jnp.zeros_like(x, shape=(len(x), *shape[1 : x.ndim]))
@@ -173,12 +186,14 @@ def term(tap: Tap, shape: tuple[int, ...]) -> Term:
 
 
 def _term_of_part(tap: Tap) -> Term:
+    """Returns what a tap adds to the gradient of the array that it read, of `tap.shape`."""
     layout, arrays = tap.layout, tap.arrays | {tap.role: tap.result}
     ids, row = arrays["source_ids"], layout.source[1:]
     leading = [dim for dim in layout.target if dim not in row]
     values = arrays["target"].transpose([layout.target.index(dim) for dim in (*leading, *row)])
     lengths = values.shape[: len(leading)]
 
+    # For each entry, the position of its row among the flattened rows of `values`.
     sources = jnp.zeros_like(ids, np.int32)
     for dim, length in zip(leading, lengths, strict=True):
         if dim in layout.entries:
@@ -190,6 +205,7 @@ def _term_of_part(tap: Tap) -> Term:
 
     weights = None
     if layout.weights is not None:
+        # A Term's weights have every axis of a row up to the last one along which they differ.
         heads = row[: max((row.index(dim) + 1 for dim in layout.heads), default=0)]
         dims, sizes = (*layout.entries, *heads), tap.shape[1 : 1 + len(heads)]
         present = [dim for dim in dims if dim in layout.weights]

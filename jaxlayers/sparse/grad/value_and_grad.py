@@ -4,22 +4,26 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend.core import set_current_trace
 
+from jaxlayers import compat
 from jaxlayers.common.varying import varying_axes
 from jaxlayers.sparse import sharding
-from jaxlayers.sparse.grad import interpreter, lookups
-from jaxlayers.sparse.grad.interpreter import Arrays, Probes, Taps
-from jaxlayers.sparse.grad.lookups import Tap
-from jaxlayers.sparse.jaxprs import types_of
+from jaxlayers.sparse.grad import lookups
+from jaxlayers.sparse.grad.intercept import TableTrace
+from jaxlayers.sparse.grad.interpreter import Arrays, Taps
+from jaxlayers.sparse.grad.lookups import Table, Tap
 from jaxlayers.sparse.row_grad import RowGrad, check_table, from_terms
 
 PyTree = Any
+Tree = TypeVar("Tree")
 
 _BY_PATH = (
     "To choose by path, pass lambda params: "
@@ -37,7 +41,7 @@ def sparse_value_and_grad(
 
     `fun` may read a table through `batch_reindex`, `gather_sum`, `gather_dot`, `Embed` and
     `EmbedBag`, along its first axis, any number of times and inside `jit`, `remat`, `scan`, `cond`,
-    `vmap` and `shard_map`. The parameters are traced as under `jit`.
+    `vmap` and `shard_map`.
 
     Args:
         fun: A function of the parameters and any other arguments, which returns a scalar.
@@ -58,12 +62,14 @@ def sparse_value_and_grad(
         >>> print(grads["table"].ids, grads["table"].rows, grads["scale"])
         [   3    7 1000] [2. 4. 0.] 3.0
     """
-    if callable(tables):
+    if callable(tables) and jax.tree_util.all_leaves([tables]):
         _check_takes_parameters(tables)
 
     @functools.wraps(fun)
     def differentiated(params: PyTree, /, *args: object, **kwargs: object) -> tuple[PyTree, PyTree]:
-        names = _names(params, tables(params) if callable(tables) else tables)
+        # A mask that has the shape of a callable model, as in Equinox, is callable too.
+        is_function = callable(tables) and type(tables) is not type(params)
+        names = _names(params, tables(params) if is_function else tables)
         return differentiate(lambda params: fun(params, *args, **kwargs), params, names, has_aux)
 
     return differentiated
@@ -108,61 +114,84 @@ def differentiate(
         raise ValueError(
             "`tables` selects none of the parameters; select one, or use the dense value_and_grad."
         )
-    tables = {name: jnp.asarray(leaf) for name, leaf in zip(names, leaves, strict=True) if name}
-    for key, table in tables.items():
-        check_table(key, table.shape, table.dtype)
-    dense: PyTree = [None if name else leaf for name, leaf in zip(names, leaves, strict=True)]
-    # Only arrays pass through a jaxpr. The rest of the result, such as a string, goes around it.
-    outputs: list[object] = []
-    structure: list[jax.tree_util.PyTreeDef] = []
+    tables = [Table(position, name) if name else None for position, name in enumerate(names)]
+    arrays = {table: jnp.asarray(leaves[table.position]) for table in filter(None, tables)}
+    for table, array in arrays.items():
+        check_table(table.name, array.shape, array.dtype)
+    dense = [None if table else leaf for table, leaf in zip(tables, leaves, strict=True)]
+    traces: list[TableTrace] = []
 
-    def flat(*leaves: jax.Array) -> Arrays:
-        outputs[:], out_tree = jax.tree.flatten(fun(jax.tree.unflatten(tree, leaves)))
-        structure.append(out_tree)
-        return [x for x in outputs if isinstance(x, jax.core.Tracer)]
+    def traced(dense: PyTree, seed: jax.Array) -> tuple[jax.Array, tuple[PyTree, Taps]]:
+        trace = TableTrace(seed)
+        traces.append(trace)
+        inputs = [
+            trace.stand_in(table, arrays[table]) if table else leaf
+            for table, leaf in zip(tables, dense, strict=True)
+        ]
+        with set_current_trace(trace):
+            result = fun(jax.tree.unflatten(tree, inputs))
+        value, aux = split_aux(result, has_aux)
+        # Flax's transforms return the tables. The caller gets its own arrays back for those.
+        aux = jax.tree.map(lambda x: arrays[t] if (t := trace.table_of(x)) else x, aux)
+        return value, (aux, trace.taps)
 
-    jaxpr = jax.make_jaxpr(flat)(*leaves)
-
-    def tapped(dense: PyTree, probes: Probes | None) -> tuple[jax.Array, tuple[PyTree, Taps]]:
-        operands = [tables[name] if name else x for name, x in zip(names, dense, strict=True)]
-        values, returned, taps = interpreter.run(jaxpr, operands, names, probes)
-        # A table that is returned as it came need not pass through the derivative.
-        computed = iter(
-            tables[name] if name else x for name, x in zip(returned, values, strict=True)
-        )
-        result = jax.tree.unflatten(
-            structure[0], (next(computed) if isinstance(x, jax.core.Tracer) else x for x in outputs)
-        )
-        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError(f"With has_aux, fun must return a pair, got {structure[0]}.")
-        value, aux = result if has_aux else (result, None)
-        return value, (aux, taps)
+    with compat.without_scan3():
+        value_and_grad = jax.value_and_grad(traced, (0, 1), has_aux=True)
+        (value, (aux, taps)), (grads, _) = value_and_grad(dense, np.float32(0))
+    (trace,) = traces
 
     with sharding.mesh_of(leaves):
-        types = types_of(lambda: tapped(dense, None)[1][1])
-        # Adding -0.0 changes no bit, where 0.0 would change those of -0.0.
-        probes = {site: sharding.full(tap.result, -0.0) for site, tap in types.items()}
-        value_and_grad = jax.value_and_grad(tapped, (0, 1), has_aux=True)
-        (value, (aux, taps)), (grads, cotangents) = value_and_grad(dense, probes)
-        taps = {
-            site: dataclasses.replace(tap, result=cotangents[site]) for site, tap in taps.items()
-        }
-        for position, name in enumerate(names):
-            if name:
-                own = [tap for tap in taps.values() if tap.table == name]
-                grads[position] = _row_grad(tables[name], own)
+        last_reads = _samples((value, aux, grads), arrays.values()) if trace.read_late else []
+        for table, array in arrays.items():
+            own = [
+                dataclasses.replace(tap, result=trace.cotangents[site])
+                for site, tap in taps.items()
+                if tap.table == table
+            ]
+            after = last_reads if table in trace.read_late else []
+            grads[table.position] = _row_grad(array, own, after)
     return (value, aux) if has_aux else value, jax.tree.unflatten(tree, grads)
 
 
-def _row_grad(table: jax.Array, taps: list[Tap]) -> RowGrad:
-    """Returns the gradient from taps that hold their cotangents as their results."""
+def split_aux(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
+    """Returns the value of a loss and its auxiliary results, which are None without `has_aux`."""
+    if not has_aux:
+        return result, None
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"With has_aux, fun must return a pair, got {jax.tree.structure(result)}.")
+    return result[0], result[1]
 
-    def everywhere(tap: Tap) -> Tap:
+
+def _samples(results: PyTree, tables: Iterable[jax.Array]) -> Arrays:
+    """Returns a scalar for each array in `results`, which XLA can compute only after that array."""
+    skipped = set(map(id, tables))
+    computed = [
+        x
+        for x in jax.tree.leaves(results)
+        if isinstance(x, jax.core.Tracer)
+        and id(x) not in skipped
+        and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
+    ]
+    # Without the barrier, XLA would compute the sampled element apart from the rest of its array.
+    return [lookups.sample_of(lax.optimization_barrier(x).real) for x in computed]
+
+
+def _row_grad(table: jax.Array, taps: list[Tap], after: Arrays) -> RowGrad:
+    """Returns the gradient of `table`, from taps whose `result` is the cotangent of their lookup.
+
+    The optimizer overwrites the table in place. If any read of the table could come after that
+    write, XLA would copy the whole table for it. So the ids of the gradient, which the write needs,
+    are made to depend on every lookup and on the scalars in `after`.
+    """
+
+    def on_every_device(tree: Tree) -> Tree:
         # Inside shard_map, devices that share a table share its gradient, as with jax.grad.
-        if shared := varying_axes(tap) - varying_axes(table):
-            tap = sharding.collect(tap, shared)
-        return jax.tree.map(sharding.replicate, tap)
+        if shared := varying_axes(tree) - varying_axes(table):
+            tree = sharding.collect(tree, shared)
+        return jax.tree.map(sharding.replicate, tree)
 
-    taps = list(map(everywhere, taps))
+    taps = list(map(on_every_device, taps))
+    samples = [*(tap.sample for tap in taps), *map(on_every_device, after)]
+    zero = compat.zero_that_depends_on(sum((x.sum() for x in samples), np.float32(0)))
     terms = [lookups.term(tap, table.shape) for tap in taps]
-    return from_terms(terms, table.shape, table.dtype, lookups.zero_after(taps))
+    return from_terms(terms, table.shape, table.dtype, zero)

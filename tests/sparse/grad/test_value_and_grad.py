@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxlayers as jl
+from tests.sparse.grad.helpers import slow_except
 from tests.sparse.helpers import assert_as_dense, assert_close, integers, normal
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
@@ -74,7 +75,9 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    "place", slow_except(PLACES, "plain", "carried by scan", "switch in remat in scan", "vmap")
+)
 def test_gradient_is_that_of_jax(place):
     assert_as_dense(PLACES[place], TABLE, IDS)
 
@@ -121,7 +124,7 @@ FUSED = {
 }
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", slow_except(FUSED, "weighted bags", "edges", "dot of two tables"))
 def test_fused_lookups(name):
     def loss(params):
         return jnp.sin(FUSED[name](**params)).sum()
@@ -136,6 +139,7 @@ def test_a_bag_keeps_one_row_for_all_its_entries():
     assert sum(x.size for x in jax.tree.leaves(grad)) < ids.size * 64 / 10
 
 
+@pytest.mark.slow
 def test_several_tables_beside_dense_leaves():
     params = {
         "a": {"wide": normal(0, 9, 2, 3), "bias": normal(1, 9)},
@@ -151,6 +155,7 @@ def test_several_tables_beside_dense_leaves():
     assert_as_dense(loss, params, IDS, tables=lambda params: {key: key != "w" for key in params})
 
 
+@pytest.mark.slow
 def test_ids_are_those_of_the_branch_taken():
     def loss(table, first):
         return lax.cond(first, lambda: look_up(table, [4, 2, 4]), lambda: look_up(table, [7]))
@@ -182,6 +187,7 @@ def test_aux_and_other_arguments_pass_as_they_are():
     assert_close(grad.rows[:2], jnp.cos(TABLE[ids[::-1]]))
 
 
+@pytest.mark.slow
 def test_the_whole_gradient_under_vmap():
     def dense(table, ids):
         return jl.sparse_value_and_grad(look_up, True)(table, ids)[1].to_dense()
@@ -209,6 +215,7 @@ def test_narrow_rows_are_summed_in_float32(dtype):
     assert grad.to_dense().dtype == dtype
 
 
+@pytest.mark.slow
 def test_float64(x64):
     assert_as_dense(scanned, TABLE.astype(np.float64), IDS.astype(np.int64))
 
@@ -244,7 +251,7 @@ def test_any_other_use_names_the_leaf(message):
 
     with pytest.raises(ValueError, match=rf"table params\['bad'\]\[0\] .*{message}") as error:
         jl.sparse_value_and_grad(loss, True)({"good": TABLE, "bad": [TABLE]})
-    assert "test_gradient.py" in str(error.value)
+    assert "test_value_and_grad.py" in str(error.value)
 
 
 @pytest.mark.parametrize(
