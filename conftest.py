@@ -1,8 +1,12 @@
 """Options, and settings for the docstrings' examples; the tests' are in tests/conftest.py."""
 
 import importlib.util
+import os
 
 import pytest
+
+# Hugging Face and the AWS client would otherwise reach for the network, in subprocesses too.
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true")
 
 
 def pytest_addoption(parser):
