@@ -1,4 +1,10 @@
-"""NumPy arrays that nobody else holds, laid out so that JAX can take them as they are."""
+"""Allocates the arrays of batches: aligned so that JAX need not copy them, and from spare memory.
+
+When one thread allocates a block of a few MiB and another thread frees it, the C allocator tends to
+return the block to the system. The next batch then pays a page fault for every page, which costs
+more than filling it. So the memory of a batch that has been dropped is kept for the next one, for
+as long as any loader or stream holds `spare_memory()`.
+"""
 
 import math
 import weakref
@@ -8,16 +14,32 @@ import numpy as np
 
 MIB = 1 << 20
 
-# On a CPU, JAX uses an array at such an address in place, and copies any other.
+# On a CPU, JAX uses an array in place if its address is a multiple of this, and else copies it.
 _ALIGNMENT = 64
-# Below this, finding the address costs more than the copy that it would save.
+# For a smaller array, aligning it costs more than the copy that this would save.
 _ALIGNED_FROM_BYTES = 1 << 17
-# The allocator keeps handing middling blocks back to the system when one thread takes them and
-# another frees them, and the page faults then cost more than filling them. So some are kept, by the
-# logarithm of their size: 16 MiB of each, but at least the eight that a default pipeline holds.
-_spare: dict[int, deque[memoryview]] = {
-    bits: deque(maxlen=max((1 << 24) >> bits, 8)) for bits in range(18, 26)
-}
+
+
+class SpareMemory:
+    """Unused blocks of 256 KiB to 32 MiB, by the base-2 logarithm of their size."""
+
+    def __init__(self) -> None:
+        # It keeps 16 MiB of each size, but at least the eight blocks of a default pipeline.
+        self.blocks: dict[int, deque[memoryview]] = {
+            bits: deque(maxlen=max((1 << 24) >> bits, 8)) for bits in range(18, 26)
+        }
+
+
+# Only its holders keep it alive, so the blocks are freed with the last of them.
+_spare = weakref.ref(SpareMemory())
+
+
+def spare_memory() -> SpareMemory:
+    """Returns the process's spare memory. Memory is reused only while somebody holds the result."""
+    global _spare
+    if (spare := _spare()) is None:
+        _spare = weakref.ref(spare := SpareMemory())
+    return spare
 
 
 def _aligned(nbytes: int) -> np.ndarray:
@@ -27,17 +49,22 @@ def _aligned(nbytes: int) -> np.ndarray:
 
 
 def _recycled(nbytes: int) -> np.ndarray:
-    bits = (nbytes - 1).bit_length()
-    if bits not in _spare:
+    bits, spare = (nbytes - 1).bit_length(), _spare()
+    if spare is None or bits not in spare.blocks:
         return _aligned(nbytes)
     try:
-        memory = _spare[bits].pop()
+        block = spare.blocks[bits].pop()
     except IndexError:
-        memory = _aligned(1 << bits).data
-    # Every view refers to this array, JAX's too, so the memory comes back only when all are gone.
-    array = np.frombuffer(memory, np.uint8, nbytes)
-    weakref.finalize(array, _spare[bits].append, memory)
+        block = _aligned(1 << bits).data
+    # Every view refers to this array, JAX's too, so the block comes back only when all are gone.
+    array = np.frombuffer(block, np.uint8, nbytes)
+    weakref.finalize(array, _give_back, bits, block)
     return array
+
+
+def _give_back(bits: int, block: memoryview) -> None:
+    if (spare := _spare()) is not None:
+        spare.blocks[bits].append(block)
 
 
 def native(dtype: np.dtype) -> np.dtype:

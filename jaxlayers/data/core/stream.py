@@ -5,10 +5,10 @@ import contextlib
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from jaxlayers.data.core.threads import Pool, Task, Threads
+from jaxlayers.data.core.timing import timed
 from jaxlayers.data.core.trees import Batch
 
 # Ours are JSON dicts. A foreign iterator's is whatever it says.
@@ -112,7 +112,11 @@ class Stream(abc.ABC):
                     self.pause()
                 yield [batch]
 
-        read = partial(next, batches(), [])
+        remaining = batches()
+
+        def read() -> list[Batch]:
+            with timed("read"):
+                return next(remaining, [])
 
         def take(most: int) -> list[Batch]:
             while len(reads) < min(most, 2):
@@ -129,6 +133,10 @@ class Stream(abc.ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        shard = "" if self.shard is None else f", shard={self.shard}"
+        return f"<{type(self).__name__} stream{shard}{', endless' * self.endless}>"
 
     def __bool__(self) -> bool:
         return True  # Or Python would ask `__len__`, which an endless stream cannot answer.
@@ -153,7 +161,8 @@ def saved(stream: Stream, state: State) -> State:
 def length(batches: object) -> int | None:
     """Returns how many batches are left, if that is known."""
     # An endless loader raises, and so does torch's over a dataset with no length.
-    with contextlib.suppress(TypeError):
+    # `len` also refuses a number that does not fit into 63 bits.
+    with contextlib.suppress(TypeError, OverflowError):
         if isinstance(batches, Sized):
             return len(batches)
     return None
@@ -175,6 +184,9 @@ class _Foreign(Stream):
 
     def __next__(self) -> Batch:
         return next(self._iterator)
+
+    def __repr__(self) -> str:
+        return f"<{type(self._iterator).__name__}>"
 
     def _resumable(self) -> Any:
         if not (hasattr(self._iterator, "get_state") and hasattr(self._iterator, "set_state")):

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, NoReturn, Protocol, TypeVar
 
+from jaxlayers.data.core import host_arrays
 from jaxlayers.data.core.settings import Settings
 
 T = TypeVar("T")
@@ -60,6 +61,12 @@ def wait_unless_stopped(condition: threading.Condition, seconds: float) -> None:
         raise Stopped
 
 
+def stop_signal() -> Callable[[], bool]:
+    """Returns a function that tells any thread whether the calling thread has been told to end."""
+    owner = _here.owner
+    return lambda: owner is not None and owner.stopped
+
+
 def note_live_input() -> None:
     """Tells the calling thread's owner that what it reads goes stale while it waits."""
     if _here.owner is not None:
@@ -92,6 +99,7 @@ class TakesTurns:
 
     def __init__(self) -> None:
         self._turn = threading.RLock()
+        self._spare_memory = host_arrays.spare_memory()
         tell_of_forks(self)
 
     def _left_behind(self) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxlayers.data.core import checks
+from jaxlayers.data.core import checks, timing
 from jaxlayers.data.core.stream import State, Stream, as_stream, length
 from jaxlayers.data.core.threads import TakesTurns, Threads, note_live_input
 from jaxlayers.data.core.trees import Batch
@@ -62,18 +62,40 @@ def prefetch_to_device(
     return Prefetcher(iterable, sharding, size, transform, key, start)
 
 
-class Stats(NamedTuple):
-    """Whether training waits for its input.
+class _Waiting(NamedTuple):
+    batches: int
+    wait_seconds: float
+    wait_fraction: float
+
+
+class Stats(_Waiting):
+    """Whether training waits for its input, and where the input's time goes.
+
+    As a tuple it holds the first three attributes. The seconds of reading, transforms and transfer
+    are summed over all threads and worker processes, so together they can exceed the elapsed time.
 
     Attributes:
         batches: How many batches have been handed out.
         wait_seconds: How long `next` has waited for them.
-        wait_fraction: That, as a share of the time from the first `next` to the end of the latest.
+        wait_fraction: That wait, as a share of the time from the first `next` to the latest.
+        startup_seconds: How long the first batch took to reach the device. This includes opening
+            files and starting worker processes.
+        read_seconds: Time in the source or dataset, and in stages such as `pack`.
+        transform_seconds: Time in `row_transform`, `collate` and `transform`.
+        transfer_seconds: Time in moving batches between processes, and to the device.
     """
 
-    batches: int
-    wait_seconds: float
-    wait_fraction: float
+    startup_seconds = 0.0
+    read_seconds = 0.0
+    transform_seconds = 0.0
+    transfer_seconds = 0.0
+
+    def __repr__(self) -> str:
+        times = "".join(f", {name}={seconds:.3g}" for name, seconds in vars(self).items())
+        return (
+            f"Stats(batches={self.batches}, wait_seconds={self.wait_seconds:.3g}, "
+            f"wait_fraction={self.wait_fraction:.3g}{times})"
+        )
 
 
 class Prefetcher(TakesTurns, Stream):
@@ -102,11 +124,15 @@ class Prefetcher(TakesTurns, Stream):
         self.number = source.number
         self._batches = 0
         self._waited = self._first_time = self._latest_time = 0.0
+        self._timings = timing.Timings()
+        self._sender: Sender | None = None
+        self._earlier_startup = 0.0
         self._reset()
 
     def _reset(self) -> None:
         self._threads = Threads(self._transfer.settings)
-        self._sender: Sender | None = None
+        self._earlier_startup += self._startup()
+        self._sender = None
         self._source_state = self._source.get_state
         self.endless = self._source.endless
         self._closed = False
@@ -115,9 +141,10 @@ class Prefetcher(TakesTurns, Stream):
 
     def _start(self) -> Sender:
         weakref.finalize(self, self._threads.stop)
-        ahead = self._source.lookahead(self._threads, self._transfer.own)
-        self._advance, self._source_state = ahead.advance, ahead.get_state
-        self._sender = sender = Sender(self._threads, ahead.take, self._transfer, self._size)
+        with timing.collected(self._timings):
+            ahead = self._source.lookahead(self._threads, self._transfer.own)
+            self._advance, self._source_state = ahead.advance, ahead.get_state
+            self._sender = sender = Sender(self._threads, ahead.take, self._transfer, self._size)
         return sender
 
     def __next__(self) -> Batch:
@@ -142,7 +169,9 @@ class Prefetcher(TakesTurns, Stream):
                 if self._transform is not None:
                     key, number = self._key, self.number % 2**32
                     keys = () if key is None else (_fold_in(key, np.uint32(number)),)
+                    called = time.perf_counter()
                     batch = checks.call("The prefetcher's transform", self._transform, batch, *keys)
+                    self._timings.add("transform", time.perf_counter() - called)
                 self._latest_time = time.perf_counter()
                 sender.pop()
                 self._advance()
@@ -170,9 +199,18 @@ class Prefetcher(TakesTurns, Stream):
 
     @property
     def stats(self) -> Stats:
-        """The number of batches handed out, and how long they were waited for."""
+        """How long `next` has waited, and where the threads and workers have spent their time."""
         elapsed = self._latest_time - self._first_time
-        return Stats(self._batches, self._waited, self._waited / elapsed if elapsed > 0 else 0.0)
+        stats = Stats(self._batches, self._waited, self._waited / elapsed if elapsed > 0 else 0.0)
+        seconds = self._timings.seconds
+        stats.startup_seconds = self._earlier_startup + self._startup()
+        stats.read_seconds = seconds["read"]
+        stats.transform_seconds = seconds["transform"]
+        stats.transfer_seconds = seconds["transfer"]
+        return stats
+
+    def _startup(self) -> float:
+        return 0.0 if self._sender is None else self._sender.startup_seconds
 
     def get_state(self) -> State:
         """Returns the position after the last batch handed out, whatever has been read ahead."""
@@ -207,6 +245,7 @@ class Prefetcher(TakesTurns, Stream):
         status = "not started" if self._sender is None else f"{len(self._sender.ready)} ready"
         stats = self.stats
         return (
-            f"<prefetch_to_device: {'closed' if self._closed else status}, {stats.batches:,} "
-            f"batches handed out, {stats.wait_fraction:.1%} of the time spent waiting>"
+            f"<prefetch_to_device of {self._source!r}: {'closed' if self._closed else status}, "
+            f"{stats.batches:,} batches handed out, {stats.wait_fraction:.1%} of the time spent "
+            "waiting>"
         )

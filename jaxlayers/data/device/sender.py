@@ -1,5 +1,6 @@
 """The prefetcher's thread, and the batches that it has sent ahead."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import TypeAlias
@@ -28,6 +29,9 @@ class Sender:
         # With more than `_high` batches ready, the thread sleeps until only `_low` are left.
         self._high = self._low = self._capacity - 1
         self._asleep = False
+        self._started_at = time.perf_counter()
+        # How long the first batch took to reach its device, or 0 until it has.
+        self.startup_seconds = 0.0
         threads.start("prefetch", lambda: self._run(take, transfer))
 
     def _run(self, take: Take, transfer: Transfer) -> None:
@@ -51,6 +55,7 @@ class Sender:
 
     def _send(self, batches: list[Batch], transfer: Transfer) -> bool:
         for sent, nbytes in transfer(batches):
+            self.startup_seconds = self.startup_seconds or time.perf_counter() - self._started_at
             with self._threads.lock:
                 if self._threads.stopped:
                     return False

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxlayers.data.core import host_arrays, trees
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.settings import Settings
+from jaxlayers.data.core.timing import timed
 from jaxlayers.data.core.trees import Batch, Leaf, Structure, leaf_name
 
 # A jitted call takes NumPy arguments in C++, in a third of the time that `device_put` spends in
@@ -102,11 +103,13 @@ class Transfer:
             # The loop below then finds the batch at fault, after those before it.
             with contextlib.suppress(OverflowError):
                 while 1 < group <= len(batches) - done:
-                    sent, nbytes = self._send(batches[done : done + group])
+                    with timed("transfer"):
+                        sent, nbytes = self._send(batches[done : done + group])
                     yield sent, nbytes // group
                     done += group
         for batch in batches[done:]:
-            sent, nbytes = self._send(batch)
+            with timed("transfer"):
+                sent, nbytes = self._send(batch)
             yield [sent], nbytes
 
     def own(self, batch: Batch) -> Batch:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxlayers.data.core import checks, host_arrays, trees
 from jaxlayers.data.core.row_lists import copied
+from jaxlayers.data.core.timing import timed
 from jaxlayers.data.core.trees import Batch, Leaf, Row
 from jaxlayers.data.loader.collate import PadTo
 from jaxlayers.data.loader.schedule import Schedule
@@ -37,7 +38,13 @@ class BatchMaker:
 
     def __call__(self, number: int, count: int, read: Callable[[], Batch]) -> list[Batch]:
         """Reads the rows of `count` batches from `number` on at once, and finishes each."""
-        made = [read()]
+        with timed("read"):
+            rows = read()
+        with timed("transform" if self.as_rows or self.transform is not None else "read"):
+            return self._finish(number, count, rows)
+
+    def _finish(self, number: int, count: int, rows: Batch) -> list[Batch]:
+        made = [rows]
         if self.as_rows:
             made = [self._collated(number, made[0])]
         elif count > 1:

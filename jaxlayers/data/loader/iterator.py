@@ -11,11 +11,11 @@ from jaxlayers.data.core.threads import Stopped, TakesTurns, Threads
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.batches import BatchMaker
 from jaxlayers.data.loader.routes import Route
-from jaxlayers.data.loader.workers import Pace, Workers
+from jaxlayers.data.loader.workers import ReadAhead, WorkerOptions
 
 
 @dataclasses.dataclass
-class NextRun:
+class NextStart:
     """Where a loader's next run starts, and in which order. Its iterators move it on."""
 
     route: Route
@@ -29,31 +29,31 @@ class LoaderIterator(TakesTurns, Stream):
 
     def __init__(
         self,
-        next_run: NextRun,
+        next_start: NextStart,
         maker: BatchMaker,
-        pace: Pace,
+        options: WorkerOptions,
         settings: dict[str, object],
         epochs: int | None,
     ) -> None:
         self.shard = (maker.schedule.index, maker.schedule.count)
         self.lists_rows = maker.collate is list and maker.transform is None
-        self._next_run = next_run
-        self._route = next_run.route
+        self._next_start = next_start
+        self._route = next_start.route
         self._maker = maker
-        self._pace = pace
+        self._options = options
         self._settings = settings
         self._epochs = epochs
         self._per_epoch = maker.schedule.per_epoch
         super().__init__()
         self._threads = Threads()
-        self._workers: Workers | None = None
-        self._place(next_run.epoch, 0, None if epochs is None else next_run.epoch + epochs)
+        self._workers: ReadAhead | None = None
+        self._place(next_start.epoch, 0, None if epochs is None else next_start.epoch + epochs)
 
     def _place(self, epoch: int, batch: int, end_epoch: int | None) -> None:
         self.number = epoch * self._per_epoch + batch
         self._end = None if end_epoch is None else end_epoch * self._per_epoch
         self.endless = end_epoch is None
-        self._next_run.epoch = epoch + bool(batch) if end_epoch is None else end_epoch
+        self._next_start.epoch = epoch + bool(batch) if end_epoch is None else end_epoch
 
     def __next__(self) -> Batch:
         try:
@@ -63,8 +63,8 @@ class LoaderIterator(TakesTurns, Stream):
                     threads.refuse_after_fork()
                     raise StopIteration
                 if workers is None:
-                    workers = self._workers = self._start(threads)
                     weakref.finalize(self, threads.stop)
+                    workers = self._workers = self._start(threads)
                 (batch,) = workers.take(number, 1)
                 if number + 1 == self._end:
                     self.close()
@@ -79,19 +79,20 @@ class LoaderIterator(TakesTurns, Stream):
             self.close()
             raise
         except KeyboardInterrupt:
-            if self._pace.processes:
+            if self._options.processes is not None:  # A worker may be stuck, so all start anew.
                 self.pause()
+                self._options.processes.close_if_idle()
             raise
         finally:
             # A notebook keeps the last traceback, which must keep no threads or batches alive.
             self = workers = threads = None  # type: ignore[assignment]
 
-    def _start(self, threads: Threads) -> Workers:
-        return Workers(threads, self._route, self._maker, self._pace, self._end)
+    def _start(self, threads: Threads) -> ReadAhead:
+        return ReadAhead(threads, self._route, self._maker, self._options, self._end)
 
     def _advance(self) -> None:
         if self._end is None:
-            self._next_run.epoch = max(self._next_run.epoch, self.number // self._per_epoch + 1)
+            self._next_start.epoch = max(self._next_start.epoch, self.number // self._per_epoch + 1)
         self.number += 1
 
     def lookahead(self, threads: Threads, own: Callable[[Batch], Batch]) -> Lookahead:
@@ -168,7 +169,7 @@ class LoaderIterator(TakesTurns, Stream):
         with self._turn:
             self._renew_threads()
             self._threads.wait_for_earlier()
-            self._route = self._next_run.route = route
+            self._route = self._next_start.route = route
             self._place(epoch, batch, end)
 
     def _warn_of_an_early_end(self, end: int | None) -> None:
@@ -187,5 +188,8 @@ class LoaderIterator(TakesTurns, Stream):
 
     def __repr__(self) -> str:
         epoch, batch = divmod(self.number, self._per_epoch)
-        left = "endless" if self._end is None else f"{len(self):,} batches left"
-        return f"<DataLoader iterator at epoch {epoch}, batch {batch}, {left}>"
+        left = "endless" if self._end is None else f"{self._end - self.number:,} batches left"
+        return (
+            f"<DataLoader iterator at epoch {epoch}, batch {batch}, {left}, "
+            f"workers={self._options.workers}, processes={self._options.processes is not None}>"
+        )

@@ -2,8 +2,8 @@
 
 import dataclasses
 import hashlib
-import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,24 +16,17 @@ from jaxlayers.data.core.row_lists import RAGGED_REMEDY, RaggedRows, ragged
 from jaxlayers.data.core.trees import Batch, to_numpy
 from jaxlayers.data.loader.batches import BatchMaker, Collate, RowTransform, Transform
 from jaxlayers.data.loader.grouping import group_order
-from jaxlayers.data.loader.iterator import LoaderIterator, NextRun
+from jaxlayers.data.loader.iterator import LoaderIterator, NextStart
 from jaxlayers.data.loader.mix_reader import route_of
 from jaxlayers.data.loader.partition_reader import partitioned_route
 from jaxlayers.data.loader.routes import by_row
 from jaxlayers.data.loader.schedule import Schedule
 from jaxlayers.data.loader.shuffle_warning import poor_shuffle
-from jaxlayers.data.loader.workers import Pace
+from jaxlayers.data.loader.workers import LoaderWorkers
 from jaxlayers.data.order.blocks import Budget
 from jaxlayers.data.order.partitions import Partitions
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.mix import Mix
-
-# More threads than this mostly queue for the GIL and for memory.
-_MOST_DEFAULT_WORKERS = 4
-# Enough work to hide the cost of handing it between threads, and little enough to stay in cache.
-_CHUNK_BYTES = 2 * MIB
-_MOST_CHUNK_BATCHES = 64
-_FEW_ROWS = 512
 
 
 class DataLoader:
@@ -69,7 +62,9 @@ class DataLoader:
             `__getitem__`, which may not be safe in several threads. A source that is read in blocks
             has as many again to decode them, and as many to mix them.
         processes: Whether the workers are processes, for functions or a dataset that are bound by
-            Python. The batches are the same. They start anew with each `iter`.
+            Python. They live as long as the loader, and each `iter` sends them the dataset anew.
+            Before each batch, a process seeds the global generators of Python, NumPy and PyTorch,
+            and those that the dataset holds, from the seed, the epoch, the batch and the shard.
         read_ahead: The most batches to make ahead, at most 10,000. The default is two for each
             thread or four for each process, or a few MiB of small ones.
         shard: `(index, count)` takes one equal slice of each batch. The default, read at `iter`,
@@ -79,6 +74,9 @@ class DataLoader:
             the number of shards.
         shuffle_memory: The bytes of blocks to mix at once, for a source that is read in blocks. The
             default is 128 MiB. More mixes sorted files better.
+        worker_init: `worker_init()` runs once in each worker process, before its first batch, to
+            open files and connections. What it assigns, to a global variable or to an attribute
+            of the dataset, stays for later epochs. Without processes, it runs once in this one.
 
     Examples:
         >>> import numpy as np
@@ -113,6 +111,7 @@ class DataLoader:
         shard: tuple[int, int] | None = None,
         partitions: int | None = None,
         shuffle_memory: int | None = None,
+        worker_init: Callable[[], object] | None = None,
     ) -> None:
         self._source = source if isinstance(source, Mix) else as_source(source)
         rows = len(self._source)
@@ -127,17 +126,18 @@ class DataLoader:
             raise TypeError(
                 f"processes is True or False, but got {processes!r}; pass workers=n too."
             )
-        self._workers, self._ahead, self._processes = workers, read_ahead, bool(processes)
         checks.last_batch(last_batch, batch_size)
         self._functions = (transform, row_transform, collate)
         for name, arguments, function in (
             ("transform", "(batch, rng)", transform),
             ("row_transform", "(row, rng)", row_transform),
             ("collate", "a list of rows", collate),
+            ("worker_init", "no arguments", worker_init),
         ):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function of {arguments}, but got {function!r}.")
-        if row_transform is None and collate is None and not self._source.opaque:
+        self._workers = LoaderWorkers(workers, read_ahead, bool(processes), worker_init)
+        if row_transform is None and collate is None and self._workers.may_read_here(self._source):
             for found in filter(None, map(ragged, jax.tree.leaves(self._source.like))):
                 raise RaggedRows(f"{found}, but all rows need one shape. {RAGGED_REMEDY}")
         if not rows:
@@ -177,7 +177,7 @@ class DataLoader:
             route = route_of(whole, seed, shuffle, budget, weights)
         for doubt in filter(None, map(poor_shuffle, route.shuffles)):
             warnings.warn(doubt, stacklevel=2)
-        self._next_run = NextRun(route)
+        self._next_start = NextStart(route)
         epoch_rows = rows if runs is None else runs.rows
         self._schedule = Schedule(epoch_rows, batch_size, last_batch, seed, slices, runs)
         self._shard = None if shard is None else self._sharded(shard)
@@ -190,24 +190,46 @@ class DataLoader:
             "sampling_weights": None if weights is None else _digest(weights),
         }
 
+    def __setattr__(self, name: str, value: object) -> None:
+        # A subclass may have public attributes of its own, which its own methods read.
+        if type(self) is DataLoader and not name.startswith("_"):
+            raise AttributeError(
+                f"A DataLoader's options are fixed when it is made, so assigning {name} would have "
+                "no effect. Make a new loader, and call its set_epoch to go on from a later epoch."
+            )
+        super().__setattr__(name, value)
+
     def __iter__(self) -> LoaderIterator:
         maker = self._maker()
-        pace = self._pace(maker.schedule)
-        return LoaderIterator(self._next_run, maker, pace, self._settings, self._epochs)
+        options = self._workers.prepare(self._source, maker)
+        return LoaderIterator(self._next_start, maker, options, self._settings, self._epochs)
 
     def peek(self) -> Batch:
-        """Returns the first batch of the next epoch, and moves nothing.
+        """Returns the first batch of the next epoch, and leaves the loader at that epoch.
 
-        Use it to see shapes or to initialise a model. `next(iter(loader))` uses up a run, and a
-        host that does so alone is then out of step with the others.
+        Use it to see shapes or to initialise a model. `next(iter(loader))` would move the loader
+        on to the following epoch, and a host that did so alone would be ahead of the others. With
+        `processes=True` a worker process makes the batch, and stays for the epochs that follow.
         """
-        next_run = dataclasses.replace(self._next_run)
-        return next(LoaderIterator(next_run, self._maker(), Pace(0, 1, 1), self._settings, 1))
+        maker = self._maker()
+        options = self._workers.prepare(self._source, maker)._replace(read_ahead=1, chunk=1)
+        if options.processes is None:
+            options = options._replace(workers=0)
+        start = dataclasses.replace(self._next_start)
+        with LoaderIterator(start, maker, options, self._settings, 1) as batches:
+            return next(batches)
+
+    def close(self) -> None:
+        """Ends the worker processes, and every iterator whose workers are running.
+
+        Dropping the loader and its iterators does the same. A later `iter` starts new workers.
+        """
+        self._workers.close()
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `iter` start at this epoch, counted from 0."""
         # A new object, which the iterators that still run do not move.
-        self._next_run = NextRun(self._next_run.route, checks.integer("epoch", epoch, 0))
+        self._next_start = NextStart(self._next_start.route, checks.integer("epoch", epoch, 0))
 
     def _maker(self) -> BatchMaker:
         schedule = self._shard or self._schedule
@@ -228,38 +250,19 @@ class DataLoader:
             key: self._settings[key] for key in ("batch_size", "shuffle", "seed", "last_batch")
         }
         shown["epochs"] = self._epochs
+        shown["workers"], shown["processes"] = self._workers.workers, self._workers.processes
         if self._shard is not None:
             shown["shard"] = (self._shard.index, self._shard.count)
         options = ", ".join(f"{key}={value!r}" for key, value in shown.items())
         weighted = ", weighted" if self._settings["sampling_weights"] else ""
         return (
             f"DataLoader({self._source!r}, {options}; {self._schedule.per_epoch:,} batches an "
-            f"epoch{weighted}, next epoch {self._next_run.epoch})"
+            f"epoch{weighted}, next epoch {self._next_start.epoch})"
         )
 
     def _sharded(self, shard: tuple[int, int]) -> Schedule:
         index, count = checks.shard(shard)
         return dataclasses.replace(self._schedule, index=index, count=count)
-
-    def _pace(self, schedule: Schedule) -> Pace:
-        chunk = 1
-        # The user's code may be slow or make large batches, so it gets one at a time.
-        if not self._source.opaque and self._functions == (None, None, None):
-            batch_bytes = self._source.row_bytes * schedule.batch_size // schedule.count
-            # A power of two, so that the prefetcher's groups of batches leave none over.
-            chunk = min(2 ** (_CHUNK_BYTES // 2 // batch_bytes).bit_length(), _MOST_CHUNK_BATCHES)
-        workers = self._workers
-        if workers is None:
-            # A few small rows cost as much to hand on as to gather, so that needs a core too.
-            few_rows = schedule.batch_size // schedule.count < _FEW_ROWS
-            spare = chunk > 2 and few_rows and not self._source.in_blocks
-            cores = max((os.cpu_count() or 1) - spare, 1)
-            shared_dataset = self._source.opaque and not self._processes
-            workers = 1 if shared_dataset else min(cores, _MOST_DEFAULT_WORKERS)
-        chunks = 2 * max(workers, 1)
-        # Processes finish out of turn, and must not wait for the oldest batch to be taken.
-        read_ahead = self._ahead or chunks * chunk * (2 if self._processes else 1)
-        return Pace(workers, read_ahead, min(chunk, max(read_ahead // chunks, 1)), self._processes)
 
 
 def _weights(values: ArrayLike, rows: int, shuffle: bool) -> np.ndarray:

@@ -1,61 +1,158 @@
-"""Worker threads that make a loader's batches before they are asked for."""
+"""Makes a loader's batches ahead of time, in worker threads or through them in processes.
 
+The unit of work is a chunk: consecutive batches that one worker reads together. Small batches are
+made many to a chunk, because waking a thread costs more than gathering one of them. With chunks of
+4 and `read_ahead=8`, the first `next` submits batches 0-3 and 4-7, and handing out batch 3 makes
+room for batches 8-11.
+"""
+
+import dataclasses
+import os
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from jaxlayers.data.core import host_arrays
+from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.threads import Pool, Task, Threads
+from jaxlayers.data.core.timing import timed
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.batches import BatchMaker
 from jaxlayers.data.loader.block_reader import Run
+from jaxlayers.data.loader.processes.pool import ProcessBatchMaker, ProcessPool
 from jaxlayers.data.loader.routes import Route
+from jaxlayers.data.sources.loadable import Loadable
+
+# More threads than this mostly wait for the GIL and for memory.
+_MOST_DEFAULT_WORKERS = 4
+# A chunk of this size hides the cost of handing it between threads, and still fits in the cache.
+_CHUNK_BYTES = 2 * MIB
+_MOST_CHUNK_BATCHES = 64
+_FEW_ROWS = 512
 
 
-class Pace(NamedTuple):
-    """How the work is shared out. None of it changes a batch."""
+class WorkerOptions(NamedTuple):
+    """How one iterator shares out its work. None of these options changes a batch.
+
+    Attributes:
+        workers: The number of threads or processes.
+        read_ahead: The most batches that are made ahead.
+        chunk: The most batches in a chunk.
+        processes: The loader's pool, or None if the workers are threads.
+        running: Where the iterator lists its threads, for `DataLoader.close` to find.
+    """
 
     workers: int
     read_ahead: int
-    # How many batches a worker makes at a time: waking a thread costs more than a small batch.
     chunk: int
-    processes: bool = False
+    processes: ProcessPool | None
+    running: "weakref.WeakSet[Threads]"
 
 
-class Workers:
-    """Gives the batches from some number up to `end`, in order, to one thread."""
+@dataclasses.dataclass(eq=False)
+class LoaderWorkers:
+    """A loader's options for its workers, and what must last from one iterator to the next."""
+
+    workers: int | None
+    read_ahead: int | None
+    processes: bool
+    worker_init: Callable[[], object] | None
+
+    def __post_init__(self) -> None:
+        self._spare_memory = host_arrays.spare_memory()
+        self._running: weakref.WeakSet[Threads] = weakref.WeakSet()
+        self._pool = self._pending_init = None
+        if self.processes and self.workers != 0:
+            self._pool = ProcessPool(self.worker_init)
+            weakref.finalize(self, self._pool.release)
+        else:
+            self._pending_init = self.worker_init
+
+    def __reduce__(self) -> tuple:
+        return LoaderWorkers, (self.workers, self.read_ahead, self.processes, self.worker_init)
+
+    def may_read_here(self, source: Loadable) -> bool:
+        """Whether the loader may read a row of `source` just to learn its shapes.
+
+        The user's code might open a file that cannot be sent to a worker, or need `worker_init`.
+        """
+        needs_worker = self._pool is not None or self.worker_init is not None
+        return not (source.opaque or (source.runs_user_code and needs_worker))
+
+    def prepare(self, source: Loadable, maker: BatchMaker) -> WorkerOptions:
+        """Returns the options for a new iterator. Without processes, it runs `worker_init` once."""
+        if self._pending_init is not None:
+            self._pending_init()
+            self._pending_init = None
+        rows = maker.schedule.batch_size // maker.schedule.count
+        chunk = 1
+        # The user's code may be slow or make large batches, so it gets one batch at a time.
+        if self.may_read_here(source) and not (maker.as_rows or maker.transform is not None):
+            # A power of two, so that the prefetcher's groups of batches leave none over.
+            chunk = 2 ** (_CHUNK_BYTES // 2 // (source.row_bytes * rows)).bit_length()
+            chunk = min(chunk, _MOST_CHUNK_BATCHES)
+        workers = self.workers
+        if workers is None:
+            # Handing out tiny batches costs as much as making them, so that gets a core of its own.
+            reserved = chunk > 2 and rows < _FEW_ROWS and not source.in_blocks
+            cores = max((os.cpu_count() or 1) - reserved, 1)
+            maybe_unsafe = source.opaque and not self.processes
+            workers = 1 if maybe_unsafe else min(cores, _MOST_DEFAULT_WORKERS)
+        chunks = 2 * max(workers, 1)
+        # Processes finish out of order, and must not sit idle until the oldest batch is taken.
+        read_ahead = self.read_ahead or chunks * chunk * (2 if self.processes else 1)
+        chunk = min(chunk, max(read_ahead // chunks, 1))
+        return WorkerOptions(workers, read_ahead, chunk, self._pool, self._running)
+
+    def close(self) -> None:
+        """Stops the threads of all iterators, and ends the processes."""
+        for threads in list(self._running):
+            threads.close()
+        if self._pool is not None:
+            self._pool.close_if_idle()
+
+
+class ReadAhead:
+    """Gives one consumer the batches before number `end`, in order."""
 
     def __init__(
-        self, threads: Threads, route: Route, maker: BatchMaker, pace: Pace, end: int | None
+        self,
+        threads: Threads,
+        route: Route,
+        maker: BatchMaker,
+        options: WorkerOptions,
+        end: int | None,
     ) -> None:
-        self._reader = route.reader(Run(threads, pace.workers, maker.as_rows))
+        options.running.add(threads)
+        self._reader = route.reader(Run(threads, options.workers, maker.as_rows))
         self._maker: Callable[[int, int, Callable[[], Batch]], list[Batch]] = maker
-        size = pace.workers
-        if pace.processes and size:
-            from jaxlayers.data.loader.processes import Processes
-
-            self._maker = Processes(threads, size, maker, route)
-            size *= 2  # So that a process finds its next batch waiting.
+        size = options.workers
+        if options.processes is not None:
+            self._maker = ProcessBatchMaker(options.processes, size, threads, maker, route)
+            size *= 2  # With two threads for each process, it finds its next request waiting.
         self._schedule = maker.schedule
-        self._pace = pace
+        self._options = options
         self._end = end
         self._pool = Pool(threads, size, "loader")
-        # Each chunk's first batch number, the one after its last, and its batches.
+        # For each chunk: the number of its first batch, the number after its last, and its task.
         self._chunks: deque[tuple[int, int, Task[list[Batch]]]] = deque()
-        self._in_hand: tuple[int, int, list[Batch]] = (0, 0, [])
-        # The batch number from which another chunk fits into the read-ahead.
+        # The same for the chunk that is being handed out, with its batches.
+        self._current: tuple[int, int, list[Batch]] = (0, 0, [])
+        # When the consumer reaches this batch number, another chunk fits into the read-ahead.
         self._room_at = 0
 
     def take(self, number: int, most: int) -> list[Batch]:
-        """Waits for batch `number`, and returns it with those after it that are ready too.
+        """Waits for batch `number`, and returns up to `most` batches of its chunk from there on.
 
         A call can be repeated after an interrupt, but `number` must never go down.
         """
-        start, stop, batches = self._in_hand
+        start, stop, batches = self._current
         if number >= stop:
-            start, stop, batches = self._in_hand = self._wait_for(number)
+            start, stop, batches = self._current = self._wait_for(number)
         batches = batches[number - start : number - start + most]
-        if number + len(batches) >= self._room_at and self._pace.workers:
+        if number + len(batches) >= self._room_at and self._options.workers:
             self._submit(number + len(batches))
         return batches
 
@@ -65,17 +162,21 @@ class Workers:
         if not self._chunks:
             self._submit(number)
         start, stop, task = self._chunks[0]
-        if self._pace.processes and self._pool.size:
-            task.wait()  # So that closing a prefetcher above can end them in the middle of a batch.
-        return start, stop, task.result()
+        with timed("wait"):
+            if self._options.processes is not None:
+                # Unlike `result`, this returns at once if a prefetcher above is closed.
+                task.wait()
+            return start, stop, task.result()
 
     def _submit(self, number: int) -> None:
+        """Submits as many chunks as fit into the read-ahead of a consumer at batch `number`."""
+        chunk, read_ahead = self._options.chunk, self._options.read_ahead
         start = self._chunks[-1][1] if self._chunks else number
-        while start + self._pace.chunk <= number + self._pace.read_ahead and start != self._end:
-            count = self._schedule.together(start, self._pace.chunk)
+        while start + chunk <= number + read_ahead and start != self._end:
+            count = self._schedule.together(start, chunk)
             epoch = start // self._schedule.per_epoch
             read = self._reader(epoch, self._schedule.positions(start, count))
             task = self._pool.submit(partial(self._maker, start, count, read))
             self._chunks.append((start, start + count, task))
             start += count
-        self._room_at = start + self._pace.chunk - self._pace.read_ahead
+        self._room_at = start + chunk - read_ahead

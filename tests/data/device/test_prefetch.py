@@ -296,6 +296,36 @@ def test_stats_count_only_the_waiting(monkeypatch):
     assert batches.stats == (3, 4, 4 / (3 + 9 + 4))
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("stage", [iter, lambda x: jl.rebatch(x, 1), lambda x: (y for y in x)])
+def test_stats_say_where_the_time_went(monkeypatch, stage, workers):
+    here = threading.local()  # Each thread has a clock of its own, which only `spend` moves.
+
+    def spend(seconds, result=None):
+        here.now = getattr(here, "now", 0) + seconds
+        return result
+
+    put = jax.device_put
+    monkeypatch.setattr(time, "perf_counter", lambda: spend(0) or here.now)
+    monkeypatch.setattr(jax, "device_put", lambda x, device: spend(100, put(x, device)))
+    source = Rows(3, lambda row: spend(1))
+    loader = jl.DataLoader(source, 1, transform=lambda x, _: spend(10, x + 0j), workers=workers)
+    options = {"sharding": jax.devices()[0], "transform": lambda x: spend(1000, x)}
+    with jl.prefetch_to_device(stage(loader), **options) as batches:
+        assert len(list(batches)) == 3
+    stats = batches.stats
+    assert (stats.read_seconds, stats.transform_seconds) == (3, 3030)
+    assert stats.transfer_seconds == 300
+    assert stats.startup_seconds >= 100
+    assert "read_seconds=3, transform_seconds=3.03e+03, transfer_seconds=300" in repr(stats)
+
+
+def test_a_loader_with_more_batches_than_len_can_count():
+    with jl.prefetch_to_device(jl.DataLoader(np.arange(100), 10, epochs=2**63)) as batches:
+        assert next(batches).shape == (10,)
+        assert "DataLoader iterator at epoch 0, batch 1" in repr(batches)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

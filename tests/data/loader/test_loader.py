@@ -1,4 +1,5 @@
 import io
+import pickle
 import threading
 import traceback
 
@@ -10,7 +11,8 @@ from scipy import stats
 from tqdm import tqdm
 
 import jaxlayers as jl
-from tests.data.helpers import PATIENCE, Rows, assert_same, first, joined
+from tests.data.helpers import PATIENCE, Rows, assert_same, assert_threads_end, first, joined
+from tests.subprocesses import run_python
 
 
 @given(st.integers(1, 300), st.integers(1, 40), st.sampled_from(["drop", "keep", "pad"]))
@@ -232,15 +234,69 @@ def test_tqdm_knows_the_total(wrap, epochs, total):
         assert len(first(10, bar)) == 10
 
 
+@pytest.mark.parametrize("name", ["batch_size", "shuffle", "dataset"])
+def test_an_option_cannot_be_assigned(name):
+    class Named(jl.DataLoader):
+        def __init__(self, value):
+            super().__init__(np.arange(4), 2)
+            setattr(self, name, value)
+
+    with pytest.raises(AttributeError, match=f"assigning {name} would have no effect"):
+        setattr(jl.DataLoader(np.arange(4), 2), name, 10)
+    assert getattr(Named(10), name) == 10
+
+
+@pytest.mark.parametrize("wrap", [iter, jl.prefetch_to_device])
+def test_closing_a_loader_ends_its_iterators_and_it_can_be_used_again(wrap):
+    loader = jl.DataLoader(np.arange(4, dtype=np.int32), 4, epochs=None, shuffle=False)
+    batches = wrap(loader)
+    next(batches)
+    loader.close()
+    assert_threads_end()
+    assert len(first(1000, batches)) < 1000
+    assert next(wrap(loader)).tolist() == [0, 1, 2, 3]
+
+
+def test_a_loader_pickles_with_its_options_and_its_next_epoch():
+    loader = jl.DataLoader(np.arange(40), 4, workers=2)
+    list(loader)
+    copy = pickle.loads(pickle.dumps(loader))
+    assert repr(copy) == repr(loader)
+    assert_same(list(copy), list(loader))
+
+
+@pytest.mark.slow
+def test_no_memory_is_kept_once_all_loaders_are_gone():
+    run_python("""
+        import tracemalloc
+        import numpy as np
+        import jaxlayers as jl
+
+        source = np.zeros((64, 2**18), np.uint8)
+        tracemalloc.start()
+        loader = jl.DataLoader(source, 8, workers=0)
+        last = list(loader)[-1]
+        assert tracemalloc.get_traced_memory()[0] >= source.nbytes
+        del loader
+        assert tracemalloc.get_traced_memory()[0] < 1.5 * last.nbytes
+        del last
+        assert tracemalloc.get_traced_memory()[0] < 2**20
+    """)
+
+
 def test_repr():
-    loader = jl.DataLoader({"x": np.ones((2000, 3), np.float32), "y": np.ones(2000, bool)}, 64)
+    source = {"x": np.ones((2000, 3), np.float32), "y": np.ones(2000, bool)}
+    loader = jl.DataLoader(source, 64, workers=2)
     assert repr(loader) == (
         "DataLoader(<2,000 rows of {'x': float32[3], 'y': bool}>, batch_size=64, shuffle=True, "
-        "seed=0, last_batch='drop', epochs=1; 31 batches an epoch, next epoch 0)"
+        "seed=0, last_batch='drop', epochs=1, workers=2, processes=False; 31 batches an epoch, "
+        "next epoch 0)"
     )
     batches = iter(loader)
     next(batches)
-    assert repr(batches) == "<DataLoader iterator at epoch 0, batch 1, 30 batches left>"
+    assert repr(batches) == (
+        "<DataLoader iterator at epoch 0, batch 1, 30 batches left, workers=2, processes=False>"
+    )
     assert "<9 rows of a Rows>" in repr(jl.DataLoader(Rows(9), 3))
 
 
@@ -259,6 +315,7 @@ def test_repr():
         ({"batch_size": 10**10, "last_batch": "pad"}, ValueError, "at most 16,777,216"),
         ({"last_batch": True}, ValueError, "'drop', 'keep' or 'pad'"),
         ({"transform": 3}, TypeError, "transform must be a function"),
+        ({"worker_init": 3}, TypeError, "worker_init must be a function of no arguments"),
         ({"shard": 1}, TypeError, "a pair"),
         ({"shard": (2, 2)}, ValueError, "index < count"),
         ({"shard": (0, 3)}, ValueError, "multiple of the 3 shards"),

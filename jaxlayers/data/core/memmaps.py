@@ -1,0 +1,89 @@
+"""Pickles a memory-mapped array as a reference to its file, where NumPy would copy its values."""
+
+import mmap
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+
+def bases(array: Any) -> Iterator[Any]:
+    """Yields an array, the object that it is a view of, and so on to the owner of the memory."""
+    while array is not None:
+        yield array
+        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+
+
+def opened_memmap(array: np.ndarray) -> np.memmap | None:
+    """Returns the memmap that `array` is a view of, if a named file holds the array's values."""
+    for base in bases(array):
+        if isinstance(base, np.memmap) and isinstance(base.base, mmap.mmap):
+            # Mode "c" is copy-on-write: the changes to such a memmap never reach the file.
+            return base if base.filename is not None and base.mode != "c" else None
+    return None
+
+
+class Mapped:
+    """Wraps a memmap, and unpickles as a memmap of the same part of the same file.
+
+    Args:
+        array: The memmap, or any view of it.
+        same_machine: Whether the pickle is loaded on this machine. The copy is then writable if
+            `array` is, and loading fails if the file has been replaced since pickling.
+    """
+
+    def __init__(self, array: np.ndarray, same_machine: bool = False) -> None:
+        self._array = array
+        self._same_machine = same_machine
+
+    def __reduce__(self) -> str | tuple:
+        array, whole = self._array, opened_memmap(self._array)
+        if whole is None or not array.size:
+            return array.__reduce__()
+        path = str(whole.filename)
+        if not _still_maps(whole, path):
+            raise _replaced(path)
+        offset = whole.offset + array.ctypes.data - whole.ctypes.data
+        layout = (path, array.shape, array.dtype, offset, array.strides)
+        if self._same_machine:
+            return _map, (*layout, array.flags.writeable, os.stat(path).st_ino)
+        return _map, layout
+
+
+def _still_maps(whole: np.memmap, path: str) -> bool:
+    """Whether `path` still names the file that was mapped, and not one that took its place."""
+    mapping: Any = whole.base
+    if not os.path.exists(path) or mapping.size() != os.path.getsize(path):
+        return False
+    start = np.frombuffer(mapping, np.uint8).ctypes.data
+    end = start + len(mapping) + -len(mapping) % mmap.PAGESIZE
+    try:
+        mapped = os.readlink(f"/proc/self/map_files/{start:x}-{end:x}")
+    except OSError:
+        return True  # Only Linux names the file behind a mapping. Elsewhere its size must do.
+    if os.path.exists(mapped):
+        return os.path.samefile(mapped, path)
+    return not mapped.endswith(" (deleted)")
+
+
+def _replaced(path: str) -> OSError:
+    return OSError(
+        f"{path} was replaced or deleted after it was memory-mapped, so another process would not "
+        "find the same values in it. Open the memmap again, or copy it with np.array"
+    )
+
+
+def _map(
+    path: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    offset: int,
+    strides: tuple[int, ...],
+    writable: bool = False,
+    inode: int | None = None,
+) -> np.memmap:
+    memory = np.memmap(path, mode="r+" if writable else "r")
+    if inode is not None and inode != os.stat(path).st_ino:
+        raise _replaced(path)
+    return np.ndarray(shape, dtype, memory, offset, strides).view(np.memmap)

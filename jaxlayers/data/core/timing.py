@@ -1,0 +1,77 @@
+"""Adds up where the threads of a pipeline spend their time, for the prefetcher's `stats`.
+
+The prefetcher starts its threads inside `collected(timings)`. A thread inherits the context of the
+thread that started it, so every `with timed(...)` further down the pipeline, in a loader's workers
+too, adds to the same `Timings`, and no stage has to pass them on.
+
+Nested sections count once. If a section of reading takes 5 s, of which 3 s are inside a section of
+transforms, then reading gets 2 s and transforms get 3 s.
+"""
+
+import contextlib
+import contextvars
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import Literal, TypeAlias, get_args
+
+# "wait" is time spent waiting for another thread or process, which counts its own work.
+Activity: TypeAlias = Literal["read", "transform", "transfer", "wait"]
+
+
+class Timings:
+    """Seconds for each activity, summed over threads."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
+        self._lock = threading.Lock()
+
+    def add(self, activity: Activity, seconds: float) -> None:
+        """Adds to one activity. Any thread may call it."""
+        with self._lock:
+            self.seconds[activity] += seconds
+
+
+class _ThisThread(threading.local):
+    # The seconds in finished sections directly inside the section that is running.
+    nested = 0.0
+
+
+_timings: contextvars.ContextVar[Timings | None] = contextvars.ContextVar("timings", default=None)
+_this_thread = _ThisThread()
+
+
+@contextlib.contextmanager
+def collected(timings: Timings) -> Iterator[None]:
+    """Sends to `timings` what is timed in the block, and in the threads that it starts."""
+    token = _timings.set(timings)
+    try:
+        yield
+    finally:
+        _timings.reset(token)
+
+
+def report(seconds: Mapping[Activity, float]) -> None:
+    """Adds what a worker process measured to the timings that are being collected, if any."""
+    if (timings := _timings.get()) is not None:
+        for activity, value in seconds.items():
+            timings.add(activity, value)
+
+
+class timed:
+    """A context manager that adds its duration, less that of nested ones, to an activity."""
+
+    __slots__ = ("_activity", "_outer", "_start")
+
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+
+    def __enter__(self) -> None:
+        self._outer, _this_thread.nested = _this_thread.nested, 0.0
+        self._start = time.perf_counter()
+
+    def __exit__(self, *exception: object) -> None:
+        elapsed = time.perf_counter() - self._start
+        if (timings := _timings.get()) is not None:
+            timings.add(self._activity, elapsed - _this_thread.nested)
+        _this_thread.nested = self._outer + elapsed

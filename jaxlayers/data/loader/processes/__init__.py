@@ -1,0 +1,1 @@
+"""Worker processes: `pool.py` runs in the training process, and `worker.py` in each worker."""

@@ -1,0 +1,212 @@
+"""The job that an iterator sends to the worker processes, and how it is pickled.
+
+A job holds the user's dataset and functions. A copy that behaved differently from the original
+would give wrong rows in silence, so each kind of object that pickle mishandles is dealt with here:
+
+    an open file, or memory shared with other processes    is refused by name
+    a memmap, or a view of one                             is opened again from its file
+    overlapping views of one array                         are sent as that array, once
+    a random generator                                     is listed, for the worker to reseed
+    a function under `functools.cache`                     gets a new, empty cache
+"""
+
+import dataclasses
+import functools
+import io
+import mmap
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from jaxlayers.data.core import memmaps
+from jaxlayers.data.core.settings import Settings
+from jaxlayers.data.core.trees import is_instance
+from jaxlayers.data.loader.batches import BatchMaker
+from jaxlayers.data.loader.processes import object_paths, seeding, shared_memory
+from jaxlayers.data.loader.routes import Route
+
+_CachedFunction = type(functools.cache(len))
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What a worker process needs in order to make one iterator's batches.
+
+    Attributes:
+        route: The source and its order, or None if the training process reads the rows.
+        maker: Turns rows into batches.
+        worker_init: The loader's option of that name.
+    """
+
+    route: Route | None
+    maker: BatchMaker
+    worker_init: Callable[[], object] | None
+
+
+class Environment(NamedTuple):
+    """What a worker process takes over from the training process before it unpickles a job.
+
+    Attributes:
+        path: `sys.path`.
+        argv: `sys.argv`.
+        folder: The working directory.
+        modules: The modules that the job refers to.
+        settings: JAX's settings.
+        errors: How NumPy treats floating-point errors.
+    """
+
+    path: list[str]
+    argv: list[str]
+    folder: str
+    modules: list[str]
+    settings: Settings
+    errors: Any
+
+
+def write(file: IO[bytes], job: Job) -> list[type]:
+    """Writes the job with its generators and closures, and returns the classes sent by value."""
+    pickler = _JobPickler()
+    try:
+        # The pickler fills both lists while it pickles the job, and so before it reaches them.
+        packed = pickler.pack((job, pickler.generators, pickler.closures))
+    except Exception as error:
+        kind = f"a {type(pickler.latest).__name__}"
+        name = object_paths.name_of(pickler.latest, job)
+        raise (OSError if isinstance(error, OSError) else TypeError)(
+            "processes=True sends a copy of the dataset and the loader's functions to each worker, "
+            f"but {f'{name}, {kind},' if name else kind} cannot be copied: "
+            f"{str(error).rstrip('.')}. Create it in the workers instead, in a function that you "
+            "pass as worker_init."
+        ) from error
+    # The training process's devices and mesh do not exist in a worker.
+    settings = Settings(Settings.current().options | {"default_device": None}, None)
+    modules = sorted(pickler.modules & sys.modules.keys() - {"__main__"})
+    environment = Environment(sys.path, sys.argv, os.getcwd(), modules, settings, np.geterr())
+    shared_memory.write(file, environment, packed)
+    return pickler.classes
+
+
+@dataclasses.dataclass
+class _Memory:
+    """All the bytes that some arrays are views of.
+
+    Attributes:
+        data: The bytes, as a flat array.
+        file: The reference to their file, if they are memory-mapped.
+        viewed: The summed sizes of the views that the pickler has met.
+    """
+
+    data: np.ndarray
+    file: memmaps.Mapped | None
+    viewed: int = 0
+
+
+class _JobPickler(shared_memory.Pickler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.generators: list[object] = []
+        # Each function that is sent by value, with the id of each of its closure's cells.
+        self.closures: list[tuple[types.FunctionType, list[int]]] = []
+        self.modules: set[str] = set()
+        # If pickling fails, it fails on the object that it looked at last.
+        self.latest: object = None
+        self._memories: dict[tuple[int, int], _Memory] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        self.latest = value
+        if type(value) in (np.ndarray, np.memmap):
+            if view := self._reduce_view(value):
+                return view
+        elif isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
+            # Cloudpickle would send a text file's contents, in which offsets mean something else.
+            if value not in (sys.stdout, sys.stderr):
+                raise pickle.PicklingError("an open file belongs to the process that opened it")
+        elif is_instance(value, "torch", "Tensor"):
+            _refuse_shared(value)
+        elif seeding.is_generator(value):
+            for index, generator in enumerate(seeding.global_generators()):
+                if value is generator:  # As after `from random import random`.
+                    return seeding.global_generator, (index,)
+            self.generators.append(value)
+        elif isinstance(value, _CachedFunction) and not object_paths.can_import(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        elif type(value) is functools.cached_property:  # It holds a lock before Python 3.12.
+            return type(value), (value.func,), {"attrname": value.attrname}
+        reduced = super().reducer_override(value)
+        if isinstance(value, types.ModuleType):
+            self.modules.add(value.__name__)
+        elif reduced is NotImplemented and isinstance(value, type | types.FunctionType):
+            self.modules.add(value.__module__)
+        elif isinstance(value, types.FunctionType) and value.__closure__:
+            self.closures.append((value, list(map(id, value.__closure__))))
+        return reduced
+
+    def _reduce_view(self, array: np.ndarray) -> tuple | None:
+        """Says how to rebuild an array as a view of its memory, unless a plain copy is cheaper."""
+        if array.base is None and array.nbytes < shared_memory.LARGE_BYTES:
+            return None
+        if (
+            array.dtype.hasobject
+            or not array.size
+            or (data := _bytes_under(array)) is None
+        ):
+            return None
+        file = None if memmaps.opened_memmap(array) is None else memmaps.Mapped(data, True)
+        memory = self._memories.setdefault((data.ctypes.data, data.nbytes), _Memory(data, file))
+        memory.viewed += array.nbytes
+        # Views are copied one by one until together they are as large as the memory under them.
+        if array is memory.data or (file is None and memory.viewed < data.nbytes):
+            return None
+        offset = array.ctypes.data - data.ctypes.data
+        layout = (array.shape, array.dtype, offset, array.strides)
+        return _view, (type(array), memory.file or memory.data, *layout)
+
+
+def _bytes_under(array: np.ndarray) -> np.ndarray | None:
+    """Returns, as a flat array, the whole allocation that `array` lies in, if that can be found."""
+    chain = list(memmaps.bases(array))
+    whole = [base for base in chain if isinstance(base, np.ndarray)][-1]
+    if not isinstance(whole, np.memmap):
+        _refuse_shared(chain[-1])
+    if is_instance(chain[-1], "torch", "Tensor"):
+        torch = sys.modules["torch"]
+        return torch.empty(0, dtype=torch.uint8).set_(chain[-1].untyped_storage()).numpy()
+    if whole.flags.forc and not whole.dtype.hasobject:
+        return np.asarray(whole).ravel("K").view(np.uint8)
+    return None
+
+
+def _refuse_shared(owner: Any) -> None:
+    """Refuses memory through which the training process may mean to steer its workers."""
+    if is_instance(owner, "torch", "Tensor"):
+        shared = owner.is_cpu and owner.layout == sys.modules["torch"].strided and owner.is_shared()
+    elif isinstance(owner, mmap.mmap):
+        shared = not memoryview(owner).readonly
+    else:
+        attributes = getattr(owner, "__dict__", {}).values()
+        shared = any(type(x).__module__ == "multiprocessing.heap" for x in attributes)
+    if shared:
+        raise pickle.PicklingError(
+            "it lies in shared memory, and a copy would miss later changes. An np.memmap of a file "
+            "does show them, and a plain array is sent again for each iterator"
+        )
+
+
+def _cached(function: Callable, parameters: dict[str, Any]) -> Callable:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _view(
+    kind: type[np.ndarray],
+    memory: np.ndarray,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    offset: int,
+    strides: tuple[int, ...],
+) -> np.ndarray:
+    return np.ndarray(shape, dtype, memory, offset, strides).view(kind)

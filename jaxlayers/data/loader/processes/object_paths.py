@@ -1,0 +1,164 @@
+"""Walks through the attributes, items and variables that an object refers to.
+
+A path is the steps from one object to another, such as "the variable `dataset` of this function,
+then its attribute `file`". Paths serve two ends: to name the part of a dataset that cannot be
+pickled, and to repeat on each new copy of a dataset what `worker_init` assigned to the first copy.
+"""
+
+import contextlib
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+# A longer list or dict is taken to hold data, and its items are not visited.
+_MOST_ITEMS = 10_000
+_WRAPPERS = {
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+}
+_MISSING = object()
+
+
+class Step(NamedTuple):
+    """One way in which an object refers to another. A variable is a function's global or cell."""
+
+    kind: Literal["attribute", "item", "variable"]
+    key: Any
+
+
+Path: TypeAlias = tuple[Step, ...]
+# The path to an object, one of its steps, and the value that was put there.
+Assignment: TypeAlias = tuple[Path, Step, object]
+
+
+def can_import(value: Any) -> bool:
+    """Whether another process can find this function or class in a module, by its name."""
+    found = None if value.__module__ == "__main__" else sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def name_of(target: object, root: object) -> str | None:
+    """Returns what the user calls `target`, such as `Lines.files[0]`, if `root` leads to it."""
+    path = next((path for path, value in _walk(root) if value is target), ())
+    name, holder = "", root
+    for step in path:
+        kind = holder if isinstance(holder, type) else type(holder)
+        if step.kind == "variable":
+            name = step.key
+        elif step.kind == "item":
+            name = name and f"{name}[{step.key!r}]"
+        elif kind.__module__.startswith("jaxlayers."):
+            name = ""  # The user knows nothing of this package's attributes.
+        elif kind not in _WRAPPERS and step.key != "__class__":
+            name = f"{name or kind.__name__}.{step.key}"
+        holder = _children(holder).get(step)
+    return name or None
+
+
+def call_and_record(function: Callable[[], object]) -> list[Assignment]:
+    """Calls `function`, and returns what it assigned in the objects that it refers to."""
+    before = [
+        (path, value, _children(value)) for path, value in _walk(function) if not _is_data(value)
+    ]
+    function()
+    return [
+        (path, step, child)
+        for path, value, children in before
+        for step, child in _children(value).items()
+        if children.get(step, _MISSING) is not child
+    ]
+
+
+def repeat(assignments: list[Assignment], function: Callable[[], object]) -> None:
+    """Makes the recorded assignments in the objects that another copy of the function refers to."""
+    for path, step, value in assignments:
+        holder: Any = function
+        for part in path:
+            holder = _children(holder).get(part, _MISSING)
+        if holder is not _MISSING:
+            _assign(holder, step, value)
+
+
+@contextlib.contextmanager
+def cells_joined(closures: list[tuple[Any, list[int]]]) -> Iterator[None]:
+    """Shows what the block assigns to a `nonlocal` variable to all functions that share it.
+
+    Cloudpickle gives each function cells of its own. `closures` has each function with the ids
+    that its cells had before pickling.
+    """
+    cells = [
+        (original, cell, _contents(cell))
+        for function, ids in closures
+        for original, cell in zip(ids, function.__closure__, strict=True)
+    ]
+    yield
+    assigned = {key: _contents(cell) for key, cell, old in cells if _contents(cell) is not old}
+    for original, cell, _ in cells:
+        if original in assigned:
+            cell.cell_contents = assigned[original]
+
+
+def _contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has no value yet.
+        return _MISSING
+
+
+def _walk(root: object) -> Iterator[tuple[Path, object]]:
+    """Yields each object that `root` leads to, once, with a shortest path to it."""
+    seen = {id(root): root}
+    queue: deque[tuple[Path, object]] = deque([((), root)])
+    while queue:
+        path, value = queue.popleft()
+        yield path, value
+        for step, child in ({} if _is_data(value) else _children(value)).items():
+            if id(child) not in seen and not isinstance(child, str | bytes | int | float):
+                seen[id(child)] = child
+                queue.append(((*path, step), child))
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, dict | list | tuple) and len(value) > _MOST_ITEMS
+
+
+def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _children(value: Any) -> dict[Step, object]:
+    is_code = isinstance(value, type | types.FunctionType)
+    if isinstance(value, types.ModuleType) or (is_code and can_import(value)):
+        return {}  # Each process has its own, and pickling copies nothing out of it.
+    if isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {Step("item", key): child for key, child in items}
+    if isinstance(value, types.FunctionType):
+        variables = {key: x for key, x in value.__globals__.items() if not key.startswith("__")}
+        variables |= {key: _contents(cell) for key, cell in _cells(value).items()}
+        return {Step("variable", key): child for key, child in variables.items()}
+    if type(value) in _WRAPPERS:
+        attributes = {key: getattr(value, key) for key in _WRAPPERS[type(value)]}
+    else:
+        attributes = {**getattr(value, "__dict__", {}), "__class__": type(value)}
+    return {Step("attribute", key): child for key, child in attributes.items()}
+
+
+def _assign(holder: Any, step: Step, value: object) -> None:
+    if step.kind == "variable" and step.key in _cells(holder):
+        _cells(holder)[step.key].cell_contents = value
+    elif step.kind == "variable":
+        holder.__globals__[step.key] = value
+    elif isinstance(holder, list):
+        holder[step.key : step.key + 1] = [value]  # At the end of the list, this appends.
+    elif step.kind == "item":
+        holder[step.key] = value
+    elif isinstance(holder, type):
+        setattr(holder, step.key, value)
+    else:
+        vars(holder)[step.key] = value

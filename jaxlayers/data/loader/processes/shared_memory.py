@@ -1,0 +1,219 @@
+"""Hands Python objects from one process to another, through files in memory that have no name.
+
+The sender pickles an object with its large arrays left out, and writes the pickle and then the
+arrays' bytes to a file. It passes the file's descriptor over a socket. The system frees a nameless
+file when its last descriptor is closed, so no crash or signal can leave one behind.
+
+    with new_file() as file:                      # in the sender
+        write(file, "a header", Pickler().pack({"x": np.zeros(10**6)}))
+    header, packed = read_copy(file)              # in the receiver
+    value, classes = unpack(packed)
+
+A class that a script or notebook defines cannot be imported, so cloudpickle sends its definition.
+Loading that definition in a process that has the class already would overwrite the class's methods
+with copies, which see copies of the script's globals. So `pack` and `unpack` both list the classes
+that were sent by value, and later messages refer to those by their place in the list.
+"""
+
+import dataclasses
+import io
+import marshal
+import mmap
+import os
+import pickle
+import sys
+import tempfile
+import threading
+import types
+from collections.abc import Sequence
+from typing import IO, Any, NamedTuple
+
+import cloudpickle
+import jax
+import numpy as np
+
+from jaxlayers.data.core import host_arrays
+from jaxlayers.data.core.trees import is_instance, to_numpy
+
+# A smaller array is cheaper to copy into the pickle than to write with a call of its own.
+LARGE_BYTES = 1 << 14
+_ALIGNMENT = 64
+
+_registering = threading.Lock()
+
+
+class Packed(NamedTuple):
+    """A pickle, and the bytes of the large arrays that were left out of it."""
+
+    pickled: bytes
+    buffers: list[memoryview]
+
+
+def new_file() -> IO[bytes]:
+    """Returns an empty file with no name: in memory on Linux, and else in the temporary folder."""
+    if hasattr(os, "memfd_create"):
+        # Such a file does not count against /dev/shm, which Docker limits to 64 MiB.
+        return open(os.memfd_create("jaxlayers"), "r+b")
+    return tempfile.TemporaryFile()
+
+
+def write(file: IO[bytes], header: object, packed: Packed) -> None:
+    """Replaces the file's contents. The `header` can be read without unpickling the rest."""
+    file.seek(0)
+    pickle.dump((header, packed.pickled, list(map(len, packed.buffers))), file)
+    for buffer in packed.buffers:
+        file.writelines([bytes(-file.tell() % _ALIGNMENT), buffer])
+    file.truncate()
+    file.flush()
+
+
+def read_copy(file: IO[bytes]) -> tuple[Any, Packed]:
+    """Returns the header and the object, with its arrays copied out of the file.
+
+    This suits batches, since a mapping would hold a file descriptor for every batch in use.
+    """
+    with open(file.fileno(), "rb", closefd=False) as reader:
+        reader.seek(0)
+        header, pickled, sizes = pickle.load(reader)
+        buffers = [host_arrays.empty((size,), np.dtype(np.uint8)).data for size in sizes]
+        for buffer in buffers:
+            reader.seek(-reader.tell() % _ALIGNMENT, os.SEEK_CUR)
+            reader.readinto(buffer)
+    return header, Packed(pickled, buffers)
+
+
+def read_shared(file: IO[bytes]) -> tuple[Any, Packed]:
+    """Returns the header and the object, with its arrays mapped from the file.
+
+    All processes that do so share one copy of the arrays. A write changes only the writer's copy.
+    """
+    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    header, pickled, sizes = pickle.load(memory)
+    buffers, end = [], memory.tell()
+    for size in sizes:
+        start = end + -end % _ALIGNMENT
+        buffers.append(memoryview(memory)[start : (end := start + size)])
+    return header, Packed(pickled, buffers)
+
+
+class Pickler(cloudpickle.Pickler):
+    """Packs one object.
+
+    Args:
+        known: Classes that the receiver has, and will pass to `unpack` in the same order.
+
+    Attributes:
+        classes: The other classes that `pack` sent by value.
+    """
+
+    def __init__(self, known: Sequence[type] = ()) -> None:
+        self._stream = io.BytesIO()
+        self._buffers: list[memoryview] = []
+        self._known = {id(kind): index for index, kind in enumerate(known)}
+        self._pytree_nodes: dict[type, list[str] | None] = {}
+        self.classes: list[type] = []
+        buffers = self._buffers
+
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            if large := buffer.raw().nbytes >= LARGE_BYTES:
+                buffers.append(buffer.raw())
+            return not large
+
+        super().__init__(self._stream, 5, stays_in_pickle)
+
+    def pack(self, value: object) -> Packed:
+        """Pickles `value`, and after it what the receiver needs to know about its classes."""
+        self.dump(value)
+        self.dump((self.classes.copy(), self._pytree_nodes.copy()))
+        return Packed(self._stream.getvalue(), self._buffers)
+
+    def reducer_override(self, value: Any) -> Any:
+        """Says how to rebuild `value`, or returns `NotImplemented` for pickle's own way."""
+        if issubclass(type(value), type):
+            return self._reduce_class(value)
+        if type(value) is types.CodeType:
+            # Cloudpickle would drop the file's name, and a traceback would then show no source.
+            return marshal.loads, (marshal.dumps(value),)
+        is_array = type(value) in (np.ndarray, np.memmap)
+        if is_array and value.nbytes >= LARGE_BYTES and not value.dtype.hasobject:
+            # NumPy itself would put times, bfloat16 and strided arrays into the pickle.
+            raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            return _array, (pickle.PickleBuffer(raw), value.dtype, value.shape)
+        if is_instance(value, "torch", "Tensor") and value.is_cpu and not value.requires_grad:
+            torch = sys.modules["torch"]
+            if value.layout == torch.strided and value.dtype != torch.bfloat16:
+                return torch.from_numpy, (to_numpy(value),)
+        return super().reducer_override(value)
+
+    def _reduce_class(self, kind: type) -> Any:
+        if jax.tree_util.is_tree_node(kind):
+            self._pytree_nodes[kind] = _data_fields(kind)
+        if id(kind) in self._known:
+            return _known_class, (self._known[id(kind)],)
+        by_value = super().reducer_override(kind)
+        if by_value is not NotImplemented:
+            self.classes.append(kind)
+        return by_value
+
+
+def _array(buffer: memoryview, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    return np.asarray(buffer).view(dtype).reshape(shape)
+
+
+def _known_class(index: int) -> type:
+    """Stands in a pickle for a class that the receiver has. `_Unpickler` replaces this function."""
+    raise pickle.UnpicklingError("This pickle can only be loaded by shared_memory.unpack.")
+
+
+class _Unpickler(pickle.Unpickler):
+    known: Sequence[type]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.known.__getitem__ if found is _known_class else found
+
+
+def unpack(packed: Packed, known: Sequence[type] = ()) -> tuple[Any, list[type]]:
+    """Returns the object, and this process's versions of the pickler's `classes`.
+
+    A class that is a pytree node in the sender becomes one in this process too.
+    """
+    unpickler = _Unpickler(io.BytesIO(packed.pickled), buffers=packed.buffers)
+    unpickler.known = known
+    value = unpickler.load()
+    classes, pytree_nodes = unpickler.load()
+    with _registering:
+        for kind, data_fields in pytree_nodes.items():
+            if not jax.tree_util.is_tree_node(kind):
+                _register(kind, data_fields)
+    return value, classes
+
+
+def _data_fields(kind: type) -> list[str] | None:
+    """Returns the fields that JAX treats as a dataclass's children, or None for any other class.
+
+    JAX has no call that tells them, so this flattens an instance whose fields hold their own names.
+    """
+    try:
+        names = [field.name for field in dataclasses.fields(kind)]
+        probe: object = object.__new__(kind)
+        for name in names:
+            object.__setattr__(probe, name, name)
+        children = jax.tree.leaves(probe)
+        return children if set(children) <= set(names) else None
+    except Exception:
+        return None
+
+
+def _register(kind: type, data_fields: list[str] | None) -> None:
+    if hasattr(kind, "tree_flatten") and hasattr(kind, "tree_unflatten"):
+        jax.tree_util.register_pytree_node_class(kind)
+    elif data_fields is not None:
+        static = [x.name for x in dataclasses.fields(kind) if x.init and x.name not in data_fields]
+        jax.tree_util.register_dataclass(kind, data_fields, static)
+    else:
+        raise TypeError(
+            f"{kind.__qualname__} is a pytree node, but processes=True cannot register it in "
+            "another process. Make it a dataclass, use register_pytree_node_class, or define and "
+            "register it in a module that can be imported."
+        )

@@ -1,0 +1,218 @@
+"""The program that a worker process runs: it makes the batches that `pool.py` asks for.
+
+Each request arrives on the worker's socket as three file descriptors:
+
+    the job       a file with the dataset and the user's functions, unpickled on first use
+    the message   a file with a `Request` and any rows, which the worker overwrites with the batches
+    the reply     a socket, on which one byte says that the batches are written
+
+The training process closes the reply socket if it no longer wants the batches, as after `break`.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from jaxlayers.data.core import host_arrays, timing
+from jaxlayers.data.core.threads import Threads
+from jaxlayers.data.core.trees import Batch
+from jaxlayers.data.loader.block_reader import Run
+from jaxlayers.data.loader.processes import object_paths, seeding, shared_memory
+from jaxlayers.data.loader.processes.job import Environment, Job
+
+# The exit code of a worker that gave up on an unwanted batch. The pool replaces such a worker.
+GAVE_UP = 113
+# How long a batch that is no longer wanted may hold up the batches behind it.
+_UNWANTED_SECONDS = 5.0
+_POLL_SECONDS = 0.2
+
+
+class Request(NamedTuple):
+    """Asks for `batches` batches, from batch `number` on.
+
+    Attributes:
+        job: The number of the job that they belong to.
+        live_jobs: The numbers of all jobs that may get further requests.
+    """
+
+    number: int
+    batches: int
+    job: int
+    live_jobs: list[int]
+
+
+class Failure(NamedTuple):
+    """What a worker sends in place of batches: an exception, and its traceback as text."""
+
+    error: BaseException
+    note: str
+
+
+def main() -> None:
+    """Serves requests until the training process ends. The arguments are a socket and its pid."""
+    requests = socket.socket(fileno=int(sys.argv[1]))
+    requests.setblocking(True)
+    worker = _Worker()
+    threading.Thread(target=worker.watch, args=[int(sys.argv[2])], daemon=True).start()
+    while descriptors := socket.recv_fds(requests, 1, 3)[1]:
+        with (
+            open(descriptors[0], "rb") as job,
+            open(descriptors[1], "r+b") as message,
+            socket.socket(fileno=descriptors[2]) as reply,
+        ):
+            reply.setblocking(False)
+            if _is_wanted(reply):
+                worker.answer(job, message, reply)
+    os._exit(0)  # A normal exit would wait for any thread that the user's code has started.
+
+
+def _is_wanted(reply: socket.socket) -> bool:
+    try:
+        return reply.recv(1) != b""
+    except OSError:  # Nothing is ever sent this way, so an open socket has nothing to read.
+        return True
+
+
+class _LoadedJob:
+    """A job that has been unpickled in this worker."""
+
+    def __init__(self, environment: Environment, packed: shared_memory.Packed) -> None:
+        self._environment = environment
+        self.job: Job
+        with self.settings():
+            contents, self.classes = shared_memory.unpack(packed)
+        self.job, self._generators, self.closures = contents
+        route, as_rows = self.job.route, self.job.maker.as_rows
+        self._reader = None if route is None else route.reader(Run(Threads(), 0, as_rows))
+        # A generator at the top of an imported module is in no pickle, but would repeat likewise.
+        for name in environment.modules:
+            variables = list(getattr(sys.modules.get(name), "__dict__", {}).values())
+            for found in filter(seeding.is_generator, variables):
+                if found not in seeding.global_generators():
+                    self._generators.append(found)
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        with self._environment.settings.applied(), np.errstate(**self._environment.errors):
+            yield
+
+    def make(self, request: Request, rows: Batch) -> list[Batch]:
+        maker, number = self.job.maker, request.number
+        seeding.reseed(self._generators, maker.schedule.worker_seeds(number))
+        if self._reader is None:
+            return maker(number, request.batches, lambda: rows)
+        positions = maker.schedule.positions(number, request.batches)
+        read = self._reader(number // maker.schedule.per_epoch, positions)
+        return maker(number, request.batches, read)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._jobs: dict[int, _LoadedJob] = {}
+        # What `worker_init` assigned, or None if it has not run yet.
+        self._assignments: list[object_paths.Assignment] | None = None
+        # The reply socket of the batch that is being made.
+        self._making: socket.socket | None = None
+        self._frozen: set[str] = set()
+        self._spare_memory = host_arrays.spare_memory()
+
+    def watch(self, parent: int) -> None:
+        """Ends this process if its parent has ended, or if it is stuck in an unwanted batch."""
+        wanted_at = time.monotonic()
+        while os.getppid() == parent:
+            if (reply := self._making) is None or _is_wanted(reply):
+                wanted_at = time.monotonic()
+            elif time.monotonic() - wanted_at > _UNWANTED_SECONDS:
+                os._exit(GAVE_UP)
+            time.sleep(_POLL_SECONDS)
+        os._exit(1)
+
+    def answer(self, job_file: IO[bytes], message: IO[bytes], reply: socket.socket) -> None:
+        """Overwrites `message` with the batches that it asks for, or with the exception raised."""
+        timings = timing.Timings()
+        known: list[type] = []
+        try:
+            request, packed = shared_memory.read_copy(message)
+            job = self._jobs.get(request.job) or self._load(request, job_file)
+            known = job.classes
+            if request.job not in self._jobs:
+                self._initialize(job)
+                self._jobs[request.job] = job
+            self._making = reply
+            with job.settings(), timing.collected(timings), timing.timed("transfer"):
+                rows, classes = shared_memory.unpack(packed, job.classes)
+                known = job.classes + classes
+                packed = shared_memory.Pickler(known).pack(job.make(request, rows))
+            shared_memory.write(message, timings.seconds, packed)
+        except BaseException as error:
+            shared_memory.write(message, timings.seconds, _pack_failure(error, known))
+        self._making = None
+        with contextlib.suppress(OSError):  # The batches may no longer be wanted.
+            reply.send(b"!")
+
+    def _load(self, request: Request, file: IO[bytes]) -> _LoadedJob:
+        self._jobs = {key: job for key, job in self._jobs.items() if key in request.live_jobs}
+        gc.collect()  # Functions and their globals form cycles, which keep an old dataset alive.
+        environment, packed = shared_memory.read_shared(file)
+        sys.path[:], sys.argv[:] = environment.path, environment.argv
+        os.chdir(environment.folder)
+        self._import(environment.modules)
+        try:
+            return _LoadedJob(environment, packed)
+        except Exception as error:
+            error.add_note(
+                "While a worker process unpickled the dataset and the loader's functions. Create "
+                "what cannot be pickled in the workers, in a function that you pass as worker_init."
+            )
+            raise
+
+    def _initialize(self, loaded: _LoadedJob) -> None:
+        """Runs `worker_init` for the first job, and repeats its assignments in each later job.
+
+        Every job brings new copies of the dataset and of a script's globals, which would lack a
+        file that `worker_init` had opened and stored in the first copies.
+        """
+        if (worker_init := loaded.job.worker_init) is None:
+            return
+        with loaded.settings(), object_paths.cells_joined(loaded.closures):
+            if self._assignments is None:
+                self._assignments = object_paths.call_and_record(worker_init)
+            else:
+                object_paths.repeat(self._assignments, worker_init)
+
+    def _import(self, modules: list[str]) -> None:
+        """Imports modules, and hides what they hold from the garbage collector.
+
+        Each collection would otherwise walk through all of JAX and PyTorch. Hidden objects are
+        never collected, so this comes before the job is unpickled, and only if no other is loaded.
+        """
+        if self._jobs or self._frozen.issuperset(modules):
+            return
+        importlib.invalidate_caches()
+        for name in modules:
+            with contextlib.suppress(ImportError):  # Unpickling reports a module that it needs.
+                importlib.import_module(name)
+        self._frozen.update(modules)
+        gc.freeze()
+
+
+def _pack_failure(error: BaseException, known: list[type]) -> shared_memory.Packed:
+    """Packs an exception, or a `RuntimeError` in its place if it does not survive pickling."""
+    note = f"In worker process {os.getpid()}:\n{traceback.format_exc()}"
+    try:
+        packed = shared_memory.Pickler(known).pack(Failure(error, note))
+        shared_memory.unpack(packed, known)
+    except Exception:
+        substitute = RuntimeError(f"{type(error).__name__}: {error}")
+        packed = shared_memory.Pickler().pack(Failure(substitute, note))
+    return packed
