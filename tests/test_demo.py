@@ -10,7 +10,7 @@ from jaxlayers import demo
 from tests.reference import normal
 from tests.subprocesses import run_python
 
-pytestmark = pytest.mark.usefixtures("default_promotion")
+pytestmark = [pytest.mark.usefixtures("default_promotion"), pytest.mark.one_stack]
 X, Y = load_wine(return_X_y=True)
 
 
@@ -23,6 +23,7 @@ def line(output, start):
     return re.search(f"^{start}.*", output, re.MULTILINE)[0]
 
 
+@pytest.mark.slow
 def test_learns_the_digits_twice_alike(tmp_path):
     first, second = run_demo("--plot", tmp_path / "digits.png"), run_demo()
     before, after = map(float, re.findall(r"([\d.]+)%", line(first, "held-out")))

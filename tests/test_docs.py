@@ -13,7 +13,10 @@ SAMPLES = {
 }
 
 
-@pytest.mark.parametrize("page", SAMPLES)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[] if page == "README.md" else pytest.mark.slow) for page in SAMPLES],
+)
 def test_samples_run(page, tmp_path):
     code = "\n".join(["import os, sys; os.chdir(sys.argv[1])", *SAMPLES[page], "print('end')"])
     done = run_python(code, tmp_path, env={"PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": "2"})

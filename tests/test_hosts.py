@@ -14,6 +14,8 @@ import pytest
 
 from tests.subprocesses import ROOT
 
+pytestmark = pytest.mark.slow
+
 ROWS, BATCH, STEPS, KILLED_AT = 250, 24, 30, 14
 
 

@@ -45,7 +45,9 @@ OPERANDS = {
 }
 
 platforms = pytest.mark.parametrize("platform", CUSTOM_CALLS)
-meshes = pytest.mark.parametrize("kind", MESHES)
+meshes = pytest.mark.parametrize(
+    "kind", [MESHES[0], *(pytest.param(kind, marks=pytest.mark.slow) for kind in MESHES[1:])]
+)
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,8 @@ from nbformat import read
 
 from tests.subprocesses import ROOT
 
+pytestmark = [pytest.mark.slow, pytest.mark.one_stack]
+
 
 @pytest.fixture(autouse=True)
 def _kernel_imports_the_checkout(monkeypatch):

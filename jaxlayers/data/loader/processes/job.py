@@ -150,11 +150,7 @@ class _JobPickler(shared_memory.Pickler):
         """Says how to rebuild an array as a view of its memory, unless a plain copy is cheaper."""
         if array.base is None and array.nbytes < shared_memory.LARGE_BYTES:
             return None
-        if (
-            array.dtype.hasobject
-            or not array.size
-            or (data := _bytes_under(array)) is None
-        ):
+        if array.dtype.hasobject or not array.size or (data := _bytes_under(array)) is None:
             return None
         file = None if memmaps.opened_memmap(array) is None else memmaps.Mapped(data, True)
         memory = self._memories.setdefault((data.ctypes.data, data.nbytes), _Memory(data, file))
