@@ -5,6 +5,11 @@ pieces. Every contender shuffles and makes batches of 64. The rate is taken from
 a run to its last, and the time to the first batch is given beside it. PyTorch forks its workers;
 jaxlayers and Grain start new interpreters, which import their libraries again.
 
+Epochs: the usual loop, a shuffled epoch of 640 JPEGs and then a validation pass over 128, each with
+a loader of its own with two worker processes. A row is decoded from 500 x 375 pixels, cropped at
+random and resized to 224 x 224. PyTorch's workers are persistent. The first epoch includes starting
+the workers. The leak check runs 200 shorter epochs, and leaves every other one after one batch.
+
 Packing: rows of token ids have log-normal lengths, cut at the bin's length, and come from a list in
 memory through each library's own loader. Grain's `FirstFitPackIterDataset` is timed with as many
 open bins as a batch has, and with 1,000, which packs tighter. Fullness is tokens over the room in
@@ -16,19 +21,22 @@ file has 16 float32 columns, and is large enough to be read in blocks. NumPy can
 arrays in one call, so a mixture copies the smaller share twice, or large rows one by one.
 """
 
+import random
 import statistics
 import tempfile
+import threading
 import time
 from collections import deque
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import jaxlayers as jl
 from benchmarks.harness import argument_parser, interleave, report
 
-PARTS = ("processes", "pack", "choosing")
+PARTS = ("processes", "epochs", "leaks", "pack", "choosing")
 WARM_BATCHES = 10
 SYLLABLES = [a + b for a in "bdfgklmnprst" for b in "aeiou"]
 PIECES = {piece: i for i, piece in enumerate([*SYLLABLES, *(a + "na" for a in SYLLABLES)])}
@@ -86,6 +94,8 @@ def processes(batches, rounds):
             times = [time.perf_counter() - start for _ in loaders[name]]
             rate = 64 * (batches - WARM_BATCHES) / (times[-1] - times[WARM_BATCHES - 1])
             runs[name].append((rate, times[0]))
+            if isinstance(loaders[name], jl.DataLoader):
+                loaders[name].close()  # So that every round includes the start, as the others' do.
     medians = {name: [*map(statistics.median, zip(*x, strict=True))] for name, x in runs.items()}
     return [
         {
@@ -96,6 +106,93 @@ def processes(batches, rounds):
         }
         for name, (rate, start) in medians.items()
     ]
+
+
+class Photos:
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, row):
+        from PIL import Image
+
+        left, top = random.randrange(200), random.randrange(75)
+        with Image.open(self.paths[row]) as photo:
+            crop = photo.resize((224, 224), Image.BILINEAR, (left, top, left + 300, top + 300))
+        return np.array(crop), row % 10
+
+
+def write_photos(folder, count):
+    from PIL import Image
+
+    rng = np.random.default_rng(0)
+    paths = [f"{folder}/{index}.jpg" for index in range(count)]
+    for path in paths:
+        coarse = Image.fromarray(rng.integers(0, 256, (47, 63, 3), np.uint8))
+        coarse.resize((500, 375), Image.BILINEAR).save(path, quality=90)
+    return paths
+
+
+def epochs(train, validation, rounds):
+    import torch
+
+    ours = partial(jl.DataLoader, batch_size=32, last_batch="keep", workers=2, processes=True)
+    theirs = partial(
+        torch.utils.data.DataLoader, batch_size=32, num_workers=2, persistent_workers=True
+    )
+
+    def epoch(*loaders):
+        assert sum(len(images) for x in loaders for images, _ in x) == len(train) + len(validation)
+
+    loops = {
+        name: partial(epoch, make(train, shuffle=True), make(validation, shuffle=False))
+        for name, make in {"PyTorch": theirs, "jaxlayers": ours}.items()
+    }
+    first = {}
+    for name, loop in loops.items():
+        start = time.perf_counter()
+        loop()
+        first[name] = time.perf_counter() - start
+    later = interleave(loops, rounds)
+    return [
+        {
+            "loader": name,
+            "first epoch, seconds": first[name],
+            "later epochs, seconds": later[name],
+            "times PyTorch's speed": later["PyTorch"] / later[name],
+        }
+        for name in reversed(loops)
+    ]
+
+
+def leaks(photos, count):
+    here = psutil.Process()
+    others = set(here.children())
+
+    def usage(when):
+        time.sleep(0.2)  # The threads of an epoch that was left early take a moment to end.
+        workers = set(here.children()) - others
+        return {
+            "after": when,
+            "training process, MB": here.memory_info().rss / 1e6,
+            "workers, MB": sum(worker.memory_info().rss for worker in workers) / 1e6,
+            "workers": len(workers),
+            "threads": threading.active_count(),
+            "open files": sum(process.num_fds() for process in (here, *workers)),
+        }
+
+    rows = [usage("no epoch")]
+    loader = jl.DataLoader(photos, 4, workers=2, processes=True)
+    for epoch in range(1, count + 1):
+        for _ in loader:
+            if epoch % 2:
+                break
+        if epoch in (count // 20, count // 2, count):
+            rows.append(usage(f"{epoch} epochs"))
+    del loader
+    return [*rows, usage("dropping the loader")]
 
 
 def packing(count, median, length, bins, rounds):
@@ -192,6 +289,13 @@ def main():
     tables = {}
     if "processes" in args.only:
         tables["A tokenizer in Python"] = processes(12 if args.small else 80, few)
+    with tempfile.TemporaryDirectory() as folder:
+        if "epochs" in args.only:
+            paths = write_photos(folder, 768 // shrink)
+            train, validation = Photos(paths[128 // shrink :]), Photos(paths[: 128 // shrink])
+            tables["An epoch of JPEGs, and validation"] = epochs(train, validation, 2 * few + 1)
+        if "leaks" in args.only:
+            tables["Many epochs"] = leaks(Photos(write_photos(folder, 24)), 200 // shrink)
     if "pack" in args.only:
         tables["Packing"] = [
             *packing(12_000 // shrink, 300, 2048, 32, few),
