@@ -318,7 +318,9 @@ def _shard_map(call: _Call) -> Result:
             varying = varying_axes(tap.result)
             spread[site] = tuple(axis for axis in axes if axis in varying or not checked)
             part = jaxpr.invars[call.tables.index(tap.table)].aval
-            corner = tap.corner + sharding.corner(part.shape, specs[tap.table], axes)
+            corner = sharding.corner(part.shape, specs[tap.table], axes)
+            corner = lax.broadcast(corner, tap.sample.shape)  # The tap may be a stack.
+            corner = corner if tap.corner is None else corner + tap.corner
             tap = vary(dataclasses.replace(tap, corner=corner), varying)
             taps[site] = jax.tree.map(lambda x: x[None], tap)
         return result.values, taps

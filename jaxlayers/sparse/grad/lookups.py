@@ -53,7 +53,7 @@ class Tap:
         layout: The dimensions of the arrays, with the table as the source.
         role: The role that `result` has in that layout.
         shape: The shape of the array that was read: the table, or in `shard_map` one device's part.
-        corner: The index in the table at which that array starts.
+        corner: The index in the table at which that array starts, or None outside `shard_map`.
         arrays: The lookup's other operands, by role.
         result: The lookup's result. After the backward pass, it is replaced by its cotangent.
         sample: A scalar that XLA can compute only after the lookup. The update waits for it.
@@ -63,7 +63,7 @@ class Tap:
     layout: Layout = dataclasses.field(metadata=_STATIC)
     role: str = dataclasses.field(metadata=_STATIC)
     shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
-    corner: jax.Array
+    corner: jax.Array | None
     arrays: dict[str, jax.Array]
     result: jax.Array
     sample: jax.Array
@@ -127,9 +127,7 @@ def taps(
         found[operand] = table, oriented, others["source"].shape, kept
     sample = functools.reduce(jnp.add, map(sample_of, read))
     return {
-        operand: Tap(
-            table, oriented, role, shape, jnp.zeros(len(shape), np.int32), kept, result, sample
-        )
+        operand: Tap(table, oriented, role, shape, None, kept, result, sample)
         for operand, (table, oriented, shape, kept) in found.items()
     }
 
@@ -167,21 +165,25 @@ def sample_of(x: jax.Array) -> jax.Array:
 
 def term(tap: Tap, shape: tuple[int, ...]) -> Term:
     """Returns what a tap adds to the gradient of a table of `shape`. The tap must be replicated."""
-    if tap.corner.ndim > 1:  # The tap is a stack, from a `scan` or a `shard_map`.
+    if tap.sample.ndim:  # The tap is a stack, from a `scan` or a `shard_map`.
         terms = jax.vmap(functools.partial(term, shape=shape))(tap)
         count, rows = terms.values.shape[:2]
         terms = terms._replace(sources=terms.sources + rows * lax.iota(np.int32, count)[:, None])
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), terms)
+
+    ids, sources, weights, values = _term_of_part(tap)
+    ids, corner = jnp.asarray(narrow(ids, np.dtype(np.int32))), tap.corner
+    if corner is None:
+        return Term(ids, sources, weights, values)
 
     def widened(x: jax.Array) -> jax.Array:
         """Pads the columns that one device holds with zeros, to the width of the table."""
         if x.shape[1:] == shape[1 : x.ndim]:
             return x
         zeros = jnp.zeros_like(x, shape=(len(x), *shape[1 : x.ndim]))
-        return lax.dynamic_update_slice(zeros, x, [np.int32(0), *tap.corner[1 : x.ndim]])
+        return lax.dynamic_update_slice(zeros, x, [np.int32(0), *corner[1 : x.ndim]])
 
-    ids, sources, weights, values = _term_of_part(tap)
-    ids = jnp.where(in_range(ids, tap.shape[0]), ids.astype(np.int32) + tap.corner[0], -1)
+    ids = jnp.where(in_range(ids, tap.shape[0]), ids + corner[0], -1)
     return Term(ids, sources, *jax.tree.map(widened, (weights, values)))
 
 

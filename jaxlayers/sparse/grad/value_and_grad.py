@@ -141,15 +141,14 @@ def differentiate(
     (trace,) = traces
 
     with sharding.mesh_of(leaves):
-        last_reads = _samples((value, aux, grads), arrays.values()) if trace.read_late else []
+        taps = {k: dataclasses.replace(tap, result=trace.cotangents[k]) for k, tap in taps.items()}
+        # Whatever reads a table ends up in one of these results.
+        results = value, aux, grads, [(tap.result, tap.arrays) for tap in taps.values()]
+        end = [_sample_of_all(results, arrays.values())] if trace.read_late else []
         for table, array in arrays.items():
-            own = [
-                dataclasses.replace(tap, result=trace.cotangents[site])
-                for site, tap in taps.items()
-                if tap.table == table
-            ]
-            after = last_reads if table in trace.read_late else []
-            grads[table.position] = _row_grad(array, own, after)
+            own = [tap for tap in taps.values() if tap.table == table]
+            reads = end if table in trace.read_late else [tap.sample for tap in own]
+            grads[table.position] = _row_grad(array, own, reads)
     return (value, aux) if has_aux else value, jax.tree.unflatten(tree, grads)
 
 
@@ -162,8 +161,8 @@ def split_aux(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
     return result[0], result[1]
 
 
-def _samples(results: PyTree, tables: Iterable[jax.Array]) -> Arrays:
-    """Returns a scalar for each array in `results`, which XLA can compute only after that array."""
+def _sample_of_all(results: PyTree, tables: Iterable[jax.Array]) -> jax.Array:
+    """Returns a scalar that XLA can compute only after all of `results`, apart from `tables`."""
     skipped = set(map(id, tables))
     computed = [
         x
@@ -173,15 +172,16 @@ def _samples(results: PyTree, tables: Iterable[jax.Array]) -> Arrays:
         and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
     ]
     # Without the barrier, XLA would compute the sampled element apart from the rest of its array.
-    return [lookups.sample_of(lax.optimization_barrier(x).real) for x in computed]
+    samples = (lookups.sample_of(lax.optimization_barrier(x).real) for x in computed)
+    return sum(samples, jnp.float32(0))
 
 
-def _row_grad(table: jax.Array, taps: list[Tap], after: Arrays) -> RowGrad:
+def _row_grad(table: jax.Array, taps: list[Tap], reads: Arrays) -> RowGrad:
     """Returns the gradient of `table`, from taps whose `result` is the cotangent of their lookup.
 
     The optimizer overwrites the table in place. If any read of the table could come after that
     write, XLA would copy the whole table for it. So the ids of the gradient, which the write needs,
-    are made to depend on every lookup and on the scalars in `after`.
+    are made to depend on `reads`, which XLA can compute only after the table has been read.
     """
 
     def on_every_device(tree: Tree) -> Tree:
@@ -190,8 +190,7 @@ def _row_grad(table: jax.Array, taps: list[Tap], after: Arrays) -> RowGrad:
             tree = sharding.collect(tree, shared)
         return jax.tree.map(sharding.replicate, tree)
 
-    taps = list(map(on_every_device, taps))
-    samples = [*(tap.sample for tap in taps), *map(on_every_device, after)]
-    zero = compat.zero_that_depends_on(sum((x.sum() for x in samples), np.float32(0)))
-    terms = [lookups.term(tap, table.shape) for tap in taps]
+    total = sum((on_every_device(x).sum() for x in reads), np.float32(0))
+    zero = compat.zero_that_depends_on(total)
+    terms = [lookups.term(on_every_device(tap), table.shape) for tap in taps]
     return from_terms(terms, table.shape, table.dtype, zero)

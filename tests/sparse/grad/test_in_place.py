@@ -41,6 +41,10 @@ LOSSES = {
     "carried by a checkpointed scan": carried,
     "handed on by checkpoints in a scan": handed_on,
     "in a checkpoint": lambda *args: (jax.checkpoint(look_up)(*args), None),
+    "read again for another lookup's gradient": lambda table, w, ids: (
+        jax.checkpoint(lambda: look_up(table, jl.batch_reindex(table, ids[0, 0]), ids))(),
+        None,
+    ),
     "its maximum logged": logged(jnp.max),
     "its row norms logged": logged(lambda table: jnp.linalg.norm(table, axis=1)),
     "some rows logged": logged(lambda table: {"rows": 2 * table[:10], "label": None}),

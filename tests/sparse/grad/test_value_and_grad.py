@@ -132,6 +132,20 @@ def test_fused_lookups(name):
     assert_as_dense(loss, HEADS, tables={"a": True, "b": True, "w": False})
 
 
+def test_a_scan_in_shard_map_reads_a_part_of_the_table():
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Auto,) * 2)
+
+    def loss(table, ids):
+        # Each device takes the ids as positions in its own part of the table.
+        @jax.shard_map(mesh=mesh, in_specs=jax.P("x", "y"), out_specs=jax.P())
+        def total(part):
+            return lax.psum(lax.map(functools.partial(look_up, part), ids).sum(), ("x", "y"))
+
+        return total(table)
+
+    assert_as_dense(loss, TABLE[:22], IDS)
+
+
 def test_a_bag_keeps_one_row_for_all_its_entries():
     differentiate = jl.sparse_value_and_grad(lambda t, ids: fused_sum(t, ids).sum(), True)
     table, ids = jax.ShapeDtypeStruct((10**6, 64), np.float32), np.zeros((100, 50), np.int32)
