@@ -35,10 +35,12 @@ def device_for_callbacks() -> "jax.Device | None":
 
 @functools.cache
 def io_effects(explanation: str) -> frozenset[Effect]:
-    """Returns the effect of `io_callback`, which JAX's transformations know but do not export.
+    """Returns effects that make JAX neither drop nor repeat a call. JAX does not export them.
 
-    JAX refuses the effect under `jax.checkpoint` with an error that no primitive can intercept, but
-    that prints the effect. This one equals JAX's own, and prints as `explanation`.
+    The first equals the effect of `io_callback`, and prints as `explanation`: JAX refuses it under
+    `jax.checkpoint` with an error that no primitive can intercept, but that prints the effect.
+    The second is the effect of `jax.debug.callback`. Differentiating a `scan` drops any call whose
+    result is unused, unless it has that effect.
     """
     (original,) = jax.make_jaxpr(lambda: io_callback(print, None))().effects
     methods = {
@@ -46,7 +48,8 @@ def io_effects(explanation: str) -> frozenset[Effect]:
         "__eq__": lambda _, other: isinstance(other, type(original)),
         "__hash__": lambda _: hash(original),
     }
-    return frozenset([type("HostEffect", (type(original),), methods)()])
+    kept = jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
+    return frozenset([type("HostEffect", (type(original),), methods)(), *kept])
 
 
 def clear_failed_callbacks() -> None:

@@ -27,9 +27,9 @@ def test_the_device_for_callbacks_belongs_to_a_client_of_its_own():
     assert doubled.tolist() == [0, 2, 4]
 
 
-def test_the_borrowed_effect_is_that_of_io_callback():
-    own = jax.make_jaxpr(lambda: io_callback(print, None))().effects
-    assert set(own) == compat.io_effects("why"), "io_callback's effect has changed."
+def test_the_borrowed_effects_are_those_of_the_io_and_debug_callbacks():
+    own = jax.make_jaxpr(lambda: (io_callback(print, None), jax.debug.callback(print)))().effects
+    assert set(own) == compat.io_effects("why"), "A callback's effect has changed."
 
 
 def test_transformations_treat_the_borrowed_effect_as_their_own():
@@ -44,6 +44,7 @@ def test_transformations_treat_the_borrowed_effect_as_their_own():
         return jax.lax.scan(lambda x, _: (function(x), None), x, length=2)[0]
 
     assert jax.make_jaxpr(loop)(1.0).effects, "scan has lost the effect."
+    assert "effectful" in str(jax.make_jaxpr(jax.grad(loop))(1.0)), "grad has dropped the call."
     with pytest.raises(NotImplementedError, match="the explanation"):
         jax.make_jaxpr(jax.grad(jax.checkpoint(function)))(1.0)
 
