@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlayers.data.core import checks, trees
+from jaxlayers.data.core import checks, tables
 from jaxlayers.data.core.checks import LastBatch
 from jaxlayers.data.core.row_lists import copied
 from jaxlayers.data.core.stream import NotResumable, State, Stream, saved, snapshot
@@ -62,7 +62,7 @@ def batch(
 
 
 class _Examples(Stream):
-    """An iterator over a user's iterable, which takes its state from the iterator or the iterable."""
+    """An iterator over a user's iterable. Its state is the iterator's, or else the iterable's."""
 
     def __init__(self, iterable: Iterable[Row], iterator: Iterator[Row]) -> None:
         self._iterable, self._iterator = iterable, iterator
@@ -138,7 +138,7 @@ class _HuggingFaceExamples(_Examples):
 
 
 def _stream_of(examples: Iterable[Row]) -> Stream:
-    if trees.is_instance(examples, "datasets", "IterableDataset"):
+    if tables.is_instance(examples, "datasets", "IterableDataset"):
         return _HuggingFaceExamples(examples)
     iterator = iter(examples)
     return iterator if isinstance(iterator, Stream) else _Examples(examples, iterator)

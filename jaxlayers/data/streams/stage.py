@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable, Iterable, Mapping
 
+from jaxlayers.data.core import tables
 from jaxlayers.data.core.stream import Stream, as_stream
 from jaxlayers.data.core.threads import Stopped, TakesTurns
 from jaxlayers.data.core.trees import Batch
@@ -25,7 +26,7 @@ class Stage(TakesTurns, Stream):
         self, iterable: Iterable[Batch], wrap: Callable[[Iterable[Batch]], Stream] = as_stream
     ) -> None:
         super().__init__()
-        if isinstance(iterable, Mapping):
+        if isinstance(iterable, Mapping) or tables.is_table(iterable):
             kind = type(iterable).__name__
             raise TypeError(
                 f"Expected an iterable of examples or batches, but got a {kind}, whose items are "

@@ -2,11 +2,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxlayers import RebatchingQueue, rebatch
+from jaxlayers import RebatchingQueue, pack, rebatch
 from tests.data.helpers import assert_same
 
 
@@ -82,6 +84,48 @@ def test_jax_arrays_and_either_byte_order_mix(regroup):
 def test_longer_strings_are_not_cut_off(regroup):
     (batch,) = regroup([np.array(["a"]), np.array(["longer"])], 2)
     assert batch.tolist() == ["a", "longer"]
+
+
+TABLES = [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch]
+HASHES = np.uint64([2**63 + 1, 2**60 + 1, 3, 2**64 - 1])
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_a_table_gives_a_dict_of_exact_columns(regroup, table):
+    columns = {"hash": HASHES, "text": np.array(["a", "bc", "", "def"], object), "x": np.ones(4)}
+    chunks = [table({name: x[i : i + 2] for name, x in columns.items()}) for i in (0, 2)]
+    assert_same(list(regroup(chunks, 4)), [columns])
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_one_table_is_no_iterable_of_batches(table):
+    with pytest.raises(TypeError, match="whose items are its columns"):
+        rebatch(table({"x": [1, 2], "y": [3, 4]}), 2)
+
+
+@pytest.mark.parametrize("series", [pl.Series, pa.array, lambda x: pd.Series(x, dtype="Int64")])
+def test_a_null_among_integers_is_no_number(regroup, series):
+    with pytest.raises(ValueError, match="holds a null"):
+        list(regroup([{"x": series([2**60 + 1, None])}], 2))
+
+
+def test_hashes_as_python_integers_stay_exact(regroup):
+    hashes = HASHES.tolist()
+    assert_same(
+        list(regroup([{"x": hashes[:2]}, {"x": hashes[2:3]}, {"x": hashes[3:]}], 4)),
+        [{"x": HASHES}],
+    )
+
+
+@pytest.mark.parametrize("sequence", [list, pl.Series, pd.Series, pa.array])
+def test_pack_keeps_hashes_exact(sequence):
+    def row(hashes):
+        exact = hashes.tolist() if sequence is list else hashes
+        return {"x": sequence(exact), "id": int(hashes[0])}
+
+    (batch,) = pack([[row(HASHES[:1])], [row(HASHES[1:3])], [row(HASHES[3:])]], 4, 1)
+    assert sorted(batch["x"][0].tolist()) == sorted(HASHES.tolist())
+    assert sorted(batch["id"][0].tolist()) == [0, 2**60 + 1, 2**63 + 1, 2**64 - 1]
 
 
 def test_an_empty_batch_fixes_no_dtype(regroup):

@@ -134,7 +134,7 @@ class Files(Loadable):
                     nbytes * (stop - start) // (end - first),
                     partial(_leaves, file, self._conversion, self.like, start, stop),
                     ranges=partial(file.ranges, span),
-                    file=str(file.location),
+                    file=file.location.name,
                     continues=file.sequential and start > first,
                 )
 
@@ -169,13 +169,17 @@ class Files(Loadable):
         return {k: host_arrays.empty((rows, *x.shape[1:]), x.dtype) for k, x in self.like.items()}
 
     def _keep(self, first: int, last: int) -> None:
-        """Decodes the groups from one row to another: all that a shard of partitions needs."""
+        """Decodes and keeps the groups that hold the rows from `first` to `last`.
+
+        With `partitions`, a host needs only one range of rows, and so decodes only that range.
+        """
         low, high = bisect.bisect(self._groups, first) - 1, bisect.bisect(self._groups, last)
         if not self._missing[low:high].any():
             return
         with self._loading:
             self._kept = self._kept or self._empty(len(self))
             streams: dict = {}
+            # The start and the end of each range of groups that are missing.
             changes = np.flatnonzero(np.diff(self._missing[low:high], prepend=0, append=0)) + low
             for begin, end in changes.reshape(-1, 2).tolist():
                 start = self._groups[begin]
@@ -187,8 +191,9 @@ class Files(Loadable):
                     leaves = _leaves(file, self._conversion, self.like, *span, streams)
                     for column, leaf in zip(self._kept.values(), leaves, strict=True):
                         column[start:stop] = leaf
+                    # Groups are marked as they arrive, so that a later failure loses none of them.
+                    self._missing[begin : bisect.bisect(self._groups, stop) - 1] = False
                     start = stop
-                self._missing[begin:end] = False
             self._complete = not self._missing.any()
 
     def _decode(self, rows: np.ndarray) -> Columns:

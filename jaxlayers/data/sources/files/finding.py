@@ -1,101 +1,109 @@
-"""Which files a list of paths, folders, globs and URLs stands for."""
+"""Finds the files that a list of paths, folders, globs and URLs stands for.
+
+A path that names a file is taken as it is. A folder is searched with its subfolders. A path that
+does not exist is tried as a glob, and the folders among its matches are searched in turn. Of the
+files that a search finds, those that writers keep beside their data are left out. For example:
+
+    data/_SUCCESS                  left out: it starts with "_"
+    data/year=2024/a.parquet       found, with the folder `year=2024` as a column
+    data/year=2024/a.parquet.bak   left out with a warning: it has another ending
+"""
 
 import fnmatch
 import glob
 import itertools
 import math
+import numbers
 import os
 import posixpath
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
-from jaxlayers.data.sources.files.location import TransferError, shown
+from jaxlayers.data.core import checks
+from jaxlayers.data.core.threads import Pool, Threads
+from jaxlayers.data.sources.files import base
+from jaxlayers.data.sources.files.store import Store, is_web, without_secrets
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 # What may follow a format's own suffix: a codec, or the number of a grid job's attempt.
 _TRAILERS = r"(\.(\d+|snappy|gz|gzip|zst|zstd|lz4|lzo|br|brotli))*"
 _SPLITS = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?:ing)?(?![a-z])")
-# What marks the folder of a table format: its name, and who can list its live files.
+# For each table format: what its folder holds, its name, and how to list its live files.
 _TABLES = {
     "_delta_log": ("a Delta", "deltalake.DeltaTable(path).file_uris()"),
     "metadata/*.metadata.json": ("an Iceberg", "pyiceberg's table.scan().plan_files()"),
     ".hoodie": ("a Hudi", "Hudi's latest snapshot"),
 }
+# Entries of a listing to pass over: the folder itself and its parent, the links that sort a
+# web server's page, and Hadoop's marker for a folder on S3.
+_NO_FILE = re.compile(r"\.{0,2}|\?.*=.*|.*_\$folder\$")
 _REQUESTS_AT_ONCE = 16
+_MOST_RETRIES = 100
 
 
 class Found(NamedTuple):
     """A file, and how it was reached.
 
     Attributes:
-        system: Its file system.
+        store: Where it is kept.
         path: Its path there.
         depth: How many of its folders a search or a wildcard went through.
-        searched: How many of them lie inside a folder that was named or matched.
+        searched: How many of its folders lie inside a folder that was named or matched.
     """
 
-    system: fsspec.AbstractFileSystem
+    store: Store
     path: str
     depth: int = 0
     searched: int = 0
 
     def folders(self, count: int | None = None) -> list[str]:
-        """Returns the names of its last so many folders, or of all."""
-        names = self.path.split("/")[:-1]
-        if self.path.startswith(("http://", "https://")):
+        """Returns the names of the innermost `count` folders of the path, or of all."""
+        names = _without_query(self.path).split("/")[:-1]
+        if is_web(self.path):
             names = [unquote(name) for name in names]
         return names if count is None else names[len(names) - count :]
 
 
-class _Local(LocalFileSystem):
-    """Follows symbolic links in listings too: Hugging Face's cache consists of them."""
-
-    def info(self, path: str | os.DirEntry, **options: Any) -> dict[str, Any]:
-        try:
-            return super().info(os.fspath(path), **options)
-        except FileNotFoundError:
-            # A listing would drop a broken link, and its rows with it, in silence.
-            if isinstance(path, os.DirEntry) and "." in path.name:
-                return {"name": path.path, "type": "file"}
-            raise
-
-
 def find(
-    paths: str | os.PathLike | Iterable[str | os.PathLike],
+    paths: base.Paths,
     suffixes: Sequence[str],
     storage_options: Mapping[str, Any] | None,
+    retries: int,
+    timeout: float | None,
 ) -> list[Found]:
-    """Returns the files in an order that hosts share, and warns of doubtful ones."""
+    """Returns the files in the same order on every host, and warns if the choice is doubtful."""
+    retries = checks.integer("retries", retries, 0, _MOST_RETRIES)
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+        raise ValueError(f"timeout must be None or a positive number of seconds, got {timeout!r}.")
+
+    def search(entry: str) -> tuple[list[Found], list[str]]:
+        if "://" not in entry:
+            return _Search(Store(), suffixes).run(Path(entry).expanduser().absolute().as_posix())
+        base.require(suffixes[0].lstrip("."), "tenacity")
+        from jaxlayers.data.sources.files import remote, retrying
+
+        patience = retrying.Retrying(retries, math.inf if timeout is None else float(timeout))
+        store, path = remote.connect(entry, storage_options or {}, patience)
+        return _Search(store, suffixes).run(path)
+
     files = []
-    for entry in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        if "://" in str(entry):
-            system, path = fsspec.url_to_fs(str(entry), **storage_options or {})
-        else:
-            system, path = _Local(), Path(entry).expanduser().absolute().as_posix()
-        search = _Search(_Local() if isinstance(system, LocalFileSystem) else system, suffixes)
+    for entry in map(_text, [paths] if isinstance(paths, str | os.PathLike) else paths):
         try:
-            found = search.files(path)
-        except Exception as error:
-            if isinstance(system, LocalFileSystem):
+            found, doubts = search(entry)
+        except FileNotFoundError:
+            if _unescaped(entry) == entry:
                 raise
-            raise TransferError(
-                f"Could not list {shown(str(entry))} ({type(error).__name__}: {shown(str(error))})."
-            ) from error
-        if not found:
-            raise FileNotFoundError(
-                f"Found no {suffixes[0]} file at {search.name(path)!r}{search.failure}."
-            )
-        for doubt in search.doubts:
+            found, doubts = search(_unescaped(entry))
+        for doubt in doubts:
             warnings.warn(doubt, stacklevel=3)
         files += found
     if not files:
@@ -103,164 +111,227 @@ def find(
     return files
 
 
+def _text(path: str | os.PathLike) -> str:
+    """Returns a path as a string. `os.fspath` would make cloudpathlib download a remote path."""
+    return str(path) if "://" in str(path) else os.fspath(path)
+
+
+def _unescaped(entry: str) -> str:
+    """Decodes escapes such as %20, which `Path.as_uri` writes and fsspec takes literally."""
+    return "::".join(
+        unquote(link)
+        if "://" in link and not is_web(link) and without_secrets(link) == link
+        else link
+        for link in entry.split("::")
+    )
+
+
+def _without_query(path: str) -> str:
+    """Cuts the query off a web URL. A "?" that no "=" follows is taken for a wildcard."""
+    return re.sub(r"\?[^/]*=.*", "", path) if is_web(path) else path
+
+
 def each(open_file: Callable[[Found], T], files: Sequence[Found]) -> list[T]:
-    """Opens all files, and several at a time if that is mostly waiting."""
-    if all(isinstance(file.system, LocalFileSystem) for file in files):
-        return list(map(open_file, files))
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(open_file, files))
+    """Opens all files, several at a time if any is remote."""
+    return _map(open_file, files, local=all(file.store.local for file in files))
+
+
+def _map(function: Callable[[Item], T], items: Sequence[Item], local: bool) -> list[T]:
+    """Calls a function on each item, in threads if the calls mostly wait for a server."""
+    if local or len(items) == 1:
+        return list(map(function, items))
+    threads = Threads()
+    try:
+        pool = Pool(threads, _REQUESTS_AT_ONCE, "opener")
+        tasks = [pool.submit(partial(function, item)) for item in items]
+        return [task.result() for task in tasks]
+    finally:
+        threads.close()  # After an error or Ctrl-C, this also ends the waits of the other calls.
+
+
+def _below(folder: str, path: str) -> str:
+    """Returns a path relative to a folder that holds it. The root's own path is empty."""
+    return path[len(folder) :].lstrip("/")
 
 
 class _Search:
-    def __init__(self, system: fsspec.AbstractFileSystem, suffixes: Sequence[str]) -> None:
-        self._system = system
+    """The search for the files of one path, folder or glob. Paths in it never end in a slash."""
+
+    def __init__(self, store: Store, suffixes: Sequence[str]) -> None:
+        self._store = store
         self._suffixes = suffixes
-        self._ours = re.compile(f"({'|'.join(map(re.escape, suffixes))}){_TRAILERS}$", re.I)
-        self.doubts: list[str] = []
-        self.failure = ""
+        self._usual_ending = re.compile(f"({'|'.join(map(re.escape, suffixes))}){_TRAILERS}$", re.I)
+        self._listings: dict[str, dict[str, bool]] = {}
+        self._doubts: list[str] = []
 
-    def name(self, path: str) -> str:
-        local = isinstance(self._system, LocalFileSystem)
-        return path if local else shown(self._system.unstrip_protocol(path))
+    def _name(self, path: str) -> str:
+        return self._store.name(path) + self._store.archive
 
-    def files(self, path: str) -> list[Found]:
+    def run(self, path: str) -> tuple[list[Found], list[str]]:
+        """Returns the files, of which there is at least one, and the warnings to give."""
+        reason = ""
         try:
-            info = self._system.info(path)
+            info = self._store.info(path)
         except (FileNotFoundError, NotADirectoryError) as error:
-            if error.__cause__:
-                self.failure = f" ({shown(str(error.__cause__))})"
-            if not glob.has_magic(path if isinstance(self._system, _Local) else shown(path)):
-                return []
-            parts = path.rstrip("/").split("/")
-            fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
-            # As in a shell, only a `**` that stands alone goes through folders.
-            patterns = [x if x == "**" else re.sub(r"\*+", "*", x) for x in parts[len(fixed) :]]
-            base = "/".join(fixed)
-            return self._among(self._matches(base, patterns), base, patterns)
-        # A web server shows a folder as a page of links.
-        if info["type"] == "directory" or info.get("mimetype") == "text/html":
-            return self._among({path: {"type": "directory"}}, path.rstrip("/"), [])
-        return [Found(self._system, path)]
+            reason = "" if self._store.local else f" {error}"
+            files = self._glob(path) if glob.has_magic(_without_query(path)) else []
+        else:
+            # A web server shows a folder as a page of links.
+            if info["type"] == "directory" or info.get("mimetype") == "text/html":
+                files = self._data_files({path.rstrip("/"): True}, path.rstrip("/"), [])
+            else:
+                files = [Found(self._store, path)]
+        if not files:
+            raise FileNotFoundError(
+                f"Found no {self._suffixes[0]} file at {self._name(path)!r}.{reason}"
+            )
+        return files, self._doubts
 
-    def _matches(self, base: str, patterns: list[str]) -> dict[str, dict]:
-        regex = re.compile(glob_translate("/".join([base, *patterns])))
-        listing = self._listing(f"{base}/", None if "**" in patterns else len(patterns))
-        end = "/" if patterns[-1] == "**" else ""  # Which matches `base` too.
-        return {
-            path: info
-            for path, info in listing.items()
-            if regex.match(path.rstrip("/") + end * (info["type"] == "directory"))
+    def _glob(self, path: str) -> list[Found]:
+        parts = path.rstrip("/").split("/")
+        fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
+        # As in a shell, only a `**` that stands alone goes through folders.
+        patterns = [x if x == "**" else re.sub(r"\*+", "*", x) for x in parts[len(fixed) :]]
+        top = "/".join(fixed)
+        regex = re.compile(glob_translate("/".join(patterns)))
+        listing = {top: True} | self._walk(top, math.inf if "**" in patterns else len(patterns))
+        # With a slash after each folder, a final `**` also matches the folder that it starts in.
+        slash = "/" if patterns[-1] == "**" else ""
+        matches = {
+            path: is_folder
+            for path, is_folder in listing.items()
+            if regex.match(_below(top, path) + slash * is_folder)
         }
+        return self._data_files(matches, top, patterns)
 
-    def _listing(self, folder: str, depth: int | None = None) -> dict[str, dict]:
-        """Returns the files and folders below a folder, down to some depth."""
-        listing = self._system.find(folder, maxdepth=depth, withdirs=True, detail=True)
-        # A web server's folder calls itself a file.
-        top = folder.rstrip("/")
-        listing |= {path: {"type": "directory"} for path in listing.keys() & {top, f"{top}/"}}
-        paths = {path.rstrip("/") for path in listing}
-        parents = {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
-        limit = math.inf if depth is None else top.count("/") + depth
-        # fsspec takes a folder that it failed to list for an empty one, so those are asked again.
-        for path in [folder, *(x for x, info in listing.items() if info["type"] == "directory")]:
-            if (bare := path.rstrip("/")) in parents or bare.count("/") >= limit:
-                continue
+    def _walk(self, top: str, depth: float = math.inf) -> dict[str, bool]:
+        """Returns the paths down to some depth below a folder, and whether each is a folder.
+
+        fsspec's own `find` would take a folder that it failed to list for an empty one.
+        """
+        found: dict[str, bool] = {}
+        folders = [top]
+        while folders and depth > 0:
+            listings = _map(self._children, folders, self._store.local)
+            level = {path: kind for listing in listings for path, kind in listing.items()}
+            folders = [path for path, is_folder in level.items() if is_folder]
+            found |= level
+            depth -= 1
+        return found
+
+    def _children(self, folder: str) -> dict[str, bool]:
+        """Returns the paths in a folder, and whether each is a folder."""
+        if folder not in self._listings:
+            entries = []
             try:
-                inside = self._system.ls(path, detail=False)
+                entries = self._store.children(folder)
             except (FileNotFoundError, NotADirectoryError):
-                continue
-            except PermissionError:  # Such as `lost+found`.
-                self.doubts.append(f"Left out {self.name(path)}, which you may not list.")
-                continue
-            if any(name.rstrip("/") != bare for name in inside):
-                raise OSError(f"A listing of {self.name(path)} failed or changed; try again.")
-        return listing
+                pass  # A glob may start in a folder that does not exist.
+            except PermissionError:
+                if not self._listings:
+                    raise  # This is the folder that the user named, not one such as `lost+found`.
+                self._doubts.append(f"Left out {self._name(folder)}, which you may not list.")
+            # S3 lists the marker of a folder as a file whose name ends in a slash.
+            self._listings[folder] = {
+                path: entry["type"] == "directory" or entry["name"].endswith("/")
+                for entry in entries
+                if not _NO_FILE.fullmatch(_below(folder, path := entry["name"].rstrip("/")))
+            }
+        return self._listings[folder]
 
-    def _among(self, matches: dict[str, dict], base: str, patterns: list[str]) -> list[Found]:
-        """Returns the data files among and inside the matches of some patterns below `base`."""
-        spelled = [pattern for pattern in patterns if pattern.startswith(("_", "."))]
+    def _data_files(self, matches: dict[str, bool], top: str, patterns: list[str]) -> list[Found]:
+        """Returns the data files among some matches, and inside the folders among them.
+
+        Args:
+            matches: The paths that matched, and whether each is a folder.
+            top: The folder that was named, or the part of a glob before its first wildcard.
+            patterns: The parts of the glob from its first wildcard on.
+        """
+        spelled_out = [pattern for pattern in patterns if pattern.startswith(("_", "."))]
 
         def hidden(path: str) -> bool:
-            # Such as `_temporary`, `_SUCCESS` and `.part-0.crc`, which writers keep by the data.
+            # Writers keep `_temporary`, `_SUCCESS`, `.part-0.crc` and the like beside the data.
             return any(
                 (part.startswith(".") or (part.startswith("_") and "=" not in part))
-                and not any(fnmatch.fnmatchcase(part, pattern) for pattern in spelled)
-                for part in path[len(base) :].split("/")
+                and not any(fnmatch.fnmatchcase(part, pattern) for pattern in spelled_out)
+                for part in _below(top, path).split("/")
             )
 
+        # For each file, how many of its folders lie inside the outermost folder that matched.
         searched: dict[str, int] = {}
-        matched = set()
-        roots = {base}
-        for match, info in sorted(matches.items()):
-            if info["type"] != "directory":
-                matched.add(match)
+        matched_files = set()
+        possible_tables = {top}
+        for match, is_folder in sorted(matches.items()):
+            if not is_folder:
+                matched_files.add(match)
                 searched.setdefault(match, 0)
             elif not hidden(match):
-                listing = self._listing(match)
-                for path in (x for x in listing if listing[x]["type"] != "directory"):
-                    searched.setdefault(path, path.count("/") - match.rstrip("/").count("/") - 1)
+                for path in (x for x, is_folder in self._walk(match).items() if not is_folder):
+                    searched.setdefault(path, _below(match, path).count("/"))
                     if marker := re.search(r"/(_delta_log/|metadata/.*\.metadata\.json$)", path):
-                        roots.add(path[: marker.start()])
+                        possible_tables.add(path[: marker.start()])
         visible = {path for path in searched if not hidden(path)}
-        # Writers keep their own files in folders, or under other endings: `_a.parquet` is data.
+        # A match such as `_a.parquet` is data: writers give their own files other endings.
         visible |= {
             path
-            for path in matched
+            for path in matched_files
             if posixpath.basename(path).startswith("_")
-            and self._ours.search(path)
+            and self._usual_ending.search(path)
             and not hidden(posixpath.dirname(path))
         }
-        # A glob that spells out how names end, or matches none of the usual ones, means them all.
-        if patterns and patterns[-1].endswith("*") and any(map(self._ours.search, visible)):
-            matched = set()
-        ours = {path for path in visible if path in matched or self._is_data(path, visible)}
+        # All matches of a glob count as data, whatever their ending. The exception is a glob that
+        # ends in `*` and finds some file with a usual ending: the others are then likely copies.
+        if patterns and patterns[-1].endswith("*") and any(map(self._usual_ending.search, visible)):
+            matched_files = set()
+        data = {path for path in visible if path in matched_files or self._is_data(path, visible)}
         files = [
-            Found(self._system, path, path.count("/") - base.count("/") - 1, searched[path])
-            for path in sorted(ours, key=lambda path: path.split("/"))
+            Found(self._store, path, _below(top, path).count("/"), searched[path])
+            for path in sorted(data, key=lambda path: path.split("/"))
         ]
         if files:
-            self.doubts += self._tables(roots)
-            self.doubts += self._splits(files, base)
-        if others := sorted(visible - ours):
-            self.doubts.append(
-                f"Left out {len(others)} files in {self.name(base)} that do not end in "
-                f"{self._suffixes[0]}, such as {posixpath.basename(others[0])}. To choose the "
-                "files yourself, pass a glob with their ending, or a list."
+            self._doubts += self._table_warnings(possible_tables)
+            self._doubts += self._split_warnings(files, top)
+        if others := sorted(visible - data):
+            self._doubts.append(
+                f"Left out {len(others)} files in {self._name(top)} that do not end in "
+                f"{self._suffixes[0]}, such as {posixpath.basename(self._store.name(others[0]))}. "
+                "To choose the files yourself, pass a glob with their ending, or a list."
             )
         return files
 
     def _is_data(self, path: str, neighbours: set[str]) -> bool:
         suffix = PurePosixPath(path).suffix
-        is_copy = suffix[1:].isdigit() and path.removesuffix(suffix) in neighbours  # As wget's.
-        return not suffix or (bool(self._ours.search(path)) and not is_copy)
+        # wget saves a second download of `a.parquet` as `a.parquet.1`.
+        is_copy = suffix[1:].isdigit() and path.removesuffix(suffix) in neighbours
+        return not suffix or (bool(self._usual_ending.search(path)) and not is_copy)
 
-    def _tables(self, folders: set[str]) -> Iterator[str]:
+    def _table_warnings(self, folders: set[str]) -> Iterator[str]:
         # A path may lead into the table: to one partition, or to Iceberg's folder of data.
         outer = {re.sub(r"(/data)?(/[^/]*=[^/]*)*$", "", folder, count=1) for folder in folders}
         for root in sorted(folders | outer):
             for marker, (kind, remedy) in _TABLES.items():
                 if self._has(root, marker):
                     yield (
-                        f"{self.name(root)} is {kind} table, whose folder keeps the files of older "
-                        "versions, so deleted and repeated rows may be read. Pass the list of "
-                        f"its live files, from {remedy}; if it marks deleted rows apart from "
+                        f"{self._name(root)} is {kind} table, whose folder keeps the files of "
+                        "older versions, so deleted and repeated rows may be read. Pass the list "
+                        f"of its live files, from {remedy}; if it marks deleted rows apart from "
                         "them, export it to plain Parquet."
                     )
 
     def _has(self, root: str, marker: str) -> bool:
+        """Whether a folder holds the marker of a table format."""
         folder, _, pattern = marker.partition("/")
-        path = f"{root}/{folder}"
         try:
-            return self._system.exists(path) and bool(
-                not pattern or fnmatch.filter(self._system.ls(path, detail=False), pattern)
-            )
-        except OSError:  # One may be allowed to read the data and nothing around it.
+            self._store.info(path := f"{root}/{folder}")
+            names = (entry["name"] for entry in self._store.children(path)) if pattern else ()
+            return not pattern or bool(fnmatch.filter(names, pattern))
+        except OSError:  # It is missing, or the user may read the data and nothing around it.
             return False
 
-    def _splits(self, files: list[Found], base: str) -> Iterator[str]:
+    def _split_warnings(self, files: list[Found], top: str) -> Iterator[str]:
         examples: dict[frozenset[str], str] = {}
         for file in files:
-            relative = unquote(file.path[len(base) + 1 :])
+            relative = unquote(_below(top, _without_query(file.path)))
             # A folder `split=train` gives a column, which tells the rows apart.
             words = _SPLITS.findall(re.sub(r"[^/]*=[^/]*/", "", relative.lower()))
             if words:
@@ -268,7 +339,7 @@ class _Search:
         if len(examples) > 1:
             one, other, *_ = examples.values()
             yield (
-                f"{self.name(base)} seems to hold several splits, such as {one} and {other}, which "
+                f"{self._name(top)} seems to hold several splits, such as {one} and {other}, which "
                 "are read as one. Choose one with a glob such as 'train-*', or pass a list with a "
                 "glob for each."
             )

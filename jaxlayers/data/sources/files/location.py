@@ -1,105 +1,114 @@
 """One file, on this machine or behind a URL: reading it, and knowing that it has not changed."""
 
+import contextlib
 import hashlib
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import NamedTuple
 
-from fsspec import AbstractFileSystem
-from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
-# What file systems call a file's version, best first.
-_VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
-# Clocks tick too slowly to tell every rewrite, so the end of the file counts too.
-_TAIL_BYTES = 4096
+from jaxlayers.data.core.threads import Stopped, stop_signal
+from jaxlayers.data.sources.files.store import TAIL_BYTES, Store, TransferError
+
+# The keys under which file systems report a file's version, from the most reliable to the least.
+_VERSION_KEYS = (
+    *("ETag", "etag", "generation", "CRC"),
+    *("mtime", "LastModified", "Last-Modified", "created"),
+)
+
+# Errors during decoding that say nothing about a file's contents.
+NOT_THE_FILES_FAULT = (FileNotFoundError, MemoryError, PermissionError, Stopped, TransferError)
 
 
-class TransferError(OSError):
-    """The bytes of a file did not arrive, which says nothing about what is in it."""
+class _Fingerprint(NamedTuple):
+    """What shows whether a file has changed.
 
+    A clock ticks too slowly to show every rewrite, so a hash of the file's end is part of it.
+    """
 
-def shown(url: str) -> str:
-    """Returns a URL without the password and the query, which may be a signature."""
-    return re.sub(r"(?<=://)[^/@\s]*@|(?<=\w)\?[^\s'\"]*=[^\s'\"]*", "", url)
+    size: int
+    tail_hash: bytes
+    versions: dict[str, str]
+
+    def matches(self, other: "_Fingerprint") -> bool:
+        # A proxy may leave out a header now and then, so the best version that both have decides.
+        shared = [key for key in self.versions if key in other.versions][:1]
+        same_version = all(self.versions[key] == other.versions[key] for key in shared)
+        return same_version and (self.size, self.tail_hash) == (other.size, other.tail_hash)
 
 
 class Location:
-    """A file as it was when this was made. `str` gives its name for messages."""
+    """A file as it was when this object was made. `str` describes it for messages.
 
-    def __init__(self, system: AbstractFileSystem, path: str) -> None:
-        self._system = system
-        self.path = path
-        self.local = isinstance(system, LocalFileSystem)
-        self._name = path if self.local else shown(system.unstrip_protocol(path))
-        self._stamp = self._current_stamp()
-        self.size = self._stamp[0]
+    Attributes:
+        name: Its path or URL, without secrets. Saved states depend on which files share a name.
+        local: Whether it is read from the local disk, as a cache's copy of a remote file is.
+        size: Its length in bytes.
+    """
+
+    def __init__(self, store: Store, path: str) -> None:
+        self._origin = store  # A temporary cache deletes its copies when it is dropped.
+        self.name = store.name(path)
+        self._store, self._path = store.prepare(path)
+        self.local = self._store.local
+        self._opened_as = self._fingerprint()
+        self.size = self._opened_as.size
 
     def __str__(self) -> str:
-        return self._name
+        return self.name + self._origin.archive
 
-    def _current_stamp(self) -> tuple[int, object, bytes]:
-        with self._transfer():
-            self._system.invalidate_cache(self.path)
-            info = self._system.info(self.path)
-            if (size := info["size"]) is None:
-                raise OSError("the server does not tell its size")
-        tail = self.read(max(size - _TAIL_BYTES, 0), size)
-        version = next((info[key] for key in _VERSIONS if key in info), None)
-        return size, version, hashlib.blake2b(tail, digest_size=16).digest()
-
-    @contextmanager
-    def _transfer(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self.local:
-                raise
-            # For HTTP, fsspec reports any failure as a missing file, caused by the true one.
-            cause = error.__cause__ or error
+    def _fingerprint(self, retry: bool = True) -> _Fingerprint:
+        info = self._store.info(self._path, retry)
+        if (size := info["size"]) is None:
             raise TransferError(
-                f"Could not fetch {self} ({type(cause).__name__}: {shown(str(cause))}). Once it "
-                "can be reached, set_state(get_state()) resumes a loader."
-            ) from error
-
-    def read(self, start: int, stop: int) -> bytes:
-        """Fetches these bytes and no others."""
-        with self._transfer():
-            data = self._system.cat_file(self.path, start, stop) if start < stop else b""
-            if len(data) != stop - start:
-                raise OSError(
-                    f"{len(data):,} bytes of {self} came for a range of {stop - start:,}; a "
-                    "server must support range requests"
-                )
-        return data
+                f"The server does not tell the size of {self}. Start the URL with filecache:: to "
+                "download the whole file."
+            )
+        tail = self._store.read(self._path, max(size - TAIL_BYTES, 0), size, retry)
+        # A proxy may mark the ETag of an unchanged file as weak, with W/, in some answers.
+        versions = {
+            key: str(info[key]).removeprefix("W/").strip('"')
+            for key in _VERSION_KEYS
+            if info.get(key)
+        }
+        return _Fingerprint(size, hashlib.blake2b(tail, digest_size=16).digest(), versions)
 
     def open(self) -> str | AbstractBufferedFile:
         """Returns what pyarrow or uproot should open. They are fastest on a local path."""
-        return self.path if self.local else _Ranges(self._system, self)
+        if self.local:
+            return self._path
+        return _RemoteFile(self._store, self._path, str(self), self.size)
 
-    @contextmanager
+    @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Raises at the end of the body, even a failed one, if the file is no longer the same."""
+        """Raises after the body if the file has changed, which may also be why the body failed."""
         try:
             yield
+        except Stopped:
+            raise
+        except TransferError:
+            # The server has used up its retries, so it gets one attempt to explain the failure.
+            with contextlib.suppress(TransferError, FileNotFoundError):
+                self._check(retry=False)
+            raise
         except Exception:
             self._check()
             raise
         self._check()
 
-    def _check(self) -> None:
-        if self._current_stamp() != self._stamp:
+    def _check(self, retry: bool = True) -> None:
+        if not self._opened_as.matches(self._fingerprint(retry)):
             raise OSError(
                 f"{self} has changed since it was opened, so its rows would be wrong. Open the "
                 "source again, and write new data under new names while a job runs."
             )
 
-    @contextmanager
+    @contextlib.contextmanager
     def decoding(self, kind: str, what: str = "") -> Iterator[None]:
-        """Names the file in whatever a library raises over it."""
+        """Turns an error that a decoder raises in the body into one that names the file."""
         try:
             yield
-        except (MemoryError, PermissionError, FileNotFoundError, TransferError):
+        except NOT_THE_FILES_FAULT:
             raise
         except Exception as error:
             raise OSError(
@@ -108,12 +117,17 @@ class Location:
             ) from error
 
 
-class _Ranges(AbstractBufferedFile):
-    """Unlike a system's own files, it reads nothing ahead and takes no short answer for the end."""
+class _RemoteFile(AbstractBufferedFile):
+    """A file object that fetches exactly the bytes that are read. fsspec's own ones read ahead."""
 
-    def __init__(self, system: AbstractFileSystem, location: Location) -> None:
-        self._location = location
-        super().__init__(system, location.path, cache_type="none", size=location.size)
+    def __init__(self, store: Store, path: str, name: str, size: int) -> None:
+        self._store, self._remote_path = store, path
+        # Arrow reads in threads of its own, which must give up when the opening thread is stopped.
+        self._stopped = stop_signal()
+        # Decoders print the path of a file object in their errors, so it gets the safe name.
+        super().__init__(None, name, cache_type="none", size=size)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        return self._location.read(start, min(end, self.size))
+        return self._store.read(
+            self._remote_path, start, min(end, self.size), stopped=self._stopped
+        )

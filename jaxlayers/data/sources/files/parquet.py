@@ -17,6 +17,8 @@ def from_parquet(
     fill_values: Any = None,
     categories: Categories = None,
     storage_options: Mapping[str, Any] | None = None,
+    retries: int = 5,
+    timeout: float | None = 60,
 ) -> base.Files:
     """Opens Parquet files as a source whose batches are dicts.
 
@@ -39,6 +41,8 @@ def from_parquet(
             order of their codes. A list of names reads those columns now, and sorts their values.
             Either way, the source's `categories` is that dict.
         storage_options: For the file system of a URL, such as credentials.
+        retries: How often to repeat a request to a URL whose failure may be temporary, at most 100.
+        timeout: The most seconds to wait for one request, of up to 8 MiB, or None for no limit.
 
     Examples:
         >>> import tempfile
@@ -54,5 +58,7 @@ def from_parquet(
     from jaxlayers.data.sources.files import finding, parquet_file
 
     conversion = Conversion(max_lengths, pad_value, truncate, fill_values, categories)
-    found = finding.find(paths, (".parquet", ".parq", ".pq", ".pqt"), storage_options)
+    found = finding.find(
+        paths, (".parquet", ".parq", ".pq", ".pqt"), storage_options, retries, timeout
+    )
     return base.open_files(parquet_file.open_all(found, columns, conversion), conversion)

@@ -41,7 +41,7 @@ def open_all(
     found: Sequence[finding.Found], wanted: Sequence[str] | None, conversion: Conversion
 ) -> list["ParquetFile"]:
     """Opens files, and gives a field that holds only nulls in one the type it has in the others."""
-    opened = finding.each(lambda file: ParquetFile(Location(file.system, file.path)), found)
+    opened = finding.each(lambda file: ParquetFile(Location(file.store, file.path)), found)
     filled = [file for file in opened if file.edges[-1]]
     untyped = {name for file in filled for name in file.untyped}
     known: dict[str, pa.Schema] = {}

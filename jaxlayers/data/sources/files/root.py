@@ -18,6 +18,8 @@ def from_root(
     fill_values: Any = None,
     categories: Categories = None,
     storage_options: Mapping[str, Any] | None = None,
+    retries: int = 5,
+    timeout: float | None = 60,
 ) -> base.Files:
     """Opens a TTree or an RNTuple in ROOT files as a source whose batches are dicts.
 
@@ -37,6 +39,8 @@ def from_root(
         fill_values: What a missing value becomes, as in `from_parquet`.
         categories: The columns that come as int32 codes, as in `from_parquet`.
         storage_options: For the file system of a URL, such as credentials.
+        retries: How often to repeat a request to a URL whose failure may be temporary, at most 100.
+        timeout: The most seconds to wait for one request, of up to 8 MiB, or None for no limit.
 
     Examples:
         >>> import tempfile
@@ -52,6 +56,6 @@ def from_root(
     from jaxlayers.data.sources.files import finding, root_file
 
     conversion = Conversion(max_lengths, pad_value, truncate, fill_values, categories)
-    found = finding.find(paths, (".root",), storage_options)
+    found = finding.find(paths, (".root",), storage_options, retries, timeout)
     opened = finding.each(lambda file: root_file.RootFile(file, tree, branches), found)
     return base.open_files(opened, conversion)

@@ -17,7 +17,7 @@ from jaxlayers.data.core.trees import row_bytes
 from jaxlayers.data.sources.files import base
 from jaxlayers.data.sources.files.conversion import Cells, Fixed, Lists, Nulls, choose
 from jaxlayers.data.sources.files.finding import Found
-from jaxlayers.data.sources.files.location import Location, TransferError
+from jaxlayers.data.sources.files.location import NOT_THE_FILES_FAULT, Location
 
 Tree: TypeAlias = uproot.TTree | RNTuple
 
@@ -31,7 +31,7 @@ class RootFile(base.File):
     sequential = False
 
     def __init__(self, found: Found, tree: str, branches: Sequence[str] | None) -> None:
-        self.location = Location(found.system, found.path)
+        self.location = Location(found.store, found.path)
         self._tree = tree
         self.edges = [0]
         self.columns = {}
@@ -157,7 +157,7 @@ class RootFile(base.File):
             return
         try:
             yield
-        except (MemoryError, TransferError):
+        except NOT_THE_FILES_FAULT:
             raise
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]

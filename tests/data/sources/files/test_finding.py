@@ -67,11 +67,10 @@ def test_a_folder_that_fails_to_list_is_not_taken_for_empty(tmp_path, monkeypatc
 
     monkeypatch.setattr(LocalFileSystem, "ls", failing)
     assert ids(tmp_path / pattern) == [0, 1]
-    for count, message in [(1, "listing of .*/b/y failed"), (2, "timed out")]:
-        errors[:] = [TimeoutError("timed out")] * count
-        with pytest.raises(OSError, match=message):
-            ids(tmp_path / pattern)
-    errors[:] = [PermissionError()] * 2
+    errors[:] = [TimeoutError("timed out")]
+    with pytest.raises(OSError, match="timed out"):
+        ids(tmp_path / pattern)
+    errors[:] = [PermissionError()]
     with pytest.warns(UserWarning, match="/b/y, which you may not list"):
         assert ids(tmp_path / pattern) == [0]
 

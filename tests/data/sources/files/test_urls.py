@@ -1,7 +1,9 @@
 """Files behind URLs, and files that change while they are open."""
 
+import itertools
 import os
 import pickle
+import traceback
 
 import awkward as ak
 import fsspec
@@ -12,11 +14,12 @@ import pytest
 
 import jaxlayers as jl
 from tests.data.helpers import assert_same, by_id, first, write_root
-from tests.data.sources.files.file_server import serving
 
 ROWS = 8000
 COLUMNS = {"id": np.arange(ROWS), "x": np.random.default_rng(0).random(ROWS)}
 kinds = pytest.mark.parametrize("kind", ["Parquet", "TTree", "RNTuple"])
+# fsspec's block cache never closes the file behind its memory map.
+block_cache = pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning:fsspec.caching")
 
 
 def write(folder, kind, columns=COLUMNS, group=1000):
@@ -33,12 +36,6 @@ def read(paths, kind, columns=None, **options):
     if kind == "Parquet":
         return jl.from_parquet(paths, columns, **options)
     return jl.from_root(paths, "events", columns, **options)
-
-
-@pytest.fixture
-def server(tmp_path):
-    with serving(tmp_path) as running:
-        yield running
 
 
 @pytest.fixture
@@ -91,37 +88,105 @@ def test_opening_a_tree_fetches_no_basket(tmp_path, server):
 
 
 @pytest.mark.parametrize("kind", ["Parquet", "TTree"])
-@pytest.mark.parametrize("fault", ["refuse", "hang up"])
+@pytest.mark.parametrize("fault", [503, "hang up"])
 @pytest.mark.usefixtures("either_way")
 def test_a_server_that_fails_in_mid_epoch(tmp_path, kind, fault, server):
     path = write(tmp_path, kind, group=500)
     expected = list(jl.DataLoader(read(path, kind), 200, shuffle=False))
-    source = read(f"{server.url}/{path.name}?signature=secret", kind)
+    source = read(f"{server.url}/{path.name}?signature=secret", kind, retries=0)
     source.opaque = True  # One batch at a time, as with large ones.
     batches = iter(jl.DataLoader(source, 200, shuffle=False))
     seen = first(3, batches)
-    server.fault = fault
+    server.fault = lambda request: fault
     with pytest.raises(OSError, match=rf"Could not fetch {server.url}/{path.name} \(") as raised:
         seen.extend(batches)
     assert "secret" not in str(raised.value)
     assert 3 <= batches.get_state()["batch"] == len(seen) < len(expected)
-    server.fault = None
+    server.fault = lambda request: None
     batches.set_state(batches.get_state())
     assert_same(seen + list(batches), expected)
 
 
 def test_storage_options_reach_the_server(tmp_path, server):
     write(tmp_path, "Parquet")
-    server.token, url = "Bearer 1", f"{server.url}/a.parquet"
+    server.fault = lambda request: None if request.headers["Authorization"] == "Bearer 1" else 401
+    url = f"{server.url}/a.parquet"
     with pytest.raises(FileNotFoundError, match="401"):
         jl.from_parquet(url)
-    options = {"headers": {"Authorization": server.token}}
+    options = {"headers": {"Authorization": "Bearer 1"}}
     assert_same(jl.from_parquet(url, storage_options=options)[:], COLUMNS)
+
+
+SIGNED = "/a.parquet?type=a%2Fb&name=it%27s&key=ID/SECRET=1/s3&signature=SECRET"
+
+
+@pytest.mark.parametrize("link", ["", "filecache::"])
+@pytest.mark.parametrize("path", [SIGNED, "/moved.parquet"])
+def test_a_signed_url_reaches_the_server_as_it_was_written(tmp_path, server, path, link):
+    def verify(request):
+        if request.path == "/moved.parquet":
+            request.extra_headers["Location"] = SIGNED
+            return 302
+        return None if request.path == SIGNED else 403
+
+    write(tmp_path, "Parquet")
+    server.fault = verify
+    assert_same(jl.from_parquet(link + server.url + path)[:], COLUMNS)
+
+
+@pytest.mark.parametrize("kind", ["Parquet", "TTree"])
+@pytest.mark.parametrize("link", ["", "blockcache::", "zip://*::"])
+@pytest.mark.parametrize("fault", [403, 404, 503, "disconnect", "no ranges", "damage", "column"])
+@block_cache
+def test_no_error_or_log_shows_a_secret(tmp_path, server, caplog, kind, link, fault):
+    path = write(tmp_path, kind).rename(tmp_path / "a.parquet")
+    if fault == "damage":
+        path.write_bytes(path.read_bytes()[100:-100])
+    server.fault = lambda request: fault
+    url = link + server.url.replace("://", "://user:SECRET@") + SIGNED + "'SECRET"
+    caplog.set_level("INFO", "jaxlayers")
+    with pytest.raises((OSError, ValueError), match=r"127.0.0.1:\d+/a.parquet") as raised:
+        read(url, kind, ["absent"], retries=int(fault == 503 and kind == "Parquet"))
+    assert "SECRET" not in "".join(traceback.format_exception(raised.value)) + caplog.text
+
+
+@pytest.mark.parametrize("tags", [['"1"', 'W/"1"'], ['"1"', ""]])
+def test_a_proxy_may_weaken_or_drop_the_etag_but_a_new_one_is_a_change(tmp_path, server, tags):
+    write(tmp_path, "Parquet")
+    turns = itertools.cycle(tags)
+
+    def tag(request):
+        if request.command == "HEAD":
+            request.extra_headers["ETag"] = next(turns)
+
+    server.fault = tag
+    assert_same(jl.from_parquet(f"{server.url}/a.parquet")[:], COLUMNS)
+    turns = itertools.repeat('W/"1"')
+    source = jl.from_parquet(f"{server.url}/a.parquet")
+    turns = itertools.repeat('W/"2"')
+    with pytest.raises(OSError, match="has changed"):
+        source[:]
+
+
+def test_escapes_in_a_url_are_decoded_unless_they_are_part_of_the_name(tmp_path, server):
+    path = write(tmp_path / "my données", "Parquet")
+    for url in (path.as_uri(), path.parent.as_uri() + "/*", f"{server.url}/my données/"):
+        assert len(jl.from_parquet(url)) == ROWS
+    assert len(jl.from_parquet(f"{server.url}/my données/a.parquet?key=1")) == ROWS
+    write(tmp_path / "my%20données", "Parquet", {"id": [1]})
+    assert len(jl.from_parquet(f"file://{tmp_path}/my%20données")) == 1
+
+
+def test_links_that_sort_a_web_servers_page_are_no_files(tmp_path, server):
+    write(tmp_path, "Parquet")
+    links = ["?C=N;O=D", "./", "../", "a.parquet"]
+    (tmp_path / "index.html").write_text("".join(f'<a href="{link}">x</a>' for link in links))
+    assert len(jl.from_parquet(f"{server.url}/")) == ROWS
 
 
 def test_a_server_without_ranges_is_named(tmp_path, server):
     write(tmp_path, "Parquet")
-    server.fault = "no ranges"
+    server.fault = lambda request: "no ranges"
     with pytest.raises(OSError, match=r"a\.parquet.*must support range requests"):
         jl.from_parquet(f"{server.url}/a.parquet")
 

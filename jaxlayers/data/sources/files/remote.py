@@ -1,0 +1,234 @@
+"""The stores behind URLs: servers, archives, and fsspec's caches. Importing this imports tenacity.
+
+A URL may be a chain of links, such as `zip://*.parquet::https://host/all.zip`. fsspec builds one
+file system for the whole chain, and the first link decides which kind of store wraps it.
+"""
+
+import contextlib
+import dataclasses
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import fsspec
+from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.implementations.cached import CachingFileSystem, WholeFileCacheFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
+from jaxlayers.data.core.host_arrays import MIB
+from jaxlayers.data.core.threads import stop_signal
+from jaxlayers.data.sources.files.retrying import Retrying
+from jaxlayers.data.sources.files.store import TAIL_BYTES, Info, Store, is_web, without_secrets
+
+T = TypeVar("T")
+
+# A longer range is fetched in pieces, so that the time-out suits any size of row group, and a
+# failure costs one piece.
+_REQUEST_BYTES = 8 * MIB
+# Besides the asynchronous file systems, these may be used by several threads at once. The others
+# may have one connection or one file position, as FTP and archives do.
+_THREAD_SAFE = frozenset({"memory", "hf", "hdfs", "webhdfs"})
+
+# The lock of each file system that is not thread-safe, by its `id`. fsspec hands out the same file
+# system for many URLs, so their stores must share the lock.
+_locks: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def connect(url: str, options: Mapping[str, Any], retrying: Retrying) -> tuple[Store, str]:
+    """Returns the store that a URL names, and the path in it."""
+    links, options = url.split("::"), dict(options)
+    for index, link in enumerate(links):
+        protocol, found, _ = link.partition("://")
+        if found:
+            fsspec.get_filesystem_class(protocol)  # Its errors name the package to install.
+        if is_web(link):
+            # In a chain, fsspec takes each link's options from a dict under its protocol.
+            given = options.pop(protocol, {})
+            if index:
+                links[index], options[protocol] = _for_the_web(link, given, retrying.timeout)
+            else:
+                links[index], options = _for_the_web(link, given | options, retrying.timeout)
+    # Opening an archive reads its index, which may take any time, so this has no time-out.
+    action = f"open {'::'.join(map(without_secrets, links))}"
+    call = partial(fsspec.url_to_fs, "::".join(links), **options)
+    system, path = retrying.repeat(action, call, stop_signal())
+    if isinstance(system, LocalFileSystem):
+        return Store(), path
+    if isinstance(system, WholeFileCacheFileSystem):
+        return _FileCache(system, retrying), path
+    if isinstance(system, CachingFileSystem):
+        return _BlockCache(system, retrying), path
+    if not isinstance(system, AbstractArchiveFileSystem):
+        return _Remote(system, retrying), path
+    # `tar -cf all.tar .` stores every name with a leading "./".
+    if system.ls("", detail=False) == ["."] and path.split("/")[0] != ".":
+        path = f"./{path}".rstrip("/")
+    return _Remote(system, retrying, "".join(f"::{without_secrets(x)}" for x in links[1:])), path
+
+
+def _for_the_web(url: str, options: Mapping[str, Any], timeout: float) -> tuple[str, dict]:
+    """Returns an HTTP URL and its options, with a time-out and with signatures left as they are."""
+    import aiohttp
+
+    seconds = None if timeout == math.inf else timeout
+    client = {
+        "timeout": aiohttp.ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds),
+        # aiohttp rewrites escapes such as %2F by default, and the server then refuses the
+        # signature. This keeps them in the target of a redirect, and `encoded` in the URL itself.
+        "requote_redirect_url": False,
+    }
+    options = {**options, "client_kwargs": client | dict(options.get("client_kwargs") or {})}
+    if "?" not in url:
+        return url, options
+    return quote(url, safe="%!#$&'()*+,/:;=?@[]"), {"encoded": True, **options}
+
+
+class _Remote(Store):
+    """A file system of fsspec's, to which every request goes through `Retrying`."""
+
+    local = False
+
+    def __init__(self, system: Any, retrying: Retrying, archive: str = "") -> None:
+        self._arguments = (system, retrying, archive)
+        self._system, self._retrying, self.archive = system, retrying, archive
+        self._lock: contextlib.AbstractContextManager = contextlib.nullcontext()
+        protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
+        # This asks the class, because a cache passes questions on to the file system behind it.
+        if not type(system).async_impl and _THREAD_SAFE.isdisjoint(protocols):
+            self._lock = _locks.setdefault(id(system), threading.Lock())
+            # A request may wait long for its turn, or download a whole file. So only the time-out
+            # of the connection applies.
+            self._retrying = dataclasses.replace(retrying, timeout=math.inf)
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(self), self._arguments
+
+    def _request(
+        self,
+        verb: str,
+        path: str,
+        call: Callable[[], T],
+        retry: bool = True,
+        stopped: Callable[[], bool] | None = None,
+    ) -> T:
+        def locked() -> T:
+            with self._lock:
+                return call()
+
+        retrying = self._retrying if retry else dataclasses.replace(self._retrying, retries=0)
+        return retrying.request(f"{verb} {self.name(path)}{self.archive}", locked, stopped)
+
+    def name(self, path: str) -> str:
+        return without_secrets(self._system.unstrip_protocol(path))
+
+    def info(self, path: str, retry: bool = True) -> Info:
+        def call() -> Info:
+            self._system.invalidate_cache(path)
+            return self._system.info(path)
+
+        return self._request("fetch", path, call, retry)
+
+    def children(self, folder: str) -> list[Info]:
+        def call() -> list[Info]:
+            self._system.invalidate_cache(folder)
+            # The links on a web server's page are relative to the URL that ends in a slash.
+            return self._system.ls(folder + "/" * is_web(folder), detail=True)
+
+        return self._request("list", folder, call)
+
+    def read(
+        self,
+        path: str,
+        start: int,
+        stop: int,
+        retry: bool = True,
+        stopped: Callable[[], bool] | None = None,
+    ) -> bytes:
+        def call(first: int) -> bytes:
+            count = min(_REQUEST_BYTES, stop - first)
+            data = self._fetch(path, first, first + count)
+            if len(data) > count:
+                raise NotImplementedError(
+                    f"{len(data):,} bytes came for a range of {count:,}; a server must support "
+                    "range requests, unless the URL starts with filecache::"
+                )
+            if len(data) < count:
+                raise OSError(f"{len(data):,} bytes came for a range of {count:,}")
+            return data
+
+        return b"".join(
+            self._request("fetch", path, partial(call, first), retry, stopped)
+            for first in range(start, stop, _REQUEST_BYTES)
+        )
+
+    def _fetch(self, path: str, start: int, stop: int) -> bytes:
+        """Makes one attempt to get a range of bytes."""
+        # The range must be given by keyword: the second argument of s3fs is a version.
+        return self._system.cat_file(path, start=start, end=stop)
+
+
+class _Cache(_Remote):
+    """A cache on the local disk. Metadata and listings come from the file system behind it."""
+
+    def __init__(self, system: Any, retrying: Retrying, archive: str = "") -> None:
+        super().__init__(system, retrying, archive)
+        self._cache, self._system = system, system.fs
+
+
+class _FileCache(_Cache):
+    """`filecache::` and `simplecache::`, which download a whole file. The copy is a local file."""
+
+    def prepare(self, path: str) -> tuple[Store, str]:
+        size = self.info(path)["size"]
+        return Store(), self._request("download", path, partial(self._download, path, size))
+
+    def _download(self, path: str, size: int | None) -> str:
+        """Returns the path of a whole copy of a file, which is downloaded if need be."""
+        # fsspec keeps what is left of a broken download, and takes it for the file from then on.
+        # So a copy of the wrong size is removed, and the second round downloads the file again.
+        for _ in range(2):
+            try:
+                with self._cache.open(path) as file:
+                    copy = file.name
+            except FileNotFoundError as error:  # The file was just seen, so the server has failed.
+                raise OSError("the server did not confirm that the file exists") from error
+            if size in (None, os.path.getsize(copy)) or self._cache.compression:
+                return copy
+            os.remove(copy)
+        raise OSError(f"the download did not have the file's {size:,} bytes")
+
+
+class _BlockCache(_Cache):
+    """`blockcache::`, which keeps the blocks of a file that have been read."""
+
+    def prepare(self, path: str) -> tuple[Store, str]:
+        # fsspec would mix the cached blocks of an older version with new blocks of the current one.
+        size = self.info(path)["size"] or 0
+        tail = (path, max(size - TAIL_BYTES, 0), size)
+        current = self._request("fetch", path, partial(super()._fetch, *tail))
+        if self._request("fetch", path, partial(self._fetch, *tail)) != current:
+            raise OSError(
+                f"The cache holds blocks of another version of {self.name(path)}, or the server "
+                f"has no range requests. Delete {self._cache.storage[-1]}, or use filecache::."
+            )
+        return self, path
+
+    def _fetch(self, path: str, start: int, stop: int) -> bytes:
+        with self._cache.open(path) as file:
+            file.seek(start)
+            if not hasattr(file, "cache"):  # All blocks are cached, so this is a local file.
+                return file.read(stop - start)
+            # Fetching several ranges at once would hide the error of one that fails.
+            file.cache.multi_fetcher = None
+            cached = set(file.cache.blocks)
+            try:
+                return file.read(stop - start)
+            except BaseException:
+                # fsspec marks a block as cached before it arrives, and would give zeros for it.
+                file.cache.blocks &= cached
+                raise
