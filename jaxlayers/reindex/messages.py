@@ -1,0 +1,241 @@
+"""`message_sum`, which sums a function over the edges of a graph, one batch of edges at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlayers.common.varying import vary, varying_axes
+from jaxlayers.reindex import arguments, backends, message_state
+from jaxlayers.reindex.arguments import Tree
+from jaxlayers.reindex.backends import Implementation
+from jaxlayers.reindex.backends.entries import in_range
+from jaxlayers.reindex.edges import Edges
+from jaxlayers.reindex.gather import batch_reindex
+from jaxlayers.reindex.indices import Mode, as_indices, as_mode, marks_bad_rows, resolve
+from jaxlayers.reindex.mesh_axes import axes_of, to_spec
+from jaxlayers.reindex.message_plan import Arrays, Plan, Role, mesh_of
+from jaxlayers.reindex.message_primitive import bind_body, trace_body, widened
+from jaxlayers.reindex.segments import segment_sum
+
+# With rows of 64 to 128 floats, the intermediate values of this many edges fit a CPU's cache.
+_EDGES_PER_DEVICE = 4096
+
+
+def message_sum(
+    fn: Callable[[Any, Any, Any], Tree],
+    edges: Edges,
+    x: Tree,
+    y: Tree = None,
+    edge_data: Tree = None,
+    *,
+    batch_size: int | None = None,
+    mode: Mode | None = None,
+    implementation: Implementation | None = None,
+) -> Tree:
+    """Sums `fn(x[indices[e]], y[segment_ids[e]], edge_data[e])` over the edges into each segment.
+
+    `fn` runs on one batch of edges at a time, and runs again for each derivative. So neither the
+    result nor a derivative of any order holds an array with a row for each edge, apart from
+    `edge_data` and its own derivatives. Call it under `jax.jit`, or each call compiles anew.
+
+    The messages are added in a fixed order, and half precision is summed in float32 and rounded
+    once. The same holds for the gradients of `x` and `y`. The arithmetic inside `fn` is XLA's own,
+    including each batch's share of a parameter's gradient; those shares are added in float32.
+
+    Args:
+        fn: Takes the rows of `x`, `y` and `edge_data` for a batch of edges along the first axis,
+            and returns an array or a pytree with that axis. It must treat each edge by itself. It
+            may close over parameters, or be an NNX or Linen module, but may not change state or
+            draw random numbers from a key that all edges share. During a Linen `init` it gets all
+            the edges at once.
+        edges: The graph.
+        x: A pytree of arrays with `edges.num_rows` rows, or None.
+        y: A pytree of arrays with `edges.num_segments` rows, or None.
+        edge_data: A pytree of arrays whose shapes start with that of `edges.indices`, or None.
+        batch_size: The most edges that `fn` gets at once, rounded up to a multiple of the number of
+            devices that the edges are split over. By default a CPU runs batches that fit its cache,
+            and an accelerator joins those with `jax.vmap` into a few large ones. The last bits of
+            the result depend on it.
+        mode: As in `gather_sum`. `"fill"` drops an edge with either id out of range. A dropped edge
+            adds nothing to the result or to any derivative, even if its message would be NaN.
+        implementation: What computes the sums. `None` picks the best for the platform.
+
+    Returns:
+        A pytree like the messages, with `edges.num_segments` rows in each array. On an Explicit
+        mesh those rows are replicated.
+
+    Raises:
+        IndexError: If a known id is out of range and `mode` is `None` or `"raise"`.
+        ValueError: If an argument or a message has the wrong number of rows, or if `fn` changes
+            state or draws the same random numbers for every batch.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxlayers as jl
+        >>> edges = jl.Edges([0, 2, 1], [1, 1, 0], num_rows=3, num_segments=3)
+        >>> x = jnp.array([1.0, 2.0, 4.0])
+        >>> jl.message_sum(lambda sender, receiver, _: (sender - receiver) ** 2, edges, x, x)
+        Array([1., 5., 0.], dtype=float32)
+    """
+    backends.check(implementation)
+    mode = as_mode(mode)
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of three arguments, got {type(fn).__name__}.")
+    if not isinstance(edges, Edges):
+        raise TypeError(
+            f"edges must be Edges, got {type(edges).__name__}; make them with "
+            "jl.Edges(senders, receivers, num_rows, num_segments)."
+        )
+    if batch_size is not None and arguments.as_integer(batch_size, "batch_size") < 1:
+        raise ValueError(f"batch_size must be 1 or more, or None for a default, got {batch_size}.")
+    inputs = _Inputs(edges, x, y, edge_data)
+    ids = inputs.flat_ids(mode)
+    if message_state.is_linen_initializing(fn):
+        return _all_at_once(fn, inputs, ids, edges, mode, implementation)
+
+    # Inside shard_map, the gradient of a table that devices share is summed across those devices.
+    varying = varying_axes((ids, inputs.arrays))
+    ids = vary(ids, varying)
+    operands = [
+        a if varying_axes(a) == varying else vary(widened(a), varying) for a in inputs.arrays
+    ]
+    size = _choose_batch_size(batch_size, ids[0])
+    structures = []
+
+    def masked_messages(kept: jax.Array, *rows: jax.Array) -> Arrays:
+        messages, structure = _messages(fn, inputs.unflatten(rows), size)
+        structures.append(structure)
+        return [
+            jnp.where(lax.expand_dims(kept, range(1, m.ndim)), m, jnp.zeros((), m.dtype))
+            for m in messages
+        ]
+
+    with message_state.refusing_changes_of_state(fn):
+        body, constants = trace_body(masked_messages, ids, operands, inputs.roles, size)
+    message_state.check_body(body, len(constants))
+    plan = Plan(
+        operands=tuple(inputs.roles),
+        results=(Role.TARGET,) * len(body.outvars),
+        num_rows=edges.num_rows,
+        num_segments=edges.num_segments,
+        may_group=batch_size is None,
+        poison=marks_bad_rows(mode),
+        implementation=implementation,
+    )
+    return structures[0].unflatten(bind_body(body, ids, operands, constants, plan))
+
+
+class _Inputs:
+    """The checked leaves of `x`, `y` and `edge_data`, as plain arrays with one axis of rows."""
+
+    def __init__(self, edges: Edges, x: Tree, y: Tree, edge_data: Tree) -> None:
+        self.edges = edges
+        self.arrays: Arrays = []
+        self.roles: list[Role] = []
+        self._dtypes: list[Any] = []
+        self._structure: Any = jax.tree.structure((x, y, edge_data))
+        shape = edges.indices.shape
+        self._add(x, "x", Role.SOURCE, (edges.num_rows,), f"num_rows={edges.num_rows}")
+        count = edges.num_segments
+        self._add(y, "y", Role.TARGET, (count,), f"num_segments={count}")
+        self._add(edge_data, "edge_data", Role.EDGE, shape, f"indices of shape {shape}")
+
+    def _add(self, tree: Tree, name: str, role: Role, start: tuple[int, ...], why: str) -> None:
+        for leaf, array in arguments.named_leaves(tree, name)[0].items():
+            if array.shape[: len(start)] != start:
+                raise ValueError(
+                    f"{leaf} has shape {array.shape}, but must start with {start} because the "
+                    f"Edges have {why}. A list counts as a pytree, and a value that all edges "
+                    "share belongs in the closure of fn."
+                )
+            self._dtypes.append(array.dtype)
+            if _is_key(array.dtype):
+                array = jax.random.key_data(array)
+            self.arrays.append(array.reshape(math.prod(start), *array.shape[len(start) :]))
+            self.roles.append(role)
+
+    def flat_ids(self, mode: Mode | None) -> Arrays:
+        """Returns the sources and targets with `mode` applied, split alike over any devices."""
+        edges = self.edges
+        ids = [
+            resolve(as_indices(getattr(edges, name), name), size, mode, name).ravel()
+            for name, size in (("indices", edges.num_rows), ("segment_ids", edges.num_segments))
+        ]
+        data = (a for a, role in zip(self.arrays, self.roles, strict=True) if role is Role.EDGE)
+        for aval in map(jax.typeof, (*ids, *data)):
+            if axes := axes_of(aval)[0]:
+                return jax.reshard(ids, jax.NamedSharding(aval.sharding.mesh, to_spec([axes])))
+        return ids
+
+    def unflatten(self, rows: Sequence[jax.Array]) -> tuple[Tree, Tree, Tree]:
+        """Returns the three arguments of `fn`, given some rows of each array."""
+        return self._structure.unflatten(
+            jax.random.wrap_key_data(x, dtype=dtype) if _is_key(dtype) else x.astype(dtype)
+            for x, dtype in zip(rows, self._dtypes, strict=True)
+        )
+
+
+def _is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def _choose_batch_size(wanted: int | None, ids: jax.Array) -> int:
+    aval = jax.typeof(ids)
+    devices = math.prod(mesh_of([aval]).shape[axis] for axis in axes_of(aval)[0])
+    each = _EDGES_PER_DEVICE if wanted is None else -(-int(wanted) // devices)
+    if not jax.export.is_symbolic_dim(ids.size):
+        each = min(each, max(ids.size // devices, 1))
+    return each * devices
+
+
+def _messages(
+    fn: Callable[..., Tree], rows: tuple[Tree, Tree, Tree], count: int
+) -> tuple[Arrays, jax.tree_util.PyTreeDef]:
+    """Calls `fn` on `count` edges, and returns the checked leaves of its result."""
+    try:
+        result = fn(*rows)
+    except (TypeError, ValueError) as error:
+        error.add_note(
+            f"message_sum called fn(x_rows, y_rows, edge_rows) on a batch of {count} edges, with "
+            "None for an argument that was not given. An array with a row for each edge of the "
+            "graph must come in through edge_data."
+        )
+        raise
+    leaves, structure = arguments.named_leaves(result, "fn's result")
+    if not leaves:
+        raise ValueError(f"fn must return an array or a pytree of arrays, got {result!r}.")
+    for name, message in leaves.items():
+        if message.shape[:1] != (count,):
+            raise ValueError(
+                f"{name} has shape {message.shape}, but fn was given {count} edges and must return "
+                f"one row for each, in a shape ({count}, ...). Leave the sum over edges to "
+                "message_sum, and wrap a function of a single edge in jax.vmap."
+            )
+    return [arguments.as_numbers(message, name) for name, message in leaves.items()], structure
+
+
+def _all_at_once(
+    fn: Callable[..., Tree],
+    inputs: _Inputs,
+    ids: Arrays,
+    edges: Edges,
+    mode: Mode | None,
+    implementation: Implementation | None,
+) -> Tree:
+    """Calls `fn` on all edges outside any trace of ours, where Linen can create its parameters."""
+    (sources, targets), poison = ids, marks_bad_rows(mode)
+    ends = {Role.SOURCE: sources, Role.TARGET: targets}
+    rows = [
+        x if role is Role.EDGE else batch_reindex(x, ends[role], mode="promise_in_bounds")
+        for x, role in zip(inputs.arrays, inputs.roles, strict=True)
+    ]
+    messages, structure = _messages(fn, inputs.unflatten(rows), sources.size)
+    if not poison:
+        targets = jnp.where(in_range(sources, edges.num_rows), targets, -1)
+    options: dict[str, Any] = {"mode": "fill", "implementation": implementation}
+    return structure.unflatten(
+        segment_sum(m, targets, edges.num_segments, **options) for m in messages
+    )

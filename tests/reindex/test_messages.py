@@ -1,0 +1,313 @@
+"""`message_sum`: its values, its memory, its errors, and Flax modules as the message function."""
+
+import functools
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxlayers as jl
+from jaxlayers.reindex import message_loop, message_primitive
+from jaxlayers.reindex.messages import message_sum
+from tests import reference
+from tests.reference import normal, uniform_ids
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+NODES, COUNT = 12, 30
+SENDERS, RECEIVERS = uniform_ids(COUNT, 0, NODES, 1), uniform_ids(COUNT, 0, NODES, 2)
+X, DATA, W = normal((NODES, 3)), normal((COUNT, 2), seed=1), normal((2, 3), seed=2)
+
+
+@pytest.fixture(scope="module")
+def edges():
+    return jl.Edges(SENDERS, RECEIVERS, NODES, NODES)
+
+
+def plain_sum(fn, edges, x, y=None, edge_data=None, **_):
+    rows = (None if a is None else jnp.asarray(a)[i] for a, i in [(x, SENDERS), (y, RECEIVERS)])
+    return jax.ops.segment_sum(fn(*rows, edge_data), RECEIVERS, NODES)
+
+
+def first(sender, receiver, data):
+    return sender
+
+
+def assert_same_trees(actual, expected):
+    close = functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-5, equal_nan=False)
+    jax.tree.map(close, actual, expected)
+
+
+def test_pytrees_go_in_and_come_out_in_batches_of_the_given_size():
+    def fn(sender, receiver, data):
+        assert receiver is None
+        assert data.shape == (7, 2)
+        return {"sum": sender["x"] * data[:, :1], "others": (sender["n"], sender["x"] * 1j)}
+
+    shape, counts = (5, 6), np.arange(NODES, dtype=np.int32)
+    edges = jl.Edges(SENDERS.reshape(shape), RECEIVERS.reshape(shape), NODES, NODES + 1)
+    with jax.numpy_dtype_promotion("standard"):
+        nodes, data = {"x": X, "n": counts}, DATA.reshape(*shape, 2)
+        out = message_sum(fn, edges, nodes, edge_data=data, batch_size=7)
+    rows = {"sum": X[SENDERS] * DATA[:, :1], "others": (counts[SENDERS], X[SENDERS] * 1j)}
+    expected = jax.tree.map(lambda x: reference.segment_sum(x, RECEIVERS, NODES + 1), rows)
+    assert_same_trees(out, expected)
+    assert out["others"][0].dtype == np.int32
+
+
+@pytest.mark.parametrize("nodes", [2, 2000])
+def test_half_precision_is_rounded_once_across_batches(nodes):
+    ids, x = uniform_ids((2, 3000), 0, 2), np.abs(normal((nodes, 2))).astype(jnp.bfloat16)
+
+    @jax.jit
+    def both_ways(x):
+        edges = jl.Edges(*ids, nodes, nodes)
+        out, pull_back = jax.vjp(lambda x: message_sum(first, edges, x, batch_size=8), x)
+        return out, *pull_back(x)
+
+    out, gradient = both_ways(x)
+    reference.assert_is_sum(out, x[ids[0]], ids[1], nodes)
+    reference.assert_is_sum(gradient, x[ids[1]], ids[0], nodes)
+
+
+@pytest.mark.slow
+def test_a_third_derivative_with_custom_rules_and_loops_in_fn(edges):
+    @jax.custom_vjp
+    def damped(x):
+        return x
+
+    damped.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent / 2,))
+
+    def third(summed, w):
+        def fn(w, sender, receiver, data):
+            gate = jax.lax.fori_loop(0, 2, lambda _, h: jnp.sin(h), data @ w)
+            return damped(jax.nn.softplus(sender)) * jax.remat(jnp.multiply)(gate, receiver)
+
+        def energy(w, x):
+            return jnp.sin(summed(functools.partial(fn, w), edges, x, x, DATA, batch_size=8)).sum()
+
+        second = jax.grad(lambda w: (jax.grad(energy, 1)(w, X) ** 2).mean())
+        return jax.grad(lambda w: jnp.sin(second(w)).sum())(w)
+
+    assert_same_trees(*(jax.jit(third, static_argnums=0)(f, W) for f in (message_sum, plain_sum)))
+
+
+def test_a_second_derivative_holds_nothing_for_each_edge_or_batch():
+    nodes, width, count = 500, 8, 200_000
+
+    def loss(w, x, edges):
+        def energy(x):
+            out = message_sum(lambda a, b, _: jnp.tanh(a @ w) * b, edges, x, x, batch_size=256)
+            return jnp.sin(out).sum()
+
+        return (jax.grad(energy)(x) ** 2).sum()
+
+    ids = jax.ShapeDtypeStruct((count,), np.int32)
+    edges = jax.eval_shape(lambda ids: jl.Edges(ids, ids, nodes, nodes), ids)
+    lowered = jax.jit(jax.grad(loss)).lower(normal((width, width)), normal((nodes, width)), edges)
+    arrays = re.findall(r"tensor<([\dx]+)xf32>", lowered.as_text())
+    assert 0 < max(np.prod([*map(int, shape.split("x"))]) for shape in arrays) < count / 10
+
+
+def test_an_accelerator_gets_a_few_large_batches():
+    nodes, count = 250_000, 4_000_000
+    ids = jax.ShapeDtypeStruct((count,), np.int32)
+    edges = jax.eval_shape(lambda ids: jl.Edges(ids, ids, nodes, nodes), ids)
+    layer = jax.jit(lambda x, edges: message_sum(lambda a, b, _: a * b, edges, x, x))
+    traced = layer.trace(jax.ShapeDtypeStruct((nodes, 64), np.float32), edges)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    largest = max(int(k) * int(n) for k, n in re.findall(r"tensor<(\d+)x(\d+)x64xf32>", text))
+    assert count / 16 < largest < count / 2
+
+
+@pytest.mark.slow
+def test_the_program_for_an_accelerator_gives_the_same_gradient():
+    # No public call runs an accelerator's loop on a CPU, so this test calls the loop itself.
+    count, nodes = 5000, 7
+    senders, receivers = uniform_ids((2, count), -1, nodes)
+    edges = jl.Edges(senders, receivers, nodes, nodes)
+
+    def loss(w, x, data):
+        fn = lambda a, b, e: jnp.sin(a + e @ w) * b  # noqa: E731
+        return message_sum(fn, edges, x, x, data, mode="fill").sum()
+
+    arguments = W, X[:nodes], normal((count, 2))
+    closed = jax.make_jaxpr(jax.grad(loss, (0, 1, 2)))(*arguments)
+    (eqn,) = (e for e in closed.jaxpr.eqns if len(e.outvars) == 4)
+    assert eqn.primitive is message_primitive.message_p
+    floats = [normal(var.aval.shape, seed=i) for i, var in enumerate(eqn.invars[2:])]
+    loops = (functools.partial(message_loop.run_loop, **eqn.params, on_a_cpu=c) for c in (0, 1))
+    grouped, single = (jax.jit(loop)(senders, receivers, *floats) for loop in loops)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3), grouped, single)
+
+
+def test_a_graph_of_nothing_but_dropped_edges_has_zero_gradients():
+    def loss(w, x, data):
+        edges = jl.Edges(SENDERS, np.full(COUNT, -1), NODES, NODES)
+        fn = lambda sender, _, data: sender * jnp.sqrt(data @ w)  # noqa: E731
+        return message_sum(fn, edges, x, None, data, mode="fill").sum()
+
+    results = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(W, X, DATA * np.nan)
+    assert all((x == 0).all() for x in jax.tree.leaves(results))
+
+
+def test_no_edges_give_zeros():
+    def layer(x):
+        return message_sum(first, jl.Edges([], [], NODES, 2), x)
+
+    out, jacobian = jax.jit(lambda x: (layer(x), jax.jacrev(layer)(x)))(X)
+    np.testing.assert_array_equal(out, np.zeros((2, 3)))
+    assert not jacobian.any()
+
+
+def test_an_id_out_of_range_raises_if_known_and_gives_nan_if_traced():
+    edges, x = jl.Edges([0, 5, 1, 1], [0, 1, 2, 7], 2, 3), np.float32([1, 2])
+    with pytest.raises(IndexError, match=r"indices\[1\] is 5"):
+        message_sum(first, edges, x)
+    out = jax.jit(lambda edges: message_sum(first, edges, x))(edges)
+    np.testing.assert_array_equal(out, [1, np.nan, 2])
+
+
+@pytest.mark.slow
+def test_it_exports_for_any_number_of_edges():
+    def layer(x, senders, receivers):
+        return message_sum(first, jl.Edges(senders, receivers, NODES, NODES), x)
+
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.int32)
+    out = jax.export.export(jax.jit(layer))(X, ids, ids).call(X, SENDERS, RECEIVERS)
+    reference.assert_is_sum(out, X[SENDERS], RECEIVERS, NODES)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "text"),
+    [
+        ({"fn": lambda x, y, e: x.sum(0)}, ValueError, r"shape \(3,\), but fn was given 8 edges"),
+        ({"fn": lambda x, y, e: {"m": x.sum()}}, ValueError, r"result\['m'\] has shape \(\)"),
+        ({"fn": lambda x, y, e: None}, ValueError, "must return an array"),
+        ({"fn": lambda x, y, e: x > 0}, TypeError, "must be numbers, got bool"),
+        ({"fn": lambda x: x}, TypeError, r"fn\(x_rows, y_rows, edge_rows\)"),
+        ({"fn": lambda x, y, e: x * DATA[:, :1]}, TypeError, "must come in through edge_data"),
+        ({"fn": X}, TypeError, "fn must be a function"),
+        ({"edges": SENDERS}, TypeError, "edges must be Edges"),
+        ({"x": {"h": X[1:]}}, ValueError, r"x\['h'\] has shape \(11, 3\).*num_rows=12"),
+        ({"y": DATA}, ValueError, r"y has shape \(30, 2\).*num_segments=12"),
+        ({"edge_data": X}, ValueError, r"edge_data has shape \(12, 3\).*\(30,\)"),
+        ({"batch_size": 0}, ValueError, "batch_size must be 1 or more"),
+        ({"batch_size": 2.5}, TypeError, "batch_size must be a Python int"),
+        ({"mode": "ignore"}, ValueError, "mode must be"),
+        ({"implementation": "fast"}, ValueError, "implementation must be"),
+    ],
+)
+def test_bad_arguments_are_named(edges, change, error, text):
+    with pytest.raises(error, match=text):
+        message_sum(**{"fn": first, "edges": edges, "x": X, "batch_size": 8} | change)
+
+
+def test_a_key_that_all_edges_share_is_refused(edges):
+    def noisy(key, sender, *_):
+        return sender + jax.random.normal(key, sender.shape)
+
+    for fn in (noisy, jax.jit(noisy)):
+        with pytest.raises(ValueError, match="every batch of edges would get the same numbers"):
+            message_sum(functools.partial(fn, jax.random.key(0)), edges, X)
+
+
+def test_a_mutable_array_is_refused(edges):
+    calls = jax.new_ref(0)
+
+    def counting(sender, *_):
+        calls[...] += 1
+        return sender
+
+    with pytest.raises(ValueError, match="must not change state"):
+        message_sum(counting, edges, X)
+
+
+def test_dropout_from_a_key_for_each_edge_has_the_same_mask_in_the_gradient(edges):
+    def fn(sender, _, keys):
+        return jnp.where(jax.vmap(lambda k: jax.random.bernoulli(k, 0.5, (3,)))(keys), sender, 0)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(summed):
+        keys = jax.random.split(jax.random.key(0), COUNT)
+        layer = functools.partial(summed, fn, edges, edge_data=keys, batch_size=7)
+        return jax.value_and_grad(lambda x: (layer(x) ** 2).sum())(X)
+
+    assert_same_trees(run(message_sum), run(plain_sum))
+
+
+class NnxMessage(nnx.Module):
+    def __init__(self, rngs):
+        self.linear, self.dropout = nnx.Linear(2, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+        self.norm = nnx.BatchNorm(3, rngs=rngs)
+
+    def __call__(self, sender, receiver, data):
+        return sender * self.norm(self.dropout(self.linear(data)))
+
+
+@pytest.mark.usefixtures("default_promotion")
+def test_an_nnx_module_trains_but_may_not_change_state(edges):
+    module = NnxMessage(nnx.Rngs(0))
+    for settings in ({"deterministic": False}, {"use_running_average": False}):
+        module.eval()
+        module.set_attributes(**settings)
+        with pytest.raises(ValueError, match="updates an NNX variable"):
+            message_sum(module, edges, X, None, DATA)
+    module.eval()
+    assert module.dropout.rngs.count[...] == 0
+
+    def gradient(summed):
+        return nnx.jit(nnx.grad(lambda m: (summed(m, edges, X, None, DATA) ** 2).sum()))(module)
+
+    assert_same_trees(gradient(functools.partial(message_sum, batch_size=8)), gradient(plain_sum))
+
+
+class LinenMessage(nn.Module):
+    @nn.compact
+    def __call__(self, sender, receiver, data):
+        return sender * nn.Dense(3)(data)
+
+
+class LinenLayer(nn.Module):
+    summed: object
+    make_fn: object
+
+    @nn.compact
+    def __call__(self, edges, x):
+        return self.summed(self.make_fn(), edges, x, None, DATA, batch_size=8)
+
+
+@pytest.mark.usefixtures("default_promotion")
+@pytest.mark.parametrize(
+    "make_fn", [LinenMessage, lambda: lambda x, y, e: x * nn.Dense(3)(e)], ids=["module", "inline"]
+)
+def test_linen_creates_and_trains_parameters_inside_fn(edges, make_fn):
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(summed):
+        layer = LinenLayer(summed, make_fn)
+        out, variables = layer.init_with_output(jax.random.key(0, impl="rbg"), edges, X)
+        return out, jax.grad(lambda v: (layer.apply(v, edges, X) ** 2).sum())(variables)
+
+    assert_same_trees(run(message_sum), run(plain_sum))
+
+
+@pytest.mark.usefixtures("default_promotion")
+@pytest.mark.parametrize(
+    ("module", "text"),
+    [
+        (lambda: nn.Dropout(0.5, deterministic=False), "would get the same numbers"),
+        (lambda: nn.BatchNorm(use_running_average=False), "sets the Linen variable.*batch_stats"),
+    ],
+)
+def test_linen_dropout_and_batch_statistics_are_refused(edges, module, text):
+    def run(key):
+        layer = LinenLayer(message_sum, lambda: lambda x, y, e: module()(x))
+        variables = layer.init(key, edges, X)
+        layer.apply(variables, edges, X, rngs={"dropout": key}, mutable=["batch_stats"])
+
+    with pytest.raises(ValueError, match=text):
+        jax.eval_shape(run, jax.random.key(0))
