@@ -42,6 +42,7 @@ from jaxlayers.reindex import (
     segment_softmax,
     segment_sum,
 )
+from jaxlayers.reindex.messages import message_sum
 from jaxlayers.sparse import RowGrad, apply_updates, lazy, rowwise_adagrad, sparse_value_and_grad
 
 __all__ = [
@@ -70,6 +71,7 @@ __all__ = [
     "host_call",
     "lazy",
     "memory_loss",
+    "message_sum",
     "mix",
     "pack",
     "pad_to",
