@@ -8,7 +8,7 @@ import numpy as np
 
 STATE_VERSION = 1
 
-# Limits far above real use, and below what would exhaust a machine before any error came.
+# These limits are far above real use. They turn a typo into an error before it exhausts memory.
 MOST_WORKERS = 256
 MOST_BATCHES_AHEAD = 10_000
 MOST_BATCHES_SENT = 1_000_000
@@ -32,14 +32,14 @@ def integer(name: str, value: Any, minimum: int, maximum: int | None = None) -> 
 
 
 def lengths(name: str, value: int | Mapping[str, int]) -> int | dict[str, int]:
-    """Returns a length to pad to, or a dict of them."""
+    """Checks and returns a length to pad to, or a dict of such lengths."""
     if not isinstance(value, Mapping):
         return integer(name, value, 1, MOST_PADDED_LENGTH)
     return {key: integer(f"{name}[{key!r}]", n, 1, MOST_PADDED_LENGTH) for key, n in value.items()}
 
 
 def shard(value: tuple[int, int]) -> tuple[int, int]:
-    """Returns a shard's index and the number of shards."""
+    """Checks `shard=(index, count)`, and returns it as Python integers."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"shard must be a pair (index, count), but got {value!r}.")
     index = integer("The shard's index", value[0], 0)
@@ -50,7 +50,7 @@ def shard(value: tuple[int, int]) -> tuple[int, int]:
 
 
 def last_batch(value: str, batch_size: int) -> None:
-    """Refuses an unknown way to end."""
+    """Checks the option `last_batch`, and that a batch is not too large to pad."""
     if value not in get_args(LastBatch):
         raise ValueError(f"last_batch must be 'drop', 'keep' or 'pad', but got {value!r}.")
     if value == "pad":
@@ -58,7 +58,7 @@ def last_batch(value: str, batch_size: int) -> None:
 
 
 def call(name: str, function: Callable[..., T], *arguments: object) -> T:
-    """Calls a function whose `StopIteration` would pass for the end of the data."""
+    """Calls a user's function, whose `StopIteration` must not be taken for the end of the data."""
     try:
         return function(*arguments)
     except StopIteration as error:

@@ -1,4 +1,4 @@
-"""Padding: of a short batch to a full one, and of rows of varying length to one length."""
+"""Pads a short batch to the full size, and rows of varying length to one length."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -14,7 +14,7 @@ PadValue: TypeAlias = float | str | bytes | Mapping[str, float | str | bytes]
 
 
 def with_mask(batch: Batch, rows: int, size: int) -> tuple[Batch, np.ndarray]:
-    """Pads a batch of `rows` to `size`; the mask is true for the real ones."""
+    """Repeats a batch's `rows` rows up to `size`, and adds a mask that is false for the repeats."""
     slots = np.arange(size)
     padded = batch if rows == size else jax.tree.map(lambda leaf: leaf[slots % rows], batch)
     return padded, slots < rows
@@ -22,7 +22,7 @@ def with_mask(batch: Batch, rows: int, size: int) -> tuple[Batch, np.ndarray]:
 
 @dataclasses.dataclass(frozen=True)
 class Padding:
-    """The options of a file source, `pad_to` or `pack` for their jagged columns."""
+    """How a file source, `pad_to` or `pack` pads the columns whose rows vary in length."""
 
     max_lengths: int | Mapping[str, int] | None
     pad_value: Any
@@ -41,7 +41,7 @@ class Padding:
     def pad(
         self, name: str, where: str, values: np.ndarray, lengths: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """Returns a padded column and its lengths, given all its values end to end."""
+        """Returns the columns `name` and `<name>_length`, given the rows' concatenated values."""
         most = self.max_lengths
         most = most.get(name) if isinstance(most, Mapping) else most
         if most is None:

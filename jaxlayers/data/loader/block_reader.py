@@ -1,4 +1,10 @@
-"""Carries out a `BlockOrder`: decodes each block once, ahead of time, and mixes the windows."""
+"""Reads a source in the order of a `BlockOrder`, decoding each block once and ahead of time.
+
+The work is a graph of tasks in three steps. Decoder threads read blocks, mixer threads copy rows
+from those blocks into shuffled windows, and the loader's workers cut batches out of the windows.
+Asking for a position in window 3 submits windows 3 and 4, the blocks that they need, and the blocks
+that come soon after. A task refers to its inputs, so a block is freed with its last window.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,22 +16,30 @@ from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.row_lists import unstack
 from jaxlayers.data.core.threads import Pool, Task, Threads
 from jaxlayers.data.core.trees import Batch, Structure
-from jaxlayers.data.loader.window_shuffle import Decoded, Leaves, decode, mix
+from jaxlayers.data.loader.window_shuffle import Decoded, Leaves, decode, shuffle_window
 from jaxlayers.data.order.blocks import BlockOrder
 from jaxlayers.data.order.row_order import Positions, by_window
 from jaxlayers.data.sources.loadable import Block
 
-# Blocks are decoded most of a block ahead in each lane, or for each thread, up to this much. A
-# whole block ahead would keep three of each lane in memory as it passes from one to the next.
+# The limit on what is decoded ahead. Below it, the reader stays 3/4 of a block ahead in each lane.
+# A whole block ahead would keep three blocks of a lane in memory whenever it moves to the next.
 _AHEAD_BYTES = 112 * MIB
 
 
-class Run:
-    """What the readers of one run share, since a mix or a partitioned source has several."""
+class ReadContext:
+    """What all the readers of one iterator share. A mix or a partitioned source has several.
+
+    Attributes:
+        as_rows: Whether readers give lists of rows, for `row_transform` or `collate`.
+        decoders: The threads that decode blocks. They are separate from the loader's workers, or a
+            slow block would hold up batches whose rows are decoded already.
+        mixers: The threads that shuffle windows.
+        streams: The streams that one block of a file leaves open for the next.
+        block_readers: How many `BlockReader`s share the memory for decoding ahead.
+    """
 
     def __init__(self, threads: Threads, workers: int, as_rows: bool) -> None:
-        self.as_rows = as_rows  # Whether they give lists of rows.
-        # Threads of their own, or long decodes would hold up batches whose rows are there already.
+        self.as_rows = as_rows
         self.decoders = Pool(threads, workers, "decoder")
         self.mixers = Pool(threads, workers, "mixer")
         self.streams: dict = {}
@@ -33,29 +47,28 @@ class Run:
 
 
 class BlockReader:
-    """Plans reads in one thread, for others to carry out.
+    """The `Reader` of a source in blocks. Only one thread may call it."""
 
-    A plan refers to the blocks that it needs, so a block is freed when its last plan has run.
-    """
-
-    def __init__(self, blocks: list[Block], like: Batch, order: BlockOrder, run: Run) -> None:
+    def __init__(
+        self, blocks: list[Block], like: Batch, order: BlockOrder, context: ReadContext
+    ) -> None:
         self._blocks = blocks
         self._structure = jax.tree.structure(like)
         self._order = order
-        self._run = run
-        run.block_readers += 1
+        self._context = context
+        context.block_readers += 1
         self._epoch: int | None = None
 
     def _start(self, epoch: int) -> None:
         order = self._order
         self._lanes = order.lanes(epoch)
-        block_rows = self._order.rows // sum(len(lane.visits) for lane in self._lanes)
-        readers, memory = self._run.block_readers, order.budget.memory
-        blocks_ahead = 0.75 * max(len(self._lanes), 2 * self._run.decoders.size / readers)
+        block_rows = self._order.rows // sum(len(lane.reads) for lane in self._lanes)
+        readers, memory = self._context.block_readers, order.memory.total
+        blocks_ahead = 0.75 * max(len(self._lanes), 2 * self._context.decoders.size / readers)
         ahead_bytes = (_AHEAD_BYTES if memory is None else memory * 7 // 8) // readers
-        self._ahead = min(ahead_bytes // order.row_bytes, int(blocks_ahead * block_rows))
+        self._rows_ahead = min(ahead_bytes // order.row_bytes, int(blocks_ahead * block_rows))
         self._open: dict[tuple[int, int], Task[Decoded]] = {}
-        self._latest: dict[int, Task[Leaves]] = {}
+        self._windows: dict[int, Task[Leaves]] = {}
         self._permutations = order.permutations(epoch)
         self._epoch = epoch
 
@@ -65,43 +78,47 @@ class BlockReader:
             self._start(epoch)
         parts = []
         for index, places in by_window(positions, self._order.window_rows):
-            self._latest = {
-                i: self._latest.get(i) or self._window(epoch, i)
+            self._windows = {
+                i: self._windows.get(i) or self._window(epoch, i)
                 for i in (index, index + 1)
                 if i * self._order.window_rows < self._order.rows
             }
-            parts.append((self._latest[index], places))
+            parts.append((self._windows[index], places))
         read = partial(_gather, self._structure, parts)
-        return (lambda: unstack(read())) if self._run.as_rows else read
+        return (lambda: unstack(read())) if self._context.as_rows else read
 
     def _window(self, epoch: int, index: int) -> Task[Leaves]:
-        window = self._order.window(epoch, self._lanes, index, self._ahead)
-        pieces = [(self._visit(epoch, *visit), rows) for visit, rows in window.pieces]
-        for visit in window.soon:
-            self._visit(epoch, *visit)
+        """Submits a window and the blocks that it needs, and forgets the blocks that it ends."""
+        window = self._order.window(epoch, self._lanes, index, self._rows_ahead)
+        pieces = [(self._decode(epoch, *read), rows) for read, rows in window.pieces]
+        for read in window.soon:
+            self._decode(epoch, *read)
         self._open = {
             (lane, place): task
             for (lane, place), task in self._open.items()
             if self._lanes[lane].edges[place + 1] > window.reached[lane]
         }
         permutation = self._permutations.get(window.rows)
-        return self._run.mixers.submit(partial(mix, pieces, permutation, window.shift))
+        return self._context.mixers.submit(
+            partial(shuffle_window, pieces, permutation, window.shift)
+        )
 
-    def _visit(self, epoch: int, lane: int, place: int) -> Task[Decoded]:
+    def _decode(self, epoch: int, lane: int, place: int) -> Task[Decoded]:
+        """Returns the task that decodes one block read of a lane, and submits it if it is new."""
         if (lane, place) not in self._open:
-            order, visit = self._order, self._lanes[lane].visits[place]
-            block = self._blocks[visit.block]
-            if visit.first_draw is not None:
-                block = block.select(visit.rows, partial(order.draws, epoch, visit))
+            order, read = self._order, self._lanes[lane].reads[place]
+            block = self._blocks[read.block]
+            if read.first_draw is not None:
+                block = block.select(read.rows, partial(order.draws, epoch, read))
             after = self._open.get((lane, place - 1)) if block.continues else None
             key = order.runs_key(epoch, lane, place)
-            self._open[lane, place] = self._run.decoders.submit(
-                partial(decode, block, key, order.run_rows, self._run.streams, after)
+            self._open[lane, place] = self._context.decoders.submit(
+                partial(decode, block, key, order.run_rows, self._context.streams, after)
             )
         return self._open[lane, place]
 
 
 def _gather(structure: Structure, parts: list[tuple[Task[Leaves], slice | np.ndarray]]) -> Batch:
-    # A view will do, since a run gives out each position of a window once.
+    # A view of the window is safe to hand out, since no two batches share a position.
     columns = zip(*([leaf[at] for leaf in window.result()] for window, at in parts), strict=True)
     return structure.unflatten(x[0] if len(x) == 1 else np.concatenate(x) for x in columns)

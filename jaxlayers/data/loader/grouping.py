@@ -1,4 +1,4 @@
-"""Checks the loader's arguments for batches of runs of rows that share a label."""
+"""Checks the loader's arguments `groups` and `group_size`, and makes their order."""
 
 import warnings
 
@@ -19,7 +19,7 @@ def group_order(
     seed: int,
     shuffle: bool,
 ) -> GroupOrder:
-    """Returns the order, and tells the caller of `DataLoader` of labels that no epoch will hold."""
+    """Returns the order, and warns the caller of `DataLoader` of labels that are never drawn."""
     if groups is None or size is None:
         raise ValueError("groups and group_size go together; pass both, or neither.")
     size = checks.integer("group_size", size, 1)
@@ -27,7 +27,7 @@ def group_order(
         raise ValueError(f"batch_size={batch_size} must be a multiple of group_size={size}.")
     if last_batch == "keep":
         raise ValueError(
-            "With groups, every label leaves rows that fill no run, so no one short batch can "
+            "With groups, every label leaves rows that fill no group, so no one short batch can "
             "keep them; use last_batch='pad' or 'drop'."
         )
     if source.in_blocks:
@@ -40,8 +40,8 @@ def group_order(
     order = GroupOrder(labels, size, batch_size // size, fill, seed, shuffle)
     if order.rows < batch_size and not fill:
         raise ValueError(
-            f"The labels fill {order.rows // size} runs of group_size={size}, but a batch needs "
-            f"{batch_size // size}; use last_batch='pad', or smaller runs."
+            f"The labels fill {order.rows // size} groups of group_size={size}, but a batch needs "
+            f"{batch_size // size}; use last_batch='pad', or smaller groups."
         )
     if not fill and (small := names[order.counts < size].tolist()):
         warnings.warn(

@@ -10,7 +10,7 @@ from jaxlayers.data.core.stream import Lookahead, State, Stream
 from jaxlayers.data.core.threads import Stopped, TakesTurns, Threads
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.batches import BatchMaker
-from jaxlayers.data.loader.routes import Route
+from jaxlayers.data.loader.ordered_source import OrderedSource
 from jaxlayers.data.loader.workers import ReadAhead, WorkerOptions
 
 
@@ -18,7 +18,7 @@ from jaxlayers.data.loader.workers import ReadAhead, WorkerOptions
 class NextStart:
     """Where a loader's next run starts, and in which order. Its iterators move it on."""
 
-    route: Route
+    ordered: OrderedSource
     epoch: int = 0
 
 
@@ -38,7 +38,7 @@ class LoaderIterator(TakesTurns, Stream):
         self.shard = (maker.schedule.index, maker.schedule.count)
         self.lists_rows = maker.collate is list and maker.transform is None
         self._next_start = next_start
-        self._route = next_start.route
+        self._ordered = next_start.ordered
         self._maker = maker
         self._options = options
         self._settings = settings
@@ -88,7 +88,10 @@ class LoaderIterator(TakesTurns, Stream):
             self = workers = threads = None  # type: ignore[assignment]
 
     def _start(self, threads: Threads) -> ReadAhead:
-        return ReadAhead(threads, self._route, self._maker, self._options, self._end)
+        # A state may have chosen an earlier order of the groups, and the masks must follow it.
+        schedule = dataclasses.replace(self._maker.schedule, groups=self._ordered.groups)
+        maker = dataclasses.replace(self._maker, schedule=schedule)
+        return ReadAhead(threads, self._ordered, maker, self._options, self._end)
 
     def _advance(self) -> None:
         if self._end is None:
@@ -149,15 +152,15 @@ class LoaderIterator(TakesTurns, Stream):
             "batch": batch,
             "end_epoch": None if self._end is None else self._end // self._per_epoch,
             **self._settings,
-            "layout": self._route.layout,
+            "layout": self._ordered.layout,
         }
 
     def set_state(self, state: State) -> None:
         """Goes to a saved position, from which it finishes the saved run."""
         self._threads.refuse_after_fork()
         checks.state(state, set(self.get_state()), "a DataLoader's iterator")
-        route = self._route.for_layout(state["layout"])
-        checks.same_settings(state, self._settings | {"layout": route.layout}, "loader")
+        ordered = self._ordered.for_layout(state["layout"])
+        checks.same_settings(state, self._settings | {"layout": ordered.layout}, "loader")
         epoch = checks.integer("The state's epoch", state["epoch"], 0)
         batch = checks.integer("The state's batch", state["batch"], 0)
         if batch >= self._per_epoch:
@@ -169,7 +172,7 @@ class LoaderIterator(TakesTurns, Stream):
         with self._turn:
             self._renew_threads()
             self._threads.wait_for_earlier()
-            self._route = self._next_start.route = route
+            self._ordered = self._next_start.ordered = ordered
             self._place(epoch, batch, end)
 
     def _warn_of_an_early_end(self, end: int | None) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,13 +16,9 @@ from jaxlayers.data.core.trees import Batch, to_numpy
 from jaxlayers.data.loader.batches import BatchMaker, Collate, RowTransform, Transform
 from jaxlayers.data.loader.grouping import group_order
 from jaxlayers.data.loader.iterator import LoaderIterator, NextStart
-from jaxlayers.data.loader.mix_reader import route_of
-from jaxlayers.data.loader.partition_reader import partitioned_route
-from jaxlayers.data.loader.routes import by_row
+from jaxlayers.data.loader.ordering import order_source
 from jaxlayers.data.loader.schedule import Schedule
-from jaxlayers.data.loader.shuffle_warning import poor_shuffle
 from jaxlayers.data.loader.workers import LoaderWorkers
-from jaxlayers.data.order.blocks import Budget
 from jaxlayers.data.order.partitions import Partitions
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.mix import Mix
@@ -165,21 +160,16 @@ class DataLoader:
                 )
         if shuffle_memory is not None:
             shuffle_memory = checks.integer("shuffle_memory, in bytes,", shuffle_memory, MIB)
-        budget = Budget(shuffle_memory, partitions or 1)
-        whole, slices, runs = self._source, None, None
-        if partitions:
-            slices = Partitions(rows, batch_size, partitions)
-            route = partitioned_route(whole, slices, seed, shuffle, budget)
-        elif grouped:
-            runs = group_order(whole, groups, group_size, batch_size, last_batch, seed, shuffle)
-            route = by_row(whole, runs.layout, runs.window)
-        else:
-            route = route_of(whole, seed, shuffle, budget, weights)
-        for doubt in filter(None, map(poor_shuffle, route.shuffles)):
-            warnings.warn(doubt, stacklevel=2)
-        self._next_start = NextStart(route)
-        epoch_rows = rows if runs is None else runs.rows
-        self._schedule = Schedule(epoch_rows, batch_size, last_batch, seed, slices, runs)
+        slices = Partitions(rows, batch_size, partitions) if partitions else None
+        by_label = None
+        if grouped:
+            by_label = group_order(
+                self._source, groups, group_size, batch_size, last_batch, seed, shuffle
+            )
+        epoch_rows = rows if by_label is None else by_label.rows
+        self._schedule = Schedule(epoch_rows, batch_size, last_batch, seed, slices, by_label)
+        ordered = order_source(self._source, self._schedule, shuffle, weights, shuffle_memory)
+        self._next_start = NextStart(ordered)
         self._shard = None if shard is None else self._sharded(shard)
         self._settings: dict[str, object] = {
             "rows": rows,
@@ -229,9 +219,10 @@ class DataLoader:
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `iter` start at this epoch, counted from 0."""
         # A new object, which the iterators that still run do not move.
-        self._next_start = NextStart(self._next_start.route, checks.integer("epoch", epoch, 0))
+        self._next_start = NextStart(self._next_start.ordered, checks.integer("epoch", epoch, 0))
 
     def _maker(self) -> BatchMaker:
+        self._source.check_length()
         schedule = self._shard or self._schedule
         if self._shard is None and jax.distributed.is_initialized():
             schedule = self._sharded((jax.process_index(), jax.process_count()))

@@ -1,4 +1,8 @@
-"""Reads a `mix`. Each source has its own order, and a lap is one pass over all its rows."""
+"""Reads a mix: `MixOrder` picks the source of each position, and that source picks the row.
+
+Each source has an order and epochs of its own, which are independent of the mix's. If a source has
+40 rows and has given 100 so far, its next row is the one at position 20 of its epoch 2.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -7,78 +11,100 @@ from functools import partial
 import numpy as np
 
 from jaxlayers.data.core.trees import Batch
-from jaxlayers.data.loader.block_reader import Run
-from jaxlayers.data.loader.routes import Reader, Route, plain_route, row_reader
-from jaxlayers.data.order import mix_order
-from jaxlayers.data.order.blocks import Budget
+from jaxlayers.data.loader.block_reader import ReadContext
+from jaxlayers.data.loader.ordered_source import (
+    OrderedSource,
+    OrderOptions,
+    Reader,
+    order_plain,
+    row_reader,
+)
+from jaxlayers.data.order.mix_order import MixOrder, Stagger
 from jaxlayers.data.order.permutation import make_key
 from jaxlayers.data.order.row_order import WINDOW_ROWS, Positions
-from jaxlayers.data.sources.loadable import Loadable
 from jaxlayers.data.sources.mix import Mix
 
 
-def route_of(
-    source: Loadable, seed: int, shuffle: bool, budget: Budget, weights: np.ndarray | None = None
-) -> Route:
-    """Returns the route of any source. That of a mix is the routes of its sources, as one."""
-    if not isinstance(source, Mix):
-        return plain_route(source, seed, shuffle, budget, weights)
-    routes = {
-        index: route_of(part, make_key(seed, "mix", index), shuffle, budget)
-        for index, part in enumerate(source.parts)
-        if source.shares[index]
-    }
-    # A source's order depends on its place in the list, in which those of weight 0 count too.
-    parts = [(i, source.shares[i], len(route.source), route.layout) for i, route in routes.items()]
-    layout = f"mix-{make_key(str(parts)):016x}"
-    shuffles = [each for route in routes.values() for each in route.shuffles]
-    return Route(source, layout, partial(_reader, source, routes), shuffles=shuffles)
+def order_mix(
+    mix: Mix, options: OrderOptions, batch_size: int = 1, stagger: Stagger | None = None
+) -> OrderedSource:
+    """Orders a mix and each of its sources. `batch_size` and `stagger` are as in `MixOrder`."""
+    stagger = stagger or Stagger()
+    parts: dict[int, OrderedSource] = {}
+    for index, part in enumerate(mix.parts):
+        its_options = options.reseeded("mix", index)
+        if mix.shares[index] and isinstance(part, Mix):
+            halvings = (len(mix.parts) - 1).bit_length()
+            parts[index] = order_mix(part, its_options, stagger=stagger.deeper(halvings))
+        elif mix.shares[index]:
+            parts[index] = order_plain(part, its_options, in_mix=True)
+    # A source's seed depends on its index in the list, in which the sources of weight 0 count too.
+    named = [(i, mix.shares[i], len(part.source), part.layout) for i, part in parts.items()]
+    layout = f"mix-{make_key(str(named)):016x}"
+    layout += "-rotated" * (batch_size > 1) + "-staggered" * (stagger.partitions > 1)
+    # `order_plain` may have replaced a source with a cached one.
+    mix = mix.with_parts([parts[i].source if i in parts else x for i, x in enumerate(mix.parts)])
+    order = MixOrder(mix.shares, len(mix), options.seed, batch_size, stagger)
+    block_orders = [each for part in parts.values() for each in part.block_orders]
+    return OrderedSource(mix, layout, partial(_reader, mix, order, parts), None, block_orders)
 
 
-def _reader(mix: Mix, routes: dict[int, Route], run: Run) -> Reader:
-    numbers = {i: row_reader(np.asarray, x.windows) for i, x in routes.items() if x.windows}
-    if len(numbers) == len(routes) and not run.as_rows and mix.can_gather:
-        # Sources that are cheap to read by row write straight into the batch. That is planned a
-        # window at a time: every short NumPy call would make the workers swap the GIL.
-        return row_reader(lambda table: mix.gather(*table.T), partial(_table, mix, numbers))
-    readers = {i: route.reader(run) for i, route in routes.items()}
+def _reader(
+    mix: Mix, order: MixOrder, parts: dict[int, OrderedSource], context: ReadContext
+) -> Reader:
+    numbers = {i: row_reader(np.asarray, x.row_numbers) for i, x in parts.items() if x.row_numbers}
+    if len(numbers) == len(parts) and not context.as_rows and mix.can_gather:
+        # All sources are read by row, so they can write straight into the batch. The rows are
+        # looked up for many batches at once, as each short NumPy call makes threads swap the GIL.
+        size = max(WINDOW_ROWS // order.batch_size, 1) * order.batch_size
+        window = partial(_sources_and_rows, mix, order, numbers, size)
+        return row_reader(lambda table: mix.gather(*table.T), window, size)
+    readers = {i: part.reader(context) for i, part in parts.items()}
 
     def plan(epoch: int, positions: Positions) -> Callable[[], Batch]:
-        reads = [(i, to, readers[i](lap, at)) for i, to, lap, at in _laps(mix, epoch, positions)]
-        return partial(mix.join_rows if run.as_rows else mix.join, reads, len(positions))
+        reads = [
+            (source, places, readers[source](its_epoch, its_positions))
+            for source, places, its_epoch, its_positions in _locate(mix, order, epoch, positions)
+        ]
+        return partial(mix.join_rows if context.as_rows else mix.join, reads, len(positions))
 
     return plan
 
 
-def _table(mix: Mix, numbers: dict[int, Reader], epoch: int, index: int) -> np.ndarray:
-    """Returns a source and one of its rows for each position of a window."""
-    positions = range(len(mix))[index * WINDOW_ROWS :][:WINDOW_ROWS]
+def _sources_and_rows(
+    mix: Mix, order: MixOrder, numbers: dict[int, Reader], size: int, epoch: int, index: int
+) -> np.ndarray:
+    """Returns a source and a row number for each position of one window of `size` positions."""
+    positions = range(len(mix))[index * size :][:size]
     table = np.empty((2, len(positions)), np.int64)
-    for source, places, lap, at in _laps(mix, epoch, positions):
-        table[0][places], table[1][places] = source, numbers[source](lap, at)()
+    for source, places, its_epoch, its_positions in _locate(mix, order, epoch, positions):
+        table[0][places], table[1][places] = source, numbers[source](its_epoch, its_positions)()
     return table.T
 
 
-def _laps(
-    mix: Mix, epoch: int, positions: Positions
+def _locate(
+    mix: Mix, order: MixOrder, epoch: int, positions: Positions
 ) -> Iterator[tuple[int, np.ndarray, int, Positions]]:
-    """Yields a source, the places that it fills from one lap, that lap, and where in it."""
-    unbroken = isinstance(positions, range)
-    start = positions[0] if unbroken else int(np.min(positions))
-    offsets = np.arange(len(positions)) if unbroken else np.subtract(positions, start)
-    start += epoch * len(mix)
-    for source, places, first, offset in mix_order.draws(mix.shares, start, offsets):
+    """Translates positions in an epoch of the mix into positions in the epochs of its sources.
+
+    Yields:
+        A source, the indices into `positions` that it fills from one of its own epochs, the number
+        of that epoch, and the positions in it.
+    """
+    for source, places, first, offsets in order.draws(epoch, positions):
         rows = len(mix.parts[source])
-        lap, first = divmod(first, rows)
-        if unbroken:  # Then so are its draws.
-            first, low = first + int(offset[0]), 0
-            while low < len(places):
-                later, at = divmod(first + low, rows)
-                count = min(rows - at, len(places) - low)
-                yield source, places[low : low + count], lap + later, range(at, at + count)
-                low += count
+        first_epoch, first = divmod(first, rows)
+        if isinstance(positions, range):
+            # Consecutive positions of the mix take consecutive rows of each source's order.
+            first, done = first + int(offsets[0]), 0
+            while done < len(places):
+                later, start = divmod(first + done, rows)
+                count = min(rows - start, len(places) - done)
+                filled = places[done : done + count]
+                yield source, filled, first_epoch + later, range(start, start + count)
+                done += count
             continue
-        laps, within = np.divmod(first + offset, rows)
-        cuts = [0, *(np.flatnonzero(np.diff(laps)) + 1).tolist(), len(laps)]
+        epochs, within = np.divmod(first + offsets, rows)
+        cuts = [0, *(np.flatnonzero(np.diff(epochs)) + 1).tolist(), len(epochs)]
         for low, high in itertools.pairwise(cuts):
-            yield source, places[low:high], lap + int(laps[low]), within[low:high]
+            yield source, places[low:high], first_epoch + int(epochs[low]), within[low:high]

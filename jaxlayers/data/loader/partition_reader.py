@@ -1,4 +1,9 @@
-"""Reads a source in stretches, of which a shard opens only its own."""
+"""Reads a source in partitions, so that a shard opens only the blocks of its own.
+
+Each partition is ordered as a source by itself, and `Partitions` says which slice of a batch it
+fills. A partition's reader starts when a position in its slice is first asked for, so a shard never
+starts the readers of the others. Partition `p` of a mix is a mix of each source's partition `p`.
+"""
 
 import bisect
 import itertools
@@ -8,61 +13,85 @@ from functools import cache, partial
 import numpy as np
 
 from jaxlayers.data.core.trees import Batch
-from jaxlayers.data.loader.block_reader import Run
-from jaxlayers.data.loader.mix_reader import route_of
-from jaxlayers.data.loader.routes import Reader, Route, by_row
-from jaxlayers.data.order.blocks import Budget
-from jaxlayers.data.order.partitions import PartitionedRows, Partitions, edges
+from jaxlayers.data.loader.block_reader import ReadContext
+from jaxlayers.data.loader.mix_reader import order_mix
+from jaxlayers.data.loader.ordered_source import (
+    OrderedSource,
+    OrderOptions,
+    Reader,
+    by_row,
+    order_plain,
+)
+from jaxlayers.data.order.mix_order import Stagger
+from jaxlayers.data.order.partitions import SEED_NAME, PartitionedRows, Partitions, edges
 from jaxlayers.data.order.permutation import make_key
 from jaxlayers.data.order.row_order import Positions
+from jaxlayers.data.order.versions import OrderVersion
 from jaxlayers.data.sources.concatenate import Concatenation
 from jaxlayers.data.sources.loadable import Block, Loadable, View
 from jaxlayers.data.sources.mix import Mix
 
 
-def partitioned_route(
-    source: Loadable, partitions: Partitions, seed: int, shuffle: bool, budget: Budget
-) -> Route:
-    """Returns the routes of a source's stretches, as one. It checks the loader's arguments."""
+def order_partitions(
+    source: Loadable, partitions: Partitions, options: OrderOptions
+) -> OrderedSource:
+    """Checks the loader's `partitions`, cuts the source, and orders each partition."""
     count, batch_size = partitions.count, partitions.batch_size
     if batch_size % count:
         raise ValueError(f"batch_size={batch_size} must be a multiple of partitions={count}.")
-    stretches = _cut(source, count)
-    # Even without a shuffle the order is another, so every state names it.
+    sources = _cut(source, count)
+    # Partitions change the order even without a shuffle, so the layout always names them.
     name = f"{count}-partitions"
     if not (isinstance(source, Mix) or source.in_blocks):
         # One gather for all of a shard's slices costs less than one for each.
-        order = PartitionedRows(partitions, seed, shuffle)
+        order = PartitionedRows(partitions, options.seed, options.shuffle)
         return by_row(source, f"{name}-{order.layout}", order.window)
-    routes = [
-        route_of(stretch, make_key(seed, "stretch", index), shuffle, budget)
-        for index, stretch in enumerate(stretches)
-    ]
-    layout = f"{name}-{make_key(str([route.layout for route in routes])):016x}"
-    by_source = zip(*(route.shuffles for route in routes), strict=True)
-    shuffles = [list(itertools.chain(*each)) for each in by_source]
-    return Route(source, layout, partial(_reader, partitions, routes), shuffles=shuffles)
+    parts = []
+    for index, (part, stagger) in enumerate(zip(sources, _staggers(sources), strict=True)):
+        its_options = options.reseeded(SEED_NAME, index)
+        if not isinstance(part, Mix):
+            parts.append(order_plain(part, its_options))
+        elif options.version == OrderVersion.CURRENT:
+            parts.append(order_mix(part, its_options, stagger=stagger))
+        else:
+            parts.append(order_mix(part, its_options))
+    layout = f"{name}-{make_key(str([part.layout for part in parts])):016x}"
+    by_source = zip(*(part.block_orders for part in parts), strict=True)
+    block_orders = [list(itertools.chain(*each)) for each in by_source]
+    return OrderedSource(source, layout, partial(_reader, partitions, parts), None, block_orders)
 
 
-def _reader(partitions: Partitions, routes: list[Route], run: Run) -> Reader:
-    whole = Concatenation([route.source for route in routes], None, {})
-    opened = cache(lambda stretch: routes[stretch].reader(run))
+def _staggers(partitions: list[Loadable]) -> Iterator[Stagger]:
+    """Staggers the partitions of each length by themselves.
+
+    Lengths can differ by one row. The longer partitions then move one position further through a
+    mix's pattern in each epoch, so only those of one length stay in step.
+    """
+    lengths = [len(partition) for partition in partitions]
+    for index, length in enumerate(lengths):
+        yield Stagger(lengths[:index].count(length), lengths.count(length))
+
+
+def _reader(partitions: Partitions, parts: list[OrderedSource], context: ReadContext) -> Reader:
+    whole = Concatenation([part.source for part in parts], None, {})
+    reader_of = cache(lambda partition: parts[partition].reader(context))
 
     def plan(epoch: int, positions: Positions) -> Callable[[], Batch]:
-        # All are opened first, so that each knows with how many it shares the memory.
-        located = [(opened(found[0]), *found) for found in partitions.locate(positions)]
+        # All readers start before any plans a read, since they divide the memory by their number.
+        located = [(reader_of(found[0]), *found) for found in partitions.locate(positions)]
         reads = []
-        for reader, stretch, indices, places in located:
-            unbroken = (np.diff(places) == 1).all()
-            at = range(int(places[0]), int(places[-1]) + 1) if unbroken else places
-            reads.append((stretch, indices, reader(epoch, at)))
-        return partial(whole.join_rows if run.as_rows else whole.join, reads, len(positions))
+        for reader, partition, places, its_positions in located:
+            first, last = int(its_positions[0]), int(its_positions[-1])
+            consecutive = (np.diff(its_positions) == 1).all()
+            read = reader(epoch, range(first, last + 1) if consecutive else its_positions)
+            reads.append((partition, places, read))
+        return partial(whole.join_rows if context.as_rows else whole.join, reads, len(positions))
 
     return plan
 
 
 def _cut(source: Loadable, count: int) -> list[Loadable]:
-    """Returns a stretch for each partition. That of a mix is a mix of its sources' stretches."""
+    """Returns the rows of each partition as a source."""
     if len(source) < count:
         raise ValueError(
             f"partitions={count} needs at least as many rows, in each source of a mix too, but "
@@ -80,10 +109,11 @@ def _cut(source: Loadable, count: int) -> list[Loadable]:
         ]
     blocks = source.blocks() if source.in_blocks else []
     starts = list(itertools.accumulate((block.rows for block in blocks), initial=0))
-    return [_Stretch(source, span, list(_within(span, blocks, starts))) for span in spans]
+    return [_Partition(source, span, list(_blocks_in(span, blocks, starts))) for span in spans]
 
 
-def _within(span: range, blocks: list[Block], starts: list[int]) -> Iterator[Block]:
+def _blocks_in(span: range, blocks: list[Block], starts: list[int]) -> Iterator[Block]:
+    """Yields the blocks that hold the rows of `span`, with the first and last cut to fit."""
     low, high = bisect.bisect(starts, span.start) - 1, bisect.bisect_left(starts, span.stop)
     for block, start in zip(blocks[low:high], starts[low:high], strict=False):
         first, end = max(span.start - start, 0), min(span.stop - start, block.rows)
@@ -91,7 +121,9 @@ def _within(span: range, blocks: list[Block], starts: list[int]) -> Iterator[Blo
         yield block if whole else block.select(end - first, partial(np.arange, first, end))
 
 
-class _Stretch(View):
+class _Partition(View):
+    """Consecutive rows of a source, and the blocks that hold them."""
+
     def __init__(self, whole: Loadable, span: range, blocks: list[Block]) -> None:
         super().__init__(whole, len(span), partial(np.add, span.start))
         self._blocks = blocks

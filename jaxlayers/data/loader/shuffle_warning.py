@@ -1,4 +1,4 @@
-"""Whether an order in blocks leaves rows too close to those that they were stored with."""
+"""Finds out when shuffling in blocks will mix a sorted file poorly."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,18 +11,18 @@ from jaxlayers.data.sources.loadable import Block
 _MOST_BLOCKS_SEEN = 512
 
 
-def poor_shuffle(stretches: Sequence[tuple[list[Block], BlockOrder]]) -> str | None:
-    """Returns a warning, if one is due, for shuffles that all give rows to every batch."""
-    for blocks, order in stretches:
-        if len(order.longest_chain) > 2:
-            block = blocks[order.longest_chain[0]]
+def poor_shuffle(partitions: Sequence[tuple[list[Block], BlockOrder]]) -> str | None:
+    """Returns a warning, or None, given the blocks and the order of each partition of a source."""
+    for blocks, order in partitions:
+        if len(order.longest_sequence) > 2:
+            block = blocks[order.longest_sequence[0]]
             return (
                 f"{block.file} has a row group too large to hold, so it is read from front to "
                 f"back and shuffled only {block.rows:,} rows at a time. If its rows are "
                 "sorted, write it again with a smaller row_group_size, or raise shuffle_memory."
             )
-    blocks = [block for some, _ in stretches for block in some]
-    lanes = sum(order.lane_count for _, order in stretches)
+    blocks = [block for some, _ in partitions for block in some]
+    lanes = sum(order.lane_count for _, order in partitions)
     if lanes == len(blocks):
         return None
     seen = blocks[:: -(-len(blocks) // _MOST_BLOCKS_SEEN)]
@@ -43,9 +43,9 @@ def poor_shuffle(stretches: Sequence[tuple[list[Block], BlockOrder]]) -> str | N
 
 
 def _lanes_needed(ranges: list[tuple]) -> int:
-    """Returns how many blocks of the usual range it takes to span the whole column."""
+    """Estimates how many blocks must be open to cover a column, from each block's range."""
     lows, highs = zip(*ranges, strict=True)
-    if max(lows) <= min(highs):  # Every block holds some one value.
+    if max(lows) <= min(highs):  # All ranges overlap, so the column is not sorted.
         return 1
     ranks = {value: rank for rank, value in enumerate(sorted({*lows, *highs}))}
     widths = sum(max(ranks[high] - ranks[low], 1) for low, high in ranges)

@@ -1,7 +1,12 @@
-"""The copies that turn decoded blocks into a shuffled window.
+"""Copies rows from decoded blocks into a shuffled window.
 
-A gather of single values from main memory costs several times their decoding. So each column goes
-in two steps: whole runs of rows into a scratch array, and from there, in the cache, row by row.
+Gathering single values from all over main memory costs several times as much as decoding them. So
+each column is copied in two steps. First, whole runs of consecutive rows go from the blocks into a
+scratch array that fits in the cache. Then the window gathers single rows from that array.
+
+For example, with runs of 4 rows, a block of 10 rows has the runs 0-3 and 4-7 and the tail 8-9. If
+its runs are in the order [1, 0], it gives its rows as 4 5 6 7 0 1 2 3 8 9. A window that takes the
+first six copies both runs into the scratch array, and then gathers six of the eight rows there.
 """
 
 from typing import NamedTuple
@@ -17,45 +22,62 @@ Leaves = list[np.ndarray]
 
 
 class Decoded(NamedTuple):
-    """A block in memory. Its rows count through `runs` in the given order, then through `tails`."""
+    """A block in memory. It gives the rows of its `runs` in `order`, and then those of its `tails`.
+
+    Attributes:
+        runs: Each leaf, with the shape `[runs, rows in a run, ...]`.
+        tails: The rows of each leaf that fill no run.
+        order: A permutation of the runs.
+        places: If only some of the rows are wanted, their indices in that sequence.
+    """
 
     runs: Leaves
     tails: Leaves
     order: np.ndarray
-    # If only some of those rows are meant, which.
     places: np.ndarray | None
 
 
 def decode(block: Block, key: int | None, run: int, streams: dict, after: Task | None) -> Decoded:
-    """Reads a block, and with a key cuts it into runs of `run` rows in a random order."""
-    if after is not None:  # It leaves a stream open for this block.
+    """Reads a block. With a `key`, it cuts the block into runs of `run` rows and shuffles them."""
+    if after is not None:  # The block before this one leaves its stream open, and must end first.
         after.result()
     pick = None if block.pick is None else block.pick()
-    # Most of a block is cheaper to pick later, in the gather that each window makes anyway.
-    later = pick is not None and 2 * len(pick) > pick[-1] and bool((np.diff(pick) > 0).all())
+    # If most rows are wanted, copying them out here would cost more than skipping the others in
+    # the gather that each window makes anyway.
+    pick_later = pick is not None and 2 * len(pick) > pick[-1] and bool((np.diff(pick) > 0).all())
     leaves = [
         np.ascontiguousarray(leaf, host_arrays.native(leaf.dtype))
-        if pick is None or later
+        if pick is None or pick_later
         else host_arrays.take(leaf, pick)
         for leaf in block.read(streams)
     ]
     count = 0 if key is None else len(leaves[0]) // run
     order = permutation(key or 0, count)
     places = None
-    if later:
-        meant = np.zeros(len(leaves[0]), bool)
-        meant[pick] = True
-        meant[: count * run] = meant[: count * run].reshape(count, run).take(order, axis=0).ravel()
-        places = np.flatnonzero(meant)
+    if pick_later:
+        wanted = np.zeros(len(leaves[0]), bool)
+        wanted[pick] = True
+        wanted[: count * run] = (
+            wanted[: count * run].reshape(count, run).take(order, axis=0).ravel()
+        )
+        places = np.flatnonzero(wanted)
     runs = [leaf[: count * run].reshape(count, run, *leaf.shape[1:]) for leaf in leaves]
     return Decoded(runs, [leaf[count * run :] for leaf in leaves], order, places)
 
 
-def mix(pieces: list[tuple[Task[Decoded], slice]], order: np.ndarray | None, shift: int) -> Leaves:
-    """Returns these rows of these blocks, in an order that is rotated so far, or as they come."""
-    # Each copy is a block, which of its runs or which rows of its tail, and where in the scratch.
+def shuffle_window(
+    pieces: list[tuple[Task[Decoded], slice]], order: np.ndarray | None, shift: int
+) -> Leaves:
+    """Returns the leaves of a window.
+
+    Args:
+        pieces: Each block, and which of its rows the window takes.
+        order: The permutation of the window's rows, or None to keep them as they come.
+        shift: A number that is added to the permutation's entries, modulo its length.
+    """
+    # Each copy has a block, the runs or the slice of the tail to take, and its place in `scratch`.
     copies: list[tuple[Decoded, np.ndarray | slice, slice]] = []
-    meant = []
+    wanted = []
     size = 0
     for task, rows in pieces:
         block = task.result()
@@ -63,14 +85,14 @@ def mix(pieces: list[tuple[Task[Decoded], slice]], order: np.ndarray | None, shi
         count, run = block.runs[0].shape[:2]
         first, end, whole = int(places[0]), int(places[-1]) + 1, count * run
         first -= first % run if first < whole else 0
-        meant.append(places + (size - first))
+        wanted.append(places + (size - first))
         if first < whole:
             runs = block.order[first // run : -(-end // run)]
             copies.append((block, runs, slice(size, size := size + len(runs) * run)))
         if end > whole:
             tail = slice(max(first - whole, 0), end - whole)
             copies.append((block, tail, slice(size, size := size + tail.stop - tail.start)))
-    index = np.concatenate(meant)
+    index = np.concatenate(wanted)
     if order is not None:
         index = index.take(order + shift, mode="wrap")
 

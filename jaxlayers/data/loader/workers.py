@@ -20,9 +20,9 @@ from jaxlayers.data.core.threads import Pool, Task, Threads
 from jaxlayers.data.core.timing import timed
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.batches import BatchMaker
-from jaxlayers.data.loader.block_reader import Run
+from jaxlayers.data.loader.block_reader import ReadContext
+from jaxlayers.data.loader.ordered_source import OrderedSource
 from jaxlayers.data.loader.processes.pool import ProcessBatchMaker, ProcessPool
-from jaxlayers.data.loader.routes import Route
 from jaxlayers.data.sources.loadable import Loadable
 
 # More threads than this mostly wait for the GIL and for memory.
@@ -120,17 +120,17 @@ class ReadAhead:
     def __init__(
         self,
         threads: Threads,
-        route: Route,
+        ordered: OrderedSource,
         maker: BatchMaker,
         options: WorkerOptions,
         end: int | None,
     ) -> None:
         options.running.add(threads)
-        self._reader = route.reader(Run(threads, options.workers, maker.as_rows))
+        self._reader = ordered.reader(ReadContext(threads, options.workers, maker.as_rows))
         self._maker: Callable[[int, int, Callable[[], Batch]], list[Batch]] = maker
         size = options.workers
         if options.processes is not None:
-            self._maker = ProcessBatchMaker(options.processes, size, threads, maker, route)
+            self._maker = ProcessBatchMaker(options.processes, size, threads, maker, ordered)
             size *= 2  # With two threads for each process, it finds its next request waiting.
         self._schedule = maker.schedule
         self._options = options

@@ -1,12 +1,19 @@
 """The order of an epoch over a source that is too large for memory and is read in blocks.
 
-The blocks are put into a few lanes, each a stretch of the source. All lanes advance together, at
-speeds in proportion to their sizes, and only one block of each is open at a time. The shuffle has
-three levels: a lane takes its blocks in a random order, a block gives short runs of its rows in a
-random order, and a window of a few MiB takes its share from every lane and permutes the rows. So
-every window holds each stretch of the source in its true proportion.
+The source is cut into a few lanes of consecutive blocks, and only one block of each lane is open at
+a time. The epoch is cut into windows of a few MiB, and each window takes rows from every lane in
+proportion to the lane's size. So even a sorted file gives windows that hold all its parts.
 
-Saved states stand for this order, so neither it nor the constants below may ever change.
+Three things are shuffled: the blocks within a lane, short runs of consecutive rows within a block,
+and the rows within a window. For example, six blocks in two lanes might be read like this:
+
+    lane 0, blocks 0-2:    2 2 2 2 0 0 0 0 1 1 1 1
+    lane 1, blocks 3-5:    4 4 4 4 5 5 5 5 3 3 3 3
+    window:                0 0 0 1 1 1 2 2 2 3 3 3
+
+Window 1 holds a quarter of blocks 2 and 4 and half of blocks 0 and 5, in a random order.
+
+Saved states depend on this order, so neither it nor the constants below may change.
 """
 
 import bisect
@@ -22,10 +29,11 @@ from jaxlayers.data.order.permutation import apportion, draw, make_key, permutat
 
 # The memory for the lanes' open blocks.
 _OPEN_BYTES = 128 * MIB
-# Each lane costs a slice for each column of each window.
+# More lanes mix better, but each adds a copy for every column of every window.
 _MOST_LANES = 32
-# For one who asks for more memory, the mixing matters more than that cost.
+# A user who passes `shuffle_memory` cares more about the mixing than about those copies.
 _MOST_LANES_ON_REQUEST = 1024
+# Up to this many sources of a concatenation get lanes of their own.
 _MOST_PARTS = 256
 _WINDOW_BYTES = 8 * MIB
 _MOST_WINDOW_ROWS = 1 << 16
@@ -33,23 +41,29 @@ _MOST_WINDOW_ROWS = 1 << 16
 _RUNS_IN_WINDOW = 1024
 
 
-class Budget(NamedTuple):
-    """The user's memory for open blocks, if any, and how many orders share it or the default."""
+class ShuffleMemory(NamedTuple):
+    """The memory for open blocks.
 
-    memory: int | None = None
+    Attributes:
+        total: The loader's `shuffle_memory` in bytes, or None for the default.
+        partitions: How many partitions share it.
+    """
+
+    total: int | None = None
     partitions: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Extent:
-    """All that the order knows of a block.
+class BlockInfo:
+    """What the order needs to know about a block.
 
     Attributes:
-        rows: How many rows it gives.
+        rows: How many rows the block gives.
         nbytes: About how much memory they take.
-        part: The same for the blocks of one argument of `concatenate`.
-        file: The same for the blocks of one file in a part.
-        continues: Whether it is only cheap to read right after the block before it.
+        part: Which argument of `concatenate` it belongs to, with one index for each nesting.
+        file: Which file it belongs to.
+        continues: Whether it is only cheap to read right after the block before it, as are the
+            later pieces of a huge Parquet row group.
     """
 
     rows: int
@@ -60,8 +74,12 @@ class Extent:
     continues: bool = False
 
 
-class Visit(NamedTuple):
-    """One read of a block: of all its rows, or of so many draws from `first_draw` on."""
+class BlockRead(NamedTuple):
+    """One read of a block.
+
+    An epoch reads each block once and takes all its rows. With sampling weights, it takes `rows`
+    random draws in their place, starting at draw `first_draw`, and may read a block several times.
+    """
 
     block: int
     rows: int
@@ -70,14 +88,14 @@ class Visit(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The plan of a window. A visit is named by its lane and its place in the lane.
+    """The plan of a window. It names a block read by its lane and its index in that lane.
 
     Attributes:
-        rows: How many rows it has.
-        pieces: Each visit that it takes rows from, and which.
-        soon: The visits that later windows need, and that are worth starting now.
-        reached: How many rows each lane has given by its end.
-        shift: How far it rotates the permutation that the windows of its size share.
+        rows: How many rows the window has.
+        pieces: Each block read that it takes rows from, and which of that read's shuffled rows.
+        soon: The block reads that later windows need, and that are worth starting now.
+        reached: How many rows each lane has given by the end of the window.
+        shift: How far to rotate the permutation that all windows of this size share.
     """
 
     rows: int
@@ -89,15 +107,15 @@ class Window(NamedTuple):
 
 @dataclasses.dataclass
 class Lane:
-    """Visits in the order in which an epoch makes them."""
+    """The block reads of one lane, in the order in which an epoch makes them."""
 
-    visits: list[Visit]
+    reads: list[BlockRead]
 
     def __post_init__(self) -> None:
-        self.edges = list(itertools.accumulate((visit.rows for visit in self.visits), initial=0))
+        self.edges = list(itertools.accumulate((read.rows for read in self.reads), initial=0))
 
     def between(self, start: int, stop: int) -> Iterator[tuple[int, slice]]:
-        """Yields each visit that holds some of these rows of the lane, and where it holds them."""
+        """Yields the index of each read that gives some of these rows, and where it has them."""
         while start < stop:
             index = bisect.bisect_right(self.edges, start) - 1
             first, end = self.edges[index], min(self.edges[index + 1], stop)
@@ -110,72 +128,72 @@ class BlockOrder:
 
     def __init__(
         self,
-        blocks: Sequence[Extent],
+        blocks: Sequence[BlockInfo],
         seed: int,
         shuffle: bool,
         weights: np.ndarray | None,
-        budget: Budget,
+        memory: ShuffleMemory,
     ) -> None:
         self._blocks = blocks
-        self.budget = budget
+        self.memory = memory
         self._seed = seed
         self._shuffle = shuffle
-        self._visits = [Visit(index, b.rows, b.nbytes) for index, b in enumerate(blocks)]
+        self._reads = [BlockRead(index, b.rows, b.nbytes) for index, b in enumerate(blocks)]
         edges = list(itertools.accumulate(block.rows for block in blocks))
         self._weights = None if weights is None else np.split(weights, edges[:-1])
         self.rows = edges[-1]
         self.row_bytes = max(sum(block.nbytes for block in blocks) // self.rows, 1)
-        window_bytes = max(_WINDOW_BYTES // budget.partitions, MIB)
+        window_bytes = max(_WINDOW_BYTES // memory.partitions, MIB)
         self.window_rows = min(max(window_bytes // self.row_bytes, 1), _MOST_WINDOW_ROWS)
         self.run_rows = max(self.window_rows // _RUNS_IN_WINDOW, 1)
-        lanes = _into_lanes(blocks, self._visits, budget)
+        lanes = _into_lanes(blocks, self._reads, memory)
         self.lane_count = len(lanes)
-        shape = [[[visit.rows for visit in chain] for chain in lane] for lane in lanes]
+        shape = [[[read.rows for read in sequence] for sequence in lane] for lane in lanes]
         self.layout = f"blocks-{make_key(self.window_rows, str(shape)):016x}"
-        if budget.memory is not None:
-            self.layout += f"-in-{budget.memory}-bytes"
-        longest = max((chain for lane in lanes for chain in lane), key=len)
-        # The most blocks that must be read one after the other.
-        self.longest_chain = [visit.block for visit in longest]
+        if memory.total is not None:
+            self.layout += f"-in-{memory.total}-bytes"
+        longest = max((sequence for lane in lanes for sequence in lane), key=len)
+        # The most blocks that must be read one after the other, and so cannot be shuffled.
+        self.longest_sequence = [read.block for read in longest]
 
     def lanes(self, epoch: int) -> list[Lane]:
         """Returns the lanes of an epoch, which together hold all its rows."""
         if not self._shuffle:
-            return [Lane(self._visits)]
+            return [Lane(self._reads)]
         lanes = []
-        visits = self._visits if self._weights is None else self._drawn(epoch, self._weights)
-        for index, chains in enumerate(_into_lanes(self._blocks, visits, self.budget)):
-            order = permutation(make_key(self._seed, "lane", epoch, index), len(chains))
-            lanes.append(Lane([visit for chain in order for visit in chains[chain]]))
+        reads = self._reads if self._weights is None else self._drawn(epoch, self._weights)
+        for index, sequences in enumerate(_into_lanes(self._blocks, reads, self.memory)):
+            order = permutation(make_key(self._seed, "lane", epoch, index), len(sequences))
+            lanes.append(Lane([read for sequence in order for read in sequences[sequence]]))
         return lanes
 
-    def _drawn(self, epoch: int, weights: list[np.ndarray]) -> list[Visit]:
-        """Gives each block its share of the epoch's draws, in visits no larger than itself."""
-        # A running sum adds in one order, whereas that of `sum` depends on the NumPy build.
+    def _drawn(self, epoch: int, weights: list[np.ndarray]) -> list[BlockRead]:
+        """Gives each block its share of the weighted draws, in reads of at most its size."""
+        # `cumsum` adds in a fixed order, whereas `sum` may round differently in another NumPy.
         ends = np.cumsum([np.cumsum(each)[-1] for each in weights])
-        # Rounding at a random offset gives every block its due on average, however small that is.
+        # Rounding at a random offset gives each block its share on average, even one below a row.
         offset = make_key(self._seed, "offset", epoch) % MIB / MIB
         counts = np.diff(np.floor(ends / ends[-1] * self.rows + offset), prepend=0).astype(int)
-        visits = []
+        reads = []
         for index, (block, count) in enumerate(zip(self._blocks, counts.tolist(), strict=True)):
             for start in range(0, count, block.rows):
                 rows = min(block.rows, count - start)
-                visits.append(Visit(index, rows, block.nbytes * rows // block.rows, start))
-        return visits
+                reads.append(BlockRead(index, rows, block.nbytes * rows // block.rows, start))
+        return reads
 
-    def draws(self, epoch: int, visit: Visit) -> np.ndarray:
-        """Returns the rows of its block that a weighted visit draws."""
-        assert self._weights is not None and visit.first_draw is not None  # noqa: PT018
-        key = make_key(self._seed, "draws", epoch, visit.block)
-        cumulative = np.cumsum(self._weights[visit.block])
-        return draw(key, cumulative, visit.first_draw, visit.first_draw + visit.rows)
+    def draws(self, epoch: int, read: BlockRead) -> np.ndarray:
+        """Returns the rows that a weighted read draws from its block."""
+        assert self._weights is not None and read.first_draw is not None  # noqa: PT018
+        key = make_key(self._seed, "draws", epoch, read.block)
+        cumulative = np.cumsum(self._weights[read.block])
+        return draw(key, cumulative, read.first_draw, read.first_draw + read.rows)
 
     def runs_key(self, epoch: int, lane: int, place: int) -> int | None:
-        """Returns the key for the order of a visit's runs of rows, if they are shuffled."""
+        """Returns the key that shuffles the runs of rows in a block read, or else None."""
         return make_key(self._seed, "block", epoch, lane, place) if self._shuffle else None
 
     def window(self, epoch: int, lanes: list[Lane], index: int, rows_ahead: int) -> Window:
-        """Returns the plan of a window, which looks so many rows past its end."""
+        """Returns the plan of a window. Its `soon` covers the next `rows_ahead` positions."""
         start = index * self.window_rows
         stop = min(start + self.window_rows, self.rows)
         sizes = [lane.edges[-1] for lane in lanes]
@@ -191,46 +209,57 @@ class BlockOrder:
         return Window(stop - start, pieces, soon, stops, shift)
 
     def permutations(self, epoch: int) -> dict[int, np.ndarray]:
-        """Returns one for each size of window. Windows hold different rows, so they can share."""
+        """Returns the permutations for a full window and for the last one, by their sizes.
+
+        Computing one for each window would be slow, and their rows differ anyway.
+        """
         sizes = (self.window_rows, self.rows % self.window_rows) if self._shuffle else ()
         return {size: permutation(make_key(self._seed, "window", epoch), size) for size in sizes}
 
 
 def _into_lanes(
-    blocks: Sequence[Extent], visits: list[Visit], budget: Budget
-) -> list[list[list[Visit]]]:
-    """Returns lanes of chains, a chain being visits that must come one after the other."""
+    blocks: Sequence[BlockInfo], reads: list[BlockRead], memory: ShuffleMemory
+) -> list[list[list[BlockRead]]]:
+    """Cuts the reads into as many lanes as the memory allows.
 
-    def home(visit: Visit) -> tuple[tuple[int, ...], Hashable]:
-        return blocks[visit.block].part, blocks[visit.block].file
+    Each lane is a list of sequences, which the caller shuffles. A sequence is one read, followed
+    by the reads of any blocks that `continues` ties to it.
+    """
 
-    chains: list[list[Visit]] = []
-    for visit in visits:
-        if chains and blocks[visit.block].continues and home(chains[-1][-1]) == home(visit):
-            chains[-1].append(visit)
+    def origin(read: BlockRead) -> tuple[tuple[int, ...], Hashable]:
+        return blocks[read.block].part, blocks[read.block].file
+
+    sequences: list[list[BlockRead]] = []
+    for read in reads:
+        if sequences and blocks[read.block].continues and origin(sequences[-1][-1]) == origin(read):
+            sequences[-1].append(read)
         else:
-            chains.append([visit])
+            sequences.append([read])
 
-    def largest(chains: list[list[Visit]]) -> int:
-        return max(visit.nbytes for chain in chains for visit in chain)
+    def largest(sequences: list[list[BlockRead]]) -> int:
+        return max(read.nbytes for sequence in sequences for read in sequence)
 
-    open_bytes = (budget.memory or _OPEN_BYTES) // budget.partitions
-    most_lanes = -(-(_MOST_LANES_ON_REQUEST if budget.memory else _MOST_LANES) // budget.partitions)
-    fewest_lanes = 2 if budget.partitions == 1 else 1
-    wanted = min(max(open_bytes // max(largest(chains), 1), fewest_lanes), most_lanes)
-    if budget.memory and wanted > len(chains):
-        # Each piece of a chain is decoded from the chain's start, so this costs time too.
-        length = -(-len(visits) // wanted)
-        chains = [x[start : start + length] for x in chains for start in range(0, len(x), length)]
+    open_bytes = (memory.total or _OPEN_BYTES) // memory.partitions
+    most_lanes = -(-(_MOST_LANES_ON_REQUEST if memory.total else _MOST_LANES) // memory.partitions)
+    fewest_lanes = 2 if memory.partitions == 1 else 1
+    wanted = min(max(open_bytes // max(largest(sequences), 1), fewest_lanes), most_lanes)
+    if memory.total and wanted > len(sequences):
+        # Cut the sequences to get more lanes. This is slow, and so happens only on request: each
+        # piece must be decoded from the start of its row group.
+        length = -(-len(reads) // wanted)
+        sequences = [
+            x[start : start + length] for x in sequences for start in range(0, len(x), length)
+        ]
 
-    # A file or a part that has lanes to itself keeps its exact share of every window.
-    groups = [chains]
-    for key, most, memory in (
-        (lambda chain: home(chain[0])[0], _MOST_PARTS, 3 * open_bytes),
-        (lambda chain: home(chain[0]), most_lanes, open_bytes),
+    # Give each argument of `concatenate`, and then each file, lanes of its own if the memory
+    # allows. It then keeps its exact share of every window.
+    groups = [sequences]
+    for key, most, most_bytes in (
+        (lambda sequence: origin(sequence[0])[0], _MOST_PARTS, 3 * open_bytes),
+        (lambda sequence: origin(sequence[0]), most_lanes, open_bytes),
     ):
-        finer = [list(group) for _, group in itertools.groupby(chains, key)]
-        if len(finer) <= 2 or (len(finer) <= most and sum(map(largest, finer)) <= memory):
+        finer = [list(group) for _, group in itertools.groupby(sequences, key)]
+        if len(finer) <= 2 or (len(finer) <= most and sum(map(largest, finer)) <= most_bytes):
             groups = finer
 
     spare = apportion(max(wanted - len(groups), 0), [len(group) for group in groups])

@@ -1,8 +1,13 @@
-"""The order of an epoch whose batches are runs of rows with one label.
+"""The order of an epoch whose batches consist of groups of rows with one label.
 
-Saved states stand for this order, so it may never change.
+Each label's rows are shuffled and cut into groups. The groups are lined up label by label, and
+dealt to the batches like cards, in rounds that give each batch one group. A label's groups are
+neighbours in the line, so they go to different batches. For example, the groups A A B B C C make
+three batches of two: the first round deals A A B, and the second deals B C C, with its B going to a
+batch that has an A.
 """
 
+import copy
 import hashlib
 
 import numpy as np
@@ -12,13 +17,13 @@ from jaxlayers.data.order.row_order import WINDOW_ROWS, Positions
 
 
 class GroupOrder:
-    """Cuts the rows of each label into runs, and gives a label's runs to different batches.
+    """Cuts the rows of each label into groups, and gives a label's groups to different batches.
 
     Args:
-        labels: For each row, a number from 0 up. None is left out.
-        size: The rows in a run.
-        per_batch: The runs in a batch.
-        fill: Whether a label's last rows are repeated to fill a run, or left out of the epoch.
+        labels: For each row, a number from 0 up. Every number up to the largest occurs.
+        size: The rows in a group.
+        per_batch: The groups in a batch.
+        fill: Whether to fill a label's last group by repeating rows. Otherwise it is left out.
     """
 
     def __init__(
@@ -27,18 +32,30 @@ class GroupOrder:
         self._labels, self._size, self._per_batch = labels, size, per_batch
         self._seed, self._shuffle = seed, shuffle
         self.counts = np.bincount(labels)
-        self._runs = -(-self.counts // size) if fill else self.counts // size
-        self.rows = int(self._runs.sum()) * size
-        digest = hashlib.blake2b(labels.astype("<i8").data, digest_size=8).hexdigest()
-        self.layout = f"groups-{size}-{digest}"
+        self._groups = -(-self.counts // size) if fill else self.counts // size
+        self.rows = int(self._groups.sum()) * size
+        self._digest = hashlib.blake2b(labels.astype("<i8").data, digest_size=8).hexdigest()
+        # Whether the groups of a short last batch are chosen by label, and not at random.
+        self._chooses_last = fill and self.rows % (size * per_batch) > 0
         self._epochs: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    @property
+    def layout(self) -> str:
+        """Names the labels and the version of the order, for a state."""
+        return f"groups-{self._size}-{self._digest}" + "-last-by-label" * self._chooses_last
+
+    def earlier(self) -> "GroupOrder":
+        """Returns the order of `OrderVersion.SECOND`, whose last batch has random groups."""
+        earlier = copy.copy(self)
+        earlier._chooses_last, earlier._epochs = False, {}
+        return earlier
 
     def window(self, epoch: int, index: int) -> np.ndarray:
         """Returns the rows at the positions of one window."""
         return self._epoch(epoch)[0][index * WINDOW_ROWS :][:WINDOW_ROWS]
 
     def real(self, epoch: int, positions: Positions) -> np.ndarray:
-        """Returns which positions hold no row that is repeated to fill a run."""
+        """Returns a mask that is false where a row is repeated to fill a group."""
         return self._epoch(epoch)[1][np.asarray(positions)]
 
     def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
@@ -54,26 +71,32 @@ class GroupOrder:
         return permutation(make_key(self._seed, "groups", *purpose), size)
 
     def _lay_out(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the row at each position of an epoch, and whether it is real or a repeat."""
         rows = self._order(len(self._labels), epoch, "rows")
         rows = rows[np.argsort(self._labels[rows], kind="stable")]
         labels = self._order(len(self.counts), epoch, "labels")
-        runs = self._runs[labels]
-        # Each run's label, and which of that label's runs it is.
-        label = np.repeat(labels, runs)
-        nth = np.arange(len(label)) - np.repeat(np.cumsum(runs) - runs, runs)
-        order = self._into_batches(epoch, label)
+        groups = self._groups[labels]
+        # Each group's label, and its index among the groups of that label.
+        label = np.repeat(labels, groups)
+        nth = np.arange(len(label)) - np.repeat(np.cumsum(groups) - groups, groups)
+        order = self._into_batches(epoch, label, nth)
         label, slots = label[order, None], nth[order, None] * self._size + np.arange(self._size)
         counts, starts = self.counts[label], (np.cumsum(self.counts) - self.counts)[label]
         return rows[(starts + slots % counts).ravel()], (slots < counts).ravel()
 
-    def _into_batches(self, epoch: int, label: np.ndarray) -> np.ndarray:
-        """Orders runs whose labels stand together, in rounds that give each batch one run."""
+    def _into_batches(self, epoch: int, label: np.ndarray, nth: np.ndarray) -> np.ndarray:
+        """Deals the groups, which are lined up by label, and returns them batch after batch."""
         batches = len(label) // self._per_batch
-        runs = self._order(len(label), epoch, "runs")
+        groups = self._order(len(label), epoch, "runs")
         if not batches or self._per_batch == 1:
-            return runs
+            return groups
+        if self._chooses_last:
+            # The short last batch takes groups from the end. So the end gets one group of each
+            # label, and last of all those of labels that have more groups than the full batches.
+            of_label = self._groups[label[groups]]
+            groups = groups[np.lexsort((of_label > batches, nth[groups] - of_label))]
         whole = batches * self._per_batch
-        rounds = np.sort(runs[:whole]).reshape(self._per_batch, batches)
+        rounds = np.sort(groups[:whole]).reshape(self._per_batch, batches)
         table = np.empty((batches, self._per_batch), np.int64)
         for number, given in enumerate(rounds):
             to = self._order(batches, epoch, "round", number)
@@ -83,4 +106,4 @@ class GroupOrder:
                 first = np.argsort(has_it, kind="stable")[: (label[given] == label[given[0]]).sum()]
                 to = np.concatenate([to[first], np.delete(to, first)])
             table[to, number] = given
-        return np.concatenate([table.ravel(), runs[whole:]])
+        return np.concatenate([table.ravel(), groups[whole:]])

@@ -1,7 +1,8 @@
 """Random numbers and permutations that are functions of a key and a position.
 
-Saved states stand for the orders that these give, so no result here may ever change. That is why
-they are integer arithmetic, and use none of NumPy's generators, whose streams may change.
+Any range of a permutation can be computed without the entries before it, so resuming in the middle
+of an epoch costs nothing. Saved states depend on every result here. That is why these functions are
+integer arithmetic, and use none of NumPy's generators, whose streams may change between versions.
 """
 
 import hashlib
@@ -9,7 +10,7 @@ import math
 
 import numpy as np
 
-# On fewer rows, the halves of a Feistel network are too small to look random.
+# Up to this size, a permutation sorts random numbers: so small a Feistel network mixes poorly.
 _SORTED_UP_TO = 4096
 _ROUNDS = 6
 
@@ -21,7 +22,7 @@ def make_key(*parts: int | str) -> int:
 
 
 def random_bits(key: int, start: int, stop: int) -> np.ndarray:
-    """Returns numbers `start` to `stop` of the SplitMix64 stream of `key`. None repeats."""
+    """Returns numbers `start` to `stop` of the SplitMix64 stream of `key`, which are distinct."""
     x = np.arange(start + 1, stop + 1, dtype=np.uint64)
     x *= np.uint64(0x9E3779B97F4A7C15)
     x += np.uint64(key)
@@ -62,14 +63,16 @@ def permutation(key: int, size: int, start: int = 0, stop: int | None = None) ->
         for round_, table in enumerate(shifts):
             moved, other = halves[round_ % 2], halves[1 - round_ % 2]
             moved += table.take(other.view(np.int64), out=scratch, mode="wrap")
-            # The remainder, without a division: below the side, the difference wraps and is huge.
+            # This is `moved % side` without a division. If `moved < side`, the unsigned difference
+            # wraps around to a huge number, and the minimum keeps `moved`.
             np.minimum(moved, np.subtract(moved, sides[round_ % 2], out=scratch), out=moved)
         row *= np.uint64(width)
         row += halves[1]
         return row
 
     entries = network(np.arange(start, stop, dtype=np.uint64))
-    # The grid has a few cells too many. Following a cycle on from there keeps the map one to one.
+    # The grid has a few more cells than `size`. Applying the network again until an entry is in
+    # range (cycle walking) keeps the map one to one.
     outside = np.flatnonzero(entries >= size)
     while outside.size:
         entries[outside] = network(entries[outside])

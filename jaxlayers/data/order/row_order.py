@@ -6,22 +6,23 @@ import numpy as np
 
 from jaxlayers.data.order.permutation import draw, make_key, permutation
 
+# Indices into an epoch's sequence of rows. A shard's are an array, since they have gaps.
 Positions = range | np.ndarray
 
-# The order is worked out this many positions at a time, to spread NumPy's cost for each call.
+# The order is computed for a window of this many positions at once, to amortise NumPy's overhead.
 WINDOW_ROWS = 1 << 16
 
 
 def by_window(positions: Positions, size: int) -> Iterator[tuple[int, slice | np.ndarray]]:
-    """Cuts positions where they change window. Yields each window and the places in it."""
+    """Yields the index of each window that `positions` pass through, and their offsets in it."""
     if isinstance(positions, range):
         for window in range(positions.start // size, (positions.stop - 1) // size + 1):
             start = window * size
             yield window, slice(max(positions.start - start, 0), min(positions.stop - start, size))
     else:
-        for run in np.split(positions, np.flatnonzero(np.diff(positions // size)) + 1):
-            window = int(run[0]) // size
-            yield window, run - window * size
+        for piece in np.split(positions, np.flatnonzero(np.diff(positions // size)) + 1):
+            window = int(piece[0]) // size
+            yield window, piece - window * size
 
 
 class RowOrder:

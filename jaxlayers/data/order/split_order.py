@@ -1,4 +1,11 @@
-"""Which rows of a source go to which part of a split."""
+"""Which rows of a source go to which part of a split, with nothing stored for each row.
+
+The source is cut into strata of consecutive rows, and each stratum is shared among the parts in
+proportion to their sizes. One permutation serves all strata of a length, and each stratum rotates
+it by a random amount. For example, take strata of 5 rows, the permutation [3 0 4 1 2] and a split
+of 60 to 40. The first part's pattern is the first three entries, sorted: rows 0, 3 and 4. A
+stratum with a shift of 1 subtracts 1 modulo 5, and so gives that part its rows 2, 3 and 4.
+"""
 
 import math
 
@@ -12,7 +19,6 @@ _STRATUM_ROWS = 1 << 16
 def divide(sizes: list[int], seed: int) -> list["Members"]:
     """Divides `sum(sizes)` rows at random into parts of these sizes."""
     rows = sum(sizes)
-    # All full strata share a permutation, but each rotates it by an amount of its own.
     size = max(_STRATUM_ROWS, math.isqrt(rows))
     edges = [*range(0, rows, size), rows]
     before = np.array([apportion(edge, sizes) for edge in edges], np.int64)
@@ -24,9 +30,8 @@ def divide(sizes: list[int], seed: int) -> list["Members"]:
 class Members:
     """The rows of one part, in their stored order.
 
-    Each stratum of consecutive rows is shared among the parts in proportion to their sizes. Both
-    directions are then cheap, with nothing stored for each row: where the part's n-th row lies, and
-    which rows of a file's block belong to the part.
+    It can tell where the part's n-th row lies in the source, for reading by row, and which rows of
+    a range belong to the part, for reading in blocks.
 
     Args:
         size: The rows in a stratum. The last may have fewer.
@@ -49,13 +54,13 @@ class Members:
         given = np.diff(before, axis=0)
         self._lengths, self._counts = given.sum(axis=1), given[:, part]
         self._shifts = shifts % self._lengths
-        # Strata differ only by rounding in their shares, so a few patterns serve them all.
+        # The strata's shares differ only by rounding, so a few patterns serve them all.
         kinds = np.stack([self._lengths, given[:, :part].sum(axis=1), self._counts], axis=1)
         kinds, kind_of = np.unique(kinds, axis=0, return_inverse=True)
         patterns = [np.sort(orders[length][first:][:count]) for length, first, count in kinds]
         self._patterns = np.concatenate([*patterns, np.zeros(0, np.int64)])
         self._starts = (np.cumsum(kinds[:, 2]) - kinds[:, 2])[kind_of.ravel()]
-        # The entry of its pattern that comes first once a stratum has rotated it.
+        # For each stratum, the index of the pattern's entry that is the lowest after rotation.
         self._firsts = np.zeros_like(self._shifts)
         for kind, pattern in enumerate(patterns):
             strata = kind_of.ravel() == kind
@@ -69,7 +74,7 @@ class Members:
         return strata * self._size + places % self._lengths[strata]
 
     def between(self, start: int, stop: int) -> np.ndarray:
-        """Returns the part's rows between two rows of the source, counted from `start`."""
+        """Returns which of the source's rows `start` to `stop` are in the part, less `start`."""
         pieces = []
         for stratum in range(start // self._size, -(-stop // self._size)):
             pattern = self._patterns[self._starts[stratum] :][: self._counts[stratum]]

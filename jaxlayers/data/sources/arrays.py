@@ -9,21 +9,24 @@ import numpy as np
 
 from jaxlayers.data.core import host_arrays
 from jaxlayers.data.core.host_arrays import MIB
+from jaxlayers.data.core.memmaps import Mapped
 from jaxlayers.data.core.trees import Batch, Leaf, common_length, flatten, row_bytes
-from jaxlayers.data.sources.columns import PAGE_BYTES, Mapped, Stored
-from jaxlayers.data.sources.loadable import IN_MEMORY_BYTES, Block, Loadable
+from jaxlayers.data.order.versions import OrderVersion
+from jaxlayers.data.sources.columns import PAGE_BYTES, Stored
+from jaxlayers.data.sources.loadable import IN_MEMORY_BYTES, Block, Loadable, check_same_length
 
-# A memmap above this size may not fit the page cache, and then each row costs a page from disk.
+# A memmap above this size may not fit the page cache, and a random row then costs a disk read.
 _CACHED_BYTES = 4096 * MIB
-# From this size on, a call into h5py or NumPy for each row costs little beside the row's bytes.
+# For rows of this size, the overhead of one h5py or NumPy call for each row is negligible.
 _LARGE_ROW_BYTES = 16384
 _STORED_BLOCK_BYTES = 4 * MIB
 
 
 class Arrays(Loadable):
-    """A pytree of NumPy arrays and other columns, all of one length."""
+    """A pytree of NumPy arrays and `Stored`, `Sparse` or `Ragged` columns, all of one length."""
 
-    def __init__(self, tree: Batch) -> None:
+    def __init__(self, tree: Batch, version: OrderVersion = OrderVersion.CURRENT) -> None:
+        self._version = version
         self._leaves, self._structure = flatten(tree)
         if not self._leaves:
             raise ValueError(f"The source is empty: {tree!r} holds no array.")
@@ -33,28 +36,40 @@ class Arrays(Loadable):
         self._stored_bytes = len(self) * row_bytes(self._stored) if self._stored else 0
         self.block_bytes = self._size_in_blocks()
 
-    def __reduce__(self) -> tuple[type, tuple[Batch]]:
+    def __reduce__(self) -> tuple[type, tuple[Batch, OrderVersion]]:
         leaves = (Mapped(x) if isinstance(x, np.memmap) else x for x in self._leaves)
-        return Arrays, (jax.tree.unflatten(self._structure, leaves),)
+        return Arrays, (jax.tree.unflatten(self._structure, leaves), self._version)
 
-    def earlier(self) -> Loadable:
-        """Returns the same rows, sized as if HDF5's array types held one value."""
-        if not self._stored:
-            return self
+    def earlier(self, version: OrderVersion) -> Loadable:
+        """Returns the same rows. The first version sized HDF5's array types as single values."""
+        if version > OrderVersion.FIRST or not self._stored:
+            return Arrays(self._structure.unflatten(self._leaves), version)
         leaves = (x.earlier() if isinstance(x, Stored) else x for x in self._leaves)
-        earlier = Arrays(self._structure.unflatten(leaves))
+        earlier = Arrays(self._structure.unflatten(leaves), version)
         earlier.row_bytes, earlier.like = row_bytes(earlier._leaves), self.like
         return earlier
 
+    def check_length(self) -> None:
+        """Raises if a resizable leaf, such as an h5py dataset, has grown or shrunk."""
+        for leaf in self._stored:
+            check_same_length(leaf.dataset, len(self), leaf.dataset.shape[0])
+
     def _size_in_blocks(self) -> int:
-        size = row_bytes([self._largest])
-        by_row = isinstance(self._largest, Stored) and self._largest.chunk_rows == 1
-        if by_row and size >= _LARGE_ROW_BYTES and self._stored_bytes > IN_MEMORY_BYTES:
+        """Returns `block_bytes`. The leaf with the largest rows decides how all are read."""
+        largest, size = self._largest, row_bytes([self._largest])
+        has_single_rows = isinstance(largest, Stored) and largest.chunk_rows == 1
+        if has_single_rows and size >= _LARGE_ROW_BYTES and self._stored_bytes > IN_MEMORY_BYTES:
             return 0
-        mapped = isinstance(self._largest, np.memmap)
-        if mapped and size < PAGE_BYTES and size * len(self) > _CACHED_BYTES:
-            return size * len(self)
-        return self._stored_bytes
+        is_large_memmap = isinstance(largest, np.memmap) and size * len(self) > _CACHED_BYTES
+        if not is_large_memmap or size >= PAGE_BYTES:
+            return self._stored_bytes
+        if self._version == OrderVersion.CURRENT:
+            # Sliding windows cover less of the file than their sizes add up to. If they mostly
+            # overlap, a block would hold many near copies of a few rows, however large the file.
+            low, high = np.lib.array_utils.byte_bounds(largest)
+            if high - low <= max(_CACHED_BYTES, size * len(self) // 2):
+                return self._stored_bytes
+        return size * len(self)
 
     def __len__(self) -> int:
         return self._leaves[0].shape[0]
@@ -68,6 +83,7 @@ class Arrays(Loadable):
 
     @cached_property
     def _in_memory(self) -> list[Leaf]:
+        """The leaves, with the stored ones read whole if together they are small."""
         if self._stored_bytes > IN_MEMORY_BYTES:
             return self._leaves
         return [leaf[:] if isinstance(leaf, Stored) else leaf for leaf in self._leaves]
@@ -80,9 +96,9 @@ class Arrays(Loadable):
         )
 
     def read_into(
-        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, blank: bool
+        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, is_first: bool
     ) -> None:
-        """Writes these rows to `places`, if it can without gathering them elsewhere first."""
+        """Writes these rows to `places`, with no intermediate copy where that is possible."""
         for result, leaf in zip(results, self._in_memory, strict=True):
             if not isinstance(leaf, np.ndarray):
                 host_arrays.put(result, places, leaf.take(rows))
@@ -90,12 +106,13 @@ class Arrays(Loadable):
                 for place, row in zip(places.tolist(), rows.tolist(), strict=True):
                     result[place] = leaf[row]
             elif (
-                blank
+                is_first
                 and leaf.dtype == result.dtype
                 and leaf.flags.c_contiguous
                 and leaf.flags.aligned
             ):
-                # The other places get row 0, which costs little since it stays in the cache.
+                # One `take` fills the whole result. The places of other sources get row 0 for now,
+                # which is cheap because that row stays in the cache.
                 spread = np.zeros(len(result), np.int64)
                 spread[places] = rows
                 leaf.take(spread, axis=0, out=result, mode="wrap")
@@ -109,7 +126,7 @@ class Arrays(Loadable):
         chunk = max(self._stored, key=lambda leaf: row_bytes([leaf])).chunk_rows
         return self.even_blocks(math.ceil(_STORED_BLOCK_BYTES / self.row_bytes / chunk) * chunk)
 
-    def span(self, start: int, stop: int, streams: dict) -> Iterator[np.ndarray]:
-        """Yields a slice of each leaf. Copying that of a memmap reads it from front to back."""
+    def read_range(self, start: int, stop: int, streams: dict) -> Iterator[np.ndarray]:
+        """Yields a slice of each leaf. A memmap's is copied, so that the disk is read in order."""
         slices = (leaf[start:stop] for leaf in self._leaves)
         return (np.array(x) if isinstance(x, np.memmap) else x for x in slices)

@@ -1,4 +1,4 @@
-"""Leaves of a source that are no NumPy arrays in memory, but can be read by row."""
+"""Leaves of a source that can be read by row, but are not NumPy arrays in memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +12,10 @@ PAGE_BYTES = 4096
 
 
 class Stored:
-    """An array such as an h5py dataset, which reads what a slice asks for from a file."""
+    """Wraps an array that reads each slice from storage, such as an h5py or Zarr dataset."""
 
     def __init__(self, dataset: Any, name: str) -> None:
-        self._dataset = self._reader = dataset
+        self.dataset = self._reader = dataset
         self._name = name
         self.shape: tuple[int, ...] = tuple(dataset.shape)
         chunks = getattr(dataset, "chunks", None)
@@ -24,7 +24,7 @@ class Stored:
             import h5py
 
             if h5py.check_string_dtype(dataset.dtype):
-                # Many writers declare ASCII whatever they store. The escapes lose no byte.
+                # Many files declare ASCII but hold UTF-8. Invalid bytes are kept, as surrogates.
                 self._reader = dataset.asstr("utf-8", "surrogateescape")
         # HDF5's array types add axes that the dataset's own shape lacks.
         nothing = self[:0]
@@ -33,37 +33,37 @@ class Stored:
         self.dtype: np.dtype = nothing.dtype
 
     def earlier(self) -> "Stored":
-        """Returns a copy that claims the shape by which the first release sized its rows."""
-        earlier = Stored(self._dataset, self._name)
-        earlier.shape = tuple(self._dataset.shape)
+        """Returns a copy whose `shape` lacks the axes of an array type, as in the first version."""
+        earlier = Stored(self.dataset, self._name)
+        earlier.shape = tuple(self.dataset.shape)
         return earlier
 
     def __reduce__(self) -> tuple[Callable[..., "Stored"], tuple]:
-        if is_instance(self._dataset, "h5py", "Dataset"):
-            return _open_hdf5, (self._dataset.file.filename, self._dataset.name, self._name)
-        return Stored, (self._dataset, self._name)
+        if is_instance(self.dataset, "h5py", "Dataset"):
+            return _open_hdf5, (self.dataset.file.filename, self.dataset.name, self._name)
+        return Stored, (self.dataset, self._name)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         array = to_numpy(self._reader[rows], self._name)
         count = len(range(*rows.indices(self.shape[0])))
         if array.shape[:1] != (count,):
             raise TypeError(
-                f"{self._name} is a {type(self._dataset).__name__} that cannot be read by row: a "
+                f"{self._name} is a {type(self.dataset).__name__} that cannot be read by row: a "
                 f"slice of {count:,} rows made an array of shape {array.shape}. Convert it to "
                 "a NumPy array."
             )
         if count and not np.can_cast(array.dtype, self.dtype):
             raise TypeError(
-                f"{self._name} is a {type(self._dataset).__name__} whose slices differ in dtype: "
+                f"{self._name} is a {type(self.dataset).__name__} whose slices differ in dtype: "
                 f"one gave {array.dtype} and an empty one {self.dtype}. Pass a NumPy array."
             )
         return array
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        """Reads these rows, and each chunk that they touch once."""
+        """Returns these rows. It reads each chunk that they touch once."""
         result = host_arrays.empty((len(rows), *self._row_shape), self.dtype)
         order = np.argsort(rows)
-        # Rows that share a page come in one read too.
+        # Small rows that share a disk page are read together too.
         together = max(self.chunk_rows, PAGE_BYTES // row_bytes([self]))
         for group in np.split(order, np.flatnonzero(np.diff(rows[order] // together)) + 1):
             if group.size:
@@ -90,25 +90,3 @@ class Sparse:
         return self._matrix[rows].toarray()
 
     take = __getitem__
-
-
-class Mapped:
-    """Pickles as the place of a memmap in its file, where NumPy would copy all its values."""
-
-    def __init__(self, array: np.memmap) -> None:
-        self._array = array
-
-    def __reduce__(self) -> str | tuple:
-        array = whole = self._array
-        if array.filename is None or array.mode == "c":  # The file does not have its values.
-            return array.__reduce__()
-        while isinstance(whole.base, np.memmap):
-            whole = whole.base
-        offset = whole.offset + array.ctypes.data - whole.ctypes.data
-        return _map, (array.filename, array.shape, array.dtype, offset, array.strides)
-
-
-def _map(
-    path: str, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]
-) -> np.memmap:
-    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides).view(np.memmap)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxlayers.data.core import checks, host_arrays, promotion, trees
 from jaxlayers.data.core.row_lists import RAGGED_REMEDY, RaggedRows, copied, unstack
 from jaxlayers.data.core.trees import Batch, Leaf, Row, Structure, describe, leaf_name
-from jaxlayers.data.sources.loadable import Loadable
+from jaxlayers.data.sources.loadable import Loadable, check_same_length, name_of_rows
 
 # How many rows are read to find a leaf's dtype, when the rows of one batch do not show it.
 _SAMPLED_ROWS = 64
@@ -55,7 +55,28 @@ class Items(Loadable):
         """Whether the dataset is anything but a plain list or range."""
         return type(self._items) not in (list, range)
 
+    @cached_property
+    def selection(self) -> str:
+        """Names the indices of a PyTorch `Subset`, such as `random_split` returns."""
+        names, dataset = [], self._items
+        while trees.is_instance(dataset, "torch.utils.data", "Subset"):
+            names.append(name_of_rows(trees.to_numpy(dataset.indices).astype(np.int64)))
+            dataset = dataset.dataset
+        return " of ".join(names)
+
+    @property
+    def categories(self) -> dict[str, list]:
+        """The names of each `ClassLabel` column of a Hugging Face dataset."""
+        if not trees.is_instance(self._items, "datasets", "Dataset"):
+            return {}
+        return dict(_class_labels(self._items.features.flatten()))
+
+    def check_length(self) -> None:
+        """Raises if the dataset has grown or shrunk."""
+        check_same_length(self._items, self._length, len(self._items))
+
     def _at_once(self, indices: list[int]) -> list[Row] | Batch:
+        """Calls `__getitems__`, which gives a list of rows or a batch, and checks their number."""
         items = checks.call("The source's __getitems__", self._items.__getitems__, indices)
         if isinstance(items, list):
             counts = {len(items)}
@@ -95,6 +116,14 @@ class Items(Loadable):
 
     def __repr__(self) -> str:
         return f"<{len(self):,} rows of a {type(self._items).__name__}>"
+
+
+def _class_labels(features: Mapping[str, Any]) -> Iterator[tuple[str, list]]:
+    for name, feature in features.items():
+        while hasattr(feature, "feature"):  # A list, such as one label for each token.
+            feature = feature.feature
+        if trees.is_instance(feature, "datasets", "ClassLabel"):
+            yield name, feature.names
 
 
 def _is_leaf(value: Leaf) -> bool:

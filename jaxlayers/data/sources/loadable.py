@@ -1,6 +1,15 @@
-"""What the loader asks of every source, beyond the `read` that users implement."""
+"""`Loadable`: what the loader needs from a source, beyond the public interface of `Source`.
+
+A source is read in one of two ways. If any row is as cheap as any other, the loader shuffles row
+numbers and calls `read`. If the source is large and rows are only cheap together, as in the row
+groups of a Parquet file, the loader asks for its `blocks` and shuffles those.
+
+A subclass must define `__len__` and `read`. To be read in blocks, it also sets `block_bytes` and
+overrides `blocks`. Everything else has a default.
+"""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
@@ -10,7 +19,8 @@ import numpy as np
 from jaxlayers.data.core.host_arrays import MIB, put
 from jaxlayers.data.core.row_lists import unstack
 from jaxlayers.data.core.trees import Batch, Row, describe, row_bytes
-from jaxlayers.data.order.blocks import Extent
+from jaxlayers.data.order.blocks import BlockInfo
+from jaxlayers.data.order.versions import OrderVersion
 from jaxlayers.data.sources.source import Source
 
 # A source that takes no more than this once decoded is kept in memory, and shuffled like an array.
@@ -21,14 +31,17 @@ Ranges = dict[str, tuple[float | str | bytes, float | str | bytes]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Block(Extent):
+class Block(BlockInfo):
     """Rows that are cheap to read together. Its functions must pickle, so none is a closure.
 
     Attributes:
-        read: Yields the leaves one by one, so that each can be dropped once it is rearranged. It
-            gets a dict that lasts as long as the run, in which to leave streams for later blocks.
-        pick: Returns which of the rows that `read` yields are meant, if not all.
-        ranges: Returns those of its columns that hold few values, where metadata tells them.
+        read: Yields the block's leaves one by one, so that the caller can free each before the next
+            is decoded. Its argument is a dict that lasts as long as the iterator, in which it may
+            leave an open stream for the next block of the same file.
+        pick: Returns the indices of the block's rows among those that `read` yields. None means
+            all of them. A split or a subset uses this to share the blocks of the whole source.
+        ranges: Returns the least and greatest value of each column that may be a class label, as
+            far as the file's metadata tells. The warning about sorted files uses them.
     """
 
     read: Callable[[dict], Iterator[np.ndarray]]
@@ -50,35 +63,43 @@ def _pick_within(outer: Callable[[], np.ndarray], inner: Callable[[], np.ndarray
 
 
 class Loadable(Source):
-    """A source with all that the loader asks of one. Every source of this package extends it."""
+    """The internal base class of every source in this package.
 
-    # Whether its rows come from code of the user's, of unknown cost and thread safety.
+    Attributes:
+        opaque: Whether rows come one at a time from a dataset or a list. Such rows may differ in
+            shape, take any time to read, and be unsafe to read from two threads at once.
+        block_bytes: The decoded size of the part of the source that is only cheap in blocks.
+        changes_by_epoch: Whether each epoch holds other rows, as in a mix. Such a source cannot be
+            split or concatenated.
+    """
+
     opaque = False
-    # The decoded size of whatever in it is only cheap to read in blocks.
     block_bytes = 0
-    # Whether each epoch holds other rows, so that only a loader can make sense of it.
     changes_by_epoch = False
 
     def read_rows(self, rows: np.ndarray) -> list[Row]:
-        """Returns these rows one by one, for `row_transform` and `collate`. They may be ragged."""
+        """Returns these rows as a list, for `row_transform` and `collate`. They may be ragged."""
         return unstack(self.read(rows))
 
     def read_into(
-        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, blank: bool
+        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, is_first: bool
     ) -> None:
-        """Writes the leaves of these rows to `places`. If `blank`, it may spoil the others."""
+        """Writes these rows into `results[leaf][places]`, as one source of a mix's batch.
+
+        If `is_first`, no other source has written yet, so it may overwrite the other places too.
+        """
         for result, leaf in zip(results, jax.tree.leaves(self.read(rows)), strict=True):
             put(result, places, leaf)
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether reading it is work that a process should take on, which then needs a copy."""
+        """Whether reading calls the user's code. If so, worker processes get a copy and read it."""
         return self.opaque
 
     @cached_property
     def like(self) -> Batch:
         """A batch of no rows, which shows the structure, shapes and dtypes."""
-        # It asks for a row, since an empty list would show no type.
+        # One row is read, because a user's `read` may not get the dtypes right for no rows.
         return jax.tree.map(lambda leaf: leaf[:0], self.read(np.arange(min(len(self), 1))))
 
     @cached_property
@@ -88,35 +109,72 @@ class Loadable(Source):
 
     @property
     def in_blocks(self) -> bool:
-        """Whether it is too large to read row by row."""
+        """Whether the source is too large to keep in memory, and too slow to read by row."""
         return self.block_bytes > IN_MEMORY_BYTES
 
-    def earlier(self) -> "Loadable":
-        """Returns the same rows in the blocks and sizes that the first release gave them.
+    @property
+    def selection(self) -> str:
+        """Names the splits and subsets that chose these rows, or is empty if there were none.
 
-        The order depends on those, so a state of that release resumes on what this returns.
+        A state stores it, so that a run cannot resume on other rows of the same number.
+        """
+        return ""
+
+    @property
+    def categories(self) -> dict[str, list]:
+        """For each column that holds the codes of categories, the value of each code."""
+        return {}
+
+    def check_length(self) -> None:
+        """Raises if the user's dataset has grown or shrunk since the source was made."""
+
+    def earlier(self, version: OrderVersion) -> "Loadable":
+        """Returns the same rows with the blocks and sizes that an earlier version gave them.
+
+        The order depends on those, so a state of that version resumes on the result.
         """
         return self
 
     def blocks(self) -> list[Block]:
-        """Returns all rows in order, as blocks of which none is empty."""
+        """Returns all rows in their stored order, as blocks of which none is empty."""
         return self.even_blocks(max(MIB // self.row_bytes, len(self) >> 14, 1))
 
     def even_blocks(self, rows: int) -> list[Block]:
-        """Cuts the source into blocks of so many rows."""
+        """Cuts the source into blocks of `rows` rows, which `read_range` reads."""
         spans = [(start, min(start + rows, len(self))) for start in range(0, len(self), rows)]
+        read = self.read_range
         return [
-            Block(stop - start, (stop - start) * self.row_bytes, partial(self.span, start, stop))
+            Block(stop - start, (stop - start) * self.row_bytes, partial(read, start, stop))
             for start, stop in spans
         ]
 
-    def span(self, start: int, stop: int, streams: dict) -> Iterator[np.ndarray]:
+    def read_range(self, start: int, stop: int, streams: dict) -> Iterator[np.ndarray]:
         """Yields the leaves of consecutive rows."""
         yield from jax.tree.leaves(self.read(np.arange(start, stop)))
 
     def __repr__(self) -> str:
         rows = f"{len(self):,} rows"
-        return f"<{rows}>" if self.opaque else f"<{rows} of {describe(self.like)}>"
+        return (
+            f"<{rows}>"
+            if self.opaque or self.runs_user_code
+            else f"<{rows} of {describe(self.like)}>"
+        )
+
+
+def name_of_rows(rows: np.ndarray) -> str:
+    """Returns the `selection` of a subset: a digest of its row numbers."""
+    rows = np.ascontiguousarray(rows, rows.dtype.newbyteorder("<"))
+    return f"subset {hashlib.blake2b(rows.data, digest_size=8).hexdigest()}"
+
+
+def check_same_length(dataset: object, before: int, now: int) -> None:
+    """Raises if a user's dataset no longer has the length that it had."""
+    if now != before:
+        raise ValueError(
+            f"The {type(dataset).__name__} had {before:,} rows when it was given, but has {now:,} "
+            "now. The order of an epoch depends on the number of rows, so make a new loader, and "
+            "call set_epoch on it to go on."
+        )
 
 
 class Custom(Loadable):
@@ -124,14 +182,19 @@ class Custom(Loadable):
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._length = len(source)
 
     def __len__(self) -> int:
-        return len(self._source)
+        return self._length
 
     @property
     def runs_user_code(self) -> bool:
         """Always true, since the user wrote `read`."""
         return True
+
+    def check_length(self) -> None:
+        """Raises if the user's source has grown or shrunk."""
+        check_same_length(self._source, self._length, len(self._source))
 
     def read(self, rows: np.ndarray) -> Batch:
         """Calls the user's `read`."""
@@ -139,12 +202,12 @@ class Custom(Loadable):
 
 
 class View(Loadable):
-    """Some rows of another source, which are read as that one is: in blocks or by row.
+    """Some rows of another source. It is read as that source is: in blocks or by row.
 
     Args:
         whole: The other source.
-        length: How many of its rows this has.
-        at: Returns where some of them lie in the whole.
+        length: The number of rows in the view.
+        at: Maps row numbers in the view to row numbers in `whole`.
     """
 
     def __init__(
@@ -158,24 +221,33 @@ class View(Loadable):
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether the whole does."""
+        """Whether reading the whole source calls the user's code."""
         return self._whole.runs_user_code
 
     @cached_property
     def like(self) -> Batch:
-        """That of the whole."""
+        """The whole source's batch of no rows."""
         return self._whole.like
 
+    @property
+    def categories(self) -> dict[str, list]:
+        """The whole source's categories."""
+        return self._whole.categories
+
+    def _selection_within_whole(self, name: str) -> str:
+        """Returns the `selection` of a view that is called `name`, given that of the whole."""
+        return f"{name} of {self._whole.selection}" if self._whole.selection else name
+
     def read(self, rows: np.ndarray) -> Batch:
-        """Has the whole read these rows."""
+        """Reads these rows from the whole source."""
         return self._whole.read(self._at(rows))
 
     def read_rows(self, rows: np.ndarray) -> list[Row]:
-        """As `read`, but as a list."""
+        """Reads these rows from the whole source, as a list."""
         return self._whole.read_rows(self._at(rows))
 
     def read_into(
-        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, blank: bool
+        self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, is_first: bool
     ) -> None:
-        """As `read`, but into `results`."""
-        self._whole.read_into(results, places, self._at(rows), blank)
+        """Reads these rows from the whole source into `results`."""
+        self._whole.read_into(results, places, self._at(rows), is_first)

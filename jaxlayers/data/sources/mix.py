@@ -12,8 +12,9 @@ from jaxlayers.data.core import checks, host_arrays, promotion, trees
 from jaxlayers.data.core.row_lists import ragged
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.order import mix_order
+from jaxlayers.data.order.versions import OrderVersion
 from jaxlayers.data.sources.adapt import as_source
-from jaxlayers.data.sources.concatenate import Joined, one_for_each
+from jaxlayers.data.sources.joined import Joined, check_categories, one_for_each
 from jaxlayers.data.sources.loadable import Loadable
 from jaxlayers.data.sources.source import Source
 
@@ -27,11 +28,13 @@ def mix(
 ) -> Source:
     """Mixes sources in fixed proportions, and copies nothing.
 
-    Every stretch of an epoch holds the sources in proportion to `weights`. Each source gives all
-    its rows before it repeats any, across epochs too, in an order that the loader shuffles.
+    Every batch holds the sources in proportion to `weights`, and over time so does every shard of
+    a shuffled loader. Each source gives all its rows before it repeats any, across epochs too, in
+    an order that the loader shuffles.
 
     Args:
-        sources: A list of anything that `DataLoader` takes, with one structure.
+        sources: A list of anything that `DataLoader` takes, with one structure. Dtypes and
+            categories are treated as in `concatenate`.
         weights: One number for each source. They need not add up to 1.
         labels: One value for each source, which its rows get as in `concatenate`.
         length: The rows in an epoch. The default is as many as the sources have together.
@@ -56,6 +59,7 @@ def mix(
     for index, part in enumerate(parts):
         if weights[index] and not len(part):
             raise ValueError(f"sources[{index}] is empty, so its weight must be 0.")
+    check_categories(parts)
     return Mix(
         parts,
         mix_order.to_shares(weights.tolist()),
@@ -65,7 +69,7 @@ def mix(
 
 
 class Mix(Joined):
-    """A loader reads each of its `parts` in an order of its own, and has it `join` the rows."""
+    """What `mix` returns. A loader reads each part in an order of its own: see `mix_reader.py`."""
 
     changes_by_epoch = True
 
@@ -81,25 +85,33 @@ class Mix(Joined):
 
     @property
     def in_blocks(self) -> bool:
-        """Whether any of its parts is."""
+        """Whether any of the parts is read in blocks."""
         return any(part.in_blocks for part in self.parts)
+
+    def with_parts(self, parts: list[Loadable]) -> "Mix":
+        """Returns the same mix of other parts."""
+        return Mix(parts, self.shares, self.labels, self._length)
+
+    def earlier(self, version: OrderVersion) -> Loadable:
+        """Mixes the parts as an earlier version had them."""
+        return self.with_parts([part.earlier(version) for part in self.parts])
 
     @cached_property
     def _unlabelled(self) -> Batch:
+        """If a part is ragged, this is its `like`, so that the loader asks for a `collate`."""
         for part in filter(len, self.parts):
             if any(map(ragged, jax.tree.leaves(part.like))):
                 return part.like
         return super()._unlabelled
 
     def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Goes by the first epoch, with each source in its stored order."""
-        # Far apart, rows would overflow the arithmetic, which counts from a common start.
+        """Locates rows for indexing, which shows the first epoch with no shuffle."""
+        # `pattern` overflows on offsets of 2**30 or more, so distant rows get separate calls.
         starts = rows >> 30 << 30
         for start in np.unique(starts).tolist():
             near = np.flatnonzero(starts == start)
-            for i, places, first, offsets in mix_order.draws(
-                self.shares, start, rows[near] - start
-            ):
+            draws = mix_order.pattern(self.shares, start, rows[near] - start, mix_order.Stagger())
+            for i, places, first, offsets in draws:
                 yield i, near[places], (first + offsets) % len(self.parts[i])
 
     @property
@@ -115,15 +127,16 @@ class Mix(Joined):
         )
 
     def gather(self, owners: np.ndarray, rows: np.ndarray) -> Batch:
-        """Returns these rows of these parts, with few copies."""
+        """Returns a batch whose entry `i` is row `rows[i]` of part `owners[i]`."""
         likes, structure = trees.flatten(self._unlabelled)
         results = [host_arrays.empty((len(rows), *like.shape[1:]), like.dtype) for like in likes]
-        blank = True
+        is_first = True
+        # The first part to write saves a copy, so that is the one with the most rows.
         for source in sorted(range(len(self.parts)), key=lambda i: -self.shares[i]):
             (places,) = (owners == source).nonzero()
             if places.size:
-                self.parts[source].read_into(results, places, rows[places], blank)
-                blank = False
+                self.parts[source].read_into(results, places, rows[places], is_first)
+                is_first = False
         return self._labelled(structure.unflatten(results), lambda labels: labels[owners])
 
     def __repr__(self) -> str:

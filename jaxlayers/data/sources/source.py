@@ -1,4 +1,4 @@
-"""`Source`, the base class of the sources that users get and write."""
+"""`Source`, the public base class for anything that a loader can read rows from."""
 
 import abc
 import operator
@@ -25,7 +25,7 @@ def _is_ours(kind: type) -> bool:
 
 
 def _checked(read: Callable[["Source", np.ndarray], Batch]) -> Callable[..., Batch]:
-    """Guards a user's `read`, whose slips would end a run early, or lose or repeat rows."""
+    """Wraps a user's `read` to convert its result to arrays, and to check the number of rows."""
 
     @wraps(read)
     def checked(self: "Source", rows: np.ndarray) -> Batch:
@@ -45,10 +45,14 @@ def _checked(read: Callable[["Source", np.ndarray], Batch]) -> Callable[..., Bat
 
 
 class Source(abc.ABC):
-    """Rows that a `DataLoader` can read. Indexing gives a row, or a batch for a slice or array.
+    """A fixed number of rows that a `DataLoader` can read in any order.
 
-    `split`, `concatenate` and the file readers return one, and all of those pickle. A subclass
-    defines `__len__` and `read`, which several threads call at once, for several batches at a time.
+    `split`, `subset`, `concatenate`, `mix` and the file readers return a `Source`, which can be
+    pickled. Indexing it with an integer gives a row, and with a slice or an array a batch.
+
+    Subclass it if your storage reads many rows faster than one at a time. Define `__len__` and
+    `read`; every other attribute name is yours. The loader calls `read` from several threads at
+    once, and may ask for the rows of several batches in one call.
 
     Examples:
         >>> import jaxlayers as jl
@@ -71,7 +75,16 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def read(self, rows: np.ndarray) -> Batch:
-        """Returns a pytree of new arrays that hold these rows, which must be in range."""
+        """Returns a batch of the given rows.
+
+        Args:
+            rows: An int64 array of row numbers from 0 to `len(self) - 1`. They come in any order,
+                and may repeat.
+
+        Returns:
+            A pytree of arrays, or a table, with `len(rows)` rows in that order. The loader hands
+            the arrays on without a copy, so the source must not write to them later.
+        """
 
     def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> Batch:
         if isinstance(index, slice):

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlayers.data.core import checks
 from jaxlayers.data.order.split_order import Members, divide
+from jaxlayers.data.order.versions import OrderVersion
 from jaxlayers.data.sources.adapt import as_source
 from jaxlayers.data.sources.loadable import Block, Loadable, View
 from jaxlayers.data.sources.source import Source
@@ -19,7 +20,8 @@ def split(source: Any, fractions: Sequence[float], *, seed: int = 0) -> tuple[So
     """Splits a source at random into disjoint sources that cover it, and copies nothing.
 
     The parts depend on the number of rows, `fractions` and `seed` alone. So two sources of one
-    length split alike, whatever their columns and however they are stored.
+    length split alike, whatever their columns and however they are stored. A loader's state
+    resumes only on the part that it was saved on.
 
     Args:
         source: Anything that `DataLoader` takes.
@@ -52,16 +54,28 @@ def split(source: Any, fractions: Sequence[float], *, seed: int = 0) -> tuple[So
                 f"A fraction of {fraction} leaves none of the source's {len(whole):,} rows; use a "
                 "larger one."
             )
-    return tuple(_Part(whole, members) for members in divide(sizes, seed))
+    return tuple(
+        _Part(whole, members, f"part {index} of split(sizes={sizes}, seed={seed})")
+        for index, members in enumerate(divide(sizes, seed))
+    )
 
 
 class _Part(View):
-    def __init__(self, whole: Loadable, members: Members) -> None:
-        super().__init__(whole, int(members.before[-1]), members.at)
-        self._members = members
+    """One part of a split."""
 
-    def earlier(self) -> Loadable:
-        return _Part(self._whole.earlier(), self._members)
+    def __init__(self, whole: Loadable, members: Members, name: str) -> None:
+        super().__init__(whole, int(members.before[-1]), members.at)
+        self._members, self._name = members, name
+
+    @property
+    def selection(self) -> str:
+        return self._selection_within_whole(self._name)
+
+    def check_length(self) -> None:
+        self._whole.check_length()
+
+    def earlier(self, version: OrderVersion) -> Loadable:
+        return _Part(self._whole.earlier(version), self._members, self._name)
 
     def blocks(self) -> list[Block]:
         blocks = []

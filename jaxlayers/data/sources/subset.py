@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.trees import Batch, Structure, to_numpy
+from jaxlayers.data.order.versions import OrderVersion
 from jaxlayers.data.sources.adapt import as_source
-from jaxlayers.data.sources.loadable import Block, Loadable, View
+from jaxlayers.data.sources.loadable import Block, Loadable, View, name_of_rows
 from jaxlayers.data.sources.ragged import columns_of
 from jaxlayers.data.sources.source import Source, in_range
 
-# How much a function is shown at a time: bytes of arrays, or rows of unknown size.
+# The size of the batches that a function gets: in bytes, or in rows if their size is unknown.
 _SHOWN_BYTES = 4 * MIB
 _SHOWN_ROWS = 256
 
@@ -27,7 +28,7 @@ def subset(source: Any, rows: ArrayLike | Callable[[Batch], ArrayLike]) -> Sourc
         source: Anything that `DataLoader` takes.
         rows: Row numbers, a boolean mask with one entry a row, or a function from a batch to such
             a mask. The function runs over the source once, now, a few MiB at a time. For a source
-            that is read in blocks, row numbers must be sorted.
+            that is read in blocks, row numbers must be sorted. A mask of integers is refused.
 
     Returns:
         A source with the rows in the order given.
@@ -41,7 +42,7 @@ def subset(source: Any, rows: ArrayLike | Callable[[Batch], ArrayLike]) -> Sourc
         {'x': array([30, 40, 50])}
     """
     whole = as_source(source)
-    # Narrow numbers halve what is kept, and what each batch fetches from memory.
+    # int32 halves the memory for the row numbers, and the cache misses in looking them up.
     dtype = np.int32 if len(whole) < 2**31 else np.int64
     if callable(rows):
         return _Subset(whole, np.concatenate([np.zeros(0, dtype), *_passing(whole, rows, dtype)]))
@@ -67,16 +68,22 @@ def _numbers(rows: np.ndarray, length: int) -> np.ndarray:
                 "for each."
             )
         return np.flatnonzero(rows)
+    if len(rows) == length > 2 and rows.min() >= 0 and rows.max() <= 1:
+        raise ValueError(
+            f"rows has a 0 or a 1 for each of the source's {length:,} rows, like a mask, but its "
+            f"dtype is {rows.dtype}, which means row numbers. For a mask, pass "
+            "np.asarray(rows, bool). To repeat the first two rows, subtract len(source) from them."
+        )
     return in_range(rows, length)
 
 
 def _in_pieces(source: Loadable) -> Iterator[tuple[int, Batch]]:
-    """Yields all rows in order, as batches, each after its length."""
+    """Yields all rows in their stored order, as pairs of a number of rows and a batch."""
     if source.in_blocks:
         structure: Structure = jax.tree.structure(source.like)
         streams: dict = {}
         for block in source.blocks():
-            # An index array copies, so the function cannot change what a source keeps.
+            # Indexing with an array copies, so the user's function cannot change the source.
             pick = np.arange(block.rows) if block.pick is None else block.pick()
             yield block.rows, structure.unflatten([leaf[pick] for leaf in block.read(streams)])
         return
@@ -91,6 +98,7 @@ def _in_pieces(source: Loadable) -> Iterator[tuple[int, Batch]]:
 
 
 def _passing(source: Loadable, keep: Callable[[Batch], ArrayLike], dtype: type) -> list[np.ndarray]:
+    """Returns the numbers of the rows for which `keep` is true, in one array for each batch."""
     found: list[np.ndarray] = []
     start = 0
     for rows, batch in _in_pieces(source):
@@ -110,6 +118,8 @@ def _taken(rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 class _Subset(View):
+    """The rows of a source that an array of row numbers names."""
+
     def __init__(self, whole: Loadable, rows: np.ndarray) -> None:
         super().__init__(whole, len(rows), partial(_taken, rows))
         self._rows = rows
@@ -120,12 +130,16 @@ class _Subset(View):
 
     @cached_property
     def like(self) -> Batch:
-        if self.opaque and len(self):  # A row that was left out may be unreadable.
+        if self.opaque and len(self):  # The dataset's first row may be a bad one that was left out.
             return jax.tree.map(lambda leaf: leaf[:0], self.read(np.zeros(1, np.int64)))
         return self._whole.like
 
-    def earlier(self) -> Loadable:
-        return _Subset(self._whole.earlier(), self._rows)
+    @cached_property
+    def selection(self) -> str:
+        return self._selection_within_whole(name_of_rows(self._rows))
+
+    def earlier(self, version: OrderVersion) -> Loadable:
+        return _Subset(self._whole.earlier(version), self._rows)
 
     def blocks(self) -> list[Block]:
         if not self.is_sorted or (self.opaque and not self.in_blocks):

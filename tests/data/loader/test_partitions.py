@@ -135,7 +135,7 @@ def test_worker_processes(tmp_path):
 
 
 @pytest.mark.usefixtures("in_blocks")
-def test_stretches_share_their_threads(tmp_path):
+def test_partitions_share_their_threads(tmp_path):
     batches = iter(jl.DataLoader(parquet(tmp_path, group=50), 64, partitions=32, workers=2))
     next(batches)
     assert len(our_threads()) <= 6
@@ -182,8 +182,8 @@ def test_each_of_three_shards_fetches_a_third_and_another_process_agrees(tmp_pat
         ({"partitions": 5}, "batch_size=12 must be a multiple of partitions=5"),
         ({"partitions": 12, "last_batch": "pad"}, "needs at least as many rows"),
         ({"partitions": 4, "shard": (0, 3)}, "partitions=4 must be a multiple of the 3 shards"),
-        ({"partitions": 2, "sampling_weights": np.ones(10)}, "every stretch an equal share"),
-        ({"partitions": 2, "groups": np.ones(10), "group_size": 2}, "every stretch an equal share"),
+        ({"partitions": 2, "sampling_weights": np.ones(10)}, "an equal share of each batch"),
+        ({"partitions": 2, "groups": np.ones(10), "group_size": 2}, "an equal share of each batch"),
         ({"shuffle_memory": 512}, "shuffle_memory, in bytes, must be at least 1048576"),
     ],
 )

@@ -87,7 +87,7 @@ def test_a_state_chooses_the_order_in_which_it_was_saved():
         def read(self, rows):
             return rows.copy()
 
-        def earlier(self):
+        def earlier(self, version):
             return Numbers(0)
 
     def loader(block_bytes):
@@ -97,8 +97,9 @@ def test_a_state_chooses_the_order_in_which_it_was_saved():
     saved, resumed = iter(old), iter(new)
     assert saved.get_state()["layout"] != resumed.get_state()["layout"]
     next(saved)
-    resumed.set_state(saved.get_state())
-    assert resumed.get_state() == saved.get_state()
+    state = saved.get_state() | {"layout": "rows"}  # Earlier versions did not name the split.
+    resumed.set_state(state)
+    assert resumed.get_state() == state
     assert_same([*resumed, *new], [*saved, *old])
 
 

@@ -255,7 +255,9 @@ def test_bad_sources_fail_at_once(source, error, message):
         jl.DataLoader(source, 4)
 
 
-@pytest.mark.parametrize("name", ["like", "opaque", "in_blocks", "blocks", "span", "row_bytes"])
+@pytest.mark.parametrize(
+    "name", ["like", "opaque", "in_blocks", "blocks", "selection", "row_bytes"]
+)
 def test_a_source_of_ones_own_may_use_any_attribute_name(name):
     class Own(jl.Source):
         def __len__(self):

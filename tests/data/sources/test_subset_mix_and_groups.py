@@ -34,7 +34,7 @@ def assert_shards_and_resumes(source, size, **options):
             assert_same(list(resumed), whole[stop:])
 
 
-@given(st.lists(st.integers(-20, 19)))
+@given(st.lists(st.integers(-20, 19)).filter(lambda rows: len(rows) != 20 or set(rows) - {0, 1}))
 def test_a_subset_is_what_numpy_indexes(rows):
     x = np.arange(40).reshape(20, 2)
     assert_same(jl.subset(x, rows)[:], x[np.array(rows, int)])
@@ -83,6 +83,8 @@ def test_a_subset_reads_only_its_rows_and_a_function_sees_ragged_ones():
         ([4], IndexError, "Row 4 is out of range for 4"),
         ([0.0, 1.0], TypeError, "float64"),
         ([[0]], TypeError, r"\[1, 1\]"),
+        ([1, 0, 1, 1], ValueError, "like a mask"),
+        (np.zeros(4, np.uint8), ValueError, "like a mask"),
         ([True], ValueError, "1 entries.*4 rows"),
         (lambda x: x % 2, ValueError, r"must return bool\[4\].*int64"),
         (lambda x: True, ValueError, r"returned bool\[\]"),
@@ -93,12 +95,12 @@ def test_subset_refuses(rows, error, message):
         jl.subset(np.arange(4), rows)
 
 
-def assert_laps(drawn, rows):
+def assert_no_early_repeat(drawn, rows):
     """All rows come before any comes again."""
     for start in range(0, len(drawn), len(rows)):
-        lap = list(drawn[start : start + len(rows)])
-        assert len(set(lap)) == len(lap)
-        assert set(lap) <= set(rows)
+        epoch = list(drawn[start : start + len(rows)])
+        assert len(set(epoch)) == len(epoch)
+        assert set(epoch) <= set(rows)
 
 
 @given(
@@ -106,15 +108,19 @@ def assert_laps(drawn, rows):
     st.integers(1, 90),
     st.integers(1, 20),
 )
-def test_every_stretch_of_a_mix_is_in_proportion_and_no_row_repeats_early(parts, length, size):
+def test_any_range_of_batches_of_a_mix_is_in_proportion_and_no_row_repeats_early(
+    parts, length, size
+):
     sizes, weights = zip(*parts, strict=True)
     source = jl.mix([np.arange(n) for n in sizes], weights, labels=range(len(sizes)), length=length)
-    rows, labels = joined(jl.DataLoader(source, size, epochs=4, last_batch="keep", workers=0))
+    batches = list(jl.DataLoader(source, size, epochs=4, last_batch="keep", workers=0))
+    rows, labels = joined(batches)
+    ends = np.cumsum([len(batch[0]) for batch in batches]) - 1
     assert len(rows) == 4 * length
     for label, (count, weight) in enumerate(parts):
         ahead = np.cumsum(labels == label) - np.arange(1, len(rows) + 1) * weight / sum(weights)
-        assert np.ptp([0, *ahead]) <= np.ceil(np.log2(len(parts))) + 1e-6
-        assert_laps(rows[labels == label], range(count))
+        assert np.ptp([0, *ahead[ends]]) <= np.ceil(np.log2(len(parts))) + 1e-6
+        assert_no_early_repeat(rows[labels == label], range(count))
 
 
 @pytest.mark.usefixtures("either_way")
@@ -126,9 +132,9 @@ def test_a_mix_of_files_and_a_dataset(tmp_path, collate):
     ids = joined(jl.DataLoader(source, 50, epochs=3, collate=collate))["id"]
     assert np.bincount(ids // 1000).tolist() == [600, 360, 240]
     for index, rows in enumerate([range(500), range(1000, 1090), range(2000, 2007)]):
-        assert_laps(ids[ids // 1000 == index], rows)
-    laps = ids[ids // 1000 == 1].reshape(4, 90)
-    assert len({tuple(lap) for lap in [*laps, np.sort(laps[0])]}) == 5
+        assert_no_early_repeat(ids[ids // 1000 == index], rows)
+    epochs = ids[ids // 1000 == 1].reshape(4, 90)
+    assert len({tuple(epoch) for epoch in [*epochs, np.sort(epochs[0])]}) == 5
     assert_shards_and_resumes(source, 48, last_batch="pad", collate=collate)
 
 
@@ -195,7 +201,7 @@ MIX = jl.mix([X, X], [1, 1])
         (lambda: jl.DataLoader(X, 4, groups=X), ValueError, "go together"),
         (lambda: jl.DataLoader(X, 4, groups=X, group_size=3), ValueError, "multiple"),
         (lambda: jl.DataLoader(X, 4, groups=X[1:], group_size=2), ValueError, "one label a row"),
-        (lambda: jl.DataLoader(X, 4, groups=X, group_size=2), ValueError, "fill 0 runs"),
+        (lambda: jl.DataLoader(X, 4, groups=X, group_size=2), ValueError, "fill 0 groups"),
         (lambda: jl.DataLoader(X, 4, groups=X * np.nan, group_size=2), ValueError, "missing"),
         (lambda: jl.DataLoader(X, 4, groups=X, group_size=1, last_batch="keep"), ValueError, "pad"),
     ],
@@ -205,16 +211,22 @@ def test_mix_and_groups_refuse(call, error, message):
         call()
 
 
-def start_of(source, **options):
-    loader = jl.DataLoader(source, 6, seed=1, **options)
-    return loader.peek().tolist(), iter(loader).get_state()["layout"]
+def start_of(source, layout=None, **options):
+    batches = iter(jl.DataLoader(source, 6, seed=1, **options))
+    if layout is not None:
+        batches.set_state(batches.get_state() | {"layout": layout})
+    return next(batches).tolist(), batches.get_state()["layout"]
 
 
 @pytest.mark.parametrize("unused", [X, MIX])
 def test_the_order_of_a_mix_is_pinned_whatever_has_no_weight(unused):
     source = jl.mix([X, unused, X + 10], [2, 0, 1], length=24)
-    assert start_of(source) == ([0, 16, 2, 7, 15, 1], "mix-706e11885cb17bd4")
-    assert start_of(source, partitions=2) == ([3, 11, 1, 7, 14, 6], "2-partitions-01df2ec1775b34c2")
+    for rows, layout, options in [
+        ([0, 16, 2, 7, 15, 1], "mix-706e11885cb17bd4", {}),
+        ([3, 11, 1, 7, 14, 6], "2-partitions-01df2ec1775b34c2", {"partitions": 2}),
+    ]:
+        assert start_of(source, layout, **options) == (rows, layout)
+        assert start_of(source, **options) == start_of(jl.mix([X, X, X + 10], [2, 0, 1]), **options)
 
 
 def test_the_order_of_groups_is_pinned():
@@ -247,6 +259,16 @@ def test_batches_are_runs_of_distinct_labels_as_far_as_the_counts_allow(counts, 
     for batch in runs[..., 0]:
         for label, times in Counter(batch).items():
             assert times <= -(-(counts[label] // size) // len(epoch))
+
+
+@given(st.lists(st.integers(1, 9), min_size=5, max_size=9), st.integers(2, 5), st.integers(0, 99))
+def test_the_padded_last_batch_has_distinct_labels_too(counts, per_batch, seed):
+    labels = np.repeat(range(len(counts)), counts)
+    options = {"groups": labels, "group_size": 1, "last_batch": "pad", "seed": seed, "workers": 0}
+    batches = [rows[mask] for rows, mask in jl.DataLoader(labels, per_batch, **options)]
+    assert len(set(batches[-1])) == len(batches[-1]) or len(batches[-1]) == per_batch
+    if max(counts) <= len(batches) and counts.count(len(batches)) <= len(batches[-1]):
+        assert all(len(set(batch)) == len(batch) for batch in batches)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

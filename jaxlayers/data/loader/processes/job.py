@@ -27,8 +27,8 @@ from jaxlayers.data.core import memmaps
 from jaxlayers.data.core.settings import Settings
 from jaxlayers.data.core.trees import is_instance
 from jaxlayers.data.loader.batches import BatchMaker
+from jaxlayers.data.loader.ordered_source import OrderedSource
 from jaxlayers.data.loader.processes import object_paths, seeding, shared_memory
-from jaxlayers.data.loader.routes import Route
 
 _CachedFunction = type(functools.cache(len))
 
@@ -38,12 +38,12 @@ class Job:
     """What a worker process needs in order to make one iterator's batches.
 
     Attributes:
-        route: The source and its order, or None if the training process reads the rows.
+        ordered: The source and its order, or None if the training process reads the rows.
         maker: Turns rows into batches.
         worker_init: The loader's option of that name.
     """
 
-    route: Route | None
+    ordered: OrderedSource | None
     maker: BatchMaker
     worker_init: Callable[[], object] | None
 

@@ -33,8 +33,8 @@ from jaxlayers.data.core import timing
 from jaxlayers.data.core.threads import Stopped, Threads, tell_of_forks
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.batches import BatchMaker
+from jaxlayers.data.loader.ordered_source import OrderedSource
 from jaxlayers.data.loader.processes import job, shared_memory, worker
-from jaxlayers.data.loader.routes import Route
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {worker.__name__} import main; main()"
 # Without this, each worker's BLAS and PyTorch would start a thread for every core.
@@ -173,15 +173,20 @@ class ProcessBatchMaker:
     """Makes one iterator's batches as its `BatchMaker` does, but in the processes of a pool."""
 
     def __init__(
-        self, pool: ProcessPool, size: int, threads: Threads, maker: BatchMaker, route: Route
+        self,
+        pool: ProcessPool,
+        size: int,
+        threads: Threads,
+        maker: BatchMaker,
+        ordered: OrderedSource,
     ) -> None:
         self._pool = pool
         # Arrays, lists and files are read in this process, so that no worker needs a copy of them.
-        self._sends_source = route.source.runs_user_code and not route.source.in_blocks
-        self._reading = threading.Lock() if route.source.opaque else contextlib.nullcontext()
+        self._sends_source = ordered.source.runs_user_code and not ordered.source.in_blocks
+        self._reading = threading.Lock() if ordered.source.opaque else contextlib.nullcontext()
         # The job's number, its file, and the classes that it holds by value.
         self._job: Future[tuple[int, IO[bytes], list[type]]] = Future()
-        contents = job.Job(route if self._sends_source else None, maker, pool.worker_init)
+        contents = job.Job(ordered if self._sends_source else None, maker, pool.worker_init)
         threads.start("job", partial(self._hold_job, contents, size, threads))
 
     def _hold_job(self, contents: job.Job, size: int, threads: Threads) -> None:

@@ -26,7 +26,7 @@ import numpy as np
 from jaxlayers.data.core import host_arrays, timing
 from jaxlayers.data.core.threads import Threads
 from jaxlayers.data.core.trees import Batch
-from jaxlayers.data.loader.block_reader import Run
+from jaxlayers.data.loader.block_reader import ReadContext
 from jaxlayers.data.loader.processes import object_paths, seeding, shared_memory
 from jaxlayers.data.loader.processes.job import Environment, Job
 
@@ -92,8 +92,10 @@ class _LoadedJob:
         with self.settings():
             contents, self.classes = shared_memory.unpack(packed)
         self.job, self._generators, self.closures = contents
-        route, as_rows = self.job.route, self.job.maker.as_rows
-        self._reader = None if route is None else route.reader(Run(Threads(), 0, as_rows))
+        ordered, as_rows = self.job.ordered, self.job.maker.as_rows
+        self._reader = (
+            None if ordered is None else ordered.reader(ReadContext(Threads(), 0, as_rows))
+        )
         # A generator at the top of an imported module is in no pickle, but would repeat likewise.
         for name in environment.modules:
             variables = list(getattr(sys.modules.get(name), "__dict__", {}).values())

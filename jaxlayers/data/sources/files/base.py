@@ -16,6 +16,7 @@ import numpy as np
 from jaxlayers.data.core import host_arrays
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.trees import describe
+from jaxlayers.data.order.versions import OrderVersion
 from jaxlayers.data.sources.files.conversion import Cells, Conversion
 from jaxlayers.data.sources.loadable import Block, Loadable, Ranges
 
@@ -149,9 +150,10 @@ class Files(Loadable):
         """For each coded column, the value of each code. Pass it on to code other files alike."""
         return {name: list(codes) for name, codes in self._conversion.codes.items()}
 
-    def earlier(self) -> Loadable:
-        """Returns the same rows in the blocks of the first release."""
-        return Files(self._files, self._conversion, earlier=True)
+    def earlier(self, version: OrderVersion) -> Loadable:
+        """Returns the same rows in the blocks of an earlier version of the order."""
+        is_first = version == OrderVersion.FIRST
+        return Files(self._files, self._conversion, earlier=True) if is_first else self
 
     def blocks(self) -> list[Block]:
         """Returns the row groups or clusters of all files."""

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from jaxlayers.data.sources import arrow
+from jaxlayers.data.core import arrow
 from jaxlayers.data.sources.files.conversion import Cells, Fixed, Lists, Nulls
 
 

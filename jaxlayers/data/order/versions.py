@@ -1,0 +1,16 @@
+"""The versions of the order, which let a state resume in the order that it was saved in."""
+
+import enum
+
+
+class OrderVersion(enum.IntEnum):
+    """A new loader uses `CURRENT`. `set_state` picks the version whose layout the state names."""
+
+    # Sizes the blocks of files without their strings, pandas indices and HDF5 array types.
+    FIRST = 1
+    # Sizes those correctly, and adds mixes, groups and partitions.
+    SECOND = 2
+    # Spreads a mix's sources over shards and partitions, and reads its small sources by row. Reads
+    # overlapping windows of a memmap by row. Gives the padded last batch of groups distinct labels.
+    # Names the rows of a split or a subset in the layout.
+    CURRENT = 3

@@ -1,0 +1,68 @@
+"""Keeps a small selection from a large source in memory, so that its blocks are decoded once.
+
+Forty rows that are spread over a large Parquet file take a pass over the whole file to read. A mix
+that oversamples them would otherwise make that pass each time that it has used up the forty.
+"""
+
+import dataclasses
+import threading
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import numpy as np
+
+from jaxlayers.data.core import host_arrays
+from jaxlayers.data.core.trees import Batch, Structure
+from jaxlayers.data.sources import loadable
+from jaxlayers.data.sources.loadable import Block, Loadable
+
+
+def fits_in_memory(blocks: list[Block], partitions: int) -> bool:
+    """Whether the rows of these blocks fit into one partition's share of the memory."""
+    return sum(block.nbytes for block in blocks) * partitions <= loadable.IN_MEMORY_BYTES
+
+
+class Cached(Loadable):
+    """The chosen rows of some blocks. Each block is decoded when it is first needed, and kept."""
+
+    def __init__(self, like: Batch, blocks: list[Block]) -> None:
+        self.like = like
+        self._structure: Structure = jax.tree.structure(like)
+        self._blocks = blocks
+        self._length = sum(block.rows for block in blocks)
+        self._kept: dict[int, list[np.ndarray]] = {}
+        self._columns: list[np.ndarray] = []
+        self._joining = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[Batch, list[Block]]]:
+        return Cached, (self.like, self._blocks)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def blocks(self) -> list[Block]:
+        """Returns blocks with the same rows as the given ones, which read through the cache."""
+        return [
+            dataclasses.replace(block, read=partial(self._read_block, index), pick=None)
+            for index, block in enumerate(self._blocks)
+        ]
+
+    def _read_block(self, index: int, streams: dict) -> Iterator[np.ndarray]:
+        if index not in self._kept:
+            block = self._blocks[index]
+            rows = np.arange(block.rows) if block.pick is None else block.pick()
+            leaves = (leaf[rows] for leaf in block.read(streams))
+            # Dropping a `ragged_dtype` makes `unstack` copy the rows, which the user may change.
+            self._kept[index] = [x.astype(object) if x.dtype == object else x for x in leaves]
+        return iter(self._kept[index])
+
+    def read(self, rows: np.ndarray) -> Batch:
+        """Returns these rows. The first call decodes all blocks."""
+        with self._joining:
+            if not self._columns:
+                streams: dict = {}
+                blocks = [self._read_block(index, streams) for index in range(len(self._blocks))]
+                self._columns = [np.concatenate(pieces) for pieces in zip(*blocks, strict=True)]
+                self._kept.clear()
+        return self._structure.unflatten(host_arrays.take(leaf, rows) for leaf in self._columns)
