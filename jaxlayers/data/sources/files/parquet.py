@@ -23,23 +23,29 @@ def from_parquet(
     """Opens Parquet files as a source whose batches are dicts.
 
     A `DataLoader` decodes each row group about once an epoch, in bounded memory, and shuffles
-    across row groups and files. The fields of a struct are columns such as `image.bytes`. An option
-    by column is a dict, whose keys may also be structs and patterns.
+    across row groups and files. The fields of a struct are columns such as `image.bytes`.
+
+    An option by column is a dict, whose keys may also be structs and patterns. A column takes the
+    entry with its own name, or else the first one that covers it.
 
     Args:
         paths: A file, a folder, a glob, a URL that fsspec opens, or a list of them. Subfolders
             named `key=value` add the column `key`.
         columns: Names or patterns such as `"jet_*"`; one that starts with `!` is left out. The
             default is all but an unnamed pandas index.
-        max_lengths: The length to pad lists to, for all columns or by column; for lists of lists,
-            one length or a tuple. Each also gives a column `<name>_length`.
-        pad_value: What to pad with, for all columns or by column.
+        max_lengths: The length to pad lists to, at most 16,777,216, for all columns or by column.
+            For lists of lists it is one length, or a tuple with the outermost first. Each padded
+            column also gives a column `<name>_length`, which holds the length after truncation.
+        pad_value: What to pad with, for all columns or by column. Strings default to `""`.
         truncate: Whether a longer list is cut short. Otherwise it is an error.
-        fill_values: What a null becomes, for all columns or by column. Without it, a null is NaN
-            among floats, NaT among times, and else an error.
-        categories: The columns that come as int32 codes. A dict gives the values of each, in the
-            order of their codes. A list of names reads those columns now, and sorts their values.
-            Either way, the source's `categories` is that dict.
+        fill_values: What a null becomes, for all columns or by column. With it, a null list is an
+            empty one. Without it, a null is NaN among floats, NaT among times, and else an error.
+            A stored NaN is never replaced.
+        categories: The columns of strings, bytes, integers or booleans that come as int32 codes.
+            A dict gives the values of each, in the order of their codes, and any other value is an
+            error. A list of names reads those columns at once, and sorts their values. Either way,
+            the source's `categories` is that dict. For these columns, `fill_values` and
+            `pad_value` are codes.
         storage_options: For the file system of a URL, such as credentials.
         retries: How often to repeat a request to a URL whose failure may be temporary, at most 100.
         timeout: The most seconds to wait for one request, of up to 8 MiB, or None for no limit.
