@@ -1,11 +1,13 @@
-"""The four steps of a sparse update, each in plain JAX and, for a CPU, in `csrc/`.
+"""The steps of a sparse update: sort ids, sum their rows, and read and write rows of a table.
 
-Each is a primitive, because only the lowering knows the platform and the number of devices.
+Each step exists in plain JAX, with no loop of unknown length, and for a CPU in `csrc/`. Each is a
+primitive, because only the lowering knows the platform and the number of devices.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,32 +20,63 @@ from jax.interpreters import batching, mlir
 from jaxlayers import compat
 from jaxlayers.common import native
 from jaxlayers.common.eager import run_compiled
-from jaxlayers.reindex import segment_sum
+from jaxlayers.reindex.backends import xla_sorted_sum
 
 _Arrays = Sequence[jax.Array]
 _Types = Sequence[tuple[tuple[int, ...], np.dtype]]
 _INT = np.dtype(np.int32)
 
 
-def group(ids: jax.Array, rows: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+class Runs(NamedTuple):
+    """Entries sorted by id, each of which adds `weights[e] * values[sources[e]]` to its id's row.
+
+    The entries of one id are a run. Entries that are padding come after the last run.
+
+    Attributes:
+        starts: Where each run starts, and where the last ends.
+        owners: The number of each entry's run. For padding it is the number of runs.
+        sources: The row of `values` that each entry reads.
+        weights: Each entry's weights, with a row's leading axes, or None for ones.
+        values: The cotangents of the lookups.
+    """
+
+    starts: jax.Array
+    owners: jax.Array
+    sources: jax.Array
+    weights: jax.Array | None
+    values: jax.Array
+
+    def operands(self) -> list[jax.Array]:
+        """Returns sources, `[entries or 0, heads]` weights and `[rows, heads, width]` values."""
+        shape = self.values.shape
+        weights = jnp.zeros_like(self.values, shape=0) if self.weights is None else self.weights
+        heads, width = math.prod(shape[1 : weights.ndim]), math.prod(shape[weights.ndim :])
+        values = self.values.reshape(shape[0], heads, width)
+        return [self.sources, weights.reshape(len(weights), heads), values]
+
+
+def group(ids: jax.Array, rows: int) -> _Arrays:
     """Sorts int32 `ids` stably, and finds the run of each that lies in `[0, rows)`.
 
     Returns:
-        The distinct ids, ascending and padded with `rows`; where each one's run starts, and where
-        the last ends; and the position in `ids` of each entry of those runs.
+        The distinct ids, ascending and padded with `rows`; the `starts` and `owners` of `Runs`; and
+        the position in `ids` of each sorted entry.
     """
-    distinct, starts, order, _ = _group_p.bind(ids, rows=rows)
-    return distinct, starts, order
+    return _group_p.bind(ids, rows=rows)
 
 
-def sum_runs(
-    starts: jax.Array, sources: jax.Array, weights: jax.Array, values: jax.Array
-) -> jax.Array:
-    """Sums `weights[e, :, None] * values[sources[e]]` over the e between each two `starts`.
+def sum_runs(runs: Runs) -> jax.Array:
+    """Returns the sum of each run."""
+    [sums] = _sum_runs_p.bind(runs.starts, runs.owners, *runs.operands())
+    return sums.reshape(len(sums), *runs.values.shape[1:])
 
-    Weights with no rows stand for ones.
+
+def some_sums(sums: jax.Array, runs: Runs, positions: jax.Array) -> jax.Array:
+    """Returns `take(sums, positions)`, given `sums = sum_runs(runs)` and consecutive positions.
+
+    The native kernel sums those runs again, so that `sums` need never be stored.
     """
-    return _sum_runs_p.bind(starts, sources, weights, values)[0]
+    return _some_sums_p.bind(sums, positions, runs.starts, *runs.operands())[0]
 
 
 def take(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -57,46 +90,67 @@ def put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _group_types(ids: ShapedArray, *, rows: int) -> _Types:
-    capacity = min(ids.size, max(rows, 1))
-    # The last is the native sort's scratch, which XLA thereby plans and counts.
-    return [((size,), _INT) for size in (capacity, capacity + 1, ids.size, 4 * ids.size)]
+    capacity = min(ids.size, rows)
+    return [((size,), _INT) for size in (capacity, capacity + 1, ids.size, ids.size)]
 
 
 def _group(ids: jax.Array, *, rows: int) -> _Arrays:
-    count, capacity = ids.size, min(ids.size, max(rows, 1))
-    positions = lax.iota(_INT, count)
+    capacity, positions = min(ids.size, rows), lax.iota(_INT, ids.size)
     keys = jnp.where((ids >= 0) & (ids < rows), ids, rows)
     keys, order = lax.sort((keys, positions), num_keys=1, is_stable=True)
-    first = (keys < rows) & (keys != jnp.pad(keys[:-1], (1, 0), constant_values=-1))
-    slots = jnp.where(first, jnp.cumsum(first, dtype=_INT) - 1, -1)
-    starts = _put(jnp.full(capacity + 1, jnp.sum(keys < rows, dtype=_INT)), slots, positions)[0]
-    distinct = keys.at[starts[:-1]].get(mode="fill", fill_value=rows)
-    return distinct, starts, order, jnp.zeros(4 * count, _INT)
+    is_first = (keys < rows) & (keys != jnp.pad(keys[:-1], (1, 0), constant_values=-1))
+    owners = jnp.where(keys < rows, jnp.cumsum(is_first, dtype=_INT) - 1, capacity)
+    slots = jnp.where(is_first, owners, -1)
+    [distinct] = _put(jnp.full(capacity, rows, _INT), slots, keys)
+    [starts] = _put(jnp.full(capacity + 1, jnp.sum(keys < rows, dtype=_INT)), slots, positions)
+    return distinct, starts, owners, order
+
+
+def _native_group(target: str, ids: jax.Array, *, rows: int) -> _Arrays:
+    capacity = min(ids.size, rows)
+    # The last result is the sort's scratch, which XLA thereby plans and counts.
+    sizes = (capacity, capacity + 1, ids.size, 4 * ids.size)
+    call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct((size,), _INT) for size in sizes])
+    distinct, starts, order, _ = call(ids, rows=np.int64(rows))
+    ends = jnp.zeros_like(ids).at[starts[1:]].add(1, mode="drop")
+    return distinct, starts, jnp.cumsum(ends, dtype=_INT), order
 
 
 def _sum_runs(
-    starts: jax.Array, sources: jax.Array, weights: jax.Array, values: jax.Array
+    starts: jax.Array, owners: jax.Array, sources: jax.Array, weights: jax.Array, values: jax.Array
 ) -> _Arrays:
-    # A run may be as long as the batch, so its entries are read a window at a time.
-    runs = starts.size - 1
-    window = min(sources.size, max(runs, 1024))
-
-    def add_window(number: jax.Array, sums: jax.Array) -> jax.Array:
-        entries = starts[0] + number * window + lax.iota(_INT, window)
-        rows = _take(values, *_take(sources, entries))[0]
+    def load(positions: jax.Array, used: jax.Array) -> jax.Array:
+        positions = xla_sorted_sum.where_rows(used, positions)
+        rows = xla_sorted_sum.take(values, xla_sorted_sum.take(sources, positions))
         if weights.size:
-            rows *= _take(weights, entries)[0][..., None]
-        owners = jnp.searchsorted(starts, entries, side="right", method="scan_unrolled") - 1
-        return sums + segment_sum(rows, owners, runs, mode="fill")
+            rows *= xla_sorted_sum.take(weights, positions)[..., None]
+        return xla_sorted_sum.where_rows(used, rows)
 
-    zeros = jnp.zeros_like(values, shape=(runs, *values.shape[1:]))
-    windows = (starts[-1] - starts[0] + window - 1) // window
-    return [lax.fori_loop(np.int32(0), windows, add_window, zeros)]
+    return [xla_sorted_sum.sum_sorted(load, owners, starts.size - 1)]
+
+
+def _native_sum_runs(target: str, starts: jax.Array, _: object, *entries: jax.Array) -> _Arrays:
+    values = entries[-1]
+    sums = jax.ShapeDtypeStruct((starts.size - 1, *values.shape[1:]), values.dtype)
+    return [jax.ffi.ffi_call(target, sums)(starts, *entries)]
+
+
+def _native_some_sums(
+    target: str, sums: jax.Array, positions: jax.Array, starts: jax.Array, *entries: jax.Array
+) -> _Arrays:
+    starts = starts.at[positions[0] + lax.iota(_INT, positions.size + 1)].get(mode="clip")
+    [rows] = _native_sum_runs(target, starts, None, *entries)
+    return [rows.reshape(positions.size, *sums.shape[1:])]
 
 
 def _take(table: jax.Array, ids: jax.Array) -> _Arrays:
     zero = np.zeros((), table.dtype).item()
     return [table.at[ids].get(mode="fill", fill_value=zero, wrap_negative_indices=False)]
+
+
+def _native_take(target: str, table: jax.Array, ids: jax.Array) -> _Arrays:
+    rows = jax.ShapeDtypeStruct((ids.size, *table.shape[1:]), table.dtype)
+    return [jax.ffi.ffi_call(target, rows)(table, ids)]
 
 
 def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> _Arrays:
@@ -105,8 +159,13 @@ def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> _Arrays:
     return [table.at[ids].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)]
 
 
+def _native_put(target: str, table: jax.Array, ids: jax.Array, rows: jax.Array) -> _Arrays:
+    result = jax.ShapeDtypeStruct(table.shape, table.dtype)
+    return [jax.ffi.ffi_call(target, result, input_output_aliases={0: 0})(table, ids, rows)]
+
+
 def is_native(ctx: mlir.LoweringRuleContext, target: str, reads_table: bool) -> bool:
-    """Whether a program for a CPU should call the native kernel `target`."""
+    """Returns whether a program for a CPU should call the native kernel `target`."""
     # XLA gives a native call its operands whole, which a sharded table cannot afford. An exported
     # program must run where jaxlayers is not installed.
     return (
@@ -117,7 +176,7 @@ def is_native(ctx: mlir.LoweringRuleContext, target: str, reads_table: bool) -> 
 
 
 def primitive(name: str, plain: Callable[..., _Arrays]) -> Primitive:
-    """Returns a primitive that is `plain` in every respect, but still needs its types."""
+    """Returns a primitive that runs the function `plain`. The caller gives it a rule for types."""
     new = Primitive(f"sparse_{name}")
     new.multiple_results = True
 
@@ -140,11 +199,13 @@ def _kernel(
     name: str,
     types: Callable[..., _Types],
     plain: Callable[..., _Arrays],
+    call_native: Callable[..., _Arrays],
     *,
+    handler: str | None = None,
     reads_table: bool = False,
-    aliases: dict[int, int] | None = None,
 ) -> Primitive:
-    kernel, target = primitive(name, plain), f"jaxlayers_sparse_{name}"
+    """Returns a primitive that is `call_native(target, ...)` where it can be, and else `plain`."""
+    kernel, target = primitive(name, plain), f"jaxlayers_sparse_{handler or name}"
 
     def abstract(*operands: ShapedArray, **params: int) -> list[ShapedArray]:
         varying = frozenset().union(*(x.manual_axis_type.varying for x in operands))
@@ -160,29 +221,34 @@ def _kernel(
         ]
 
     def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: int) -> Any:
-        if not is_native(ctx, target, reads_table):
-            return mlir.lower_fun(plain)(ctx, *operands, **params)
-        attributes = {name: np.int64(value) for name, value in params.items()}
-        lower = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
-        return lower(ctx, *operands, **attributes)
+        natively = is_native(ctx, target, reads_table)
+        function = functools.partial(call_native, target) if natively else plain
+        return mlir.lower_fun(function)(ctx, *operands, **params)
 
     kernel.def_abstract_eval(abstract)
     mlir.register_lowering(kernel, lower_for_cpu, "cpu")
     return kernel
 
 
-_group_p = _kernel("group", _group_types, _group)
+def _types_of_rows(table: ShapedArray, ids: ShapedArray, *_: ShapedArray) -> _Types:
+    return [((ids.size, *table.shape[1:]), table.dtype)]
+
+
+_group_p = _kernel("group", _group_types, _group, _native_group)
 _sum_runs_p = _kernel(
     "sum_runs",
-    lambda starts, _, __, values: [((starts.size - 1, *values.shape[1:]), values.dtype)],
+    lambda starts, *rest: [((starts.size - 1, *rest[-1].shape[1:]), rest[-1].dtype)],
     _sum_runs,
+    _native_sum_runs,
 )
-_take_p = _kernel(
-    "take",
-    lambda table, ids: [((ids.size, *table.shape[1:]), table.dtype)],
-    _take,
-    reads_table=True,
+_some_sums_p = _kernel(
+    "some_sums",
+    _types_of_rows,
+    lambda sums, positions, *_: _take(sums, positions),
+    _native_some_sums,
+    handler="sum_runs",
 )
+_take_p = _kernel("take", _types_of_rows, _take, _native_take, reads_table=True)
 _put_p = _kernel(
-    "put", lambda table, *_: [(table.shape, table.dtype)], _put, reads_table=True, aliases={0: 0}
+    "put", lambda table, *_: [(table.shape, table.dtype)], _put, _native_put, reads_table=True
 )

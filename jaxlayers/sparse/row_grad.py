@@ -1,46 +1,38 @@
-"""The gradient of a table, as the rows that were looked up."""
+"""The gradient of a table, as the rows that were looked up.
 
+As a pytree, a `RowGrad` has two leaves: the summed rows, and their ids, which refuse arithmetic
+(`sealed_ids.py`). The leaves alone define the gradient, so whatever maps over them acts on the true
+rows. Beside its leaves, a `RowGrad` remembers the `SortedGrad` that it was made from, which is
+faster to work on. A copy keeps as much of that as still holds:
+
+| `jax.tree.map` changed | The copy                                                     |
+| ---------------------- | ------------------------------------------------------------ |
+| neither leaf           | keeps everything                                             |
+| only the rows          | knows that its ids are sorted and distinct                   |
+| the ids, as `jit` does | sorts its ids again when it is used, and sums repeated ones  |
+"""
+
+import dataclasses
 import functools
-import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlayers.common.varying import vary, vary_alike, varying_axes
+from jaxlayers.common.varying import vary_alike
 from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.reindex.indices import as_indices, resolve
-from jaxlayers.sparse import kernels, sharding
-
-Carry = TypeVar("Carry")
+from jaxlayers.sparse import kernels, sealed_ids, sharding
+from jaxlayers.sparse.sorted_grad import Chunk, SortedGrad, for_chunks
 
 # Ids and positions are int32, and a chunk may reach past the last of them.
 MAX_COUNT = 2**31 - 2**20
-# The values in a chunk of rows: with an optimizer's state, they should fit a core's cache.
-_CHUNK_VALUES = 2**17
-
-
-def _not_a_key(*_: object) -> NoReturn:
-    raise TypeError("The ids of a RowGrad are no random key; read them with .ids.")
-
-
-# `jax.tree.map(lambda g: 2 * g, grads)` would double the ids too, and a norm would count them. As a
-# leaf they therefore have a key's dtype, which refuses arithmetic and shows this tag in the error.
-_SEALED = define_prng_impl(
-    key_shape=(1,),
-    seed=_not_a_key,
-    split=_not_a_key,
-    random_bits=_not_a_key,
-    fold_in=_not_a_key,
-    name="jaxlayers_row_ids",
-    tag="ids of a RowGrad: use jl.lazy, jl.apply_updates or .rows",
-)
 
 
 class Term(NamedTuple):
@@ -55,19 +47,29 @@ class Term(NamedTuple):
     values: jax.Array
 
 
-class Runs(NamedTuple):
-    """A term's entries, sorted by id: the i-th distinct id has those from `starts[i]` on."""
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """The part of a RowGrad that is no leaf: its table's type, and the object that was flattened.
 
-    starts: jax.Array
-    sources: jax.Array
-    weights: jax.Array | None
+    The reference is weak and is not compared, so JAX's caches neither keep arrays nor miss.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    original: "weakref.ref[RowGrad] | None" = dataclasses.field(
+        default=None, compare=False, repr=False
+    )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Static, (self.shape, self.dtype)
 
 
 class RowGrad:
     """A table's gradient or update, which is zero outside a few rows.
 
-    It is a pytree, and so passes through `jit`. Its leaves are private, and refuse arithmetic: use
-    `+` between two of them and `*` or `/` with a scalar, or read `rows`.
+    Use `+` or `sum` to add gradients, and `*` or `/` with a scalar. It is a pytree whose only
+    floating leaf is the summed rows, so a map over floating leaves acts on the touched rows. Its
+    other leaf, the ids, refuses arithmetic, and `jnp.zeros_like` makes it touch no row.
 
     Args:
         ids: Integers of any shape. The rows of equal ids are summed, and ids outside
@@ -80,17 +82,18 @@ class RowGrad:
         >>> grad = jl.RowGrad([2, 0, 2], jnp.array([1.0, 2.0, 4.0]), 5)
         >>> print(grad.ids, grad.rows, grad.to_dense())
         [0 2 5] [2. 5. 0.] [2. 0. 5. 0. 0.]
+        >>> grad
+        RowGrad(float32[5], 2 rows touched: [0 2])
     """
 
-    _sealed: jax.Array
-    # With `_runs`, the cotangents that the rows are sums of, so that a bag keeps one row for all
-    # its entries. Without, the rows themselves.
-    _values: jax.Array
-    _runs: Runs | None
+    _ids: jax.Array
+    _rows: jax.Array
     _shape: tuple[int, ...]
     _dtype: np.dtype
-    # On an update from `lazy`: a table, and that table with the update added. `apply_updates` takes
-    # the second if it is given the first. A copy made by JAX forgets them, and costs only memory.
+    # Its ids are those of the leaf. Its rows count only if they are the very array in `_rows`.
+    _sorted: SortedGrad | None = None
+    # On an update from `lazy`: a table, and that table with the update added. `apply_updates`
+    # returns the second if it is given the first, and the step then never stores the update.
     _applied: tuple[jax.Array, jax.Array] | None = None
 
     def __init__(self, ids: ArrayLike | Sequence[int], rows: ArrayLike, num_rows: int) -> None:
@@ -111,13 +114,12 @@ class RowGrad:
     @property
     def ids(self) -> jax.Array:
         """The distinct ids, ascending, padded to a static size with the table's length."""
-        return jax.random.key_data(self._sealed)[..., 0].astype(np.int32)
+        return sorted_form(self).ids
 
     @property
     def rows(self) -> jax.Array:
         """Each id's summed row, in float32 or wider, and zeros for padding."""
-        with sharding.mesh_of(self):
-            return _rows(self, 0, _capacity(self))
+        return sorted_form(self).rows
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -131,10 +133,13 @@ class RowGrad:
 
     def to_dense(self) -> jax.Array:
         """Returns an array like the table, as `jax.grad` would."""
-        with sharding.mesh_of(self):
-            return sharding.put(jnp.zeros(self.shape, self.dtype), self.ids, self.rows)
+        grad = sorted_form(self)
+        with sharding.mesh_of(grad):
+            return sharding.put(jnp.zeros(self.shape, self.dtype), grad.ids, grad.rows)
 
-    def __add__(self, other: "RowGrad") -> "RowGrad":
+    def __add__(self, other: "RowGrad | int") -> "RowGrad":
+        if _is_python_zero(other):
+            return self
         if not isinstance(other, RowGrad):
             raise TypeError(
                 f"Cannot add a RowGrad and {type(other).__name__}; use .to_dense() for an array."
@@ -144,7 +149,9 @@ class RowGrad:
         with sharding.mesh_of((self, other)):
             return from_terms([_as_term(self), _as_term(other)], self.shape, self.dtype)
 
-    def __radd__(self, other: object) -> NoReturn:
+    def __radd__(self, other: object) -> "RowGrad":
+        if _is_python_zero(other):  # `sum` starts from it.
+            return self
         raise TypeError(
             f"Cannot add {type(other).__name__} and a RowGrad. To update a table, use "
             "jl.apply_updates, jaxlayers.nnx.Optimizer or jaxlayers.linen.TrainState in place of "
@@ -154,39 +161,56 @@ class RowGrad:
     def __mul__(self, factor: ArrayLike) -> "RowGrad":
         if isinstance(factor, RowGrad) or np.ndim(factor):
             raise TypeError(f"A RowGrad can be scaled only by a scalar, got {factor!r}.")
-        values = self._values * jnp.asarray(factor, self._values.dtype)
-        return self._unflatten((self.shape, self.dtype), (self._sealed, values, self._runs))
+        grad = sorted_form(self)
+        with sharding.mesh_of(grad):
+            return from_sorted(_scaled(grad, jnp.asarray(factor, grad.rows.dtype)))
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # A NumPy scalar on the left leaves the product to `__rmul__`.
 
     def __truediv__(self, divisor: ArrayLike) -> "RowGrad":
-        return self * (1 / jnp.asarray(divisor, self._values.dtype))
+        return self * (1 / jnp.asarray(divisor, sum_dtype(self.dtype)))
 
     def __repr__(self) -> str:
-        return f"RowGrad(of {self.dtype}{list(self.shape)})"
+        table, leaf = f"{self.dtype}{list(self.shape)}", self._ids
+        if not sealed_ids.is_sealed(leaf):
+            return f"RowGrad({table}, ids={leaf!r}, rows={self._rows!r})"
+        if leaf.ndim != 1:
+            return f"RowGrad({table}, a stack of shape {leaf.shape[:-1]})"
+        if isinstance(leaf, jax.core.Tracer) or leaf.is_deleted() or not leaf.is_fully_addressable:
+            return f"RowGrad({table}, at most {leaf.size:,} rows touched)"
+        with jax.ensure_compile_time_eval():
+            ids = np.unique(sealed_ids.unseal(leaf))
+        ids = ids[(ids >= 0) & (ids < self.shape[0])]
+        listed = np.array2string(ids, threshold=8, formatter={"int": str})
+        return f"RowGrad({table}, {ids.size:,} row{'s' * (ids.size != 1)} touched: {listed})"
 
-    def _flatten(self) -> tuple[list[tuple[object, object]], tuple[tuple[int, ...], np.dtype]]:
-        names = ("_sealed", "_values", "_runs")
-        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
-        return list(children), (self._shape, self._dtype)
+    def _flatten(self) -> tuple[list[tuple[object, object]], _Static]:
+        sealed_ids.explain_errors_of(self._ids)
+        key = jax.tree_util.GetAttrKey
+        static = _Static(self._shape, self._dtype, weakref.ref(self))
+        return [(key("_ids"), self._ids), (key("_rows"), self._rows)], static
 
-    @classmethod
-    def _unflatten(
-        cls,
-        table: tuple[tuple[int, ...], np.dtype],
-        children: Iterable[Any],
-    ) -> "RowGrad":
+    @staticmethod
+    def _unflatten(static: _Static, leaves: Iterable[Any]) -> "RowGrad":
         grad = object.__new__(RowGrad)
-        (grad._shape, grad._dtype), (grad._sealed, grad._values, grad._runs) = table, children
+        grad._shape, grad._dtype, (grad._ids, grad._rows) = static.shape, static.dtype, leaves
+        original = static.original() if static.original else None
+        if original is not None and original._ids is grad._ids:
+            grad._sorted = original._sorted
+            grad._applied = original._applied if original._rows is grad._rows else None
         return grad
 
 
 jax.tree_util.register_pytree_with_keys(RowGrad, RowGrad._flatten, RowGrad._unflatten)
 
 
+def _is_python_zero(x: object) -> bool:
+    return isinstance(x, int | float) and x == 0
+
+
 def is_row_grad(x: object) -> bool:
-    """The `is_leaf` of trees that hold gradients."""
+    """Returns whether `x` is a RowGrad. Trees of gradients are walked with this as `is_leaf`."""
     return isinstance(x, RowGrad)
 
 
@@ -198,31 +222,128 @@ def check_table(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         raise ValueError(f"{name} has {shape[0]:,} rows, but a table needs 1 to {MAX_COUNT:,}.")
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+def global_norm(grads: Any) -> jax.Array:
+    """Returns the L2 norm of all the leaves of a pytree, which may include `RowGrad` leaves.
+
+    It equals `optax.tree.norm` of the dense gradients, but is summed in float32 or wider.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxlayers as jl
+        >>> from jaxlayers.sparse import global_norm
+        >>> table = jl.RowGrad([7, 7], jnp.array([1.0, 2.0]), 1000)
+        >>> print(global_norm({"table": table, "bias": jnp.array([4.0])}))
+        5.0
+    """
+    leaves = jax.tree.leaves(grads, is_leaf=is_row_grad)
+    return _norm([sorted_form(x) if is_row_grad(x) else x for x in leaves])
+
+
+@jax.jit
+def _norm(leaves: Sequence[SortedGrad | jax.Array]) -> jax.Array:
+    def add_chunk(chunk: Chunk, total: jax.Array) -> jax.Array:
+        return total + jnp.square(chunk.rows).sum()
+
+    def sum_of_squares(x: SortedGrad | jax.Array) -> jax.Array:
+        if isinstance(x, SortedGrad):
+            return for_chunks(x, add_chunk, jnp.zeros((), x.rows.dtype))
+        x = jnp.abs(x) if jnp.iscomplexobj(x) else x
+        return jnp.square(x.astype(jnp.promote_types(x.dtype, np.float32))).sum()
+
+    with sharding.mesh_of(leaves), jax.numpy_dtype_promotion("standard"):
+        return jnp.sqrt(sum(map(sum_of_squares, leaves), jnp.float32(0)))
+
+
 def from_terms(
     terms: Sequence[Term], shape: tuple[int, ...], dtype: np.dtype, zero: ArrayLike = 0
 ) -> RowGrad:
     """Returns the sum of replicated `terms`, as the gradient of a table of `shape` and `dtype`.
 
-    Whatever uses its ids waits for `zero`.
+    `zero` is added to the ids, so that whatever uses the gradient runs after `zero` is computed.
     """
+    return from_sorted(_sort(terms, shape, dtype, zero))
+
+
+def from_sorted(grad: SortedGrad) -> RowGrad:
+    """Returns the RowGrad that remembers `grad`."""
+    leaves = sealed_ids.seal(grad.ids), grad.rows
+    result = RowGrad._unflatten(_Static(grad.shape, grad.dtype), leaves)
+    # Outside `jit` the rows have been summed already, and their terms would only hold memory.
+    is_traced = isinstance(grad.rows, jax.core.Tracer)
+    result._sorted = grad if is_traced else grad.with_rows(grad.rows)
+    return result
+
+
+def sorted_form(grad: RowGrad) -> SortedGrad:
+    """Returns the gradient with its ids sorted, from what it remembers if that still holds."""
+    known = grad._sorted
+    if known is not None and known.rows is grad._rows:
+        return known
+    with sharding.mesh_of(grad):
+        term = _term_of_leaves(grad)
+        if known is None:
+            return _sort([term], grad.shape, grad.dtype, 0)
+        return known.with_rows(jnp.where(known.is_touched(known.ids, term.values), term.values, 0))
+
+
+def _term_of_leaves(grad: RowGrad) -> Term:
+    """Returns what the leaves say, and raises if a `jax.tree.map` has made them unusable."""
+    ids, rows = grad._ids, grad._rows
+    if sealed_ids.is_sealed(ids) and ids.ndim > 1:
+        raise ValueError(
+            f"Expected one RowGrad, got a stack of shape {ids.shape[:-1]}, as `vmap` and "
+            "`scan` return. Use each inside them, or map over the batch inside the loss."
+        )
+    if not (
+        sealed_ids.is_sealed(ids)
+        and ids.ndim == 1
+        and getattr(rows, "shape", None) == (ids.size, *grad.shape[1:])
+        and jnp.issubdtype(rows.dtype, jnp.floating)
+    ):
+        found = [jax.typeof(x) if isinstance(x, jax.Array) else x for x in (ids, rows)]
+        raise TypeError(
+            f"Expected a RowGrad to hold ids, and for each a floating row of shape "
+            f"{grad.shape[1:]}, but a map over its leaves left {found[0]} and {found[1]}. Pass "
+            "is_leaf=lambda x: isinstance(x, jl.RowGrad) to that map, and use .rows or .to_dense()."
+        )
+    values = sharding.replicate(jnp.asarray(rows, sum_dtype(grad.dtype)))
+    ids = sharding.replicate(sealed_ids.unseal(ids))
+    return Term(ids, lax.iota(np.int32, ids.size), None, values)
+
+
+def _as_term(grad: RowGrad) -> Term:
+    known = grad._sorted
+    if known is None or known.rows is not grad._rows or known.runs is None:
+        return _term_of_leaves(grad)
+    ids = known.ids.at[known.runs.owners].get(mode="fill", fill_value=-1)
+    return Term(ids, known.runs.sources, known.runs.weights, known.runs.values)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _sort(
+    terms: Sequence[Term], shape: tuple[int, ...], dtype: np.dtype, zero: ArrayLike
+) -> SortedGrad:
     term = _joined([term for term in terms if term.ids.size and len(term.values)], shape, dtype)
-    ids, starts, order = kernels.group(term.ids, shape[0])
+    ids, starts, owners, order = kernels.group(term.ids, shape[0])
     sources, weights = jax.tree.map(
         lambda x: x.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False),
         (term.sources, term.weights),
     )
-    sealed = jax.random.wrap_key_data((ids + zero).astype(np.uint32)[:, None], impl=_SEALED)
-    runs = Runs(starts, sources, weights)
-    return RowGrad._unflatten((shape, dtype), (sealed, term.values, runs))
+    runs = kernels.Runs(starts, owners, sources, weights, term.values)
+    return SortedGrad(ids + zero, kernels.sum_runs(runs), runs, shape, dtype)
 
 
-def with_rows(grad: RowGrad, rows: jax.Array) -> RowGrad:
-    """Returns a RowGrad with the ids of `grad`, and other rows."""
-    return RowGrad._unflatten((grad.shape, grad.dtype), (grad._sealed, rows, None))
+@jax.jit
+def _scaled(grad: SortedGrad, factor: jax.Array) -> SortedGrad:
+    if grad.runs is None:
+        return grad.with_rows(
+            jnp.where(grad.is_touched(grad.ids, grad.rows), grad.rows * factor, 0)
+        )
+    runs = grad.runs._replace(values=grad.runs.values * factor)
+    return dataclasses.replace(grad, rows=kernels.sum_runs(runs), runs=runs)
 
 
 def _joined(terms: Sequence[Term], shape: tuple[int, ...], dtype: np.dtype) -> Term:
+    """Concatenates terms. If any has weights, those that have none get ones."""
     dtype = sum_dtype(dtype)
     if not terms:
         padding = jnp.full(1, -1, np.int32)
@@ -244,71 +365,3 @@ def _joined(terms: Sequence[Term], shape: tuple[int, ...], dtype: np.dtype) -> T
         jnp.concatenate([weights(term) for term in terms]) if head_axes else None,
         jnp.concatenate([term.values.astype(dtype) for term in terms]),
     )
-
-
-def _capacity(grad: RowGrad) -> int:
-    """Returns the number of ids, with the padding."""
-    if grad._sealed.ndim != 1:
-        raise ValueError(
-            f"Expected one RowGrad, got a stack of shape {grad._sealed.shape[:-1]}, as `vmap` and "
-            "`scan` return. Use each inside them, or map over the batch inside the loss."
-        )
-    return grad._sealed.size
-
-
-def _as_term(grad: RowGrad) -> Term:
-    capacity = _capacity(grad)
-    if grad._runs is None:
-        return Term(grad.ids, lax.iota(np.int32, capacity), None, grad._values)
-    starts, sources, weights = grad._runs
-    owners = jnp.searchsorted(starts, lax.iota(np.int32, sources.size), side="right") - 1
-    return Term(grad.ids.at[owners].get(mode="fill", fill_value=-1), sources, weights, grad._values)
-
-
-def run_operands(grad: RowGrad) -> list[jax.Array]:
-    """Returns the operands of `kernels.sum_runs` for a gradient that is stored as runs."""
-    assert grad._runs is not None
-    starts, sources, weights = grad._runs
-    if weights is None:
-        weights = jnp.zeros_like(grad._values, shape=0)
-    heads, width = math.prod(grad.shape[1 : weights.ndim]), math.prod(grad.shape[weights.ndim :])
-    values = grad._values.reshape(len(grad._values), heads, width)
-    return [starts, sources, weights.reshape(len(weights), heads), values]
-
-
-def _rows(grad: RowGrad, first: jax.Array | int, size: int) -> jax.Array:
-    """Returns `size` of the summed rows from `first` on, with zeros past the last."""
-    if grad._runs is None:
-        return kernels.take(grad._values, first + lax.iota(np.int32, size))
-    starts, *entries = run_operands(grad)
-    starts = starts.at[first + lax.iota(np.int32, size + 1)].get(mode="clip")
-    return kernels.sum_runs(starts, *entries).reshape(size, *grad.shape[1:])
-
-
-class Chunk(NamedTuple):
-    """Some of a RowGrad's ids and rows, from position `first` on."""
-
-    first: jax.Array
-    ids: jax.Array
-    rows: jax.Array
-
-
-def chunk_size(grad: RowGrad) -> int:
-    """Returns the number of rows in a chunk, which depends on shapes alone."""
-    size = max(2, min(_capacity(grad), _CHUNK_VALUES // max(1, math.prod(grad.shape[1:]))))
-    # `split_jaxpr` knows the axis of the rows by its size, which must differ from the table's.
-    return size + (size == grad.shape[0])
-
-
-def for_chunks(grad: RowGrad, body: Callable[[Chunk, Carry], Carry], carry: Carry) -> Carry:
-    """Folds `body` over the chunks that hold ids, so that padding costs no time or memory."""
-    size, ids, length = chunk_size(grad), grad.ids, grad.shape[0]
-
-    def step(number: jax.Array, carry: Carry) -> Carry:
-        first = number * size
-        own = ids.at[first + lax.iota(np.int32, size)].get(mode="fill", fill_value=length)
-        return body(Chunk(first, own, _rows(grad, first, size)), carry)
-
-    chunks = jnp.sum(ids[::size] < length, dtype=np.int32)
-    carry = vary(carry, varying_axes(grad))
-    return lax.fori_loop(np.int32(0), chunks, step, carry)

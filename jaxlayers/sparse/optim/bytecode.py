@@ -3,6 +3,11 @@
 That kernel sums a gradient's rows, reads table and state, computes and writes back in one pass,
 while the next rows are on their way from memory. It takes float32 and the operations that most
 optimizers are made of. Anything else runs as XLA's loop over chunks.
+
+The kernel is a small register machine. A register holds a scalar, or a block of rows that are
+narrow (one value each) or wide (all the table's columns). SGD, with the scalar -0.1, compiles to:
+
+    a = gradient;  b = mul a -0.1;  c = load table;  d = add c b;  emit b;  store table d
 """
 
 import math
@@ -13,6 +18,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jaxlayers.sparse.jaxprs import Atom, type_of
+from jaxlayers.sparse.optim.split_jaxpr import RowFunction
 
 # In the order of `Operation` in update.h.
 _OPERATIONS = (
@@ -21,7 +27,7 @@ _OPERATIONS = (
 )
 _ARITHMETIC = _OPERATIONS[_OPERATIONS.index("select_n") :]
 _MIRRORED = {"gt": "lt", "ge": "le"}
-# Booleans are floats here already, and a register serves for any shape with its values.
+# These need no instruction: a register has no shape, and holds a boolean as 0.0 or 1.0.
 _SAME_VALUES = {"broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "stop_gradient"}
 _SCALAR, _NARROW, _WIDE = range(3)
 
@@ -42,15 +48,18 @@ class _UnsupportedError(Exception):
     pass
 
 
-def fuse(
-    eqns: Sequence[JaxprEqn], inputs: Sequence[Var], outputs: Sequence[Atom], has_param: bool
-) -> Fused | None:
-    """Compiles the equations from the rows of a gradient and of some arrays to an update and more.
+def fuse(function: RowFunction, has_param: bool) -> Fused | None:
+    """Compiles `function`, or returns None if the kernel lacks one of its operations or dtypes.
 
-    The other outputs replace the arrays' rows. With `has_param`, the last array gains the update.
+    The first output is the update, and the others replace the rows of the state. With `has_param`,
+    the update is also added to the last array.
     """
+    eqns = [eqn for eqn, _ in function.eqns]
+    # A register has no shape, so it cannot follow a reshape that splits or merges rows.
+    if any(not eqn.invars or type_of(eqn.outvars[0]).shape[0] != function.length for eqn in eqns):
+        return None
     try:
-        return _Compiler(inputs).compile(eqns, outputs, has_param)
+        return _Compiler(function.inputs).compile(eqns, function.outputs, has_param)
     except _UnsupportedError:
         return None
 
@@ -70,7 +79,7 @@ class _Compiler:
         self.inputs, self.width = inputs, _width(inputs[0])
         self.scalars: list[Atom | float] = [1.0]
         self.one = _Value(0, _SCALAR)
-        # Each has an operation, a result, its operands, and an array if it loads or stores one.
+        # A step is an operation, a result, its operands, and the array that it loads or stores.
         self.steps: list[tuple[str, _Value, Sequence[_Value], int]] = []
         self.values: dict[Var, _Value] = {}
 
@@ -131,7 +140,7 @@ class _Compiler:
         return _Value(len(self.scalars) - 1, _SCALAR)
 
     def _as(self, kind: int, value: _Value) -> _Value:
-        """Returns `value` in a register of its own, of that kind."""
+        """Returns `value` as a narrow or wide value, broadcasting it if need be."""
         if value.kind == _SCALAR:
             return self._step("mul", value, self.one, kind=kind)
         return value if value.kind == kind else self._step("spread", value, kind=kind)
@@ -147,7 +156,7 @@ class _Compiler:
         return result
 
     def _assemble(self) -> tuple[int, ...]:
-        """Gives each value a register, which the next one takes over after its last use."""
+        """Returns the instructions. A register is reused after the last use of its value."""
         last_use = {x: result for _, result, operands, _ in self.steps for x in operands}
         registers = {_Value(number, _SCALAR): number for number in range(len(self.scalars))}
         free = list(reversed(range(len(self.scalars), len(self.scalars) + len(self.steps))))

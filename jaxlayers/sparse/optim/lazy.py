@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.sparse import sharding
-from jaxlayers.sparse.optim import split_jaxpr
-from jaxlayers.sparse.optim.split_jaxpr import Arrays, Table
-from jaxlayers.sparse.optim.state_rows import mirrors
-from jaxlayers.sparse.optim.writing import write
-from jaxlayers.sparse.row_grad import Chunk, RowGrad, for_chunks, is_row_grad
+from jaxlayers.sparse.optim.step import update_by_rows
+from jaxlayers.sparse.row_grad import RowGrad, is_row_grad, sorted_form
+from jaxlayers.sparse.sorted_grad import Chunk, SortedGrad, for_chunks
 
 if TYPE_CHECKING:  # optax is imported on first use: it takes as long to import as JAX.
     import optax
@@ -41,10 +37,12 @@ def lazy(
     Args:
         optimizer: The whole optimizer, with any clipping, schedule or partition inside it.
         state_dtype: The dtype in which the optimizer sees narrower parameters, and so that of their
-            state. Use float32 for bfloat16 tables.
+            state. Use float32 for bfloat16 and float16 tables.
 
     Raises:
-        ValueError: From `update`, if the state does not mirror a table's rows, as Adafactor's.
+        ValueError: From `update`, unless each operation on a table is known to treat the rows
+            one by one, or is a sum, maximum or the like over them; the error names the operation
+            and its line. Also if the state does not mirror a table's rows, as Adafactor's.
 
     Examples:
         >>> import jax.numpy as jnp, optax, jaxlayers as jl
@@ -80,8 +78,6 @@ def lazy(
     ) -> tuple[optax.Updates, optax.OptState]:
         return optimizer.update(widen(grads), state, widen(params), **extra)
 
-    by_rows = jax.jit(functools.partial(_update_by_rows, init, dense_update))
-
     def update(
         updates: optax.Updates,
         state: optax.OptState,
@@ -96,96 +92,34 @@ def lazy(
             raise ValueError(
                 "rounding_key needs the parameters: call update(grads, state, params)."
             )
-        tables = [] if params is None else _tables(params, updates)
-        updates, state, results = by_rows(updates, state, params, rounding_key, extra)
-        changes = filter(is_row_grad, jax.tree.leaves(updates, is_leaf=is_row_grad))
-        for change, table, result in zip(changes, tables, results, strict=False):
-            if isinstance(table, jax.Array):
-                change._applied = table, result
-        return updates, state
+        if params is not None:
+            _check_shapes(params, updates)
+        with_extra = functools.partial(dense_update, **extra)
+        return update_by_rows(init, with_extra, updates, state, params, rounding_key)
 
     update.is_lazy = True  # type: ignore[attr-defined]
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _tables(params: optax.Params, updates: optax.Updates) -> Arrays:
-    """Returns the leaves of `params` that have a RowGrad in `updates`."""
-    tables = []
-
-    def check(path: jax.tree_util.KeyPath, table: jax.Array, update: object) -> None:
-        if isinstance(update, RowGrad):
-            if jnp.shape(table) != update.shape:
-                raise ValueError(
-                    f"params{jax.tree_util.keystr(path)} has shape {jnp.shape(table)}, but its "
-                    f"RowGrad is for a table of shape {update.shape}."
-                )
-            tables.append(table)
-
-    jax.tree.map_with_path(check, params, updates)
-    return tables
+def _is_none_or_row_grad(update: object) -> bool:
+    return update is None or is_row_grad(update)
 
 
-def _update_by_rows(
-    init: Callable[[optax.Params], optax.OptState],
-    update: Callable[..., tuple[optax.Updates, optax.OptState]],
-    grads: optax.Updates,
-    state: optax.OptState,
-    params: optax.Params | None,
-    key: jax.Array | None,
-    extra: Mapping[str, object],
-) -> tuple[optax.Updates, optax.OptState, Arrays]:
-    """Returns the updates, the new state and, given `params`, the tables with the updates added."""
-    leaves, tree = jax.tree.flatten(grads, is_leaf=is_row_grad)
-    state_leaves, state_tree = jax.tree.flatten(state)
-    param_leaves = [] if params is None else tree.flatten_up_to(params)  # type: ignore[attr-defined]
-    # In one list of gradients, state and parameters: the places of each table's gradient and rows.
-    flat, first_param = [*leaves, *state_leaves, *param_leaves], len(leaves) + len(state_leaves)
-    own = [i for i, leaf in enumerate(leaves) if is_row_grad(leaf)]
-    places = [
-        [i, *(len(leaves) + position for position in positions)]
-        for i, positions in zip(own, mirrors(init, grads, state), strict=True)
-    ]
-    inputs = [place if params is None else [*place, first_param + place[0]] for place in places]
-    others = sorted(set(range(first_param)).difference(*places))
+def _check_shapes(params: optax.Params, updates: optax.Updates) -> None:
+    def check(path: jax.tree_util.KeyPath, update: object, table: jax.Array | None) -> None:
+        if isinstance(update, RowGrad) and table is not None and jnp.shape(table) != update.shape:
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} has shape {jnp.shape(table)}, but its "
+                f"RowGrad is for a table of shape {update.shape}."
+            )
 
-    def step(rows: list[Arrays]) -> tuple[list[Arrays], Arrays]:
-        given = _replaced(flat, inputs, rows)
-        updates, new_state = update(
-            jax.tree.unflatten(tree, given[: len(leaves)]),
-            jax.tree.unflatten(state_tree, given[len(leaves) : first_param]),
-            None if params is None else jax.tree.unflatten(tree, given[first_param:]),
-            **extra,
-        )
-        new = [*jax.tree.leaves(updates), *jax.tree.leaves(new_state)]
-        return [[new[i] for i in place] for place in places], [new[i] for i in others]
-
-    with sharding.mesh_of(flat):
-        tables = [Table(flat[grad], [flat[i] for i in arrays]) for grad, *arrays in inputs]
-        finishes, results = split_jaxpr.plan(step, tables)
-        seeds = None if key is None else jax.random.bits(key, (len(tables), 2), np.uint32)
-        written = [
-            write(table, finish, params is not None, None if seeds is None else seeds[number])
-            for number, (table, finish) in enumerate(zip(tables, finishes, strict=True))
-        ]
-        new = _replaced(flat, [others, *inputs], [results, *written])
-        # Rows in float32 can widen what is shared too, such as an injected learning rate.
-        pairs = zip(new[len(leaves) : first_param], state_leaves, strict=True)
-        new_state = [x if x.dtype == old.dtype else x.astype(old.dtype) for x, old in pairs]
-    new_tables = [] if params is None else [new[first_param + i] for i in own]
-    return (
-        jax.tree.unflatten(tree, new[: len(leaves)]),
-        jax.tree.unflatten(state_tree, new_state),
-        new_tables,
-    )
-
-
-def _replaced(leaves: list[Tree], places: list[list[int]], values: list[list[Tree]]) -> list[Tree]:
-    new = {i: x for group in zip(places, values, strict=True) for i, x in zip(*group, strict=True)}
-    return [new.get(i, leaf) for i, leaf in enumerate(leaves)]
+    jax.tree.map_with_path(check, updates, params, is_leaf=_is_none_or_row_grad)
 
 
 def apply_updates(params: Tree, updates: optax.Updates) -> Tree:
     """`optax.apply_updates` that also takes `RowGrad` leaves, and adds those in place.
+
+    A parameter whose update is None stays as it is, as with `equinox.apply_updates`.
 
     Examples:
         >>> import jax.numpy as jnp, jaxlayers as jl
@@ -194,20 +128,22 @@ def apply_updates(params: Tree, updates: optax.Updates) -> Tree:
     """
     import optax
 
-    _tables(params, updates)
+    _check_shapes(params, updates)
 
-    def apply(param: jax.Array, update: RowGrad | jax.Array) -> jax.Array:
+    def apply(update: RowGrad | jax.Array | None, param: Any) -> Any:
+        if update is None or param is None:
+            return param
         if not isinstance(update, RowGrad):
             return optax.apply_updates(param, update)
         if update._applied is not None and update._applied[0] is param:
             return update._applied[1]
-        return _add_rows(param, update)
+        return _add_rows(param, sorted_form(update))
 
-    return jax.tree.map(apply, params, updates)
+    return jax.tree.map(apply, updates, params, is_leaf=_is_none_or_row_grad)
 
 
 @jax.jit
-def _add_rows(table: jax.Array, update: RowGrad) -> jax.Array:
+def _add_rows(table: jax.Array, update: SortedGrad) -> jax.Array:
     def add_chunk(chunk: Chunk, table: jax.Array) -> jax.Array:
         old = sharding.take(table, chunk.ids).astype(sum_dtype(table.dtype))
         return sharding.put(table, chunk.ids, old + chunk.rows.astype(old.dtype))

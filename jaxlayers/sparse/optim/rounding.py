@@ -18,7 +18,8 @@ def round_rows(rows: jax.Array, ids: jax.Array, seeds: jax.Array, dtype: DTypeLi
     of_column = _mix(lax.iota(np.uint32, flat.shape[1]) ^ seeds[1])[None]
     uniform = (_mix(of_row + of_column) >> 8).astype(np.float32) * 2.0**-24
 
-    # Not by converting there and back, which XLA may skip. XLA also flushes subnormals to zero.
+    # The spacing of `dtype` at each value comes from the exponent, since XLA may skip a conversion
+    # to `dtype` and back. It is kept above float32's subnormals, which XLA flushes to zero.
     exponent = lax.bitcast_convert_type(flat, np.uint32) & np.uint32(0x7F800000)
     power = jnp.maximum(lax.bitcast_convert_type(exponent, np.float32), float(info.tiny))
     spacing = jnp.maximum(power * float(info.eps), float(np.finfo(np.float32).tiny))
@@ -29,7 +30,8 @@ def round_rows(rows: jax.Array, ids: jax.Array, seeds: jax.Array, dtype: DTypeLi
 
 
 def _mix(x: jax.Array) -> jax.Array:
-    # MurmurHash3's finalizer. It fuses into the update, where `jax.random` would cost more than it.
+    # MurmurHash3's finalizer, which XLA fuses into the update. `jax.random` would take longer than
+    # the update itself.
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

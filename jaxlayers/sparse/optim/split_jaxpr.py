@@ -1,14 +1,22 @@
 """Runs an optimizer on the touched rows a chunk at a time, even if it takes a norm of them all.
 
-The optimizer is traced twice: with whole tables, and with a chunk of each. A value whose shape
-differs between the two traces has rows. The rest is computed once. Each reduction over the rows
-costs one more pass over the chunks, and what leads up to it is computed again later, not stored.
-Constants come from the first trace, so that a mean divides by the size of the table.
+The optimizer is traced with whole tables, as the dense one would be, so its constants are right: a
+mean divides by the size of the table. Each equation then falls into one of three kinds, or the
+optimizer is refused. For `g / sqrt(sum(g * g))`, with `g` the gradient of a table:
+
+    a = mul g g         row-wise: computed for each chunk of rows, and never stored
+    b = reduce_sum a    a reduction: one pass over the chunks, which computes `a` on the way
+    c = sqrt b          shared: has no rows, and is computed once
+    d = div g c         row-wise: computed by the last pass, which also writes the table
+
+`row_rules.py` lists the equations that are row-wise or reductions. Padding is left out of every
+reduction. In a reduction, each untouched row counts as a row of zeros, so a statistic of the
+gradient equals the dense one.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,42 +24,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxlayers.common.varying import vary_alike, varying_axes
 from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.jaxprs import Atom, bind, line_of, type_of
-from jaxlayers.sparse.row_grad import Chunk, RowGrad, chunk_size, for_chunks
+from jaxlayers.sparse.optim import row_rules
+from jaxlayers.sparse.sorted_grad import Chunk, SortedGrad, for_chunks
 
 Arrays = list[jax.Array]
-# From each table's rows of the gradient and of its arrays, to new rows and to all other results.
-Step = Callable[[list[Arrays]], tuple[list[Arrays], Arrays]]
-# From a chunk and the same rows of its table's arrays, to the new rows.
-Finish = Callable[[Chunk, Arrays], Arrays]
-
-# Where their operands and results keep the rows in front, these treat each row by itself.
-_ROW_BY_ROW = frozenset(
-    """abs add and atan2 broadcast_in_dim cbrt ceil clamp convert_element_type copy cos div eq erf
-    exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not
-    or pow pvary reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_sum rem reshape
-    round rsqrt select_n sign sin sqrt square squeeze stop_gradient sub tanh xor""".split()  # noqa: SIM905
-)
-# The names of the primitives that tell rows apart by their positions start with these.
-_BY_POSITION = ("arg", "cum", "dynamic_", "gather", "iota", "pad", "rev", "scatter", "slice")
-_REDUCTIONS = {
-    "reduce_sum": (jnp.add, 0),
-    "reduce_max": (jnp.maximum, -np.inf),
-    "reduce_min": (jnp.minimum, np.inf),
-    "reduce_and": (jnp.logical_and, True),
-    "reduce_or": (jnp.logical_or, False),
-}
 
 
 class Table(NamedTuple):
-    """A gradient, and the arrays that have a row for each of its table's."""
+    """A gradient, and the arrays that have its table's rows: state, and then any parameter."""
 
-    grad: RowGrad
+    grad: SortedGrad
     arrays: Arrays
 
     def types(self, length: int) -> list[ShapedArray]:
@@ -59,194 +47,221 @@ class Table(NamedTuple):
         varying = jax.sharding.ManualAxisType(varying=varying_axes(self))
         everywhere = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
         typed = functools.partial(ShapedArray, sharding=everywhere, manual_axis_type=varying)
-        leaves: list[RowGrad | jax.Array] = [self.grad, *self.arrays]
+        leaves: list[SortedGrad | jax.Array] = [self.grad, *self.arrays]
         return [typed((length, *x.shape[1:]), sum_dtype(x.dtype)) for x in leaves]
 
 
-def _read(ids: jax.Array, rows: jax.Array, arrays: Arrays) -> Arrays:
-    """Returns a gradient's `rows`, and the same of `arrays` in float32 or wider."""
-    taken = [rows, *(sharding.take(x, ids).astype(sum_dtype(x.dtype)) for x in arrays)]
-    return vary_alike(taken)
+def read(chunk: Chunk, arrays: Arrays) -> Arrays:
+    """Returns a chunk's rows of the gradient, and the same rows of `arrays` in float32 or wider."""
+    taken = (sharding.take(x, chunk.ids).astype(sum_dtype(x.dtype)) for x in arrays)
+    return vary_alike([chunk.rows, *taken])
+
+
+def refusal(reason: str) -> ValueError:
+    """Returns the error for an optimizer that cannot be run on the touched rows alone."""
+    return ValueError(
+        f"lazy gives the optimizer only the touched rows of a table, but the optimizer {reason}. "
+        "Give the tables another optimizer with optax.partition, or train them densely."
+    )
 
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(eq=False)
 class RowFunction:
-    """Equations on the rows of one table. As a pytree, it holds the values that have no rows."""
+    """Row-wise equations for one table. As a pytree, it holds the shared values that they read.
 
-    eqns: Sequence[JaxprEqn]
+    Attributes:
+        eqns: Each equation, with which of its operands have rows.
+        inputs: The variables of the gradient and of the table's arrays.
+        outputs: The variables to compute.
+        shared: The values of the operands that have no rows.
+        length: The number of rows in the table.
+    """
+
+    eqns: Sequence[tuple[JaxprEqn, Sequence[bool]]]
     inputs: Sequence[Var]
     outputs: Sequence[Atom]
     shared: dict[Var, Any]
+    length: int
 
-    def __call__(self, chunk: Chunk, arrays: Arrays) -> Arrays:
-        """Returns the outputs for a chunk of a gradient, and the same rows of `arrays`."""
-        rows = dict(zip(self.inputs, _read(chunk.ids, chunk.rows, arrays), strict=True))
-        for eqn in self.eqns:
-            [rows[eqn.outvars[0]]] = bind(eqn, [self.value(atom, rows) for atom in eqn.invars])
-        return [self.value(atom, rows) for atom in self.outputs]
+    def __call__(self, ids: jax.Array, inputs: Arrays, untouched: bool = False) -> Arrays:
+        """Returns the rows `ids` of the outputs, given the same rows of the inputs.
 
-    def value(self, atom: Atom, rows: dict[Var, jax.Array]) -> jax.Array:
-        """Returns the value of `atom`, given those that have rows."""
-        if isinstance(atom, Literal):
-            return atom.val
-        return rows[atom] if atom in rows else self.shared[atom]
+        An `untouched` row passes every test of finiteness. An optimizer may well divide its zero
+        gradient by a zero norm, but that NaN is never written.
+        """
+        rows: dict[Atom, jax.Array] = dict(zip(self.inputs, inputs, strict=True))
 
-    def tree_flatten(self) -> tuple[Arrays, "RowFunction"]:
-        """For JAX."""
-        return list(self.shared.values()), dataclasses.replace(
-            self, shared=dict.fromkeys(self.shared)
-        )
+        def rows_of(atom: Atom) -> jax.Array:
+            if isinstance(atom, Var) and atom in rows:
+                return rows[atom]
+            return jnp.repeat(self.value(atom), ids.size, axis=0)  # The table has one row.
 
-    @classmethod
-    def tree_unflatten(cls, empty: "RowFunction", values: Arrays) -> "RowFunction":
-        """For JAX."""
-        return dataclasses.replace(empty, shared=dict(zip(empty.shared, values, strict=True)))
-
-
-def plan(step: Step, tables: Sequence[Table]) -> tuple[list[Finish], Arrays]:
-    """Returns how to compute each table's new rows, and the other results of `step`."""
-    # Without `jit`, functions such as `jnp.where` leave their equations in line.
-    with jax.disable_jit():
-        trace = jax.make_jaxpr(step, return_shape=True)
-        whole, results = trace([table.types(table.grad.shape[0]) for table in tables])
-        try:
-            chunked, _ = trace([table.types(chunk_size(table.grad)) for table in tables])
-        except (TypeError, ValueError) as error:
-            raise _needs_whole_tables(f"fails on fewer rows ({error})") from error
-    program = _Program(whole, chunked, tables)
-    outputs, others = jax.tree.unflatten(jax.tree.structure(results), chunked.jaxpr.outvars)
-    if not program.is_separable(outputs):
-        _check_any_rows_will_do(whole.jaxpr, chunked.jaxpr)
-        return _all_at_once(step, tables)
-    program.compute_shared()
-    finishes: list[Finish] = [program.row_function(*each) for each in enumerate(outputs)]
-    return finishes, [jnp.asarray(program.value(atom)) for atom in others]
-
-
-def _needs_whole_tables(reason: str) -> ValueError:
-    return ValueError(
-        f"The optimizer is given only the touched rows of a table, but it {reason}. An array that "
-        "has a row for each of a table's must be part of its state. Give masks and labels as "
-        "pytrees or by path, not by size; or give the tables another optimizer with "
-        "optax.partition."
-    )
-
-
-def _check_any_rows_will_do(whole: Jaxpr, chunked: Jaxpr) -> None:
-    """Raises if the optimizer, run as it is on some rows, would mistake them for the table."""
-    if _outline(whole) != _outline(chunked):
-        raise _needs_whole_tables("takes other steps or constants for another number of rows")
-    for big, small in zip(whole.eqns, chunked.eqns, strict=True):
-        name = big.primitive.name
-        for a, b in zip((*big.invars, *big.outvars), (*small.invars, *small.outvars), strict=True):
-            if isinstance(a, Literal) and isinstance(b, Literal):
-                if not np.array_equal(a.val, b.val, equal_nan=True):
-                    raise _needs_whole_tables(f"uses their number, as in a mean, at {line_of(big)}")
-            elif name.startswith(_BY_POSITION) and type_of(a).shape != type_of(b).shape:
-                raise _needs_whole_tables(f"uses their positions, in `{name}` at {line_of(big)}")
-        for pair in zip(jaxprs_in_params(big.params), jaxprs_in_params(small.params), strict=True):
-            _check_any_rows_will_do(*pair)
-
-
-def _outline(jaxpr: Jaxpr) -> object:
-    """Returns what two traces share if only their sizes and constants differ."""
-    made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
-    numbers = {var: i for i, var in enumerate((*jaxpr.constvars, *jaxpr.invars, *made))}
-
-    def places(atoms: Sequence[Atom]) -> list[int | None]:
-        return [None if isinstance(atom, Literal) else numbers[atom] for atom in atoms]
-
-    steps = [(eqn.primitive, places(eqn.invars)) for eqn in jaxpr.eqns]
-    return steps, places(jaxpr.outvars), [var.aval for var in jaxpr.constvars]
-
-
-def _all_at_once(step: Step, tables: Sequence[Table]) -> tuple[list[Finish], Arrays]:
-    outputs, others = step([_read(t.grad.ids, t.grad.rows, t.arrays) for t in tables])
-
-    def finish(new: Arrays, chunk: Chunk, _: Arrays) -> Arrays:
-        positions = chunk.first + lax.iota(np.int32, chunk.ids.size)
-        return [sharding.take(sharding.replicate(rows), positions) for rows in new]
-
-    return [functools.partial(finish, new) for new in outputs], others
-
-
-class _Program:
-    """The chunks' trace, with the constants of the whole tables' trace."""
-
-    def __init__(self, whole: ClosedJaxpr, chunked: ClosedJaxpr, tables: Sequence[Table]) -> None:
-        self.whole, self.chunked, self.tables = whole, chunked, tables
-        variables = iter(chunked.jaxpr.invars)
-        self.inputs = [[next(variables) for _ in range(1 + len(t.arrays))] for t in tables]
-        # For each variable with rows, the tables that it depends on. Zeros depend on none.
-        self.owners = {var: {i} for i, inputs in enumerate(self.inputs) for var in inputs}
-        self.eqns: list[JaxprEqn] = []
-        self.shared: dict[Var, jax.Array] = {}
-
-    def is_separable(self, outputs: Sequence[Sequence[Atom]]) -> bool:
-        """Sorts out the equations, and returns whether rows meet only in reductions."""
-        whole, chunked = self.whole.jaxpr, self.chunked.jaxpr
-        if _outline(whole) != _outline(chunked):
-            return False
-        lengths = {(table.grad.shape[0], chunk_size(table.grad)) for table in self.tables}
-        for big, small in zip(whole.eqns, chunked.eqns, strict=True):
-            pairs = zip((*big.invars, *big.outvars), (*small.invars, *small.outvars), strict=True)
-            shapes = [(type_of(a).shape, type_of(b).shape) for a, b in pairs]
-            has_rows = [a != b for a, b in shapes]
-            if any(a != b and (a[1:] != b[1:] or (a[0], b[0]) not in lengths) for a, b in shapes):
-                return False
-            owners = self._owners(small.invars)
-            if any(has_rows[len(small.invars) :]):
-                if small.primitive.name not in _ROW_BY_ROW:
-                    return False
-                self.owners[small.outvars[0]] = owners
-            elif any(has_rows) and (small.primitive.name not in _REDUCTIONS or len(owners) != 1):
-                return False
-            pairs = zip(big.invars, small.invars, strict=True)
-            invars = [a if isinstance(a, Literal) else b for a, b in pairs]
-            params = (small if any(has_rows) else big).params
-            self.eqns.append(small.replace(invars=invars, params=params))
-        return all(self._owners(wanted) <= {number} for number, wanted in enumerate(outputs))
-
-    def compute_shared(self) -> None:
-        """Computes every value that has no rows."""
-        self.shared.update(zip(self.chunked.jaxpr.constvars, self.whole.consts, strict=True))
-        for eqn in self.eqns:
-            if any(var in self.owners for var in eqn.outvars):
-                continue
-            if owners := self._owners(eqn.invars):
-                results = [self._reduce(eqn, *owners)]
-            else:
-                results = bind(eqn, [self.value(atom) for atom in eqn.invars])
-            self.shared.update(zip(eqn.outvars, results, strict=True))
-
-    def row_function(self, number: int, wanted: Sequence[Atom]) -> RowFunction:
-        """Returns the function that computes the `wanted` values for a chunk of one table."""
-        needed, eqns = dict.fromkeys(a for a in wanted if isinstance(a, Var)), []
-        for eqn in reversed(self.eqns):
-            if any(var in needed and var in self.owners for var in eqn.outvars):
-                eqns.append(eqn)
-                needed |= dict.fromkeys(a for a in eqn.invars if isinstance(a, Var))
-        shared = {var: self.shared[var] for var in needed if var not in self.owners}
-        return RowFunction(eqns[::-1], self.inputs[number], wanted, shared)
+        for eqn, flags in self.eqns:
+            pairs = zip(eqn.invars, flags, strict=True)
+            operands = [rows_of(atom) if flag else self.value(atom) for atom, flag in pairs]
+            if untouched and eqn.primitive is lax.is_finite_p:
+                operands = [jnp.zeros_like(operands[0])]
+            results = row_rules.bind_to_rows(eqn, operands, ids, self.length)
+            rows.update(zip(eqn.outvars, results, strict=True))
+        return list(map(rows_of, self.outputs))
 
     def value(self, atom: Atom) -> jax.Array:
         """Returns a value that has no rows."""
         return atom.val if isinstance(atom, Literal) else self.shared[atom]
 
-    def _owners(self, atoms: Sequence[Atom]) -> set[int]:
-        return set().union(*(self.owners.get(a, ()) for a in atoms if isinstance(a, Var)))
+    def tree_flatten(self) -> tuple[Arrays, "RowFunction"]:
+        """Returns the shared values, and a copy of this function without them."""
+        empty = dataclasses.replace(self, shared=dict.fromkeys(self.shared))
+        return list(self.shared.values()), empty
+
+    @classmethod
+    def tree_unflatten(cls, empty: "RowFunction", values: Arrays) -> "RowFunction":
+        """Puts the shared values back."""
+        return dataclasses.replace(empty, shared=dict(zip(empty.shared, values, strict=True)))
+
+
+class Program:
+    """An optimizer's flat jaxpr, with its equations sorted into kinds and its shared values known.
+
+    The jaxpr's inputs are the `shared` values, and then each table's gradient and arrays.
+
+    Attributes:
+        shared_inputs: The variables of the `shared` values.
+        stored_sums: The results of the reductions that read a table's state or parameters.
+    """
+
+    def __init__(self, closed: ClosedJaxpr, shared: Arrays, tables: Sequence[Table]) -> None:
+        self._eqns, self._tables = closed.jaxpr.eqns, tables
+        variables = iter(closed.jaxpr.invars)
+        self.shared_inputs = [next(variables) for _ in shared]
+        self._inputs = [[next(variables) for _ in range(1 + len(t.arrays))] for t in tables]
+        self._shared = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+        self._shared.update(zip(self.shared_inputs, shared, strict=True))
+        # For each variable that depends on the rows of a table, the number of that table.
+        self._owners = {var: i for i, inputs in enumerate(self._inputs) for var in inputs}
+        self._positions = {var: i for i, eqn in enumerate(self._eqns) for var in eqn.outvars}
+        self.stored_sums: dict[Var, JaxprEqn] = {}
+        for eqn in self._eqns:
+            self._visit(eqn)
+
+    def value(self, atom: Atom, name: str = "a result") -> jax.Array:
+        """Returns a shared value, which errors call `name`."""
+        if self._owner(atom) is not None:
+            raise refusal(f"puts those rows into {name}, where init made no room for that table")
+        return atom.val if isinstance(atom, Literal) else self._shared[atom]
+
+    def row_function(self, number: int, wanted: Sequence[Atom]) -> RowFunction:
+        """Returns the function that computes rows of the `wanted` values for one table.
+
+        A value that no table leads to may be needed by the row too, such as `zeros_like(g)` or
+        noise. That is allowed if row-wise equations alone make it.
+        """
+        length, inputs = self._tables[number].grad.shape[0], self._inputs[number]
+        eqns: dict[int, tuple[JaxprEqn, list[bool]]] = {}
+        shared: dict[Var, jax.Array] = {}
+        pending: list[tuple[Atom, JaxprEqn | None]] = [(atom, None) for atom in wanted]
+        while pending:
+            atom, reader = pending.pop()
+            owner, position = self._owner(atom), self._position(atom)
+            if owner not in (None, number):
+                raise refusal(f"mixes the rows of two tables{_at(reader)}")
+            if position in eqns or any(atom is var for var in inputs):
+                continue
+            if owner is None and type_of(atom).shape[0] == length == 1:
+                shared.update({atom: self._shared[atom]} if isinstance(atom, Var) else {})
+                continue
+            if position is None:
+                raise refusal(
+                    f"combines them{_at(reader)} with an array that is as long as the table. Such "
+                    "an array must be part of its state"
+                )
+            eqn = self._eqns[position]
+            eqns[position] = eqn, self._flags(eqn, length)
+            for operand, has_rows in zip(eqn.invars, eqns[position][1], strict=True):
+                if has_rows:
+                    pending.append((operand, eqn))
+                elif isinstance(operand, Var):
+                    shared[operand] = self._shared[operand]
+        return RowFunction([eqns[i] for i in sorted(eqns)], inputs, wanted, shared, length)
+
+    def numeric_sources(self, atoms: Iterable[Atom]) -> set[Var]:
+        """Returns the variables that `atoms` are computed from, other than through a boolean."""
+        found = {atom for atom in atoms if isinstance(atom, Var)}
+        for eqn in reversed(self._eqns):
+            if any(var in found and type_of(var).dtype != np.bool_ for var in eqn.outvars):
+                found.update(atom for atom in eqn.invars if isinstance(atom, Var))
+        return found
+
+    def _owner(self, atom: Atom) -> int | None:
+        return self._owners.get(atom) if isinstance(atom, Var) else None
+
+    def _position(self, atom: Atom) -> int | None:
+        return self._positions.get(atom) if isinstance(atom, Var) else None
+
+    def _flags(self, eqn: JaxprEqn, length: int) -> list[bool]:
+        """Returns which operands of a row-wise equation have rows, and refuses any other."""
+        flags = row_rules.operands_with_rows(eqn, length)
+        if flags is None or any(
+            self._owner(atom) is not None and not flag
+            for atom, flag in zip(eqn.invars, flags, strict=True)
+        ):
+            raise refusal(
+                f"uses `{eqn.primitive.name}`{_at(eqn)} in a way that is not known to treat each "
+                "row by itself"
+            )
+        return flags
+
+    def _visit(self, eqn: JaxprEqn) -> None:
+        owners = {owner for owner in map(self._owner, eqn.invars) if owner is not None}
+        if not owners:
+            results = bind(eqn, [self.value(atom) for atom in eqn.invars])
+            self._shared.update(zip(eqn.outvars, results, strict=True))
+        elif len(owners) > 1:
+            raise refusal(f"mixes the rows of two tables in `{eqn.primitive.name}`{_at(eqn)}")
+        elif row_rules.reduces_rows(eqn):
+            self._shared[eqn.outvars[0]] = self._reduce(eqn, *owners)
+        else:
+            [number] = owners
+            self._flags(eqn, self._tables[number].grad.shape[0])
+            self._owners.update(dict.fromkeys(eqn.outvars, number))
 
     def _reduce(self, eqn: JaxprEqn, number: int) -> jax.Array:
-        table, (combine, neutral) = self.tables[number], _REDUCTIONS[eqn.primitive.name]
-        result = type_of(eqn.outvars[0])
+        table, function = self._tables[number], self.row_function(number, eqn.invars)
+        length, name, result = function.length, eqn.primitive.name, type_of(eqn.outvars[0])
+        join, neutral = row_rules.REDUCTIONS[name]
         if jnp.issubdtype(result.dtype, jnp.integer):
             neutral = np.clip(neutral, jnp.iinfo(result.dtype).min, jnp.iinfo(result.dtype).max)
+        elif result.dtype == np.bool_:
+            neutral = neutral > 0
+        operands = [*eqn.invars, *(atom for each, _ in function.eqns for atom in each.invars)]
+        if any(atom is var for atom in operands for var in function.inputs[1:]):
+            if name == "reduce_min":
+                raise refusal(f"takes a minimum over its state or the whole table{_at(eqn)}")
+            self.stored_sums[eqn.outvars[0]] = eqn
+
+        def only(kept: jax.Array, x: jax.Array) -> jax.Array:
+            return jnp.where(kept, x, jnp.array(neutral, x.dtype))
 
         def add_chunk(chunk: Chunk, total: jax.Array) -> jax.Array:
-            [rows] = self.row_function(number, eqn.invars)(chunk, table.arrays)
-            real = lax.broadcast_in_dim(chunk.ids < table.grad.shape[0], rows.shape, [0])
-            rows = jnp.where(real, rows, jnp.array(neutral, rows.dtype))
-            return combine(total, *bind(eqn, [rows]))
+            def without_padding(rows: jax.Array) -> jax.Array:
+                ids = jnp.repeat(chunk.ids, len(rows) // chunk.ids.size)
+                return only(table.grad.is_touched(ids, rows), rows)
 
-        return for_chunks(table.grad, add_chunk, sharding.full(result, neutral))
+            rows = function(chunk.ids, read(chunk, table.arrays))
+            return join(total, *bind(eqn, list(map(without_padding, rows))))
+
+        total = for_chunks(table.grad, add_chunk, sharding.full(result, neutral))
+        if any(each.primitive.name == "random_bits" for each, _ in function.eqns):
+            return total  # Untouched rows get no noise.
+        zeros = [sharding.full(row, 0) for row in table.types(1)]
+        rows = function(jnp.zeros(1, np.int32), zeros, untouched=True)
+        [rest] = bind(eqn, [only(x == x, x) for x in rows])
+        untouched = length - jnp.sum(table.grad.ids < length, dtype=np.int32)
+        if join is jnp.add:
+            rest *= untouched.astype(rest.dtype)
+        return join(total, only(untouched > 0, rest))
+
+
+def _at(eqn: JaxprEqn | None) -> str:
+    return f" at {line_of(eqn)}" if eqn else ""

@@ -1,11 +1,20 @@
-"""Finds the leaves of an optimizer's state that have a row for each row of a table."""
+"""Finds the leaves of an optimizer's state that have a row for each row of a table.
+
+Shapes alone cannot tell, since a dense leaf may be as long as a table. So `init` is traced with
+tables of other sizes, each with a length of its own. If a table of shape (5, 3) is given the shape
+(2053, 1027), Adam's two moments get that length and belong to that table, while its count does not.
+"""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import KeyPath, keystr
 
 from jaxlayers.sparse.row_grad import RowGrad, is_row_grad
 
@@ -16,59 +25,71 @@ if TYPE_CHECKING:
 _EXTRA_WIDTH = 1024
 
 
-def mirrors(
+def paths_with_rows(
     init: Callable[[optax.Params], optax.OptState], grads: optax.Updates, state: optax.OptState
-) -> list[list[int]]:
-    """Returns, for each RowGrad in `grads`, the positions of its leaves among those of `state`.
+) -> list[list[KeyPath]]:
+    """Returns, for each RowGrad in `grads`, the paths of the leaves of `state` that have its rows.
 
-    Shapes alone cannot tell, since a dense leaf may be as long as a table. So `init` is traced with
-    tables of other sizes, each with a length of its own, to see what changes with them.
+    Paths and not positions, because a state may gain leaves, as that of `optax.monitor` does.
     """
-    named, tree = jax.tree.flatten_with_path(grads, is_leaf=is_row_grad)
-    longest = max(size for _, leaf in named for size in getattr(leaf, "shape", ()))
-    lengths: dict[int, RowGrad] = {}
+    leaves, tree = jax.tree.flatten(grads, is_leaf=is_row_grad)
+    longest = max(size for leaf in leaves for size in getattr(leaf, "shape", ()))
+    by_length: dict[int, RowGrad] = {}
 
-    def resized(leaf: RowGrad | jax.Array) -> jax.ShapeDtypeStruct | jax.Array:
+    def resize(leaf: RowGrad | jax.Array) -> jax.ShapeDtypeStruct | jax.Array:
         if not isinstance(leaf, RowGrad):
             return leaf
-        length = longest + 2 * _EXTRA_WIDTH + len(lengths)
-        lengths[length] = leaf
-        return jax.ShapeDtypeStruct(
-            (length, *(n + _EXTRA_WIDTH for n in leaf.shape[1:])), leaf.dtype
-        )
+        length = longest + 2 * _EXTRA_WIDTH + len(by_length)
+        by_length[length] = leaf
+        shape = (length, *(n + _EXTRA_WIDTH for n in leaf.shape[1:]))
+        return jax.ShapeDtypeStruct(shape, leaf.dtype)
 
-    changed = jax.eval_shape(init, jax.tree.unflatten(tree, [resized(leaf) for _, leaf in named]))
-    if len(jax.tree.leaves(changed)) != len(jax.tree.leaves(state)):
-        raise ValueError(
-            f"The optimizer's state has the structure {jax.tree.structure(state)}, but its init "
-            f"gives {jax.tree.structure(changed)} for these gradients; make it with that init."
-        )
-    for path, node in jax.tree.leaves_with_path(changed, is_leaf=_accumulates):
-        if _accumulates(node) and any(
-            x.shape and x.shape[0] in lengths for x in jax.tree.leaves(node)
+    resized = jax.eval_shape(init, jax.tree.unflatten(tree, list(map(resize, leaves))))
+    for path, node in jax.tree.leaves_with_path(resized, is_leaf=_spans_steps):
+        if _spans_steps(node) and any(
+            x.shape and x.shape[0] in by_length for x in jax.tree.leaves(node)
         ):
             raise ValueError(
-                f"state{jax.tree_util.keystr(path)} is a {type(node).__name__}, which would apply "
-                "only the rows of its last step and lose the others. Add up the gradients with "
-                "`+`, or scan over the micro-batches inside the loss."
+                f"state{keystr(path)} is a {type(node).__name__}, which finishes in one step what "
+                "it began in others. It would finish only the rows of that step and lose the "
+                "others. Add up gradients with `+`, or scan over the micro-batches inside the "
+                "loss; or give the tables another optimizer with optax.partition."
             )
-    found: dict[int, list[int]] = {length: [] for length in lengths}
-    pairs = zip(jax.tree.leaves_with_path(state), jax.tree.leaves(changed), strict=True)
-    for position, ((path, leaf), other) in enumerate(pairs):
-        if leaf.shape == other.shape:
-            continue
-        grad = lengths.get(other.shape[0]) if other.shape else None
-        if grad is None or leaf.shape[:1] != grad.shape[:1]:
+    given = dict(jax.tree.leaves_with_path(state))
+    found: dict[int, list[KeyPath]] = {length: [] for length in by_length}
+    for path, other in jax.tree.leaves_with_path(resized):
+        if path not in given:
             raise ValueError(
-                f"state{jax.tree_util.keystr(path)} has shape {leaf.shape}, which depends on a "
-                "table but does not mirror its rows, so it cannot be updated by the row. Give the "
-                "tables another optimizer, such as rowwise_adagrad, with optax.partition."
+                f"The optimizer's state has the structure {jax.tree.structure(state)}, but its "
+                f"init gives {jax.tree.structure(resized)} for these gradients; make it with that "
+                "init, and give masks and labels as pytrees or by path, not by size."
             )
-        found[other.shape[0]].append(position)
+        shape = jnp.shape(given[path])
+        if shape == other.shape:
+            continue
+        grad = by_length.get(other.shape[0]) if other.shape else None
+        if grad is None or shape[:1] != grad.shape[:1]:
+            raise ValueError(
+                f"state{keystr(path)} has shape {shape}, which depends on a table but does not "
+                "mirror its rows, so it cannot be updated by the row. Give the tables another "
+                "optimizer, such as rowwise_adagrad, with optax.partition."
+            )
+        _warn_of_underflow(path, given[path].dtype)
+        found[other.shape[0]].append(path)
     return list(found.values())
 
 
-def _accumulates(node: object) -> bool:
+def _spans_steps(node: object) -> bool:
     import optax
 
-    return isinstance(node, optax.MultiStepsState | optax.ApplyEvery)
+    return isinstance(node, optax.MultiStepsState | optax.ApplyEvery | optax.contrib.SAMState)
+
+
+def _warn_of_underflow(path: KeyPath, dtype: np.dtype) -> None:
+    if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).nexp < np.finfo(np.float32).nexp:
+        warnings.warn(
+            f"state{keystr(path)} is {dtype}, in which the square of a small gradient rounds to "
+            "zero. An optimizer such as Adam then divides by almost nothing, and ruins the row. "
+            "Pass state_dtype=jnp.float32 to jl.lazy, and make the state again with its init.",
+            stacklevel=5,
+        )

@@ -1,7 +1,9 @@
 """Writes a table's new rows and those of its state, in place.
 
-The one pass that overwrites the state gives both the update and the updated table. A step uses one
-of the two, and the other is dropped before it runs.
+The pass that overwrites the state gives both the update and the updated table, because it could not
+compute either again later. A step uses one of the two, and the other is dropped before it runs. On
+a CPU the pass is one native kernel if `bytecode.py` can express the optimizer, and otherwise a loop
+over chunks of rows.
 """
 
 import dataclasses
@@ -23,50 +25,52 @@ from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.sparse import kernels, sharding
 from jaxlayers.sparse.optim import bytecode
 from jaxlayers.sparse.optim.rounding import round_rows
-from jaxlayers.sparse.optim.split_jaxpr import Arrays, Finish, RowFunction, Table
-from jaxlayers.sparse.row_grad import Chunk, RowGrad, for_chunks, run_operands, with_rows
+from jaxlayers.sparse.optim.split_jaxpr import Arrays, RowFunction, Table, read
+from jaxlayers.sparse.sorted_grad import Chunk, for_chunks
 
 _TARGET = "jaxlayers_sparse_update"
 
 
-def write(
-    table: Table, finish: Finish, has_param: bool, seeds: jax.Array | None
-) -> list[RowGrad | jax.Array]:
-    """Returns the update, and the new arrays: those of the state, and then any parameter."""
-    grad, fused = table.grad, None
-    if isinstance(finish, RowFunction) and _can_fuse(table):
-        fused = bytecode.fuse(finish.eqns, finish.inputs, finish.outputs, has_param)
+def write(table: Table, function: RowFunction, has_param: bool, seeds: jax.Array | None) -> Arrays:
+    """Returns the update's rows, and the new arrays: those of the state, and then any parameter.
+
+    Args:
+        table: The gradient, and the arrays to overwrite.
+        function: Gives rows of the update and of the new state.
+        has_param: Whether the table's last array is the parameter.
+        seeds: Two uint32 for stochastic rounding, or None to round to the nearest value.
+    """
+    fused = bytecode.fuse(function, has_param) if _can_fuse(table) else None
     if fused is None:
-        stored, *arrays = _write_chunks(table, finish, has_param, seeds)
-    else:
-        operands, tree = jax.tree.flatten((table, finish))
-        stored, *arrays = _write_p.bind(
-            *operands, call=_Call(tree, fused, has_param), kept=(True,) * (1 + len(table.arrays))
-        )
-    return [with_rows(grad, stored), *arrays]
+        return _write_chunks(table, function, has_param, seeds)
+    operands, tree = jax.tree.flatten((table, function))
+    kept = (True,) * (1 + len(table.arrays))
+    return _write_p.bind(*operands, call=_Call(tree, fused, has_param), kept=kept)
 
 
 def _can_fuse(table: Table) -> bool:
     grad = table.grad
     return (
-        grad._runs is not None
-        and 0 not in grad.shape
-        and all(x.dtype == np.float32 for x in (grad._values, *table.arrays))
+        0 not in grad.shape
+        and all(x.dtype == np.float32 for x in (grad.rows, *table.arrays))
         and all(varying_axes(x) == varying_axes(grad) for x in table.arrays)
         and not jax.sharding.get_abstract_mesh().explicit_axes
     )
 
 
-def _write_chunks(table: Table, finish: Finish, has_param: bool, seeds: jax.Array | None) -> Arrays:
+def _write_chunks(
+    table: Table, function: RowFunction, has_param: bool, seeds: jax.Array | None
+) -> Arrays:
     grad = table.grad
 
     def write_chunk(chunk: Chunk, carry: Arrays) -> Arrays:
         stored, *arrays = carry
-        change, *rows = finish(chunk, arrays)
+        # Were a gather fused into the scatter of another array, XLA might have to copy a table.
+        inputs = lax.optimization_barrier(read(chunk, arrays))
+        change, *rows = function(chunk.ids, inputs)
         change = change.astype(stored.dtype)
         if has_param:
-            param = arrays[-1]
-            old = sharding.take(param, chunk.ids).astype(stored.dtype)
+            param, old = arrays[-1], inputs[-1].astype(stored.dtype)
             new = old + change
             if seeds is not None and sum_dtype(param.dtype) != param.dtype:
                 new = round_rows(new.astype(np.float32), chunk.ids, seeds, param.dtype)
@@ -83,7 +87,7 @@ def _write_chunks(table: Table, finish: Finish, has_param: bool, seeds: jax.Arra
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Call:
-    """What the primitive knows beside its operands, the leaves of a Table and a RowFunction."""
+    """The primitive's static part. Its operands are the leaves of a Table and a RowFunction."""
 
     tree: Any
     fused: bytecode.Fused
@@ -91,17 +95,19 @@ class _Call:
 
 
 def _plain(*operands: jax.Array, call: _Call, kept: Sequence[bool]) -> Arrays:
-    table, finish = jax.tree.unflatten(call.tree, operands)
-    return list(itertools.compress(_write_chunks(table, finish, call.has_param, None), kept))
+    table, function = jax.tree.unflatten(call.tree, operands)
+    return list(itertools.compress(_write_chunks(table, function, call.has_param, None), kept))
 
 
 def _native(*operands: jax.Array, call: _Call, kept: Sequence[bool]) -> Arrays:
-    table, finish = jax.tree.unflatten(call.tree, operands)
+    table, function = jax.tree.unflatten(call.tree, operands)
     grad, arrays = table
-    scalars = [x if isinstance(x, float) else finish.value(x, {}) for x in call.fused.scalars]
+    scalars = [x if isinstance(x, float) else function.value(x) for x in call.fused.scalars]
+    runs = grad.as_runs()
     given = [
         grad.ids,
-        *run_operands(grad),
+        runs.starts,
+        *runs.operands(),
         jnp.stack([jnp.asarray(x, np.float32).reshape(()) for x in scalars]),
     ]
     written = [number for number, keep in enumerate(kept[1:]) if keep]
@@ -118,17 +124,17 @@ def _native(*operands: jax.Array, call: _Call, kept: Sequence[bool]) -> Arrays:
 
 def _types(*operands: ShapedArray, call: _Call, kept: Sequence[bool]) -> list[ShapedArray]:
     (grad, arrays), _ = jax.tree.unflatten(call.tree, operands)
-    stored = grad._values.update(shape=(grad._sealed.size, *grad.shape[1:]), weak_type=False)
+    stored = grad.rows.update(weak_type=False)
     return list(itertools.compress([stored, *arrays], kept))
 
 
 def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    function = _native if kernels.is_native(ctx, _TARGET, reads_table=True) else _plain
-    return mlir.lower_fun(function)(ctx, *operands, **params)
+    lowered = _native if kernels.is_native(ctx, _TARGET, reads_table=True) else _plain
+    return mlir.lower_fun(lowered)(ctx, *operands, **params)
 
 
 def _drop_unused(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-    """XLA drops what a loop computes in vain, but cannot see into a native kernel."""
+    """Marks unused results as not `kept`, since XLA cannot remove work from a native kernel."""
     if not any(used):
         return [False] * len(eqn.invars), None
     still = iter(used)

@@ -7,7 +7,8 @@ import optax
 import pytest
 
 import jaxlayers as jl
-from jaxlayers.sparse.row_grad import chunk_size
+from jaxlayers.sparse.row_grad import sorted_form
+from jaxlayers.sparse.sorted_grad import chunk_size
 from tests.sparse.helpers import (
     assert_close,
     assert_same_bits,
@@ -42,7 +43,7 @@ def assert_follows_dense(optimizer, batches):
 
 def test_the_wide_table_takes_several_chunks():
     grad = jl.sparse_value_and_grad(loss, TABLES)(PARAMS, BATCHES[0])[1]["wide"]
-    assert chunk_size(grad) < len(np.unique(BATCHES[0])) / 1.5
+    assert chunk_size(sorted_form(grad)) < len(np.unique(BATCHES[0])) / 1.5
 
 
 SAME_AS_DENSE = {
@@ -185,39 +186,6 @@ def test_optimizers_that_cannot_work_by_the_row(optimizer, shape, message):
     table, lazy = jnp.ones(shape), jl.lazy(optimizer)
     with pytest.raises(ValueError, match=message):
         lazy.update(jl.RowGrad([0, 1], table[:2], len(table)), lazy.init(table), table)
-
-
-def by_size(small, large):
-    return lambda params: jax.tree.map(lambda x: large if len(x) > 30 else small, params)
-
-
-def on_each(function):
-    return optax.stateless_with_tree_map(lambda grad, _: function(grad))
-
-
-TWO_RATES = {"a": optax.sgd(1.0), "b": optax.sgd(0.1)}
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "message"),
-    [
-        (on_each(lambda g: g.at[0].set(0)), "positions, in `scatter` at .*test_optimizers"),
-        (on_each(lambda g: g * jnp.arange(len(g))[:, None]), "positions, in `iota`"),
-        (on_each(lambda g: g * np.arange(len(g))[:, None]), "other steps or constants"),
-        (optax.apply_if_finite(optax.clip_by_block_rms(0.1), 1), "their number"),
-        (optax.masked(optax.scale(5.0), by_size(False, True)), "other steps"),
-        (optax.partition(TWO_RATES, by_size("b", "a")), "other steps"),
-    ],
-)
-def test_the_touched_rows_are_never_mistaken_for_the_table(optimizer, message):
-    tables, lazy = [jnp.ones((20, 2)), jnp.ones((40, 2))], jl.lazy(optimizer)
-
-    def update():
-        grads = [jl.RowGrad([3, 7], table[:2], len(table)) for table in tables]
-        return lazy.update(grads, lazy.init(tables), tables)
-
-    with pytest.raises(ValueError, match=message):
-        jax.eval_shape(update)
 
 
 def test_a_gradient_of_another_table_is_refused():

@@ -1,0 +1,100 @@
+"""Flattens an optimizer's jaxpr, so that every operation on a table's rows is a plain equation.
+
+Calls are inlined and short loops unrolled. A `cond`, as in `optax.apply_if_finite`, becomes all of
+its branches and a `select_n` between their results. None of this changes a result, so it is done
+wherever shapes say that an equation might have rows. Other equations are left as they are.
+"""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from jaxlayers import compat
+from jaxlayers.common.varying import vary_alike
+from jaxlayers.sparse import sharding
+from jaxlayers.sparse.jaxprs import Atom, bind, type_of
+
+# The primitives that only call a jaxpr, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+_LONGEST_UNROLLED_LOOP = 64
+
+
+def inline(
+    jaxpr: Any,
+    operands: Sequence[jax.Array],
+    lengths: Collection[int],
+    taken: jax.Array | None = None,
+    caller: JaxprEqn | None = None,
+) -> list[jax.Array]:
+    """Evaluates `jaxpr` with its calls and control flow opened, for an enclosing trace to record.
+
+    Args:
+        jaxpr: An open or closed jaxpr.
+        operands: Its inputs.
+        lengths: The lengths of the tables.
+        taken: Inside a branch of a `cond`, whether that branch is the chosen one.
+        caller: The call whose line errors should name. JAX caches the jaxpr of a function such as
+            `jnp.sort`, whose own equations therefore know nothing of this call.
+    """
+    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
+
+    def read(atoms: Sequence[Atom]) -> list[jax.Array]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        located = eqn.replace(source_info=caller.source_info) if caller else eqn
+        results = _evaluate(located, read(eqn.invars), lengths, taken)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _evaluate(
+    eqn: JaxprEqn, operands: list[jax.Array], lengths: Collection[int], taken: jax.Array | None
+) -> list[jax.Array]:
+    name, params = eqn.primitive.name, eqn.params
+    shapes = [getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars)]
+    if any(shape and shape[0] % length == 0 for shape in shapes for length in lengths):
+        if name in _CALLS:
+            return inline(params[_CALLS[name]], operands, lengths, taken, eqn)
+        if name == "cond" and params.get("branches_platforms") is None:
+            return _all_branches(params["branches"], operands, lengths, taken)
+        if name == "scan" and params["length"] <= _LONGEST_UNROLLED_LOOP:
+            num_consts, num_carry = compat.scan_arity(eqn)
+            if num_consts + num_carry == len(operands) and num_carry == len(eqn.outvars):
+                consts, carry = operands[:num_consts], operands[num_consts:]
+                for _ in range(params["length"]):
+                    carry = inline(params["jaxpr"], consts + carry, lengths, taken)
+                return carry
+    if taken is not None and (eqn.effects or name == "while"):
+        # A branch that is not chosen must not print, or run a loop that might never end.
+        zeros = [sharding.full(type_of(var), 0) for var in eqn.outvars]
+        return lax.cond(taken, functools.partial(bind, eqn, operands), lambda: zeros)
+    return bind(eqn, operands)
+
+
+def _all_branches(
+    branches: Sequence[ClosedJaxpr],
+    operands: list[jax.Array],
+    lengths: Collection[int],
+    taken: jax.Array | None,
+) -> list[jax.Array]:
+    index, *operands = operands
+    results: list[jax.Array] = []
+    for number, branch in enumerate(branches):
+        chosen = lax.eq(index, np.int32(number))
+        own = inline(branch, operands, lengths, chosen if taken is None else chosen & taken)
+        pairs = zip(results, own, strict=True)
+        results = [lax.select_n(*vary_alike((chosen, *pair))) for pair in pairs] if number else own
+    return results
