@@ -43,7 +43,14 @@ from jaxlayers.reindex import (
     segment_sum,
 )
 from jaxlayers.reindex.messages import message_sum
-from jaxlayers.sparse import RowGrad, apply_updates, lazy, rowwise_adagrad, sparse_value_and_grad
+from jaxlayers.sparse import (
+    RowGrad,
+    apply_updates,
+    global_norm,
+    lazy,
+    rowwise_adagrad,
+    sparse_value_and_grad,
+)
 
 __all__ = [
     "DataLoader",
@@ -68,6 +75,7 @@ __all__ = [
     "from_root",
     "gather_dot",
     "gather_sum",
+    "global_norm",
     "host_call",
     "lazy",
     "memory_loss",

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -201,3 +201,27 @@ def running_linen_modules() -> list[Any]:
     """
     linen = sys.modules.get("flax.linen.module")
     return [module for module in linen._context.module_stack if module is not None] if linen else []
+
+
+@functools.cache
+def override_missing_key_methods(
+    key_class: type, applies: Callable[[Any], bool], replacement: Callable[[], NoReturn]
+) -> None:
+    """Calls `replacement` in place of the methods that keys lack, on the keys that it `applies` to.
+
+    A concrete key array inherits `sum`, `real` and the like as abstract methods, whose error names
+    neither the array nor its dtype. A subclass could not pass through `jit`, so the class itself is
+    changed. Only methods that always raise are wrapped, and other keys raise what they did.
+    """
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return replacement() if applies(self) else original(self, *args, **kwargs)
+
+        return method
+
+    for name in dir(key_class):
+        member: Any = getattr(key_class, name, None)
+        if name == "__array__" or getattr(member, "__isabstractmethod__", False):
+            is_property = isinstance(member, property)
+            setattr(key_class, name, property(wrap(member.fget)) if is_property else wrap(member))

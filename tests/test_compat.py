@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 
+import jaxlayers as jl
 from jaxlayers import compat
 
 
@@ -189,3 +190,10 @@ def test_linen_keeps_a_stack_of_running_modules():
 
     assert Outer().apply({}) == [Outer]
     assert compat.running_linen_modules() == []
+
+
+def test_concrete_keys_inherit_abstract_methods():
+    with pytest.raises(TypeError, match="ids of a RowGrad"):
+        jax.tree.leaves(jl.RowGrad([0], jnp.ones(1), 2))[0].sum()
+    with pytest.raises(NotImplementedError, match="abstract method sum"):
+        jax.random.key(0).sum()

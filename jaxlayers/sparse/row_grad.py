@@ -229,9 +229,8 @@ def global_norm(grads: Any) -> jax.Array:
 
     Examples:
         >>> import jax.numpy as jnp, jaxlayers as jl
-        >>> from jaxlayers.sparse import global_norm
         >>> table = jl.RowGrad([7, 7], jnp.array([1.0, 2.0]), 1000)
-        >>> print(global_norm({"table": table, "bias": jnp.array([4.0])}))
+        >>> print(jl.global_norm({"table": table, "bias": jnp.array([4.0])}))
         5.0
     """
     leaves = jax.tree.leaves(grads, is_leaf=is_row_grad)

@@ -5,14 +5,14 @@ norm would count them. The leaf therefore has the dtype of a random key. JAX mov
 but does no arithmetic on them, and its errors print the dtype's name, which here gives the remedy.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 from jax import lax
 from jax.extend.random import define_prng_impl
+
+from jaxlayers import compat
 
 _NAME = "ids of a RowGrad: use jl.lazy, jl.apply_updates, jl.global_norm, + or .rows"
 # The sign bit is stored flipped, so the zeros of `jnp.zeros_like` read as negative ids: padding.
@@ -57,28 +57,4 @@ def is_sealed(leaf: object) -> bool:
 def explain_errors_of(leaf: Any) -> None:
     """Makes methods such as `leaf.sum()` name `RowGrad` outside `jit`, as they do inside."""
     if not isinstance(leaf, jax.core.Tracer) and is_sealed(leaf):
-        _override_missing_key_methods(leaf.__class__, is_sealed, _refuse)
-
-
-@functools.cache
-def _override_missing_key_methods(
-    key_class: type, applies: Callable[[Any], bool], replacement: Callable[[], NoReturn]
-) -> None:
-    """Calls `replacement` in place of the methods that keys lack, on the keys that it `applies` to.
-
-    A concrete key array inherits `sum`, `real` and the like as abstract methods, whose error names
-    neither the array nor its dtype. A subclass could not pass through `jit`, so the class itself is
-    changed. Only methods that always raise are wrapped, and other keys raise what they did.
-    """
-
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return replacement() if applies(self) else original(self, *args, **kwargs)
-
-        return method
-
-    for name in dir(key_class):
-        member: Any = getattr(key_class, name, None)
-        if name == "__array__" or getattr(member, "__isabstractmethod__", False):
-            is_property = isinstance(member, property)
-            setattr(key_class, name, property(wrap(member.fget)) if is_property else wrap(member))
+        compat.override_missing_key_methods(leaf.__class__, is_sealed, _refuse)
