@@ -73,7 +73,7 @@ def native(dtype: np.dtype) -> np.dtype:
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Returns a new array in the machine's byte order."""
+    """Returns an uninitialised array in the machine's byte order."""
     dtype = native(dtype)
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _ALIGNED_FROM_BYTES or dtype.hasobject:
@@ -94,14 +94,14 @@ def take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         # In its default mode, `take` writes to a buffer and then copies that to `out`.
         return array.take(rows, axis=0, out=result, mode="wrap")
-    result[...] = array[rows]  # `take` would first copy the whole array.
+    result[...] = array[rows]  # `take` would first copy all of a strided array.
     return result
 
 
 def put(result: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
     """Does `result[places] = rows` for a contiguous result."""
     if result.ndim > 1 and rows.size and not result.dtype.hasobject:
-        # As one value, a row moves in one copy with no inner loop.
+        # Viewed as a single opaque value, a row is moved by one `memcpy` and not a loop.
         record = np.dtype((np.void, result.nbytes // len(result)))
         rows = np.ascontiguousarray(rows, result.dtype)
         result, rows = (x.reshape(len(x), -1).view(record)[:, 0] for x in (result, rows))

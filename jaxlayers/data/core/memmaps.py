@@ -1,8 +1,10 @@
 """Pickles a memory-mapped array as a reference to its file, where NumPy would copy its values."""
 
+import contextlib
 import mmap
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,44 @@ class Mapped:
         return _map, layout
 
 
+class SharedMappings:
+    """Finds the files behind shared memory, such as that of `Tensor.share_memory_()`.
+
+    Such a file often has no name. But Linux lists what each address maps, and lets another process
+    open a file through this process's descriptor of it. On other systems nothing is found.
+    """
+
+    def __init__(self) -> None:
+        # For each mapping: its addresses, its offset in the file, a path, and the file's inode.
+        self._mappings: list[tuple[range, int, str, int]] = []
+        descriptors = {}
+        for link in Path(f"/proc/{os.getpid()}/fd").glob("*"):
+            with contextlib.suppress(OSError):  # Another thread may have closed it since.
+                descriptors[link.stat().st_ino, os.readlink(link)] = str(link)
+        for line in Path("/proc/self/maps").read_text().splitlines() if descriptors else ():
+            span, permissions, offset, _, inode, *name = line.split(maxsplit=5)
+            if permissions.endswith("s") and (path := descriptors.get((int(inode), "".join(name)))):
+                addresses = range(*(int(address, 16) for address in span.split("-")))
+                self._mappings.append((addresses, int(offset, 16), path, int(inode)))
+
+    def find(self, data: np.ndarray) -> object | None:
+        """Returns an object that unpickles, in another process, as the same memory as `data`."""
+        for addresses, start, path, inode in self._mappings:
+            if data.ctypes.data in addresses:
+                offset = start + data.ctypes.data - addresses.start
+                layout = (path, data.shape, data.dtype, offset, data.strides)
+                return _Reopened((*layout, data.flags.writeable, inode))
+        return None
+
+
+class _Reopened:
+    def __init__(self, arguments: tuple) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple:
+        return _map, self._arguments
+
+
 def _still_maps(whole: np.memmap, path: str) -> bool:
     """Whether `path` still names the file that was mapped, and not one that took its place."""
     mapping: Any = whole.base
@@ -70,7 +110,7 @@ def _still_maps(whole: np.memmap, path: str) -> bool:
 def _replaced(path: str) -> OSError:
     return OSError(
         f"{path} was replaced or deleted after it was memory-mapped, so another process would not "
-        "find the same values in it. Open the memmap again, or copy it with np.array"
+        "find the same values in it. Open the memmap again, or copy it with np.array."
     )
 
 

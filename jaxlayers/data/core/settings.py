@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 import jax
 from jax.sharding import Mesh
 
-# Those that change what a computation gives. Each is `jax.<name>` and `jax.config.jax_<name>`.
+# The options that can change a result. Each has a context manager `jax.<name>`, and a current value
+# `jax.config.jax_<name>`.
 _OPTIONS = (
     "default_device",
     "default_matmul_precision",
@@ -27,17 +28,17 @@ class Settings(NamedTuple):
 
     @classmethod
     def current(cls) -> Self:
-        """Returns those of the calling thread."""
+        """Returns the settings of the calling thread."""
         options = {name: getattr(jax.config, f"jax_{name}") for name in _OPTIONS}
         try:
             mesh = jax.sharding.get_mesh()
-        except ValueError:  # JAX does not tell it while it traces.
+        except ValueError:  # `get_mesh` cannot be called while JAX traces a function.
             return cls(options, None)
         return cls(options, None if mesh.empty else mesh)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Gives them to the calling thread."""
+        """Applies the settings to the calling thread for the length of a `with` block."""
         with contextlib.ExitStack() as stack:
             for name, value in self.options.items():
                 stack.enter_context(getattr(jax, name)(value))

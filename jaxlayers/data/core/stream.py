@@ -11,7 +11,7 @@ from jaxlayers.data.core.threads import Pool, Task, Threads
 from jaxlayers.data.core.timing import timed
 from jaxlayers.data.core.trees import Batch
 
-# Ours are JSON dicts. A foreign iterator's is whatever it says.
+# The state of this package's streams is a JSON dict. Another library's iterator may use any type.
 State: TypeAlias = Any
 # What `snapshot` gives for a stream that cannot be saved.
 NO_STATE = object()
@@ -25,10 +25,10 @@ class Lookahead(NamedTuple):
     """Reads a stream ahead of its consumer.
 
     Attributes:
-        take: Waits for a batch, and gives it with any others that are ready, up to so many. It
-            gives none at the end. Nobody else writes to them.
-        advance: Notes that the consumer has got the next batch.
-        get_state: Returns the state after the last batch that the consumer has got.
+        take: `take(most)` waits for a batch, and returns a list of up to `most` that are ready, or
+            an empty list at the end. The batches are the caller's: the stream never changes them.
+        advance: Notes that one more batch has been handed to the consumer.
+        get_state: Returns the state after the last batch that was handed to the consumer.
     """
 
     take: Callable[[int], list[Batch]]
@@ -39,12 +39,13 @@ class Lookahead(NamedTuple):
 class Stream(abc.ABC):
     """An iterator of batches whose position can be saved. Any stack of streams resumes exactly.
 
-    A loader's iterator and what `rebatch`, `pack` and `prefetch_to_device` return are streams. A
-    stage of your own keeps the state and the shard in view if it is one too.
+    A loader's iterator is a stream, and so are the results of `batch`, `rebatch`, `pack` and
+    `prefetch_to_device`. Subclass it for a stage of your own: a plain generator would hide the
+    state and the shard from the stages above it.
 
     Attributes:
         shard: `(index, count)` if the batches are one slice each of global batches.
-        endless: Whether it is known to go on for ever, which `pack` needs of a shard.
+        endless: Whether the stream is known never to end. `pack` takes a shard only if so.
 
     Examples:
         >>> import numpy as np
@@ -72,11 +73,12 @@ class Stream(abc.ABC):
 
     shard: tuple[int, int] | None = None
     endless = False
-    # The number of the next batch, if it counts on from earlier runs. Keys are folded with it.
+    # The number of the next batch, counted from the start of epoch 0 where that is known. The
+    # prefetcher folds it into its random key.
     number = 0
-    # Whether its batches and states never change once given, so that no stage needs to copy them.
+    # Whether a batch or state never changes once it is returned, so that no stage needs to copy it.
     fresh = False
-    # Whether its batches are known to be lists of rows, which as pytrees look like any other.
+    # Whether each batch is known to be a list of rows, which looks like any other list of arrays.
     lists_rows = False
 
     @abc.abstractmethod
@@ -95,11 +97,11 @@ class Stream(abc.ABC):
         """Ends the iteration and its threads. Any thread may call it."""
 
     def pause(self) -> None:  # noqa: B027
-        """Ends the threads that the next `next` can start again. It never waits for a `next`."""
+        """Ends the threads but keeps the position. It does nothing while a `next` is running."""
 
     def lookahead(self, threads: Threads, own: Callable[[Batch], Batch]) -> Lookahead:
-        """Starts to read ahead in `threads`, with `own` to copy a batch that may change."""
-        # A thread of its own, so that a slow source makes its next batch while one is being sent.
+        """Starts to read ahead in `threads`. `own` copies a batch that its source may overwrite."""
+        # With its own thread, a slow source makes its next batch while the last is being sent.
         reader = Pool(threads, 1, "reader")
         reads: deque[Task[list[Batch]]] = deque()
         states = deque([snapshot(self)])
@@ -108,7 +110,9 @@ class Stream(abc.ABC):
             for batch in self:
                 batch = batch if self.fresh else own(batch)
                 states.append(snapshot(self))
-                if threads.stopped:  # Whoever stopped them could not pause it during this read.
+                # A prefetcher pauses this stream when it closes, but `pause` does nothing during
+                # a read. So if it closed during this read, the stream is paused here.
+                if threads.stopped:
                     self.pause()
                 yield [batch]
 
@@ -139,7 +143,7 @@ class Stream(abc.ABC):
         return f"<{type(self).__name__} stream{shard}{', endless' * self.endless}>"
 
     def __bool__(self) -> bool:
-        return True  # Or Python would ask `__len__`, which an endless stream cannot answer.
+        return True  # Python would otherwise call `__len__`, which raises on an endless stream.
 
 
 def snapshot(stream: Stream) -> State:
@@ -151,7 +155,7 @@ def snapshot(stream: Stream) -> State:
 
 
 def saved(stream: Stream, state: State) -> State:
-    """Returns a `snapshot` for the user to keep, or lets the stream say why there is none."""
+    """Returns a copy of a `snapshot`, or raises the stream's own error if it has no state."""
     if state is NO_STATE:
         stream.get_state()
         raise NotResumable("The stream below gave no state when it was read, so none was kept.")
@@ -160,8 +164,8 @@ def saved(stream: Stream, state: State) -> State:
 
 def length(batches: object) -> int | None:
     """Returns how many batches are left, if that is known."""
-    # An endless loader raises, and so does torch's over a dataset with no length.
-    # `len` also refuses a number that does not fit into 63 bits.
+    # `len` raises TypeError on an endless loader, and on PyTorch's over a dataset with no length.
+    # It raises OverflowError if the length does not fit into 63 bits.
     with contextlib.suppress(TypeError, OverflowError):
         if isinstance(batches, Sized):
             return len(batches)
@@ -204,4 +208,4 @@ class _Foreign(Stream):
         self._resumable().set_state(copy.deepcopy(state))
 
     def close(self) -> None:
-        """The iterator belongs to the user, and a generator cannot be closed while it runs."""
+        """Does nothing: the iterator is the user's, and a running generator cannot be closed."""

@@ -1,4 +1,16 @@
-"""The one owner of background threads and of their shutdown."""
+"""Starts and stops every background thread of the pipeline.
+
+A `Threads` is a group of daemon threads that stop together. A `Pool` runs calls in some of a
+group's threads, and gives a `Task` for each call:
+
+    threads = Threads()
+    task = Pool(threads, 2, "loader").submit(read_batch)
+    batch = task.result()  # Raises `Stopped` if `threads.stop()` comes first.
+    threads.close()
+
+`concurrent.futures` would not do. It joins its threads at exit with no time limit, so a source that
+blocks would hang the program, and its shutdown does not wake a thread that waits for a result.
+"""
 
 import atexit
 import contextvars
@@ -25,8 +37,8 @@ _GRACE_SECONDS = 0.5
 _NATIVE_LIBRARIES = ("jax.", "h5py.", "pyarrow.", "uproot.")
 _NATIVE_GRACE_SECONDS = 10.0
 
-# `stop` may run in a finalizer, where taking a lock that is not ours could deadlock. So a thread
-# that waits on such a lock is not notified, and looks up this often.
+# `stop` may run in a finalizer, where taking any lock but the group's own could deadlock. So a
+# thread that waits on another lock, such as a queue's, gets no notice and checks this often.
 _POLL_SECONDS = 0.05
 _FORKED = (
     "This iterator was started before the process forked, and its threads stayed in the parent. "
@@ -38,7 +50,8 @@ class Stopped(Exception):
     """The threads that were to give a result have been stopped."""
 
 
-class _Here(threading.local):
+class _ThisThread(threading.local):
+    # The group that the calling thread belongs to, or None in a thread of the user's.
     owner: "Threads | None" = None
 
 
@@ -46,31 +59,31 @@ class _Forkable(Protocol):
     def _left_behind(self) -> None: ...
 
 
-_here = _Here()
+_this_thread = _ThisThread()
 _owners: "weakref.WeakSet[Threads]" = weakref.WeakSet()
 _forkable: "weakref.WeakValueDictionary[int, _Forkable]" = weakref.WeakValueDictionary()
 
 
 def wait_unless_stopped(condition: threading.Condition, seconds: float) -> None:
-    """Waits up to `seconds`, but raises `Stopped` in a thread of ours that is to end."""
-    if _here.owner is None:
+    """Waits up to `seconds`, but raises `Stopped` if the calling thread's group is stopped."""
+    if _this_thread.owner is None:
         condition.wait(None if seconds > threading.TIMEOUT_MAX else seconds)
         return
     condition.wait(min(seconds, _POLL_SECONDS))
-    if _here.owner.stopped:
+    if _this_thread.owner.stopped:
         raise Stopped
 
 
 def stop_signal() -> Callable[[], bool]:
     """Returns a function that tells any thread whether the calling thread has been told to end."""
-    owner = _here.owner
+    owner = _this_thread.owner
     return lambda: owner is not None and owner.stopped
 
 
 def note_live_input() -> None:
-    """Tells the calling thread's owner that what it reads goes stale while it waits."""
-    if _here.owner is not None:
-        _here.owner.live_input = True
+    """Tells the calling thread's group that it reads a queue, whose rows age if read ahead."""
+    if _this_thread.owner is not None:
+        _this_thread.owner.live_input = True
 
 
 def tell_of_forks(owner: _Forkable) -> None:
@@ -79,13 +92,17 @@ def tell_of_forks(owner: _Forkable) -> None:
 
 
 class LostLock:
-    """Takes the place of a lock in a forked child, so that no call has to test for a fork."""
+    """In a forked child, replaces a lock that a thread of the parent held at the fork.
+
+    That thread does not exist in the child, so the real lock would never be released. This one
+    raises an error instead of blocking, and so no caller has to test for a fork.
+    """
 
     def __init__(self, message: str) -> None:
         self._message = message
 
     def acquire(self, blocking: bool) -> bool:
-        """Fails, as it would with the real lock."""
+        """Returns False, as a lock that is held does."""
         return False
 
     def __enter__(self) -> NoReturn:
@@ -112,12 +129,14 @@ class TakesTurns:
 class Threads:
     """Daemon threads that stop together, and the lock that guards what they share.
 
-    The threads must never refer to the object that the user holds: its finalizer stops them.
+    The threads must never refer to the iterator that the user holds. The iterator's finalizer
+    stops them, and would never run while they kept the iterator alive.
 
     Args:
-        settings: JAX's settings in the threads. The default is those of whoever starts the first.
-        after: Stopped threads that must end before these do anything, because what they read may
-            not be safe in two threads.
+        settings: JAX's settings in the threads. The default is those of the thread that calls
+            `start` first.
+        after: A stopped group whose threads must end before these begin, because both read the same
+            source, which may not be thread-safe.
     """
 
     def __init__(self, settings: Settings | None = None, after: "Threads | None" = None) -> None:
@@ -142,7 +161,7 @@ class Threads:
     def start(self, name: str, target: Callable[[], None]) -> None:
         """Runs `target` in a new thread, unless these threads have been stopped."""
         self._settings = self._settings or Settings.current()
-        # NumPy keeps `errstate` in a context variable.
+        # The context carries NumPy's `errstate`, and the timings that the prefetcher collects.
         run = partial(contextvars.copy_context().run, self._run, self._settings, target)
         thread = threading.Thread(target=run, name=f"jaxlayers-{name}", daemon=True)
         with self.lock:
@@ -151,7 +170,7 @@ class Threads:
                 thread.start()
 
     def _run(self, settings: Settings, target: Callable[[], None]) -> None:
-        _here.owner = self
+        _this_thread.owner = self
         self.wait_for_earlier()
         with settings.applied():
             target()
@@ -174,12 +193,12 @@ class Threads:
             thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
 
     def wait_for_earlier(self) -> None:
-        """Waits for the threads that these come `after`."""
+        """Waits until the threads of the group that was passed as `after` have ended."""
         for thread in self._earlier:
             thread.join()
 
     def refuse_after_fork(self) -> None:
-        """Raises in a forked child of the process in which the threads run."""
+        """Raises an error if this process was forked while the threads were running."""
         if self._forked:
             raise RuntimeError(_FORKED)
 
@@ -250,19 +269,19 @@ class Task(Generic[T]):
             self._value = self._function()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and not self._pool.size:
-                self._claimed = False  # Ctrl-C is no result: the next caller tries again.
+                self._claimed = False  # Ctrl-C is not stored, so the next caller tries again.
                 raise
             if self._pool.threads.stopped:
-                return  # Nobody wants the error, and its frames hold on to other tasks' results.
+                return  # Nobody will ask for the error, and its frames keep other results alive.
             self._error = error
         with self._pool.threads.lock:
             self._function = None
             self.done = True
             self._pool.finished.notify_all()
-        del self  # Or an error's traceback would lead back to the error, in a cycle.
+        del self  # A stored error's traceback holds this frame, so `self` would close a cycle.
 
     def wait(self) -> None:
-        """Waits for the pool to run it, but not in a thread that is to end."""
+        """Waits until the task is done, or raises `Stopped` if the caller's group is stopped."""
         with self._pool.threads.lock:
             while not (self.done or self._pool.threads.stopped):
                 wait_unless_stopped(self._pool.finished, float("inf"))
@@ -272,6 +291,7 @@ class Task(Generic[T]):
         if not self.done:
             threads = self._pool.threads
             with threads.lock:
+                # In a pool with no threads, the first caller runs the task itself.
                 mine = not (self._claimed or threads.stopped)
                 if mine:
                     self._claimed = True
@@ -286,7 +306,7 @@ class Task(Generic[T]):
         try:
             raise self._error
         finally:
-            del self  # As in `run`.
+            del self  # The error's traceback holds this frame, so `self` would close a cycle.
 
 
 def _in_native_library(thread: threading.Thread) -> bool:

@@ -30,7 +30,7 @@ def prefetch_to_device(
     """Reads batches in a background thread and puts them on the device ahead of time.
 
     The thread follows the default device, the mesh and the x64 setting that hold at this call.
-    Leaves that are no numbers, such as strings, stay on the host. An exception in the source is
+    Leaves that are not numbers, such as strings, stay on the host. An exception in the source is
     raised by `next`, after the batches before it.
 
     Args:
@@ -120,7 +120,7 @@ class Prefetcher(TakesTurns, Stream):
         self._transform = transform
         self._key = key
         self._eager = start
-        # Counting on from earlier epochs gives each `for batch in prefetch(loader)` new keys.
+        # A loader numbers its batches from epoch 0, so each epoch's prefetcher derives new keys.
         self.number = source.number
         self._batches = 0
         self._waited = self._first_time = self._latest_time = 0.0
@@ -163,8 +163,8 @@ class Prefetcher(TakesTurns, Stream):
                         self._latest_time = time.perf_counter()
                         self._waited += self._latest_time - asked
                 if self._threads.live_input:
-                    note_live_input()  # For a prefetcher above this one.
-                # The batch stays queued for now, so that Ctrl-C in the transform loses nothing.
+                    note_live_input()  # So that a prefetcher above holds just one batch too.
+                # The batch stays queued until the transform returns, so Ctrl-C loses no batch.
                 batch = sender.ready[0]
                 if self._transform is not None:
                     key, number = self._key, self.number % 2**32
@@ -186,7 +186,8 @@ class Prefetcher(TakesTurns, Stream):
             self.close()
             raise
         finally:
-            # A notebook keeps the last traceback, which must keep no threads or batches alive.
+            # A notebook keeps the last traceback, and with it this frame's variables. They must not
+            # keep the prefetcher's threads or its batches alive.
             self = sender = batch = None  # type: ignore[assignment]
 
     def close(self) -> None:
@@ -229,7 +230,7 @@ class Prefetcher(TakesTurns, Stream):
             try:
                 self._source.set_state(state["source"])
             except Exception:
-                if was_open:  # What was read ahead is gone, so the source must give it again.
+                if was_open:  # Closing discarded the read-ahead, so the source must be rewound.
                     self._source.set_state(before)
                     self._reset()
                 raise

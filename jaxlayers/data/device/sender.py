@@ -1,4 +1,9 @@
-"""The prefetcher's thread, and the batches that it has sent ahead."""
+"""The prefetcher's thread, which keeps a queue of batches that are already on their devices.
+
+Waking a thread costs more than sending a small batch, so the queue has two watermarks. With room
+for 64 batches that arrive 8 at a time, the thread fills the queue beyond 56, sleeps until the
+consumer has drained it to 32, and then fills it again.
+"""
 
 import time
 from collections import deque
@@ -25,7 +30,7 @@ class Sender:
         self._threads = threads
         self._changed = threads.condition()
         self._size = size
-        self._capacity = size or 1  # The default depends on the first batch.
+        self._capacity = size or 1  # Without `size`, `_send` sets it from the size of a batch.
         # With more than `_high` batches ready, the thread sleeps until only `_low` are left.
         self._high = self._low = self._capacity - 1
         self._asleep = False
@@ -42,18 +47,22 @@ class Sender:
         except BaseException as error:
             if not self._threads.stopped:
                 self._error = error
-        self._threads.stop()  # A loader's workers have nothing more to do either.
+        self._threads.stop()  # This ends a loader's workers too, which are in the same group.
 
     def _room(self) -> int:
+        """Waits until more batches are needed, and returns how many fit, or 0 once stopped."""
         with self._threads.lock:
             if len(self.ready) > self._high:
-                self._asleep = True  # Before the test, because `pop` takes no lock to read it.
+                # `pop` reads this flag without the lock. If the flag were set after the length is
+                # tested, `pop` could drain the queue in between and never wake this thread.
+                self._asleep = True
                 while len(self.ready) > self._low and not self._threads.stopped:
                     self._changed.wait()
                 self._asleep = False
             return 0 if self._threads.stopped else self._capacity - len(self.ready)
 
     def _send(self, batches: list[Batch], transfer: Transfer) -> bool:
+        """Sends batches and queues them. Returns whether more may follow."""
         for sent, nbytes in transfer(batches):
             self.startup_seconds = self.startup_seconds or time.perf_counter() - self._started_at
             with self._threads.lock:
@@ -61,7 +70,7 @@ class Sender:
                     return False
                 self.ready.extend(sent)
                 if self._size is None and self._threads.live_input:
-                    # What waits here has left its queue, and only grows older.
+                    # Rows from a `RebatchingQueue` should be recent, and would only age here.
                     self._capacity, self._high, self._low = 1, 0, 0
                 elif self._size is None:
                     self._capacity = min(max(_AHEAD_BYTES // max(nbytes, 1), 2), _MOST_AHEAD)
@@ -75,7 +84,8 @@ class Sender:
     def wait(self) -> None:
         """Waits until a batch is ready. If none will come, raises whatever ended the source."""
         with self._threads.lock:
-            self._changed.notify_all()  # In case an interrupt came between `pop` and its notice.
+            # Ctrl-C may have interrupted `pop` before it woke the thread, so wake the thread here.
+            self._changed.notify_all()
             self._changed.wait_for(lambda: self.ready or self._threads.stopped)
             if self.ready:
                 return
@@ -83,7 +93,7 @@ class Sender:
         try:
             raise StopIteration if error is None else error
         finally:
-            del error  # Or its traceback would lead back to it, in a cycle.
+            del error  # The error's traceback holds this frame, so the name would close a cycle.
 
     def pop(self) -> None:
         """Drops the first ready batch."""

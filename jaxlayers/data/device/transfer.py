@@ -1,4 +1,14 @@
-"""Puts host batches on devices: privately, without loss, and with no collective."""
+"""Puts batches on devices, from the prefetcher's thread.
+
+`jax.device_put` alone would not do, for three reasons:
+
+- JAX may read a NumPy array long after the call, so an array that its source may overwrite is
+  copied first.
+- Without x64, JAX wraps an int64 that does not fit into int32. Here that is an error.
+- With a sharding over several hosts, `device_put` starts a collective, which no background thread
+  may do. Global arrays are built from each host's own rows instead. If this host has shard 1 of 2
+  of a batch of 8 rows, its four rows become rows 4 to 7 of the global array.
+"""
 
 import contextlib
 import functools
@@ -17,13 +27,15 @@ from jaxlayers.data.core.settings import Settings
 from jaxlayers.data.core.timing import timed
 from jaxlayers.data.core.trees import Batch, Leaf, Structure, leaf_name
 
-# A jitted call takes NumPy arguments in C++, in a third of the time that `device_put` spends in
-# Python. It compiles for each shape and it copies, so it is for small, regular batches. It is for
-# a CPU only: an accelerator would copy between two steps, where `device_put` copies during one.
+# A jitted identity converts NumPy arguments in C++, in a third of the time that `device_put` spends
+# in Python. It compiles for each shape and always copies, so it is used only for small batches whose
+# shapes have come up often. It is used on a CPU only: an accelerator would run its copy between two
+# training steps, whereas the copy of `device_put` overlaps with a step.
 _identity = jax.jit(lambda arrays: arrays, donate_argnums=0)
 _SMALL_BYTES = 2 * MIB
 _REGULAR_AFTER = 16
-# Ready batches share a call, because each call hands the GIL to another thread and back.
+# Batches that are ready together are sent in one call, since each call releases the GIL and must
+# wait to get it back.
 _GROUP_BATCHES = 8
 _GROUP_ARRAYS = 64
 
@@ -34,7 +46,7 @@ Placement: TypeAlias = Any
 
 @contextlib.contextmanager
 def explicit_transfers() -> Iterator[None]:
-    """Keeps the jitted identity the explicit transfer that it stands in for, in this thread."""
+    """Turns off JAX's checks that would treat the jitted identity unlike `device_put`."""
     with (
         jax.transfer_guard_host_to_device("allow"),
         jax.disable_jit(False),
@@ -46,6 +58,7 @@ def explicit_transfers() -> Iterator[None]:
 
 @functools.lru_cache(maxsize=64)
 def _uses(signature: tuple) -> Iterator[int]:
+    """Returns a counter of the batches that have had these shapes and dtypes."""
     return itertools.count()
 
 
@@ -95,12 +108,13 @@ class Transfer:
     def __call__(self, batches: list[Batch]) -> Iterator[tuple[list[Batch], int]]:
         """Yields the batches on their devices, some at a time, with the bytes in each batch.
 
-        Nobody else may write to them: they are a stream's own, or come from `own`.
+        The batches must never change afterwards, so they come from a `fresh` stream or from `own`.
         """
         done = 0
         if self._sharding is None and len(batches) >= _GROUP_BATCHES:
             group = min(_GROUP_ARRAYS // max(len(trees.flatten(batches[0])[0]), 1), _GROUP_BATCHES)
-            # The loop below then finds the batch at fault, after those before it.
+            # If an integer overflows, the loop below sends the rest one by one, so that the batches
+            # before the faulty one are still delivered.
             with contextlib.suppress(OverflowError):
                 while 1 < group <= len(batches) - done:
                     with timed("transfer"):
@@ -156,6 +170,7 @@ class Transfer:
     def _prepare(self, leaf: Leaf, private: bool) -> tuple[Leaf, bool]:
         """Returns the leaf, safe from later writes and in JAX's dtype, and whether to send it.
 
+        A `private` array has no other writer, and is copied only to change its dtype.
         JAX may read a NumPy array long after `device_put` returns: on a CPU for the whole life of
         the result, and on an accelerator until an asynchronous copy ends.
         """
@@ -230,7 +245,7 @@ class Transfer:
         return jax.device_put(array, target)
 
     def _put_global(self, array: Leaf, target: Sharding) -> jax.Array:
-        # `device_put` would start a collective, and hosts must agree on the order of those.
+        # `device_put` would start a collective, and all hosts must start those in one order.
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
             if array.sharding.is_equivalent_to(target, array.ndim):
                 return array

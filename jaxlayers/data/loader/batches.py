@@ -33,7 +33,7 @@ class BatchMaker:
 
     @property
     def as_rows(self) -> bool:
-        """Whether it is to be given lists of rows, one batch at a time."""
+        """Whether `read` must return a list of rows for one batch, and not stacked arrays."""
         return self.row_transform is not None or self.collate is not None
 
     def __call__(self, number: int, count: int, read: Callable[[], Batch]) -> list[Batch]:
@@ -80,7 +80,7 @@ class BatchMaker:
         if self.collate is None:
             return stack(self._each_transformed(number, rows), range(len(rows)), "rows")
         if self.row_transform is not None:
-            # It may fill one array again for the next row.
+            # `row_transform` may reuse one array for every row, so each result is copied at once.
             rows = [copied(row) for row in self._each_transformed(number, rows)]
         size = len(rows)
         batch = checks.call("The loader's collate", self.collate, rows)
@@ -108,7 +108,10 @@ class BatchMaker:
 
 
 def _own(batch: Batch, fresh: set[int]) -> Batch:
-    """Copies the arrays whose ids are not `fresh`: a transform may fill them again."""
+    """Copies the arrays that the user's function made, since it may reuse them for the next batch.
+
+    `fresh` has the ids of the arrays that the loader made for this batch, which need no copy.
+    """
 
     def own(leaf: Leaf) -> Leaf:
         if trees.is_mapping(leaf):
@@ -126,6 +129,7 @@ def _own(batch: Batch, fresh: set[int]) -> Batch:
 
 
 def _lengths(batch: Batch) -> dict[str, int]:
+    """Returns the length of each leaf that is not a scalar, by the leaf's path."""
     leaves, structure = trees.flatten(batch, trees.is_list_of_values)
     shapes = [(len(x),) if type(x) is list else getattr(x, "shape", ()) for x in leaves]
     paths = jax.tree.leaves_with_path(structure.unflatten(range(len(leaves))))
@@ -133,6 +137,7 @@ def _lengths(batch: Batch) -> dict[str, int]:
 
 
 def _check_rows(given: dict[str, int], returned: dict[str, int], function: str) -> None:
+    """Refuses a result with another number of rows, which the padding mask would not fit."""
     # A leaf that the transform added, such as a list of edges, need not have rows.
     rows = next(iter(given.values()))
     for name, count in returned.items():

@@ -43,7 +43,7 @@ def pad_to(
 
 @dataclasses.dataclass(frozen=True)
 class PadTo:
-    """What `pad_to` returns. Its arrays are new."""
+    """What `pad_to` returns. It always makes new arrays, so the loader need not copy them."""
 
     padding: Padding
 
@@ -57,12 +57,12 @@ class PadTo:
             padded = list(padding.max_lengths)
         else:
             refuse_scalars(columns, "pad_to")
-        ours = {x for name in padded for x in (name, f"{name}_length")} & columns.keys()
+        to_pad = {x for name in padded for x in (name, f"{name}_length")} & columns.keys()
         batch: dict[str, np.ndarray] = {}
-        for name, column in without_padding({name: columns[name] for name in ours}).items():
+        for name, column in without_padding({name: columns[name] for name in to_pad}).items():
             values, lengths = end_to_end(column, repr(name), padding.value_for(name))
             batch |= padding.pad(name, f"The leaf {name!r}", values, lengths)
-        if others := [name for name in columns if name not in ours]:
+        if others := [name for name in columns if name not in to_pad]:
             rest = ({name: columns[name][i] for name in others} for i in range(len(rows)))
             batch |= stack(rest, range(len(rows)), "rows")
         return dict(sorted(batch.items()))

@@ -1,4 +1,9 @@
-"""Which positions of which epoch make up each batch."""
+"""Which positions of which epoch make up each batch, and which random numbers it gets.
+
+A position is a place in an epoch's order, which a reader turns into a row. With 10 rows and
+`batch_size=4`, batch 1 has positions 4 to 7, of which shard 1 of 2 takes 6 and 7. Under `"pad"`,
+batch 2 has positions 8, 9, 8, 9, and batch 3 is the first of epoch 1.
+"""
 
 import dataclasses
 import hashlib
@@ -34,7 +39,7 @@ class Schedule:
         if self.partitions is not None and self.partitions.count % self.count:
             raise ValueError(
                 f"partitions={self.partitions.count} must be a multiple of the {self.count} "
-                "shards, since each reads whole stretches."
+                "shards, since each reads whole partitions."
             )
         short = self.rows % self.batch_size
         if self.last_batch == "keep" and short % self.count:
@@ -50,11 +55,14 @@ class Schedule:
         return full + bool(short and self.last_batch != "drop")
 
     def together(self, number: int, most: int) -> int:
-        """Returns how many batches from `number` on are full and of one epoch, or 1."""
+        """Returns how many batches from `number` on can be read at once, from 1 to `most`.
+
+        Several can be if all are full and lie in one epoch.
+        """
         return max(min(most, self.rows // self.batch_size - number % self.per_epoch), 1)
 
     def positions(self, number: int, batches: int) -> Positions:
-        """Returns this shard's positions in the epoch, for batches that go `together`."""
+        """Returns this shard's positions for `batches` batches, as many as `together` allows."""
         start = number % self.per_epoch * self.batch_size
         real = min(self.batch_size, self.rows - start)
         size = real if self.last_batch == "keep" else self.batch_size
@@ -65,10 +73,11 @@ class Schedule:
         return (start + size * np.arange(batches)[:, None] + self._slots(size) % real).ravel()
 
     def _slots(self, size: int) -> np.ndarray:
+        """Returns this shard's places within a global batch of `size` rows."""
         return np.arange(size // self.count) + self.index * size // self.count
 
     def masks(self, number: int, batches: int) -> np.ndarray:
-        """Returns which of this shard's rows are real, for padded batches that go `together`."""
+        """Returns a mask for each of those batches that is false for this shard's padding."""
         epoch, batch = divmod(number, self.per_epoch)
         left, slots = self.rows - batch * self.batch_size, self._slots(self.batch_size)
         mask = slots < left
@@ -98,7 +107,7 @@ class Schedule:
 
 
 class _NamedSeeds(ISpawnableSeedSequence):
-    """Seeds from the hash of a name. NumPy's own sequence would cost more than most rows do."""
+    """Seeds from the hash of a name. A `SeedSequence` takes longer to make than most rows."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import mmap
 import multiprocessing
 import os
 import random
@@ -30,7 +31,15 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import jaxlayers as jl
-from tests.data.helpers import PATIENCE, assert_same, first, interrupted, main_waits_in_next, until
+from tests.data.helpers import (
+    PATIENCE,
+    assert_same,
+    first,
+    interrupted,
+    main_waits_in_next,
+    our_threads,
+    until,
+)
 from tests.subprocesses import ROOT
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -140,10 +149,14 @@ def test_each_iterator_gives_the_workers_its_jax_settings(shared):
 
 def test_generators_are_seeded_from_the_epoch_and_the_batch(shared, tmp_path, monkeypatch):
     (tmp_path / "noisy_rows.py").write_text(
-        "import numpy as np\nrng = np.random.default_rng(0)\ndef draw(): return rng.random()\n"
+        "import numpy as np\n"
+        "rng = np.random.default_rng(0)\n"
+        "def draw(): return rng.random()\n"
+        "class Noise:\n"
+        "    rng = np.random.default_rng(0)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    from noisy_rows import draw
+    from noisy_rows import Noise, draw
 
     parent = np.random.default_rng(0)
     draws = [
@@ -157,6 +170,7 @@ def test_generators_are_seeded_from_the_epoch_and_the_batch(shared, tmp_path, mo
         np.random.RandomState(0).normal,
         lambda: parent.spawn(1)[0].random(),
         draw,
+        lambda: Noise.rng.random(),
     ]
     epochs = [shared.rows(lambda row: [draw() for draw in draws], epoch) for epoch in (0, 1, 0)]
     assert epochs[0] == epochs[2]
@@ -165,7 +179,7 @@ def test_generators_are_seeded_from_the_epoch_and_the_batch(shared, tmp_path, mo
     assert shared.loader.peek().tolist() == epochs[1][:2]
 
 
-def test_pytorch_is_seeded_and_its_shared_tensors_are_refused(shared):
+def test_pytorch_is_seeded_and_its_tensors_stay_views_and_shared(shared):
     torch = pytest.importorskip("torch")
     held = torch.Generator().manual_seed(0)
     windows = torch.arange(100_000).unfold(0, 256, 1)
@@ -178,9 +192,22 @@ def test_pytorch_is_seeded_and_its_shared_tensors_are_refused(shared):
     epochs = [shared.rows(read, epoch) for epoch in (0, 1, 0)]
     assert epochs[0] == epochs[2]
     assert len(np.unique(epochs[:2])) == 16
-    for stage in (tensor := torch.zeros(1).share_memory_(), tensor.numpy()):
-        with pytest.raises(TypeError, match=r"(?s)Rows.stage, a .*shared memory.*worker_init"):
-            send_holding(stage)
+    with pytest.raises(TypeError, match=r"(?s)Rows.stage, a .*shared memory.*worker_init"):
+        send_holding(torch.nn.Parameter(torch.zeros(1)).share_memory_())
+    if sys.platform == "linux":
+        assert_workers_see_a_change(shared, torch.zeros(3, dtype=torch.int64).share_memory_()[1:])
+
+
+def assert_workers_see_a_change(shared, stage):
+    def read(row):
+        while row == 2 and stage[0] != 5:
+            time.sleep(0.01)
+        return int(stage[0])
+
+    batches = iter(shared.reading(read))
+    assert next(batches).tolist() == [0, 0]
+    stage[0] = 5
+    assert next(batches).tolist() == [5, 5]
 
 
 def send_holding(stage):
@@ -207,14 +234,18 @@ def test_what_cannot_be_copied_is_refused_by_name(tmp_path):
         list(loader)
 
 
-def test_memory_that_is_shared_to_steer_the_workers_is_refused():
+@on_linux
+def test_shared_memory_shows_the_workers_its_changes_or_is_refused(shared):
     memory = SharedMemory(create=True, size=8)
     memory.unlink()
     for buffer in (memory.buf, multiprocessing.RawArray("b", 8)):
-        with pytest.raises(TypeError, match=r"Rows.stage, a ndarray,.*shared memory"):
-            send_holding(np.frombuffer(buffer, np.uint8))
-    gc.collect()  # `close` fails while the exception's frames hold the array.
+        assert_workers_see_a_change(shared, np.frombuffer(buffer, np.uint8)[3:])
+    shared.reading(int)
+    until(lambda: not our_threads())
+    gc.collect()  # `close` fails while anything holds an array of its buffer.
     memory.close()
+    with pytest.raises(TypeError, match=r"Rows.stage, a ndarray,.*shared memory"):
+        send_holding(np.frombuffer(mmap.mmap(-1, 8), np.uint8))
 
 
 @pytest.mark.parametrize("view", [np.asanyarray, np.asarray, lambda x: sliding_window_view(x, 3)])
@@ -228,19 +259,13 @@ def test_a_memmap_whose_file_was_replaced_is_refused(tmp_path, view):
 
 
 def test_a_memmap_shows_the_workers_its_changes(shared, tmp_path):
-    stage = np.memmap(tmp_path / "stage", np.int64, "w+", shape=3)[1:]
-    plain = np.asarray(stage)
-
-    def read(row):
-        if row == 2:
-            while stage[0] != 5:
-                time.sleep(0.01)
-        return [isinstance(stage, np.memmap), plain[0]]
-
-    batches = iter(shared.reading(read))
-    assert next(batches).tolist() == [[1, 0]] * 2
-    stage[0] = 5
-    assert next(batches).tolist() == [[1, 5]] * 2
+    stage = np.memmap(tmp_path / "stage", np.int64, "w+", shape=3)
+    assert shared.rows(lambda row: isinstance(stage, np.memmap)) == [True] * 4
+    assert_workers_see_a_change(shared, stage[1:])
+    assert_workers_see_a_change(shared, np.asarray(stage)[2:])
+    private = np.memmap(tmp_path / "stage", np.int64, "c")
+    private[0] = 7
+    assert shared.rows(lambda row: private[0]) == [7] * 4
 
 
 def test_cached_functions_and_lazy_handles_work_after_peek(shared, tmp_path):

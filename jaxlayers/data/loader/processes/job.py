@@ -3,8 +3,9 @@
 A job holds the user's dataset and functions. A copy that behaved differently from the original
 would give wrong rows in silence, so each kind of object that pickle mishandles is dealt with here:
 
-    an open file, or memory shared with other processes    is refused by name
+    an open file                                           is refused by name
     a memmap, or a view of one                             is opened again from its file
+    an array or tensor in shared memory                    is shared, or else refused by name
     overlapping views of one array                         are sent as that array, once
     a random generator                                     is listed, for the worker to reseed
     a function under `functools.cache`                     gets a new, empty cache
@@ -31,6 +32,10 @@ from jaxlayers.data.loader.ordered_source import OrderedSource
 from jaxlayers.data.loader.processes import object_paths, seeding, shared_memory
 
 _CachedFunction = type(functools.cache(len))
+_WOULD_GO_STALE = (
+    "it lies in shared memory that no worker can open, and a copy would miss later changes (an "
+    "np.memmap of a file does show them)"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,12 +102,12 @@ class _Memory:
 
     Attributes:
         data: The bytes, as a flat array.
-        file: The reference to their file, if they are memory-mapped.
+        file: The reference to their file, if they are memory-mapped or shared.
         viewed: The summed sizes of the views that the pickler has met.
     """
 
     data: np.ndarray
-    file: memmaps.Mapped | None
+    file: object | None
     viewed: int = 0
 
 
@@ -127,7 +132,8 @@ class _JobPickler(shared_memory.Pickler):
             if value not in (sys.stdout, sys.stderr):
                 raise pickle.PicklingError("an open file belongs to the process that opened it")
         elif is_instance(value, "torch", "Tensor"):
-            _refuse_shared(value)
+            if _is_shared(value) and not shared_memory.travels_as_array(value):
+                raise pickle.PicklingError(_WOULD_GO_STALE)
         elif seeding.is_generator(value):
             for index, generator in enumerate(seeding.global_generators()):
                 if value is generator:  # As after `from random import random`.
@@ -152,23 +158,40 @@ class _JobPickler(shared_memory.Pickler):
             return None
         if array.dtype.hasobject or not array.size or (data := _bytes_under(array)) is None:
             return None
-        file = None if memmaps.opened_memmap(array) is None else memmaps.Mapped(data, True)
-        memory = self._memories.setdefault((data.ctypes.data, data.nbytes), _Memory(data, file))
+        key = (data.ctypes.data, data.nbytes)
+        if key not in self._memories:
+            self._memories[key] = _Memory(data, self._file_under(array, data))
+        memory = self._memories[key]
         memory.viewed += array.nbytes
         # Views are copied one by one until together they are as large as the memory under them.
-        if array is memory.data or (file is None and memory.viewed < data.nbytes):
+        if array is memory.data or (memory.file is None and memory.viewed < data.nbytes):
             return None
         offset = array.ctypes.data - data.ctypes.data
         layout = (array.shape, array.dtype, offset, array.strides)
         return _view, (type(array), memory.file or memory.data, *layout)
+
+    def _file_under(self, array: np.ndarray, data: np.ndarray) -> object | None:
+        """Returns a reference to the file that holds `data`, or None if it is to be copied."""
+        if memmaps.opened_memmap(array) is not None:
+            return memmaps.Mapped(data, same_machine=True)
+        *views, owner = memmaps.bases(array)
+        if any(isinstance(view, np.memmap) and view.mode == "c" for view in views):
+            return None
+        if not _is_shared(owner):
+            return None
+        if (file := self._shared_mappings.find(data)) is None:
+            raise pickle.PicklingError(_WOULD_GO_STALE)
+        return file
+
+    @functools.cached_property
+    def _shared_mappings(self) -> memmaps.SharedMappings:
+        return memmaps.SharedMappings()
 
 
 def _bytes_under(array: np.ndarray) -> np.ndarray | None:
     """Returns, as a flat array, the whole allocation that `array` lies in, if that can be found."""
     chain = list(memmaps.bases(array))
     whole = [base for base in chain if isinstance(base, np.ndarray)][-1]
-    if not isinstance(whole, np.memmap):
-        _refuse_shared(chain[-1])
     if is_instance(chain[-1], "torch", "Tensor"):
         torch = sys.modules["torch"]
         return torch.empty(0, dtype=torch.uint8).set_(chain[-1].untyped_storage()).numpy()
@@ -177,20 +200,14 @@ def _bytes_under(array: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def _refuse_shared(owner: Any) -> None:
-    """Refuses memory through which the training process may mean to steer its workers."""
+def _is_shared(owner: Any) -> bool:
+    """Whether this owns memory through which the training process may mean to steer its workers."""
     if is_instance(owner, "torch", "Tensor"):
-        shared = owner.is_cpu and owner.layout == sys.modules["torch"].strided and owner.is_shared()
-    elif isinstance(owner, mmap.mmap):
-        shared = not memoryview(owner).readonly
-    else:
-        attributes = getattr(owner, "__dict__", {}).values()
-        shared = any(type(x).__module__ == "multiprocessing.heap" for x in attributes)
-    if shared:
-        raise pickle.PicklingError(
-            "it lies in shared memory, and a copy would miss later changes. An np.memmap of a file "
-            "does show them, and a plain array is sent again for each iterator"
-        )
+        return owner.is_cpu and owner.layout == sys.modules["torch"].strided and owner.is_shared()
+    if isinstance(owner, mmap.mmap):
+        return not memoryview(owner).readonly
+    attributes = getattr(owner, "__dict__", {}).values()  # As of a `multiprocessing.RawArray`.
+    return any(type(value).__module__ == "multiprocessing.heap" for value in attributes)
 
 
 def _cached(function: Callable, parameters: dict[str, Any]) -> Callable:

@@ -139,10 +139,8 @@ class Pickler(cloudpickle.Pickler):
             # NumPy itself would put times, bfloat16 and strided arrays into the pickle.
             raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             return _array, (pickle.PickleBuffer(raw), value.dtype, value.shape)
-        if is_instance(value, "torch", "Tensor") and value.is_cpu and not value.requires_grad:
-            torch = sys.modules["torch"]
-            if value.layout == torch.strided and value.dtype != torch.bfloat16:
-                return torch.from_numpy, (to_numpy(value),)
+        if is_instance(value, "torch", "Tensor") and travels_as_array(value):
+            return sys.modules["torch"].from_numpy, (to_numpy(value),)
         return super().reducer_override(value)
 
     def _reduce_class(self, kind: type) -> Any:
@@ -154,6 +152,13 @@ class Pickler(cloudpickle.Pickler):
         if by_value is not NotImplemented:
             self.classes.append(kind)
         return by_value
+
+
+def travels_as_array(tensor: Any) -> bool:
+    """Whether `torch.from_numpy` can rebuild this tensor, which saves a copy into the pickle."""
+    torch = sys.modules["torch"]
+    is_plain = tensor.is_cpu and not tensor.requires_grad and tensor.layout == torch.strided
+    return is_plain and tensor.dtype != torch.bfloat16
 
 
 def _array(buffer: memoryview, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:

@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -92,16 +92,20 @@ class _LoadedJob:
         with self.settings():
             contents, self.classes = shared_memory.unpack(packed)
         self.job, self._generators, self.closures = contents
-        ordered, as_rows = self.job.ordered, self.job.maker.as_rows
-        self._reader = (
-            None if ordered is None else ordered.reader(ReadContext(Threads(), 0, as_rows))
-        )
-        # A generator at the top of an imported module is in no pickle, but would repeat likewise.
+        ordered, context = self.job.ordered, ReadContext(Threads(), 0, self.job.maker.as_rows)
+        self._reader = None if ordered is None else ordered.reader(context)
+        # Imported modules and classes are in no pickle, but their generators would repeat likewise.
         for name in environment.modules:
             variables = list(getattr(sys.modules.get(name), "__dict__", {}).values())
-            for found in filter(seeding.is_generator, variables):
-                if found not in seeding.global_generators():
-                    self._generators.append(found)
+            self.add_generators(variables)
+            for value in variables:
+                if issubclass(type(value), type) and vars(value).get("__module__") == name:
+                    self.add_generators(vars(value).values())
+
+    def add_generators(self, values: Iterable[object]) -> None:
+        """Adds the random generators among `values` to those that are seeded for each batch."""
+        found = filter(seeding.is_generator, values)
+        self._generators += [x for x in found if x not in seeding.global_generators()]
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
@@ -191,6 +195,7 @@ class _Worker:
                 self._assignments = object_paths.call_and_record(worker_init)
             else:
                 object_paths.repeat(self._assignments, worker_init)
+        loaded.add_generators(value for _, _, value in self._assignments)
 
     def _import(self, modules: list[str]) -> None:
         """Imports modules, and hides what they hold from the garbage collector.
