@@ -33,6 +33,10 @@ def prefetch_to_device(
     Leaves that are not numbers, such as strings, stay on the host. An exception in the source is
     raised by `next`, after the batches before it.
 
+    Closing the prefetcher abandons a thread that is blocked in the source, unless the thread waits
+    for a `RebatchingQueue`: then it ends, and takes no further rows. Several threads may call
+    `next`, and each batch goes to one of them. In a forked child, `next` raises.
+
     Args:
         iterable: A `DataLoader`, a `Stream`, or any other iterable of pytrees.
         size: The most batches to hold ahead, at most 1,000,000. The default is two, or a few MiB of

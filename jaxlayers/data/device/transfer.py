@@ -28,8 +28,8 @@ from jaxlayers.data.core.timing import timed
 from jaxlayers.data.core.trees import Batch, Leaf, Structure, leaf_name
 
 # A jitted identity converts NumPy arguments in C++, in a third of the time that `device_put` spends
-# in Python. It compiles for each shape and always copies, so it is used only for small batches whose
-# shapes have come up often. It is used on a CPU only: an accelerator would run its copy between two
+# in Python. It compiles for each shape and always copies, so it is used only for small batches
+# of a common shape. It is used on a CPU only: an accelerator would run its copy between two
 # training steps, whereas the copy of `device_put` overlaps with a step.
 _identity = jax.jit(lambda arrays: arrays, donate_argnums=0)
 _SMALL_BYTES = 2 * MIB

@@ -26,6 +26,10 @@ def pad_to(
     Each padded leaf gains `<name>_length`, as a file's lists do. Other leaves are stacked. Rows are
     dicts, whose nested names come dotted, or lone arrays, which are named `"values"`.
 
+    Only the first axis may vary, up to a length of 16,777,216. A leaf that has a `<name>_length`
+    already is first cut to it. An empty Python list has no dtype or further axes, so give arrays if
+    a whole batch may be empty. These rules hold for `pack` too.
+
     Args:
         max_lengths: A length for each leaf to pad, by name, or one for all leaves but scalars.
         pad_value: One value, or a dict by name.

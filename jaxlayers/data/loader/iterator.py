@@ -1,4 +1,4 @@
-"""A loader's iterator: a position in a run, and the threads that read on from there."""
+"""A loader's iterator: its position among the batches, and the workers that read on from there."""
 
 import dataclasses
 import warnings
@@ -16,14 +16,14 @@ from jaxlayers.data.loader.workers import ReadAhead, WorkerOptions
 
 @dataclasses.dataclass
 class NextStart:
-    """Where a loader's next run starts, and in which order. Its iterators move it on."""
+    """The epoch and order with which a loader's next iterator starts. Iterators update it."""
 
     ordered: OrderedSource
     epoch: int = 0
 
 
 class LoaderIterator(TakesTurns, Stream):
-    """One run of a `DataLoader`. Its threads start with the first `next`."""
+    """The batches of one `iter(loader)`. Its threads start with the first `next`."""
 
     fresh = True
 
@@ -47,9 +47,10 @@ class LoaderIterator(TakesTurns, Stream):
         super().__init__()
         self._threads = Threads()
         self._workers: ReadAhead | None = None
-        self._place(next_start.epoch, 0, None if epochs is None else next_start.epoch + epochs)
+        self._move_to(next_start.epoch, 0, None if epochs is None else next_start.epoch + epochs)
 
-    def _place(self, epoch: int, batch: int, end_epoch: int | None) -> None:
+    def _move_to(self, epoch: int, batch: int, end_epoch: int | None) -> None:
+        """Sets the position, and has the loader's next iterator start where this one ends."""
         self.number = epoch * self._per_epoch + batch
         self._end = None if end_epoch is None else end_epoch * self._per_epoch
         self.endless = end_epoch is None
@@ -73,7 +74,8 @@ class LoaderIterator(TakesTurns, Stream):
         except Stopped:
             if threads.stopped:
                 raise StopIteration from None
-            self.pause()  # It is the reader that was stopped, and the run can go on.
+            # The calling thread was stopped, as when a prefetcher closes. This iterator can go on.
+            self.pause()
             raise
         except Exception:
             self.close()
@@ -84,7 +86,8 @@ class LoaderIterator(TakesTurns, Stream):
                 self._options.processes.close_if_idle()
             raise
         finally:
-            # A notebook keeps the last traceback, which must keep no threads or batches alive.
+            # A notebook keeps the last traceback, and with it this frame's variables. Clearing them
+            # lets a dropped iterator end its threads.
             self = workers = threads = None  # type: ignore[assignment]
 
     def _start(self, threads: Threads) -> ReadAhead:
@@ -99,7 +102,7 @@ class LoaderIterator(TakesTurns, Stream):
         self.number += 1
 
     def lookahead(self, threads: Threads, own: Callable[[Batch], Batch]) -> Lookahead:
-        """Lets `threads` be the workers. The iterator itself moves only with the consumer."""
+        """Runs the workers in `threads`. The position moves only as batches are handed out."""
         self._threads.refuse_after_fork()
         taken = handed_out = self.number
         end = taken if self._threads.stopped else self._end
@@ -156,7 +159,7 @@ class LoaderIterator(TakesTurns, Stream):
         }
 
     def set_state(self, state: State) -> None:
-        """Goes to a saved position, from which it finishes the saved run."""
+        """Goes to a saved position, and takes over the saved iterator's last epoch."""
         self._threads.refuse_after_fork()
         checks.state(state, set(self.get_state()), "a DataLoader's iterator")
         ordered = self._ordered.for_layout(state["layout"])
@@ -173,7 +176,7 @@ class LoaderIterator(TakesTurns, Stream):
             self._renew_threads()
             self._threads.wait_for_earlier()
             self._ordered = self._next_start.ordered = ordered
-            self._place(epoch, batch, end)
+            self._move_to(epoch, batch, end)
 
     def _warn_of_an_early_end(self, end: int | None) -> None:
         if end is not None and (self._epochs is None or end < self._epochs):

@@ -28,45 +28,67 @@ class DataLoader:
     """Shuffled batches of NumPy arrays, which worker threads make ahead of time.
 
     The order depends on `seed`, the epoch and the source alone. Each `iter(loader)` runs `epochs`
-    epochs, and the next one goes on with the following epoch. Its iterator is a `Stream`.
+    epochs, and the next one goes on with the following epoch. Its iterator is a `Stream`. Several
+    threads may call `next` on one iterator, and each batch goes to one of them. An iterator whose
+    threads have started raises in a forked child; make a new one there.
 
     Args:
         source: An array (NumPy, memmap, h5py, JAX, torch or SciPy sparse), a tuple or dict of
             arrays with one length, a pandas or Arrow table, an object with `__len__` and
-            `__getitem__`, or a `Source`, such as `subset`, `mix` and `from_parquet` return.
+            `__getitem__`, or a `Source`, such as `subset`, `mix` and `from_parquet` return. A
+            dataset's `__getitems__` is used if it has one. A leaf that is None in all rows of a
+            batch becomes NaN if a sample of 64 rows has floats there, and else stays None.
         batch_size: Rows in a batch, over all shards together.
         shuffle: Whether each epoch has a new random order.
         seed: Fixes the order and the random numbers of `transform`.
         epochs: How many epochs one `iter` runs. `None` means for ever.
         last_batch: What becomes of the rows that fill no batch: `"drop"` them, `"keep"` them as a
             short batch, or `"pad"` them with repeated rows. With `"pad"`, every batch comes as
-            `(batch, mask)`, and the mask is false for the padding.
+            `(batch, mask)`, and the mask is false for the padding. A padded batch has at most
+            16,777,216 rows.
         sampling_weights: One weight a row. An epoch then draws `len(source)` rows with replacement.
-        groups: One label a row. Each batch then consists of runs of `group_size` rows with one
-            label. A label's rows that fill no run are dropped or padded, as `last_batch` says.
-        group_size: The rows in such a run. It must divide `batch_size`.
+        groups: One label a row. Each batch then consists of groups of `group_size` rows with one
+            label. A label's rows that fill no group are dropped or padded, as `last_batch` says.
+            This order depends on the batch size too, takes a few numbers of memory for each row,
+            and is refused for a source that is read in blocks.
+        group_size: The rows in such a group. It must divide `batch_size`.
         row_transform: `row_transform(row, rng)` returns a new row, before the rows are stacked. Its
             `rng` is fixed by the seed, the epoch and the row's position, on any number of shards.
         collate: `collate(rows)` makes the batch from a list of rows, in place of stacking them.
             `pad_to(...)` pads ragged rows, and `list` leaves them as they are, for `pack`.
         transform: `transform(batch, rng)` returns a new batch, and runs in the workers. `rng` is a
             NumPy `Generator` fixed by the seed, the epoch, the batch number and the shard. Under
-            `"pad"` it must keep the rows and their order.
+            `"pad"` it must keep the rows and their order, as must `collate`, since neither sees
+            the mask. Another number of rows is an error. Another order cannot be detected, and nor
+            can rows that are dropped from a renamed leaf while some other leaf keeps all of them.
         workers: The number of threads that make batches, at most 256; with 0, `next` makes them.
             The default is up to four, by the number of cores, but one for a source with its own
             `__getitem__`, which may not be safe in several threads. A source that is read in blocks
-            has as many again to decode them, and as many to mix them.
+            has as many again to decode them, and as many to mix them. All workers have the JAX
+            settings that held at the first `next`: x64, matmul precision, promotion and the PRNG.
+            Threads also have the default device and the mesh.
         processes: Whether the workers are processes, for functions or a dataset that are bound by
             Python. They live as long as the loader, and each `iter` sends them the dataset anew.
             Before each batch, a process seeds the global generators of Python, NumPy and PyTorch,
             and those that the dataset holds, from the seed, the epoch, the batch and the shard.
+            A generator that the dataset creates while it is read is not seeded.
+
+            Arrays, lists and files are read in this process, which hands each batch's rows on. A
+            dataset or a subclass of `Source` is read in the workers. They share one copy of its
+            arrays and tensors, open its memmaps by name, and each copy its other objects. On Linux
+            they also see changes to its arrays in shared memory, which is refused elsewhere.
+            A script's pytree nodes must be dataclasses or have `tree_flatten`.
+
+            Workers see no GPU, and have `OMP_NUM_THREADS=1` unless it is set. Python's `hash` of a
+            string differs between them unless `PYTHONHASHSEED` is set. Ctrl-C in a waiting `next`
+            ends them, and the next `next` starts new ones. A worker that dies is a `RuntimeError`.
         read_ahead: The most batches to make ahead, at most 10,000. The default is two for each
             thread or four for each process, or a few MiB of small ones.
         shard: `(index, count)` takes one equal slice of each batch. The default, read at `iter`,
             is this process's place in `jax.distributed`.
-        partitions: Cuts the source into so many stretches, and each batch into a slice from each,
-            so that a shard reads only its own. It must divide `batch_size`, and be a multiple of
-            the number of shards.
+        partitions: Cuts the source into this many contiguous parts, and fills an equal slice of
+            each batch from each part, so that a shard reads only its own parts. It must divide
+            `batch_size`, and be a multiple of the number of shards.
         shuffle_memory: The bytes of blocks to mix at once, for a source that is read in blocks. The
             default is 128 MiB. More mixes sorted files better.
         worker_init: `worker_init()` runs once in each worker process, before its first batch, to
@@ -154,7 +176,7 @@ class DataLoader:
             partitions = checks.integer("partitions", partitions, 1)
             if grouped or weights is not None:
                 raise ValueError(
-                    "partitions gives every stretch an equal share of each batch, whereas groups "
+                    "partitions gives every partition an equal share of each batch, whereas groups "
                     "and sampling_weights choose among all rows. Drop partitions, or set the "
                     "proportions with a mix."
                 )
@@ -218,7 +240,7 @@ class DataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `iter` start at this epoch, counted from 0."""
-        # A new object, which the iterators that still run do not move.
+        # A new object, because the iterators that are still running update the old one.
         self._next_start = NextStart(self._next_start.ordered, checks.integer("epoch", epoch, 0))
 
     def _maker(self) -> BatchMaker:

@@ -126,6 +126,7 @@ class ReadAhead:
         end: int | None,
     ) -> None:
         options.running.add(threads)
+        self._source = ordered.source
         self._reader = ordered.reader(ReadContext(threads, options.workers, maker.as_rows))
         self._maker: Callable[[int, int, Callable[[], Batch]], list[Batch]] = maker
         size = options.workers
@@ -176,7 +177,15 @@ class ReadAhead:
             count = self._schedule.together(start, chunk)
             epoch = start // self._schedule.per_epoch
             read = self._reader(epoch, self._schedule.positions(start, count))
-            task = self._pool.submit(partial(self._maker, start, count, read))
+            make = partial(self._maker, start, count, read)
+            if start % self._schedule.per_epoch == 0:
+                make = partial(_begin_epoch, self._source, make)
+            task = self._pool.submit(make)
             self._chunks.append((start, start + count, task))
             start += count
         self._room_at = start + chunk - read_ahead
+
+
+def _begin_epoch(source: Loadable, make: Callable[[], list[Batch]]) -> list[Batch]:
+    source.check_length()  # In a task, so that an error comes after the previous epoch's batches.
+    return make()

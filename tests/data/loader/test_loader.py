@@ -257,6 +257,19 @@ def test_closing_a_loader_ends_its_iterators_and_it_can_be_used_again(wrap):
     assert next(wrap(loader)).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_grows_is_an_error_at_the_next_epoch(workers):
+    source = Rows(6)
+    loader = jl.DataLoader(source, 2, epochs=None, workers=workers, read_ahead=1)
+    batches = iter(loader)
+    next(batches)
+    source.length = 8
+    assert len(first(2, batches)) == 2
+    for go_on in (batches.__next__, loader.__iter__, loader.peek):
+        with pytest.raises(ValueError, match=r"had 6 rows .* but has 8"):
+            go_on()
+
+
 def test_a_loader_pickles_with_its_options_and_its_next_epoch():
     loader = jl.DataLoader(np.arange(40), 4, workers=2)
     list(loader)
