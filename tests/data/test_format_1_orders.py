@@ -1,8 +1,9 @@
-"""States that the second release saved over mixes, groups, partitions, subsets and memmaps.
+"""States over mixes, groups, partitions, subsets and memmaps, in each version of the order.
 
-Never write format_1_orders.json again. Each entry holds a state, the rows of the batches that
-follow it, and their masks if they are padded. The files are over the real memory limits once
-padded, though small on disk.
+format_1_orders.json is from the second release. format_1_orders_3.json has the cases whose layout
+is another in the third version. Never write either again. Each entry holds a state, the rows of the
+batches that follow it, and their masks if they are padded. The files are over the real memory
+limits once padded, though small on disk.
 """
 
 import json
@@ -18,7 +19,10 @@ import jaxlayers as jl
 from tests.data.helpers import Rows, first, joined
 from tests.data.test_format_1_files import ROWS, WIDE, table, texts
 
-FIXTURE = Path(__file__).with_name("format_1_orders.json")
+SECOND, THIRD = (
+    json.loads(Path(__file__).with_name(f"format_1_orders{end}.json").read_text())
+    for end in ("", "_3")
+)
 IDS = np.arange(1003)
 LABELS = IDS * IDS % 37
 PAD = {"last_batch": "pad"}
@@ -144,9 +148,8 @@ def next_batches(name, batches):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_rows_that_follow_a_state(name, tmp_path):
-    saved = json.loads(FIXTURE.read_text())[name]
-    state = saved.pop("state")
     batches = start(name, tmp_path)
-    batches.set_state(state)
-    assert batches.get_state() == state
-    assert next_batches(name, batches) == saved
+    assert batches.get_state()["layout"] == THIRD.get(name, SECOND[name])["state"]["layout"]
+    for saved in (version[name] for version in (SECOND, THIRD) if name in version):
+        batches.set_state(saved["state"])
+        assert {"state": batches.get_state()} | next_batches(name, batches) == saved

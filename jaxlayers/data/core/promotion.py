@@ -63,7 +63,10 @@ def from_sequence(values: Sequence[object], where: str) -> np.ndarray:
         array = np.asarray(values)
     except ValueError as error:
         raise ValueError(f"{where} holds lists that differ in length; pad them.") from error
-    if array.dtype.char in "dD" and _is_large(array).any():
+    # For the short lists in a dataset's rows, looking at the types is the faster test.
+    if array.dtype.char not in "dD" or (len(values) < 64 and set(map(type, values)) == {float}):
+        return array
+    if _is_large(array).any():
         given = np.array(values, object)
         if all(isinstance(x, int | np.integer) and x >= 0 for x in given.flat):
             return given.astype(np.uint64)

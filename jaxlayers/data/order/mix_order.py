@@ -152,10 +152,12 @@ class MixOrder:
                 yield Draws(each.source, places, each.first, offsets.take(places))
 
     def _whole_batches(self, epoch: int, positions: range) -> Iterator[Draws]:
+        """Yields the draws for a range that starts and ends at the edges of batches."""
         start, size = epoch * self.rows + positions.start, self.batch_size
         found = pattern(self.shares, start, np.arange(len(positions)), self.stagger)
         if size == 1:
-            return found
+            yield from found
+            return
         starts = np.arange(0, len(positions), size)
         sizes = np.minimum(size, len(positions) - starts)
         first = positions.start // size
@@ -163,7 +165,12 @@ class MixOrder:
         shifts = (bits >> np.uint64(1)).astype(np.int64) % sizes
         # In each batch, the last `shift` positions wrap around to the front.
         moves = np.stack([shifts, shifts - sizes], axis=1).ravel()
-        moved = np.repeat(moves, np.stack([sizes - shifts, shifts], axis=1).ravel())
-        moved += np.arange(len(positions))
-        # Sorting moves only the pattern: each source still gives its rows in their own order.
-        return (each._replace(places=np.sort(moved.take(each.places))) for each in found)
+        moves = np.repeat(moves, np.stack([sizes - shifts, shifts], axis=1).ravel())
+        # Only the pattern moves: each source fills its new places with its rows in their own order.
+        *smaller, largest = sorted(found, key=lambda each: len(each.places))
+        is_free = np.ones(len(positions), bool)
+        for each in smaller:
+            places = np.sort(each.places + moves.take(each.places))
+            is_free[places] = False
+            yield each._replace(places=places)
+        yield largest._replace(places=np.flatnonzero(is_free))

@@ -47,7 +47,12 @@ def as_source(source: Any) -> Loadable:
 
 
 def _is_container(value: Any) -> bool:
-    return is_mapping(value) or tables.is_table(value) or not jax.tree_util.all_leaves([value])
+    return (
+        is_mapping(value)
+        or tables.is_table(value)
+        or is_instance(value, "zarr", "Group")
+        or not jax.tree_util.all_leaves([value])
+    )
 
 
 def _is_array(value: Any) -> bool:
@@ -68,7 +73,11 @@ def _arrays(value: Any, name: str) -> Any:
     if tables.is_table(value):
         columns = tables.columns(value, name)
         return {key: _column(column, f"{name}[{key!r}]") for key, column in columns.items()}
-    if is_mapping(value) and jax.tree_util.all_leaves([value]):
+    if is_instance(value, "xarray", "Dataset"):
+        _check_first_dimensions(value, name)
+    if is_instance(value, "zarr", "Group"):
+        value = {key: value[key] for key in sorted(value)}
+    elif is_mapping(value) and jax.tree_util.all_leaves([value]):
         value = dict(value)
     if isinstance(value, list) or jax.tree_util.all_leaves([value]):
         return _array(value, name)
@@ -79,7 +88,18 @@ def _arrays(value: Any, name: str) -> Any:
     )
 
 
+def _check_first_dimensions(dataset: Any, name: str) -> None:
+    """Refuses an xarray dataset whose variables have different dimensions as their rows."""
+    firsts = {key: variable.dims[0] for key, variable in dataset.items() if variable.dims}
+    if len(set(firsts.values())) > 1:
+        raise ValueError(
+            f"The variables of {name} start with different dimensions, {firsts}, so their rows do "
+            "not belong together. Put the dimension of the rows first, with .transpose(dim, ...)."
+        )
+
+
 def _array(value: Any, name: str) -> Any:
+    """Converts one leaf to a NumPy array, or wraps it so that its rows can be read on demand."""
     if isinstance(value, np.memmap):
         return value
     if tables.is_column(value):
@@ -95,6 +115,8 @@ def _array(value: Any, name: str) -> Any:
         return to_numpy(value, name)
     if is_sparse(value):
         return Sparse(value)
+    if is_instance(value, "tensorstore", "TensorStore") and value.shape:
+        value = value.translate_to[0]  # A slice of a TensorStore keeps the indices of the whole.
     if _is_array(value) and value.shape:
         return Stored(value, name)
     if hasattr(value, "__getitem__") and not isinstance(value, list | range | str | np.generic):
@@ -107,13 +129,9 @@ def _array(value: Any, name: str) -> Any:
 
 def _column(column: Any, name: str) -> Any:
     """Converts a pandas, polars or Arrow column. Lists of different lengths become a `Ragged`."""
-    arrow = tables.as_arrow(column)
-    result = tables.values(column, name) if arrow is None else ragged.from_arrow(arrow, name)
-    if (
-        arrow is None
-        and result.dtype == object
-        and len(result)
-        and not isinstance(result[0], str | bytes)
-    ):
-        return ragged.columns_of(result.tolist(), name)
-    return result
+    if (arrow := tables.as_arrow(column)) is not None:
+        return ragged.from_arrow(arrow, name)
+    values = tables.values(column, name)
+    if values.dtype == object and len(values) and not isinstance(values[0], str | bytes):
+        return ragged.columns_of(values.tolist(), name)
+    return values

@@ -113,6 +113,7 @@ def test_a_split_has_the_rows_that_it_has_in_memory(source):
 
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(st.integers(0, 600), st.integers(1, 400)), min_size=1, max_size=6))
+@pytest.mark.slow
 def test_any_sizes_of_files_and_row_groups(tmp_path, layouts):
     edges = np.cumsum([1] + [rows for rows, _ in layouts])
     parts = [
@@ -158,6 +159,7 @@ def test_one_sorted_row_group_is_mixed_throughout(tmp_path):
     assert (abs(np.diff(drawn)) == 1).mean() < 0.02
 
 
+@pytest.mark.slow
 def test_weighted_draws(tmp_path):
     weights = np.r_[np.zeros(15), np.full(5, 40.0), np.tile([1.0, 0, 0.2], 20)]
     drawn = ids(parquet(tmp_path, 0, 80, group=10), sampling_weights=weights, epochs=100)

@@ -128,6 +128,7 @@ def test_with_other_sources_and_options(tmp_path, kind):
 
 
 @pytest.mark.usefixtures("in_blocks")
+@pytest.mark.slow
 def test_worker_processes(tmp_path):
     source = parquet(tmp_path, 0, 300, 20)
     options = {"partitions": 4, "shard": (1, 2), "collate": jl.pad_to({}), "workers": 1}
@@ -155,6 +156,7 @@ def epochs_of_a_shard(url, index):
         yield [row for batch, mask in loader for row in batch["id"][mask].tolist()]
 
 
+@pytest.mark.slow
 def test_each_of_three_shards_fetches_a_third_and_another_process_agrees(tmp_path):
     rows, rng = 50_003, np.random.default_rng(0)
     hits = pa.ListArray.from_arrays(np.zeros(rows + 1, np.int32), np.float32([]))
@@ -205,7 +207,9 @@ TWO_LANES = {"shuffle_memory": 1 << 20}
 
 
 @pytest.mark.usefixtures("in_blocks")
-@pytest.mark.parametrize("type_", [int, float, str, "folders"])
+@pytest.mark.parametrize(
+    "type_", [int, *(pytest.param(x, marks=pytest.mark.slow) for x in (float, str, "folders"))]
+)
 @pytest.mark.parametrize("partitions", [None, 2])
 def test_a_sorted_file_is_warned_of_and_mixes_in_the_memory_named(tmp_path, type_, partitions):
     labels = np.arange(10).repeat(400)

@@ -85,6 +85,23 @@ def test_a_small_hdf5_file_is_like_its_arrays(tmp_path, options):
         assert_same(epoch((file["x"], Y)), (X, Y))
 
 
+def test_a_zarr_group_and_a_slice_of_a_tensorstore():
+    zarr, tensorstore = pytest.importorskip("zarr"), pytest.importorskip("tensorstore")
+    group = zarr.group()
+    group["x"], group["meta/y"] = X, Y
+    assert_same(epoch(group), {"x": X, "meta": {"y": Y}})
+    assert_same(epoch(tensorstore.array(np.arange(30))[20:]), Y + 20)
+
+
+def test_the_variables_of_an_xarray_dataset_need_one_first_dimension():
+    xarray = pytest.importorskip("xarray")
+    square = np.arange(100).reshape(10, 10)
+    dataset = xarray.Dataset({"x": (("a", "b"), square), "y": (("b", "a"), square.T)})
+    with pytest.raises(ValueError, match=r"different dimensions.*transpose"):
+        jl.DataLoader(dataset, 4)
+    assert_same(epoch(dataset.transpose("a", ...)), {"x": square, "y": square})
+
+
 def test_torch_tensors_and_datasets():
     torch = pytest.importorskip("torch")
     x, y = torch.tensor(X, requires_grad=True), torch.tensor(Y)

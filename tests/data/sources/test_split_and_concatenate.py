@@ -30,6 +30,7 @@ def test_a_part_is_spread_over_the_source_and_depends_on_the_seed():
     assert len(np.intersect1d(one, other)) == pytest.approx(3000, rel=0.1)
 
 
+@pytest.mark.slow
 def test_splitting_a_billion_rows_reads_and_stores_none():
     source = Rows(10**9)
     tracemalloc.start()

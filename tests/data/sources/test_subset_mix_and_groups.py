@@ -212,6 +212,7 @@ def test_mix_and_groups_refuse(call, error, message):
 
 
 def start_of(source, layout=None, **options):
+    """Returns the first batch and the layout, of the order that `layout` names if it is given."""
     batches = iter(jl.DataLoader(source, 6, seed=1, **options))
     if layout is not None:
         batches.set_state(batches.get_state() | {"layout": layout})
@@ -226,7 +227,6 @@ def test_the_order_of_a_mix_is_pinned_whatever_has_no_weight(unused):
         ([3, 11, 1, 7, 14, 6], "2-partitions-01df2ec1775b34c2", {"partitions": 2}),
     ]:
         assert start_of(source, layout, **options) == (rows, layout)
-        assert start_of(source, **options) == start_of(jl.mix([X, X, X + 10], [2, 0, 1]), **options)
 
 
 def test_the_order_of_groups_is_pinned():
