@@ -2,7 +2,7 @@
 
 Processes: each row is a text of 200 words, which a tokenizer written in Python cuts into word
 pieces. Every contender shuffles and makes batches of 64. The rate is taken from the tenth batch of
-a run to its last, and the time to the first batch is given beside it. PyTorch forks its workers;
+an epoch to its last, and the time to the first batch is given beside it. PyTorch forks its workers;
 jaxlayers and Grain start new interpreters, which import their libraries again.
 
 Epochs: the usual loop, a shuffled epoch of 640 JPEGs and then a validation pass over 128, each with

@@ -14,7 +14,7 @@ import uproot
 
 import jaxlayers as jl
 
-# Only reached when a test fails.
+# The seconds after which a wait gives up. Only a failing test waits that long.
 PATIENCE = 30
 
 
@@ -36,7 +36,7 @@ def assert_threads_end():
 def waiting_in_next():
     """Returns the ids of the threads that are blocked in a `next`.
 
-    Nothing public shows that, and a Ctrl-C or a `close` that came earlier would test another thing.
+    No public call shows this, and a Ctrl-C or `close` that came earlier would test another case.
     """
     stacks = {
         ident: [caller.f_code.co_name for caller, _ in walk_stack(frame)]

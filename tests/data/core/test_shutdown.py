@@ -49,7 +49,7 @@ def iterate(request):
 
 @pytest.fixture
 def no_collector():
-    """So that a reference cycle shows as a leak."""
+    """Turns off the garbage collector, so that a reference cycle shows as a leak."""
     gc.disable()
     yield
     gc.enable()
@@ -212,11 +212,13 @@ LIVE_AT_EXIT = """
 """
 
 
+@pytest.mark.slow
 def test_a_plain_exit_is_quiet():
     done = run_python(LIVE_AT_EXIT, "return", timeout=60)
     assert (done.stdout, done.stderr) == ("5 are live [0 1 2]\n", "")
 
 
+@pytest.mark.slow
 def test_an_exception_in_main_is_all_that_is_heard():
     done = run_python(LIVE_AT_EXIT, "raise", timeout=60, check=False)
     assert done.returncode == 1

@@ -141,6 +141,12 @@ def test_two_iterators_keep_the_datasets_that_they_started_with(shared):
     assert next(plain).tolist() == [2, 3]
 
 
+def test_large_batches_travel_through_the_temporary_folder_outside_linux(shared, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    got = np.concatenate(list(shared.reading(lambda row: np.arange(100_001) + row)))
+    assert_same(got, np.arange(100_001) + np.arange(4)[:, None])
+
+
 def test_each_iterator_gives_the_workers_its_jax_settings(shared):
     for x64 in (True, False):
         with jax.enable_x64(x64):
@@ -342,6 +348,7 @@ def test_stats_count_the_time_in_the_workers(shared):
 
 
 @pytest.mark.slow
+@pytest.mark.one_stack
 def test_a_worker_that_is_stuck_in_an_unwanted_batch_is_replaced(tmp_path):
     def stuck(row):
         (tmp_path / "stuck").touch()
@@ -441,6 +448,7 @@ def test_batches_are_those_of_threads_until_a_worker_raises(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.one_stack
 def test_a_killed_worker_is_an_error_and_the_next_epoch_replaces_it():
     dataset = dataset_of(lambda row: os.getpid(), 64)
     loader = jl.DataLoader(dataset, 8, epochs=None, processes=True, workers=1)
@@ -456,6 +464,8 @@ def test_a_killed_worker_is_an_error_and_the_next_epoch_replaces_it():
     assert not list(batches)
 
 
+@pytest.mark.slow
+@pytest.mark.one_stack
 def test_ctrl_c_during_start_up_ends_the_workers_and_the_iterator_can_go_on(tmp_path):
     def divide(x, rng):
         while not (tmp_path / "interrupted").exists():  # Or the batch might come before Ctrl-C.
@@ -518,14 +528,9 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize(
-    "how",
-    [
-        "SIGHUP",
-        *(pytest.param(x, marks=pytest.mark.slow) for x in ("SIGINT", "SIGKILL")),
-        pytest.param("outlived by a thread", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.one_stack
+@pytest.mark.parametrize("how", ["SIGHUP", "SIGINT", "SIGKILL", "outlived by a thread"])
 def test_a_script_that_is_stopped_leaves_nothing_behind(tmp_path, how):
     # The script has no `__main__` guard, and its worker is left with a batch that never ends.
     (tmp_path / "train.py").write_text(

@@ -51,3 +51,12 @@ def test_a_memmap_with_changes_of_its_own_keeps_them(tmp_path):
     array = np.load(tmp_path / "x.npy", mmap_mode="c")
     array[0] = -1
     assert (pickle.loads(pickle.dumps(jl.concatenate([array])))[0] == -1).all()
+
+
+def test_a_memmap_whose_file_was_replaced_is_refused(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    source = jl.concatenate([np.load(tmp_path / "x.npy", mmap_mode="r")])
+    np.save(tmp_path / "y.npy", X[1:])
+    (tmp_path / "y.npy").replace(tmp_path / "x.npy")
+    with pytest.raises(OSError, match=r"x\.npy was replaced"):
+        pickle.dumps(source)
