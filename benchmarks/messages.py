@@ -26,7 +26,6 @@ import optax
 
 import jaxlayers as jl
 from benchmarks import harness
-from jaxlayers.reindex.messages import message_sum
 
 FEATURES, RATE = 16, 1e-3
 CENTRES = np.linspace(0, 4, FEATURES, dtype=np.float32)[None]
@@ -49,7 +48,7 @@ def plain_sum(fn, edges, x, y=None, edge_data=None):
     return jax.ops.segment_sum(messages, edges.segment_ids, edges.num_segments)
 
 
-SUMS = {"jaxlayers": message_sum, "plain JAX": plain_sum}
+SUMS = {"jaxlayers": jl.message_sum, "plain JAX": plain_sum}
 
 
 def draw(seed, *shape):

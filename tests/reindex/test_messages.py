@@ -12,7 +12,6 @@ from flax import nnx
 
 import jaxlayers as jl
 from jaxlayers.reindex import message_loop, message_primitive
-from jaxlayers.reindex.messages import message_sum
 from tests import reference
 from tests.reference import normal, uniform_ids
 
@@ -52,7 +51,7 @@ def test_pytrees_go_in_and_come_out_in_batches_of_the_given_size():
     edges = jl.Edges(SENDERS.reshape(shape), RECEIVERS.reshape(shape), NODES, NODES + 1)
     with jax.numpy_dtype_promotion("standard"):
         nodes, data = {"x": X, "n": counts}, DATA.reshape(*shape, 2)
-        out = message_sum(fn, edges, nodes, edge_data=data, batch_size=7)
+        out = jl.message_sum(fn, edges, nodes, edge_data=data, batch_size=7)
     rows = {"sum": X[SENDERS] * DATA[:, :1], "others": (counts[SENDERS], X[SENDERS] * 1j)}
     expected = jax.tree.map(lambda x: reference.segment_sum(x, RECEIVERS, NODES + 1), rows)
     assert_same_trees(out, expected)
@@ -66,7 +65,7 @@ def test_half_precision_is_rounded_once_across_batches(nodes):
     @jax.jit
     def both_ways(x):
         edges = jl.Edges(*ids, nodes, nodes)
-        out, pull_back = jax.vjp(lambda x: message_sum(first, edges, x, batch_size=8), x)
+        out, pull_back = jax.vjp(lambda x: jl.message_sum(first, edges, x, batch_size=8), x)
         return out, *pull_back(x)
 
     out, gradient = both_ways(x)
@@ -93,7 +92,9 @@ def test_a_third_derivative_with_custom_rules_and_loops_in_fn(edges):
         second = jax.grad(lambda w: (jax.grad(energy, 1)(w, X) ** 2).mean())
         return jax.grad(lambda w: jnp.sin(second(w)).sum())(w)
 
-    assert_same_trees(*(jax.jit(third, static_argnums=0)(f, W) for f in (message_sum, plain_sum)))
+    assert_same_trees(
+        *(jax.jit(third, static_argnums=0)(f, W) for f in (jl.message_sum, plain_sum))
+    )
 
 
 def test_a_second_derivative_holds_nothing_for_each_edge_or_batch():
@@ -101,7 +102,7 @@ def test_a_second_derivative_holds_nothing_for_each_edge_or_batch():
 
     def loss(w, x, edges):
         def energy(x):
-            out = message_sum(lambda a, b, _: jnp.tanh(a @ w) * b, edges, x, x, batch_size=256)
+            out = jl.message_sum(lambda a, b, _: jnp.tanh(a @ w) * b, edges, x, x, batch_size=256)
             return jnp.sin(out).sum()
 
         return (jax.grad(energy)(x) ** 2).sum()
@@ -117,7 +118,7 @@ def test_an_accelerator_gets_a_few_large_batches():
     nodes, count = 250_000, 4_000_000
     ids = jax.ShapeDtypeStruct((count,), np.int32)
     edges = jax.eval_shape(lambda ids: jl.Edges(ids, ids, nodes, nodes), ids)
-    layer = jax.jit(lambda x, edges: message_sum(lambda a, b, _: a * b, edges, x, x))
+    layer = jax.jit(lambda x, edges: jl.message_sum(lambda a, b, _: a * b, edges, x, x))
     traced = layer.trace(jax.ShapeDtypeStruct((nodes, 64), np.float32), edges)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     largest = max(int(k) * int(n) for k, n in re.findall(r"tensor<(\d+)x(\d+)x64xf32>", text))
@@ -133,7 +134,7 @@ def test_the_program_for_an_accelerator_gives_the_same_gradient():
 
     def loss(w, x, data):
         fn = lambda a, b, e: jnp.sin(a + e @ w) * b  # noqa: E731
-        return message_sum(fn, edges, x, x, data, mode="fill").sum()
+        return jl.message_sum(fn, edges, x, x, data, mode="fill").sum()
 
     arguments = W, X[:nodes], normal((count, 2))
     closed = jax.make_jaxpr(jax.grad(loss, (0, 1, 2)))(*arguments)
@@ -149,7 +150,7 @@ def test_a_graph_of_nothing_but_dropped_edges_has_zero_gradients():
     def loss(w, x, data):
         edges = jl.Edges(SENDERS, np.full(COUNT, -1), NODES, NODES)
         fn = lambda sender, _, data: sender * jnp.sqrt(data @ w)  # noqa: E731
-        return message_sum(fn, edges, x, None, data, mode="fill").sum()
+        return jl.message_sum(fn, edges, x, None, data, mode="fill").sum()
 
     results = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(W, X, DATA * np.nan)
     assert all((x == 0).all() for x in jax.tree.leaves(results))
@@ -157,7 +158,7 @@ def test_a_graph_of_nothing_but_dropped_edges_has_zero_gradients():
 
 def test_no_edges_give_zeros():
     def layer(x):
-        return message_sum(first, jl.Edges([], [], NODES, 2), x)
+        return jl.message_sum(first, jl.Edges([], [], NODES, 2), x)
 
     out, jacobian = jax.jit(lambda x: (layer(x), jax.jacrev(layer)(x)))(X)
     np.testing.assert_array_equal(out, np.zeros((2, 3)))
@@ -167,15 +168,15 @@ def test_no_edges_give_zeros():
 def test_an_id_out_of_range_raises_if_known_and_gives_nan_if_traced():
     edges, x = jl.Edges([0, 5, 1, 1], [0, 1, 2, 7], 2, 3), np.float32([1, 2])
     with pytest.raises(IndexError, match=r"indices\[1\] is 5"):
-        message_sum(first, edges, x)
-    out = jax.jit(lambda edges: message_sum(first, edges, x))(edges)
+        jl.message_sum(first, edges, x)
+    out = jax.jit(lambda edges: jl.message_sum(first, edges, x))(edges)
     np.testing.assert_array_equal(out, [1, np.nan, 2])
 
 
 @pytest.mark.slow
 def test_it_exports_for_any_number_of_edges():
     def layer(x, senders, receivers):
-        return message_sum(first, jl.Edges(senders, receivers, NODES, NODES), x)
+        return jl.message_sum(first, jl.Edges(senders, receivers, NODES, NODES), x)
 
     ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.int32)
     out = jax.export.export(jax.jit(layer))(X, ids, ids).call(X, SENDERS, RECEIVERS)
@@ -204,7 +205,7 @@ def test_it_exports_for_any_number_of_edges():
 )
 def test_bad_arguments_are_named(edges, change, error, text):
     with pytest.raises(error, match=text):
-        message_sum(**{"fn": first, "edges": edges, "x": X, "batch_size": 8} | change)
+        jl.message_sum(**{"fn": first, "edges": edges, "x": X, "batch_size": 8} | change)
 
 
 def test_a_key_that_all_edges_share_is_refused(edges):
@@ -213,7 +214,7 @@ def test_a_key_that_all_edges_share_is_refused(edges):
 
     for fn in (noisy, jax.jit(noisy)):
         with pytest.raises(ValueError, match="every batch of edges would get the same numbers"):
-            message_sum(functools.partial(fn, jax.random.key(0)), edges, X)
+            jl.message_sum(functools.partial(fn, jax.random.key(0)), edges, X)
 
 
 def test_a_mutable_array_is_refused(edges):
@@ -224,7 +225,7 @@ def test_a_mutable_array_is_refused(edges):
         return sender
 
     with pytest.raises(ValueError, match="must not change state"):
-        message_sum(counting, edges, X)
+        jl.message_sum(counting, edges, X)
 
 
 def test_dropout_from_a_key_for_each_edge_has_the_same_mask_in_the_gradient(edges):
@@ -237,7 +238,7 @@ def test_dropout_from_a_key_for_each_edge_has_the_same_mask_in_the_gradient(edge
         layer = functools.partial(summed, fn, edges, edge_data=keys, batch_size=7)
         return jax.value_and_grad(lambda x: (layer(x) ** 2).sum())(X)
 
-    assert_same_trees(run(message_sum), run(plain_sum))
+    assert_same_trees(run(jl.message_sum), run(plain_sum))
 
 
 class NnxMessage(nnx.Module):
@@ -256,14 +257,16 @@ def test_an_nnx_module_trains_but_may_not_change_state(edges):
         module.eval()
         module.set_attributes(**settings)
         with pytest.raises(ValueError, match="updates an NNX variable"):
-            message_sum(module, edges, X, None, DATA)
+            jl.message_sum(module, edges, X, None, DATA)
     module.eval()
     assert module.dropout.rngs.count[...] == 0
 
     def gradient(summed):
         return nnx.jit(nnx.grad(lambda m: (summed(m, edges, X, None, DATA) ** 2).sum()))(module)
 
-    assert_same_trees(gradient(functools.partial(message_sum, batch_size=8)), gradient(plain_sum))
+    assert_same_trees(
+        gradient(functools.partial(jl.message_sum, batch_size=8)), gradient(plain_sum)
+    )
 
 
 class LinenMessage(nn.Module):
@@ -292,7 +295,7 @@ def test_linen_creates_and_trains_parameters_inside_fn(edges, make_fn):
         out, variables = layer.init_with_output(jax.random.key(0, impl="rbg"), edges, X)
         return out, jax.grad(lambda v: (layer.apply(v, edges, X) ** 2).sum())(variables)
 
-    assert_same_trees(run(message_sum), run(plain_sum))
+    assert_same_trees(run(jl.message_sum), run(plain_sum))
 
 
 @pytest.mark.usefixtures("default_promotion")
@@ -305,7 +308,7 @@ def test_linen_creates_and_trains_parameters_inside_fn(edges, make_fn):
 )
 def test_linen_dropout_and_batch_statistics_are_refused(edges, module, text):
     def run(key):
-        layer = LinenLayer(message_sum, lambda: lambda x, y, e: module()(x))
+        layer = LinenLayer(jl.message_sum, lambda: lambda x, y, e: module()(x))
         variables = layer.init(key, edges, X)
         layer.apply(variables, edges, X, rngs={"dropout": key}, mutable=["batch_stats"])
 

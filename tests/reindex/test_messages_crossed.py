@@ -12,7 +12,6 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxlayers as jl
-from jaxlayers.reindex.messages import message_sum
 from tests.reference import normal, uniform_ids, widen
 
 pytestmark = [
@@ -30,7 +29,7 @@ def message(w, sender, receiver, data):
 
 def ours(x, y, data, w, sources, targets, **options):
     edges = jl.Edges(sources, targets, ROWS, SEGMENTS)
-    return message_sum(lambda *rows: message(w, *rows), edges, x, y, data, **options)
+    return jl.message_sum(lambda *rows: message(w, *rows), edges, x, y, data, **options)
 
 
 def dense(x, y, data, w, sources, targets):
