@@ -26,11 +26,12 @@ add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off)
 set(CSRC jaxlayers/reindex/backends/csrc)
 
 add_library(kernel STATIC
-  ${CSRC}/dispatch.cc ${CSRC}/gather_dot.cc ${CSRC}/gather_sum.cc ${CSRC}/sort_order.cc)
+  ${CSRC}/dispatch.cc ${CSRC}/gather_dot.cc ${CSRC}/gather_sum.cc ${CSRC}/merge_repeats.cc
+  ${CSRC}/sort_order.cc)
 
 # The arithmetic is compiled once for each instruction set, and dispatch.cc picks one at run time.
 function(add_instruction_set name)
-  add_library(${name} OBJECT ${CSRC}/arithmetic.cc)
+  add_library(${name} OBJECT ${CSRC}/arithmetic.cc ${CSRC}/comparisons.cc)
   target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name})
   target_compile_options(${name} PRIVATE ${ARGN})
   target_sources(kernel PRIVATE $<TARGET_OBJECTS:${name}>)

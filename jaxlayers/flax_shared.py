@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxlayers.reindex import batch_reindex, check_options
+from jaxlayers.reindex import batch_reindex, check_options, gather_max, gather_sum
+from jaxlayers.reindex.mesh_axes import Placement, place
 
 
 class Held:
     """Hides a value from Flax, which would trace its arrays or freeze its dicts and lists.
 
-    Two are equal if they hold the same object, so changing that object compiles nothing anew.
+    Two holders are equal if they hold the same object, so mutating that object causes no new
+    compilation.
     """
 
     def __init__(self, value: Any) -> None:
@@ -35,7 +37,7 @@ class Held:
 
 
 def keywords(function: Callable[..., Any]) -> list[str]:
-    """Returns the names of the options of `function`: all that follows its inputs."""
+    """Returns the names of the options of `function`, which are the arguments after its inputs."""
     spec = inspect.getfullargspec(function)
     positional = spec.args[2:] if function is batch_reindex else []
     return [name for name in positional + spec.kwonlyargs if name != "out"]
@@ -43,7 +45,7 @@ def keywords(function: Callable[..., Any]) -> list[str]:
 
 def check_table_options(options: Mapping[str, Any]) -> None:
     """Raises for an option of `Embed` or `EmbedBag` that no input could make right."""
-    check_options({name: options.get(name) for name in ("mode", "implementation", "mean")})
+    check_options({name: options.get(name) for name in ("mode", "implementation", "mean", "max")})
     for name in ("dtype", "param_dtype"):
         try:
             jnp.dtype(options.get(name))
@@ -59,20 +61,41 @@ def look_up(
     dtype: DTypeLike | None,
     hook: Callable[[jax.Array], jax.Array] | None,
 ) -> jax.Array:
-    """Returns `function(table, dtype=)`, for a module whose own `promote_dtype` is `hook`.
+    """Applies a lookup `function` to a module's table, and gives a result in the module's `dtype`.
 
-    A hook sees the whole table, as in Flax. Without one, only the rows are cast: the values are
-    the same, and the gradient is never rounded to `dtype`.
+    `hook` is the user's own `promote_dtype`, if there is one. It sees the whole table, as in Flax.
+    Without a hook, only the rows that were read are cast. That gives the same values as casting
+    the table, but the table's gradient is never rounded to `dtype`.
     """
     floating = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
     if hook is not None:
         table = hook(table)
-        # Wider weights would otherwise widen the result.
+        # If the hook cast the table to `dtype`, the result has it too, even with float32 weights.
         return function(table, dtype=dtype if floating and table.dtype == dtype else None)
     if dtype is None or floating:
         rows = function(table, dtype=dtype)
         return rows if dtype is None else rows.astype(dtype)
     return function(table.astype(dtype))
+
+
+def reduce_bags(
+    table: jax.Array,
+    *,
+    mean: bool,
+    max: bool,
+    weights: jax.Array | None,
+    dtype: DTypeLike | None = None,
+    out_sharding: Placement = None,
+    **entries: Any,
+) -> jax.Array:
+    """Computes an `EmbedBag`. As in PyTorch, the maximum of an empty bag is 0."""
+    if not max:
+        options: dict[str, Any] = {"dtype": dtype, "out_sharding": out_sharding}
+        return gather_sum(table, weights=weights, mean=mean, **options, **entries)
+    if weights is not None:
+        raise ValueError("EmbedBag has max=True, which takes no weights; leave them out.")
+    maxima = gather_max(table, empty=0, **entries)
+    return place(maxima if dtype is None else maxima.astype(dtype), out_sharding)
 
 
 def is_random(options: Mapping[str, Any]) -> bool:

@@ -9,12 +9,19 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax.linen import dtypes
 
-from jaxlayers.flax_shared import Held, check_table_options, is_random, keywords, look_up
+from jaxlayers.flax_shared import (
+    Held,
+    check_table_options,
+    is_random,
+    keywords,
+    look_up,
+    reduce_bags,
+)
 from jaxlayers.images import check_options as check_image_options
 from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
 from jaxlayers.loss.memory_loss import check_options as check_loss_options
-from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options, gather_sum
+from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options
 from jaxlayers.sparse.linen import TrainState
 
 __all__ = ["BatchReindex", "Embed", "EmbedBag", "ImageTransform", "MemoryLoss", "TrainState"]
@@ -102,7 +109,7 @@ class Embed(_Table):
 
 
 class EmbedBag(_Table):
-    """Sums the embeddings of each bag of ids, through `gather_sum`. It has `Embed`'s parameters.
+    """Reduces the embeddings of each bag of ids to one row. It has `Embed`'s parameters.
 
     It has the fields of `flax.linen.Embed`, and these.
 
@@ -110,6 +117,7 @@ class EmbedBag(_Table):
         mode: What an id out of range does, as in `gather_sum`. With `"fill"`, -1 pads a bag.
         implementation: As in `gather_sum`.
         mean: Whether to average a bag, over the ids kept or by their weights.
+        max: Whether to take the maximum of a bag, with `gather_max`. An empty bag gives 0.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -120,6 +128,7 @@ class EmbedBag(_Table):
     """
 
     mean: bool = False
+    max: bool = False
 
     def __call__(
         self,
@@ -132,12 +141,13 @@ class EmbedBag(_Table):
     ) -> jax.Array:
         """Returns a row for each bag: the last axis of `inputs`, or else a segment."""
         return self._look_up(
-            gather_sum,
+            reduce_bags,
             indices=inputs,
             segment_ids=segment_ids,
             num_segments=num_segments,
             weights=weights,
             mean=self.mean,
+            max=self.max,
             out_sharding=out_sharding,
         )
 

@@ -8,12 +8,19 @@ import jax
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from jaxlayers.flax_shared import Held, check_table_options, is_random, keywords, look_up
+from jaxlayers.flax_shared import (
+    Held,
+    check_table_options,
+    is_random,
+    keywords,
+    look_up,
+    reduce_bags,
+)
 from jaxlayers.images import check_options as check_image_options
 from jaxlayers.images import transform_images
 from jaxlayers.loss import EvolutionStrategy, memory_loss
 from jaxlayers.loss.memory_loss import check_options as check_loss_options
-from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options, gather_sum
+from jaxlayers.reindex import Edges, Implementation, Mode, batch_reindex, check_options
 from jaxlayers.reindex.mesh_axes import Placement
 from jaxlayers.sparse.nnx import Optimizer, sparse_value_and_grad
 
@@ -51,7 +58,8 @@ class _Options:
 
 
 def _comparable(value: Any) -> Any:
-    # Modules built alike are equal, and so share their compiled steps.
+    # Hashable options are compared by value, so that modules with equal options share their
+    # compiled steps. Others, such as arrays, are compared by identity.
     try:
         hash(value)
     except TypeError:
@@ -152,12 +160,13 @@ class Embed(_Table):
 
 
 class EmbedBag(_Table):
-    """Sums the embeddings of each bag of ids, through `gather_sum`. It has `Embed`'s parameters.
+    """Reduces the embeddings of each bag of ids to one row. It has `Embed`'s parameters.
 
     Args:
         num_embeddings: The number of rows in the table.
         features: The size of each.
         mean: Whether to average a bag, over the ids kept or by their weights.
+        max: Whether to take the maximum of a bag, with `gather_max`. An empty bag gives 0.
         mode: What an id out of range does, as in `gather_sum`. With `"fill"`, -1 pads a bag.
         implementation: As in `gather_sum`.
         **options: The keywords of `flax.nnx.Embed`: `rngs`, `dtype`, `param_dtype` and the rest.
@@ -177,13 +186,15 @@ class EmbedBag(_Table):
         features: int,
         *,
         mean: bool = False,
+        max: bool = False,
         mode: Mode | None = None,
         implementation: Implementation | None = None,
         **options: Any,
     ) -> None:
-        check_options({"mean": mean})
+        check_options({"mean": mean, "max": max})
         super().__init__(num_embeddings, features, mode, implementation, **options)
         self.mean = mean
+        self.max = max
 
     def __call__(  # type: ignore[override]
         self,
@@ -196,12 +207,13 @@ class EmbedBag(_Table):
     ) -> jax.Array:
         """Returns a row for each bag: the last axis of `inputs`, or else a segment."""
         return self._look_up(
-            gather_sum,
+            reduce_bags,
             indices=inputs,
             segment_ids=segment_ids,
             num_segments=num_segments,
             weights=weights,
             mean=self.mean,
+            max=self.max,
             out_sharding=out_sharding,
         )
 

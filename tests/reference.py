@@ -69,6 +69,19 @@ def gather_sum(x, indices, segment_ids, num_segments, weights=None, mean=False):
     return sums / np.where(totals == 0, np.inf, totals) if mean else sums
 
 
+def gather_max(x, indices, segment_ids, num_segments, cotangent):
+    """The maxima, and the gradient for `x` with ties sharing it. Bad ids drop their entry."""
+    x, indices, segment_ids = widen(x), np.ravel(indices), np.ravel(segment_ids)
+    maxima, gradient = np.full((num_segments, *x.shape[1:]), -np.inf), np.zeros(x.shape)
+    for segment in range(num_segments):
+        rows = indices[(segment_ids == segment) & (indices >= 0) & (indices < len(x))]
+        if len(rows):
+            maxima[segment] = x[rows].max(0)
+            ties = x[rows] == maxima[segment]
+            np.add.at(gradient, rows, ties * widen(cotangent)[segment] / ties.sum(0))
+    return maxima, gradient
+
+
 def gather_dot(x, indices, y, other_indices):
     return (widen(take(x, indices)) * widen(take(y, other_indices))).sum(-1)
 

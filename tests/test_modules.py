@@ -242,6 +242,18 @@ def test_embed_bag(ours):
     assert hooked(X, IDS, weights=weights).dtype == jnp.bfloat16
 
 
+@pytest.mark.parametrize("ours", [jl_nnx, jl_linen])
+def test_embed_bag_with_a_maximum(ours):
+    bag = embed_function(ours.EmbedBag, max=True, mode="fill", dtype=jnp.bfloat16)
+    ids, cotangent = np.int32([[3, 0, -1], [-1, -1, -1]]), np.ones((2, 3), jnp.bfloat16)
+    maxima, pull_back = jax.vjp(lambda x: bag(x, ids), jnp.asarray(X))
+    expected, gradient = reference.gather_max(X, ids, np.indices(ids.shape)[0], 2, cotangent)
+    reference.assert_close(maxima, [expected[0], np.zeros(3)], jnp.bfloat16)
+    reference.assert_close(pull_back(cotangent)[0], gradient, np.float32)
+    with pytest.raises(ValueError, match="max=True, which takes no weights"):
+        bag(X, ids, weights=np.ones(ids.shape))
+
+
 def test_an_nnx_module_keeps_edges_as_an_attribute():
     bag = jl_nnx.EmbedBag(3, 2, rngs=nnx.Rngs(0))
     bag.edges = jl.Edges([2, 0], [0, 1], 3, 2)
@@ -272,6 +284,7 @@ def test_embed_takes_out_sharding_with_no_mesh_as_flax_does():
     [
         ("Embed", {"mode": "pad"}, "mode must be"),
         ("EmbedBag", {"mean": "sum"}, "mean must be True or False"),
+        ("EmbedBag", {"mean": True, "max": True}, "mean and max are both True"),
         ("EmbedBag", {"implementation": "tpu"}, "implementation must be"),
         ("BatchReindex", {"fill_value": 1}, "fill_value needs mode='fill'"),
         ("BatchReindex", {"dtype": int}, "dtype must be floating"),

@@ -28,9 +28,13 @@ def check_options(options: Mapping[str, Any]) -> None:
     if options.get("axis") is not None:
         as_integer(options["axis"], "axis")
     check_dtype(options.get("dtype"))
-    # PyTorch's bags take the name of a reduction, and any name would count as true.
-    if isinstance(mean := options.get("mean"), str):
-        raise TypeError(f"mean must be True or False, got {mean!r}; a sum is mean=False.")
+    # PyTorch's bags take the name of a reduction, such as "sum", and any string would count as
+    # true.
+    for name in ("mean", "max"):
+        if isinstance(value := options.get(name), str):
+            raise TypeError(f"{name} must be True or False, got {value!r}; a sum is {name}=False.")
+    if options.get("mean") and options.get("max"):
+        raise ValueError("mean and max are both True; a bag has one reduction, so choose one.")
 
 
 def as_array(x: Any, name: str) -> jax.Array:
@@ -59,6 +63,24 @@ def as_numbers(x: Any, name: str) -> jax.Array:
     if not jnp.issubdtype(array.dtype, jnp.number):
         raise TypeError(f"{name} must be numbers, got {array.dtype}; to count, use .astype(int).")
     return array
+
+
+def as_table(x: Any, name: str, ndim: int) -> jax.Array:
+    """Returns an array of numbers that has at least `ndim` axes."""
+    table = as_numbers(x, name)
+    if table.ndim < ndim:
+        raise ValueError(
+            f"{name} has shape {table.shape}, but needs {ndim} or more axes; add [..., None]."
+        )
+    return table
+
+
+def check_real(x: jax.Array, name: str) -> None:
+    """Raises for complex numbers, which have no maximum."""
+    if jnp.iscomplexobj(x):
+        raise TypeError(
+            f"{name} must be real to be compared, got {x.dtype}; take its .real or abs."
+        )
 
 
 def named_leaves(tree: Tree, name: str) -> tuple[dict[str, jax.Array], jax.tree_util.PyTreeDef]:
@@ -99,7 +121,7 @@ def as_size(size: Any, name: str) -> int:
 
 
 def count_segments(num_segments: Any, ids: Ids) -> int:
-    """Returns `num_segments` or, for None, as many as hold every id."""
+    """Returns `num_segments` or, for None, one more than the largest id."""
     if num_segments is not None:
         return as_size(num_segments, "num_segments")
     if not is_known(ids):
@@ -117,28 +139,38 @@ def check_dtype(dtype: DTypeLike | None) -> None:
 
 
 def result_dtype(own: np.dtype, wanted: DTypeLike | None) -> np.dtype:
-    """Applies a `dtype` keyword, which concerns floating arrays alone."""
+    """Returns the dtype that a `dtype` keyword asks for. It applies to floating arrays only."""
     if wanted is None or not jnp.issubdtype(own, jnp.floating):
         return own
     return jax.dtypes.canonicalize_dtype(wanted)
 
 
 def summable_as(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Converts `x` only if its own sums would not hold `dtype`: the kernels widen as they read."""
+    """Returns `x` in a dtype whose sums are at least as precise as `dtype`.
+
+    Most floating arrays need no converted copy, because the kernels widen values as they read them.
+    """
     floating = all(jnp.issubdtype(each, jnp.floating) for each in (x.dtype, dtype))
     if floating and sum_dtype(x.dtype).itemsize >= dtype.itemsize:
         return x
-    # Half precision would round an integer of its own size or more before it is summed.
+    # An integer of 16 bits or more goes to float32, because half precision would round it.
     return x.astype(dtype if x.dtype.itemsize < dtype.itemsize else sum_dtype(dtype))
 
 
 def as_fill(value: Any, dtype: np.dtype, mode: str | None, name: str) -> complex | None:
-    """Returns `fill_value` as a parameter of the primitive, if `dtype` can hold it."""
+    """Returns `fill_value` as a parameter of the gather primitive, if `dtype` can hold it."""
     if mode != "fill":
         raise ValueError(f"fill_value needs mode='fill', got mode={mode!r}.")
+    fill = as_constant(value, "fill_value", dtype, name)
+    # None stands for NaN. As a parameter, NaN would not equal itself, so every call would compile.
+    return None if fill != fill else fill
+
+
+def as_constant(value: Any, keyword: str, dtype: np.dtype, name: str) -> complex:
+    """Returns the value of `keyword` as a Python number, if it fits the `dtype` of `name`."""
     if isinstance(value, jax.core.Tracer) or np.ndim(value):
         raise TypeError(
-            f"fill_value must be a constant scalar, got {value!r}; for anything else, apply "
+            f"{keyword} must be a constant scalar, got {value!r}; for anything else, apply "
             "jnp.where to the result."
         )
     value = np.asarray(value).item()
@@ -149,8 +181,7 @@ def as_fill(value: Any, dtype: np.dtype, mode: str | None, name: str) -> complex
         fits = not isinstance(value, complex) and low <= value <= high and value == int(value)
     if not fits:
         raise ValueError(
-            f"fill_value {value!r} does not fit {name}, which is {dtype}; "
-            "gather that leaf by itself with a value that does."
+            f"{keyword} {value!r} does not fit {name}, which is {dtype}; "
+            "pass that array by itself, with a value that fits."
         )
-    # NaN is the default, and as a parameter it would equal nothing, and so compile for every call.
-    return None if value != value else value
+    return cast(complex, value)

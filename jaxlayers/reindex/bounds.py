@@ -1,4 +1,9 @@
-"""Reports an index out of range: at once, at run time, or to `checkify`."""
+"""Reports an index out of range: at once, at run time, or to `checkify`.
+
+Ids that can be read during the call are checked in NumPy. Traced ids with `mode="raise"` are
+checked by the compiled program, which calls back to the host only if it finds a bad one. Other
+traced ids are not checked, but `checkify.index_checks` is given something to look at.
+"""
 
 import functools
 from typing import Any
@@ -13,12 +18,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlayers.reindex.backends.entries import in_range
 
+_UNSIGNED = {np.dtype(np.int32): np.uint32, np.dtype(np.int64): np.uint64}
+
 
 def check_now(ids: np.ndarray, size: int, name: str) -> None:
-    """Raises if one of the ids, of which there must be some, is out of range."""
-    # Read as unsigned, a negative int32 or int64 is above 2**31, so one pass finds both faults.
-    quick = ids.dtype in (np.int32, np.int64) and size <= 2**31
-    if quick and ids.view(f"u{ids.itemsize}").max() < size:
+    """Raises if an id is out of range. `ids` must not be empty."""
+    # Read as unsigned, a negative int32 or int64 is at least 2**31, so one pass finds ids that are
+    # too small and too large. For short arrays, `argmax` takes much less time to call than `max`.
+    unsigned = _UNSIGNED.get(ids.dtype)
+    if unsigned and size <= 2**31 and 0 <= ids.item(ids.view(unsigned).argmax()) < size:
         return
     if not 0 <= int(ids.min()) <= int(ids.max()) < size:
         position = int(np.argmax((ids < 0) | (ids >= size)))
@@ -38,7 +46,11 @@ def _out_of_range(
 
 @functools.partial(jax.jit, static_argnums=1)
 def show_to_checkify(ids: jax.Array, size: int) -> None:
-    """Makes a gather that XLA removes, for `checkify`, which cannot see into the primitives."""
+    """Gathers at the smallest and the largest id, so that `checkify` can report either.
+
+    `checkify` checks JAX's own gather, but cannot see into our primitives. The result is not used,
+    so without `checkify` XLA removes the gather.
+    """
     extremes = jnp.stack([ids.min(), ids.max()])
     mesh = jax.typeof(extremes).sharding.mesh
     replicated = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
@@ -47,7 +59,10 @@ def show_to_checkify(ids: jax.Array, size: int) -> None:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def check_at_run_time(ids: jax.Array, narrowed: jax.Array, size: int, name: str) -> jax.Array:
-    """Returns a zero, which the ids must depend on for the check to be kept."""
+    """Checks the ids in the compiled program, and returns a zero.
+
+    The caller must add the zero to the ids, or XLA would remove the check as unused.
+    """
     shape, zero = ids.shape, jax.ShapeDtypeStruct((), narrowed.dtype)
 
     def fail(position: Any, value: Any) -> None:
@@ -55,8 +70,8 @@ def check_at_run_time(ids: jax.Array, narrowed: jax.Array, size: int, name: str)
             name, shape, np.asarray(position).item(), np.asarray(value).item(), size
         )
 
-    # On a CPU this runs on every device, so that all fail and none is left waiting for the others.
-    # Elsewhere its buffers are in device memory, which NumPy cannot read.
+    # A buffer callback runs on every CPU device, so all devices fail and none is left waiting for
+    # the others. On an accelerator its buffers would be in device memory, which NumPy cannot read.
     on_a_cpu = buffer_callback(lambda _, __, *fault: fail(*fault), zero)
 
     def call_back(*fault: jax.Array) -> jax.Array:
@@ -70,7 +85,7 @@ def check_at_run_time(ids: jax.Array, narrowed: jax.Array, size: int, name: str)
             fault = _first(*(lax.all_gather(x, axes) for x in fault))
         return lax.cond(fault[0], call_back, lambda *_: jnp.zeros((), zero.dtype), *fault[1:])
 
-    # Mapped, the condition would be lost and the host called at every step.
+    # `vmap` would turn the `cond` into a `select`, and the host would be called at every step.
     report.def_vmap(lambda _, __, *faults: (report(*_first(*faults)), False))
     bad = ~in_range(narrowed, size)
     return report(*_first(bad, _positions(bad), ids))
@@ -81,7 +96,7 @@ def _positions(x: jax.Array) -> jax.Array:
 
 
 def _first(bad: jax.Array, *values: jax.Array) -> tuple[jax.Array, ...]:
-    """Returns whether any is bad, and each of `values` at the first that is."""
-    # Unlike ravel and argmax, this leaves a sharded mask where it is.
+    """Returns whether the mask `bad` has a True, and each of `values` at the first True."""
+    # `ravel` and `argmax` would gather a sharded mask on one device, and these reductions do not.
     first = jnp.where(bad, _positions(bad), bad.size).min() == _positions(bad)
     return bad.any(), *(jnp.where(first, x, 0).sum(dtype=x.dtype) for x in values)

@@ -1,7 +1,11 @@
-"""Differentiates the gather, the sum and the dot.
+"""Differentiates the gather, the sum, the dot and the sum over ties.
 
-Each is linear in every table and in the weights, and its transposes are again these three. So
-derivatives of every order, under any nesting of `vmap`, never fall back on XLA's scatter.
+Each is linear in every table and in the weights, and its transposes are again these primitives. So
+derivatives of every order, under any nesting of `vmap`, keep the accuracy and the fixed order of
+the sums. For example, `gather_sum(x, ids, segments, weights=w)` with the cotangent `g` gives:
+
+- for `x`, the same sum over the reversed entries, `gather_sum(g, segments, ids, weights=w)`;
+- for `w`, the dot `gather_dot(x, ids, g, segments)`.
 """
 
 import functools
@@ -19,13 +23,22 @@ from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.reindex.layout import Layout, indexed, reverse
 from jaxlayers.reindex.local import Arrays
 from jaxlayers.reindex.mesh_axes import axes_of, extra_varying_axes
-from jaxlayers.reindex.primitives import RESULT, bind, bind_sum, dot_p, gather_p, sum_p
+from jaxlayers.reindex.primitives import (
+    RESULT,
+    bind,
+    bind_sum,
+    bind_tie_sum,
+    dot_p,
+    gather_p,
+    sum_p,
+    tie_sum_p,
+)
 
 
 def gradient(
     role: str, primal: ShapedArray, layout: Layout, arrays: Arrays, implementation: str | None
 ) -> jax.Array:
-    """Returns the cotangent of one array, given the others with a cotangent for the result."""
+    """Returns the cotangent of one operand. `arrays` has the others and the result's cotangent."""
     # Inside shard_map, devices that share an array share its gradient too. Their sums are reduced
     # here, because JAX would do it only after they have been rounded.
     shared = max((extra_varying_axes(x, beyond=primal) for x in arrays.values()), key=len)
@@ -39,7 +52,10 @@ def gradient(
         if rows := indexed(layout.target):
             axis = layout.target.index(rows)
             params |= {"num_segments": primal.shape[axis], "segment_axes": axes_of(primal)[axis]}
-        out = bind_sum(layout, arrays, is_gradient=True, **params)
+        if layout.matched:
+            out = bind_tie_sum(layout, arrays, **params)
+        else:
+            out = bind_sum(layout, arrays, is_gradient=True, **params)
     if shared:
         out = lax.psum(out, shared).astype(primal.dtype)
     sharding = primal.to_ct_aval().sharding
@@ -72,25 +88,35 @@ def _product_jvp(
     return primitive.bind(*primals, **params), functools.reduce(operator.add, terms)
 
 
+def _tie_sum_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
+) -> tuple[jax.Array, Any]:
+    # The keys only select terms, so the sum has no derivative with respect to them.
+    sums = tie_sum_p.bind(*primals, **params)
+    if params["count"] or isinstance(tangents[0], ad.Zero):
+        return sums, ad.Zero(jax.typeof(sums).to_tangent_aval())
+    return sums, tie_sum_p.bind(tangents[0], *primals[1:], **params)
+
+
 def _gather_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: Any
 ) -> tuple[jax.Array, jax.Array]:
-    (table, ids), (tangent, _) = primals, tangents
+    # After the table come its ids and, with `Edges`, the sorted arrays that the gradient needs.
+    (table, *ids), tangent = primals, tangents[0]
     if params["forward_mode"]:
-        rows = gather_p.bind(table, ids, **params)
-        return rows, gather_p.bind(tangent, ids, **(params | {"fill": 0}))
+        rows = gather_p.bind(table, *ids, **params)
+        return rows, gather_p.bind(tangent, *ids, **(params | {"fill": 0}))
 
-    # The custom_vjp goes on here, after any inner vmap has joined the indices. Batched itself, it
-    # would build a rounded gradient of the whole table for each example and then add those up.
-    table_type = jax.typeof(table)
+    # The custom_vjp is applied here, after any inner vmap has joined the examples' indices. If vmap
+    # saw the custom_vjp, it would build and round a gradient of the whole table for each example.
+    table_type, layout = jax.typeof(table), params["layout"]
 
-    def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
-        return gather_p.bind(table, ids, **(params | {"forward_mode": True}))
+    def gather(table: jax.Array, ids: list[jax.Array]) -> jax.Array:
+        return gather_p.bind(table, *ids, **(params | {"forward_mode": True}))
 
-    def backward(ids: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, None]:
-        arrays = {"source_ids": ids, "target": cotangent}
-        layout, implementation = params["layout"], params["implementation"]
-        return gradient("source", table_type, layout, arrays, implementation), None
+    def backward(ids: list[jax.Array], cotangent: jax.Array) -> tuple[jax.Array, None]:
+        arrays = dict(zip(layout.roles("source"), (cotangent, *ids), strict=True))
+        return gradient("source", table_type, layout, arrays, params["implementation"]), None
 
     reindex = jax.custom_vjp(gather)
     reindex.defvjp(lambda table, ids: (gather(table, ids), ids), backward)
@@ -104,8 +130,9 @@ def _refuse_forward_mode(*_: object) -> NoReturn:
     )
 
 
-# The identity on a tangent. Reverse mode only transposes it; forward mode runs it, and so meets an
-# error that names the remedy before it meets JAX's own.
+# This primitive is the identity on a tangent, and raises if it is ever run. Reverse mode only
+# transposes it. Forward mode runs it, and so gets an error that names the remedy, where JAX's own
+# error about a custom_vjp would not.
 _reverse_only_p = Primitive("reverse_only")
 _reverse_only_p.def_abstract_eval(lambda tangent: tangent)
 _reverse_only_p.def_impl(_refuse_forward_mode)
@@ -116,7 +143,8 @@ batching.fancy_primitive_batchers[_reverse_only_p] = lambda _, operands, dims: (
 )
 
 ad.primitive_jvps[gather_p] = _gather_jvp
+ad.primitive_jvps[tie_sum_p] = _tie_sum_jvp
 for _primitive in (sum_p, dot_p):
     ad.primitive_jvps[_primitive] = functools.partial(_product_jvp, _primitive)
-for _primitive in (gather_p, sum_p, dot_p):
+for _primitive in (gather_p, sum_p, dot_p, tie_sum_p):
     ad.primitive_transposes[_primitive] = functools.partial(_transpose, _primitive)

@@ -1,4 +1,17 @@
-"""`Edges`: pairs of ids that are sorted once, for all the sums over them."""
+"""`Edges`: pairs of ids that are sorted once, for all the sums over them.
+
+A sum needs each segment's entries side by side, and its gradient needs each row's. So `Edges` keeps
+the ids in their original order, and also sorted by each end. For the indices [2, 0, 1] and the
+segment ids [1, 1, 0], the arrays are:
+
+| Sorted by | The other end | That end | Original positions |
+| --- | --- | --- | --- |
+| segment (`BY_TARGET`) | [1, 2, 0] | [0, 1, 1] | [2, 0, 1] |
+| row (`BY_SOURCE`) | [1, 0, 1] | [0, 1, 2] | [1, 2, 0] |
+
+The public functions pass those arrays to their primitive as further operands, and `local.py` hands
+the first triple to the backend. A transposed primitive swaps the two triples.
+"""
 
 import functools
 import json
@@ -6,40 +19,47 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlayers.reindex import arguments
 from jaxlayers.reindex.backends.entries import in_range
 from jaxlayers.reindex.indices import (
     Ids,
     Indices,
+    Mode,
     as_indices,
     index_dtype,
+    is_known,
     narrow_for_any_mode,
+    resolve,
 )
-from jaxlayers.reindex.layout import BY_SOURCE, BY_TARGET, gather_layout
+from jaxlayers.reindex.layout import BY_SOURCE, BY_TARGET, gather_layout, reverse
 from jaxlayers.reindex.mesh_axes import axes_of
 from jaxlayers.reindex.primitives import bind_sum, order_p
 
-
-def check_pairs(indices: Ids, segment_ids: Ids) -> None:
-    """Raises unless each index has a segment."""
-    if indices.shape != segment_ids.shape:
-        raise ValueError(
-            f"indices has shape {indices.shape} but segment_ids has {segment_ids.shape}; "
-            "give one segment for each index."
-        )
+_SORTED = (*BY_TARGET, *BY_SOURCE)
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Edges:
-    """The `indices` and `segment_ids` of `gather_sum`, sorted once for both directions.
+    """The edges of a graph, as `indices` and `segment_ids` that are sorted once in both directions.
 
-    It pays where several layers or steps sum over one graph. It is a pytree, made inside or outside
-    `jit`, that holds 34 bytes for each edge. To change or reorder the edges, make a new one.
+    Every function that takes ids takes `Edges` in their place, and then sorts nothing. That pays
+    where several layers or steps use one graph. `batch_reindex(x, edges)` reads `edges.indices`,
+    `segment_sum(data, edges)` sums by `edges.segment_ids`, and `edges.T` swaps the two.
+
+    `Edges` is a pytree of 34 bytes for each edge, and can be made inside or outside `jit`. Its
+    leaves belong together, so make a new one to change or reorder the edges. If all leaves are cut
+    or indexed alike, the edges are sorted again in each call. Any edit of the leaves that keeps
+    their shapes gives wrong sums.
+
+    The result is right, but the ids are sorted again, with the modes "clip", "wrap" and a traced
+    "raise", under `vmap` over the edges or over the weights alone, and where devices split the
+    edges, the rows or the segments.
 
     Args:
         indices: The row that each edge reads. `mode` applies where the edges are used.
-        segment_ids: The segment that it adds to, in the same shape.
+        segment_ids: The segment that each edge adds to, in the shape of `indices`.
         num_rows: The number of rows of the tables that will be read.
         num_segments: The number of segments.
 
@@ -48,13 +68,17 @@ class Edges:
         >>> edges = jl.Edges([0, 2, 1], [1, 1, 0], num_rows=3, num_segments=2)
         >>> jl.gather_sum(jnp.array([1.0, 2.0, 4.0]), edges)
         Array([2., 5.], dtype=float32)
+        >>> jl.gather_sum(jnp.array([10.0, 20.0]), edges.T)
+        Array([20., 10., 20.], dtype=float32)
+        >>> edges
+        Edges(3 edges, num_rows=3 of degree 1, num_segments=2 of degree 1 to 2)
     """
 
     def __init__(
         self, indices: Indices, segment_ids: Indices, num_rows: int, num_segments: int
     ) -> None:
         sources, targets = as_indices(indices, "indices"), as_indices(segment_ids, "segment_ids")
-        check_pairs(sources, targets)
+        _check_pairs(sources, targets)
         num_rows = arguments.as_size(num_rows, "num_rows")
         num_segments = arguments.as_size(num_segments, "num_segments")
         dtype = index_dtype(num_rows, num_segments)
@@ -64,7 +88,7 @@ class Edges:
         )
         self._sizes = num_rows, num_segments, sources.size
         self._sorted: tuple[jax.Array, ...] = ()
-        # Devices that each have some of the edges cannot use an order of them all.
+        # If the edges are split over devices, no device could use an order of all the edges.
         split = any(axes for ids in self._ids for axes in axes_of(jax.typeof(ids)))
         if not split and 0 not in self._sizes:
             self._sorted = _sort_both_ways(*self._ids, num_rows, num_segments)
@@ -89,12 +113,28 @@ class Edges:
         """The number of segments."""
         return self._sizes[1]
 
+    @property
+    def T(self) -> "Edges":
+        """The same edges in the same order, each pointing the other way. Nothing is sorted."""
+        num_rows, num_segments, count = self._sizes
+        leaves = [*self._ids[::-1]]
+        if self._sorted:
+            swapped = reverse(dict(zip(_SORTED, self._sorted, strict=False)))
+            leaves += [*(swapped[role] for role in _SORTED), self._sorted[-1]]
+        return self.tree_unflatten((num_segments, num_rows, count), leaves)
+
     def __repr__(self) -> str:
-        return "Edges(<{2} edges>, num_rows={0}, num_segments={1})".format(*self._sizes)
+        num_rows, num_segments, count = self._sizes
+        count = getattr(self.indices, "size", count)
+        return (
+            f"Edges({count} edge{'' if count == 1 else 's'}, "
+            f"num_rows={num_rows}{_describe_degrees(self.indices, num_rows)}, "
+            f"num_segments={num_segments}{_describe_degrees(self.segment_ids, num_segments)})"
+        )
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[int, int, int]]:
         """For JAX: the arrays are leaves, and the sizes are static."""
-        names = ("indices", "segment_ids", *BY_TARGET, *BY_SOURCE, "seal")
+        names = ("indices", "segment_ids", *_SORTED, "seal")
         keys = map(jax.tree_util.GetAttrKey, names)
         return list(zip(keys, (*self._ids, *self._sorted), strict=False)), self._sizes
 
@@ -114,13 +154,96 @@ jax.export.register_pytree_node_serialization(
 )
 
 
+def _describe_degrees(ids: object, size: int) -> str:
+    """Describes how many edges the rows or segments have, if the ids can be read now."""
+    # `jax.tree.map` may have put anything into the leaves.
+    if not isinstance(ids, np.ndarray | jax.Array) or ids.dtype not in (np.int32, np.int64):
+        return ""
+    if not is_known(ids) or not size or (isinstance(ids, jax.Array) and ids.is_deleted()):
+        return ""
+    values = np.asarray(ids)
+    kept = values[(values >= 0) & (values < size)]
+    degrees = np.unique(kept, return_counts=True)[1]
+    lowest, highest = degrees.min() if len(degrees) == size else 0, degrees.max(initial=0)
+    text = f" of degree {lowest}" + (f" to {highest}" if highest != lowest else "")
+    return text + (f" ({values.size - kept.size} out of range)" if kept.size < values.size else "")
+
+
 def sorted_arrays(edges: Edges) -> dict[str, jax.Array]:
-    """Returns the sorted arrays by role, or none once they have been cut, shuffled or stacked."""
+    """Returns the sorted arrays by role, or none if the leaves were cut, shuffled or stacked."""
     count = edges._sizes[2]
-    shapes = [(count,)] * len(BY_TARGET + BY_SOURCE) + [(2 * count,)]
+    shapes = [(count,)] * len(_SORTED) + [(2 * count,)]
     if edges.indices.size != count or [x.shape for x in edges._sorted] != shapes:
         return {}
-    return dict(zip((*BY_TARGET, *BY_SOURCE), edges._sorted, strict=False))
+    return dict(zip(_SORTED, edges._sorted, strict=False))
+
+
+def usable_order(given: Indices | Edges, *resolved: Ids) -> dict[str, jax.Array]:
+    """Returns the sorted arrays if `given` is `Edges` and the mode left its ids as they were.
+
+    `resolved` are the ids that the mode gave. A mode that changes the ids makes the order wrong,
+    and a mode that checks them at run time needs the sum to read the checked ids.
+    """
+    if isinstance(given, Edges) and all(any(a is b for b in given._ids) for a in resolved):
+        return sorted_arrays(given)
+    return {}
+
+
+def check_rows(size: int, field: str, rows: int, name: str) -> None:
+    """Raises unless the table `name` has as many `rows` as the `size` that `Edges` expects."""
+    if size != rows:
+        raise ValueError(
+            f"{name} has {rows} rows but the Edges have {field}={size}; "
+            "make them for this table, or use edges.T if it belongs to their other end."
+        )
+
+
+def read_entries(
+    num_rows: int,
+    indices: Indices | Edges,
+    segment_ids: Indices | None,
+    num_segments: int | None,
+    mode: Mode | None,
+) -> tuple[dict[str, jax.Array], int | None]:
+    """Checks the ids of a fused function (two arrays, bags or `Edges`), and applies `mode`.
+
+    Returns:
+        The arrays of ids by role, and the number of segments, which is None for bags.
+    """
+    given = indices
+    if isinstance(indices, Edges):
+        if segment_ids is not None or num_segments is not None:
+            raise TypeError(
+                "Edges hold both arrays of ids and the sizes; pass no others with them."
+            )
+        check_rows(indices.num_rows, "num_rows", num_rows, "x")
+        segment_ids, num_segments = indices.segment_ids, indices.num_segments
+        indices = indices.indices
+    sources = as_indices(indices, "indices")
+    if segment_ids is None:
+        if num_segments is not None or sources.ndim == 0:
+            raise ValueError(
+                "With no segment_ids the reduction is over the last axis of indices, which needs "
+                f"one, and no num_segments; got shape {sources.shape} and "
+                f"num_segments={num_segments}."
+            )
+        return {"source_ids": resolve(sources, num_rows, mode, "indices")}, None
+    targets = as_indices(segment_ids, "segment_ids")
+    _check_pairs(sources, targets)
+    num_segments = arguments.count_segments(num_segments, targets)
+    arrays = {
+        "source_ids": resolve(sources, num_rows, mode, "indices"),
+        "target_ids": resolve(targets, num_segments, mode, "segment_ids"),
+    }
+    return arrays | usable_order(given, *arrays.values()), num_segments
+
+
+def _check_pairs(indices: Ids, segment_ids: Ids) -> None:
+    if indices.shape != segment_ids.shape:
+        raise ValueError(
+            f"indices has shape {indices.shape} but segment_ids has {segment_ids.shape}; "
+            "give one segment for each index."
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -128,13 +251,15 @@ def _sort_both_ways(
     sources: jax.Array, targets: jax.Array, num_rows: int, num_segments: int
 ) -> tuple[jax.Array, ...]:
     sources, targets = sources.ravel(), targets.ravel()
-    # A shuffle or a mask of every leaf would spoil the order unseen. It cannot keep this longer
-    # leaf's shape, so it either shows there or raises.
+    # A user who shuffles or masks every leaf with `jax.tree.map` would make the order wrong without
+    # changing any shape. This leaf is twice as long as the others, so such a map either changes its
+    # shape, which `sorted_arrays` notices, or raises.
     seal = jnp.zeros_like(sources, bool, 2 * sources.size)
     return *_sort(sources, targets, num_segments), *_sort(targets, sources, num_rows), seal
 
 
 def _sort(others: jax.Array, keys: jax.Array, size: int) -> tuple[jax.Array, ...]:
+    """Returns `others`, `keys` and the positions, sorted by key. Keys out of range come last."""
     keys = jnp.where(in_range(keys, size), keys, size)
     order = order_p.bind(keys, size=size)
 

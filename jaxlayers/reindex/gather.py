@@ -1,27 +1,30 @@
 """`batch_reindex`, the gather."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxlayers.common.eager import run_compiled
-from jaxlayers.reindex import arguments, backends
+from jaxlayers.reindex import arguments, backends, bounds
 from jaxlayers.reindex.arguments import Tree
 from jaxlayers.reindex.backends import Implementation
-from jaxlayers.reindex.indices import Indices, Mode, apply_mode, as_indices, as_mode
+from jaxlayers.reindex.edges import Edges, check_rows, usable_order
+from jaxlayers.reindex.indices import Indices, Mode, apply_mode, as_indices, as_mode, is_known
 from jaxlayers.reindex.layout import gather_layout
 from jaxlayers.reindex.mesh_axes import place
 from jaxlayers.reindex.primitives import gather_p
 
 _gather_eagerly = functools.partial(run_compiled, gather_p)
+_USUAL_DTYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
 
 def batch_reindex(
     x: Tree,
-    indices: Indices,
+    indices: Indices | Edges,
     axis: int | None = 0,
     out: None = None,
     mode: Mode | None = None,
@@ -42,6 +45,7 @@ def batch_reindex(
     Args:
         x: An array, or a pytree of arrays that have one size along `axis`.
         indices: Integers of any shape. One outside `[0, size)` is out of range; -1 does not wrap.
+            `Edges` stand for their `indices`, and the gradient then sorts nothing.
         axis: The axis of `x` that the shape of `indices` replaces. With None, `x` is flattened.
         out: Must be None. It keeps the positions of `jnp.take`'s arguments.
         mode: What an index out of range does. `None` raises if the indices are known, and gives a
@@ -50,10 +54,11 @@ def batch_reindex(
             row, and `"wrap"` the index modulo the size. `"promise_in_bounds"` checks nothing, and
             gives NaN. Filled rows pass on no gradient.
         unique_indices: JAX's hint. It changes nothing, so a false one does no harm.
-        indices_are_sorted: The same.
+        indices_are_sorted: Says that the indices ascend, as in `segment_sum`. The gradient then
+            sorts nothing, unless the lookup reads only a small part of a large table.
         fill_value: A constant for `mode="fill"`, 0 by default.
         implementation: What computes the gradient. `None` picks the best for the platform.
-        forward_mode: Skips the `custom_vjp`, which rules out `jax.jvp` and `jax.jacfwd`. Nothing
+        forward_mode: Allows `jax.jvp` and `jax.jacfwd`, by leaving out the `custom_vjp`. Nothing
             else changes, and `jax.hessian` works either way.
         out_sharding: The result's `PartitionSpec` or `NamedSharding`, or a pytree of them. By
             default, on an Explicit mesh, it is sharded as the indices, and further as `x`.
@@ -75,8 +80,12 @@ def batch_reindex(
         Array([1., 0., 2.], dtype=float32)
     """
     backends.check(implementation)
+    has_no_options = out is fill_value is implementation is out_sharding is dtype is None
+    if has_no_options and (rows := _look_up_at_once(x, indices, axis, mode)) is not None:
+        return rows
     arguments.check_dtype(dtype)
-    ids, mode = as_indices(indices, "indices"), as_mode(mode)
+    ids = as_indices(indices.indices if isinstance(indices, Edges) else indices, "indices")
+    mode = as_mode(mode)
     if out is not None:
         raise TypeError(f"out must be None, got {out!r}; JAX arrays cannot be written to.")
     tables, structure = arguments.named_leaves(x, "x")
@@ -92,7 +101,15 @@ def batch_reindex(
                 f"{name} has size {other} along axis {axis} but {first} has {size}; "
                 "all leaves need one size there."
             )
+    if isinstance(indices, Edges):
+        check_rows(indices.num_rows, "num_rows", size, first)
     resolved = apply_mode(ids, size, mode, "indices")
+    order = usable_order(indices, resolved)
+    # Indices that ascend may not do so once they are wrapped.
+    hints: dict[str, Any] = {
+        "presorted": bool(order),
+        "ascending": bool(indices_are_sorted) and mode != "wrap",
+    }
 
     def gather(name: str, table: jax.Array) -> jax.Array:
         keys = None if isinstance(table.dtype, np.dtype) else jax.random.key_impl(table)
@@ -100,11 +117,13 @@ def batch_reindex(
         fill: complex | None = 0 if mode == "fill" else None
         if fill_value is not None:
             fill = arguments.as_fill(fill_value, table.dtype, mode, name)
-        traced = isinstance(table, jax.core.Tracer) or isinstance(resolved, jax.core.Tracer)
+        layout = gather_layout(table.ndim, axes[name], resolved.ndim)._replace(**hints)
+        arrays = {"source": table, "source_ids": resolved, **order}
+        operands = [arrays[role] for role in layout.roles("target")]
+        traced = any(isinstance(operand, jax.core.Tracer) for operand in operands)
         rows = (gather_p.bind if traced else _gather_eagerly)(
-            table,
-            resolved,
-            layout=gather_layout(table.ndim, axes[name], resolved.ndim),
+            *operands,
+            layout=layout,
             fill=fill,
             out_dtype=arguments.result_dtype(table.dtype, dtype),
             implementation=implementation,
@@ -112,8 +131,43 @@ def batch_reindex(
         )
         return rows if keys is None else jax.random.wrap_key_data(rows, impl=keys)
 
-    rows = [gather(name, table) for name, table in tables.items()]
-    return structure.unflatten(map(place, rows, arguments.placements(out_sharding, structure)))
+    results = [gather(name, table) for name, table in tables.items()]
+    return structure.unflatten(map(place, results, arguments.placements(out_sharding, structure)))
+
+
+def _look_up_at_once(x: Any, indices: Any, axis: Any, mode: Any) -> jax.Array | None:
+    """Serves the usual eager call with one compiled function. Returns None for any other call.
+
+    On a small table, checking the arguments in Python takes several times as long as the gather.
+    `jit` repeats those checks only for new shapes, which leaves just the bounds to check here.
+    """
+    kinds: tuple[type, type] = type(x), type(indices)
+    if not _are_plain_arrays(*kinds):
+        return None
+    if type(axis) is not int or not 0 <= axis < x.ndim or jax.config.jax_disable_jit:
+        return None
+    if mode is not None and mode != "raise":
+        # `jit` would cut 64-bit NumPy indices to 32 bits, and so move some of them into range.
+        return _compiled(axis, as_mode(mode))(x, indices) if indices.dtype == np.int32 else None
+    if indices.dtype not in _USUAL_DTYPES or not indices.size or not is_known(indices):
+        return None
+    bounds.check_now(np.asarray(indices), x.shape[axis], "indices")
+    return _compiled(axis, "promise_in_bounds")(x, indices)
+
+
+@functools.cache
+def _are_plain_arrays(table: type, indices: type) -> bool:
+    """Whether these types are JAX arrays that are not traced. The indices may be NumPy's."""
+    kinds = (table,) if indices is np.ndarray else (table, indices)
+    return all(issubclass(k, jax.Array) and not issubclass(k, jax.core.Tracer) for k in kinds)
+
+
+@functools.cache
+def _compiled(axis: int, mode: Mode | None) -> Callable[[Any, Any], jax.Array]:
+    def gather(x: jax.Array, indices: jax.Array) -> jax.Array:
+        return cast(jax.Array, batch_reindex(x, indices, axis, mode=mode))
+
+    return jax.jit(gather)
 
 
 def _axis(axis: int, shape: tuple[int, ...], name: str) -> int:

@@ -28,7 +28,7 @@ _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
 
 def as_mode(mode: object) -> Mode | None:
-    """Returns the one name of a mode."""
+    """Returns the canonical name of a mode: "drop" and JAX's enum values are aliases."""
     try:
         return _MODES[mode]
     except (KeyError, TypeError):
@@ -36,7 +36,7 @@ def as_mode(mode: object) -> Mode | None:
 
 
 def marks_bad_rows(mode: Mode | None) -> bool:
-    """Whether an index that is still out of range reads a row of NaN."""
+    """Whether an index that is out of range after `apply_mode` reads a row of NaN."""
     return mode in (None, "promise_in_bounds")
 
 
@@ -54,12 +54,12 @@ def index_dtype(*sizes: int) -> np.dtype:
 
 
 def as_indices(indices: Indices, name: str) -> Ids:
-    """Returns an integer array, in NumPy if it was on the host, where 64 bits survive."""
+    """Returns an integer array. Host data stays in NumPy, because JAX may cut it to 32 bits."""
     if not isinstance(indices, np.ndarray | jax.Array):
         if hasattr(type(indices), "segment_ids"):
             raise TypeError(
-                f"{name} must be integers, got {indices!r}, which only gather_sum and gather_dot "
-                "take; pass its .indices or .segment_ids."
+                f"{name} must be integers, got {indices!r}, which cannot stand in for this "
+                "argument; pass its .indices or .segment_ids."
             )
         if isinstance(indices, list | tuple | range) and not jax.tree.leaves(list(indices)):
             indices = np.asarray(indices, np.int32)
@@ -78,22 +78,24 @@ def as_indices(indices: Indices, name: str) -> Ids:
 
 
 def is_known(ids: Ids) -> bool:
-    """Whether the values can be read now."""
+    """Whether the values can be read now: they are not traced, and all are on this host."""
     if isinstance(ids, np.ndarray):
         return True
     return not isinstance(ids, jax.core.Tracer) and ids.is_fully_addressable
 
 
 def resolve(ids: Ids, size: int, mode: Mode | None, name: str) -> jax.Array:
-    """As `apply_mode`, but the ids end up on the device."""
+    """Does what `apply_mode` does, and returns a JAX array."""
     ids = apply_mode(ids, size, mode, name)
     return ids if isinstance(ids, jax.Array) else jnp.asarray(ids)
 
 
 def apply_mode(ids: Ids, size: int, mode: Mode | None, name: str) -> Ids:
-    """Returns ids of `index_dtype(size)` that are out of range only where a row is filled.
+    """Checks, clips or wraps the ids as `mode` says, and converts them to `index_dtype(size)`.
 
-    Where the mode has nothing to do and the dtype is right, it returns the same object.
+    An id that is still out of range stands for a row to fill or to drop. If the mode changes
+    nothing and the dtype is right, the same object is returned, which tells `Edges` that its order
+    holds.
     """
     dtype = index_dtype(size)
     if mode in ("clip", "wrap"):
@@ -115,7 +117,7 @@ def apply_mode(ids: Ids, size: int, mode: Mode | None, name: str) -> Ids:
 
 
 def narrow(ids: Ids, dtype: np.dtype) -> Ids:
-    """Converts with saturation: an id that wrapped around could land in range."""
+    """Converts ids to `dtype` by clipping, because an id that overflowed could land in range."""
     if ids.dtype != dtype:
         if limits := _limits(ids.dtype, dtype):
             ids = ids.clip(limits[0], limits[1])
@@ -125,7 +127,7 @@ def narrow(ids: Ids, dtype: np.dtype) -> Ids:
 
 @functools.cache
 def _limits(have: np.dtype, want: np.dtype) -> tuple[np.integer, ...]:
-    """Returns the range that two dtypes share, or nothing if that is all of the first."""
+    """Returns the lowest and highest value of both dtypes, or () if `want` holds all of `have`."""
     own, other = jnp.iinfo(have), jnp.iinfo(want)
     if own.max <= other.max:
         return ()
@@ -133,12 +135,17 @@ def _limits(have: np.dtype, want: np.dtype) -> tuple[np.integer, ...]:
 
 
 def narrow_for_any_mode(ids: Ids, size: int, dtype: np.dtype) -> Ids:
-    """As `narrow`, but an id that does not fit keeps its remainder too, for `"wrap"` to find."""
+    """Converts ids to `dtype` before the mode is known, as `Edges` must.
+
+    An id that does not fit becomes one that is also out of range and has the same remainder modulo
+    `size`, so `"wrap"` still finds the right row.
+    """
     narrowed, limits = narrow(ids, dtype), _limits(ids.dtype, dtype)
     if not limits:
         return narrowed
     remainder, where = _wrap(ids, size).astype(dtype), ids.__array_namespace__().where
-    # Past half of the dtype's range, a remainder may have no room above `size`, only below 0.
+    # If `size` is over half of the dtype's range, `remainder + size` may overflow. Such an id is
+    # stored as `remainder - size`.
     above = (ids > 0) & (remainder <= np.iinfo(dtype).max - size)
     fits = (limits[0] <= ids) & (ids <= limits[1])
     return where(fits, narrowed, where(above, remainder + size, remainder - size))

@@ -1,11 +1,13 @@
 """Names the dimensions of a primitive's arrays, as `einsum` does.
 
 Every primitive here works through *entries*, each of which links a row of a *source* table to a row
-of a *target* table, perhaps with a *weight*. Given source and weights, a sum finds the target;
-given both tables, a dot finds the weights. Each is a transpose of the other.
+of a *target* table, perhaps with a *weight*. In a graph, the entries are the edges. Given the
+source and the weights, a sum computes the target. Given both tables, a dot computes the weights.
+The gradient of either operation is made of the same two operations.
 
-A table with an indexed dimension has an array of ids that says which row an entry links. A table
-that has dimensions of the entries has rows of its own along them. So one layout covers them all:
+A table is *indexed* if it comes with an array of ids that says which of its rows each entry links.
+A table that is not indexed has dimensions of the entries instead, and an entry links the row at its
+own position along them. So one layout describes all of these, where w is the width of a row:
 
 | | source | target | entries |
 | --- | --- | --- | --- |
@@ -15,6 +17,9 @@ that has dimensions of the entries has rows of its own along them. So one layout
 | an embedding bag | rows, w | b, w | b, e |
 | `vmap` of `gather_sum` over the ids | rows, w | m, segments, w | m, e |
 
+Arrays are passed around in dicts, under the name of their *role*: "source", "target", "weights",
+"source_ids", "target_ids", and the optional roles that are listed below.
+
 No dimensions are merged before the arrays are local to a device: a merge would lose the shardings.
 """
 
@@ -22,23 +27,25 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+import jax
+
 T = TypeVar("T")
 Dims = tuple[str, ...]
 
-# The names of indexed dimensions.
+# The names of the two dimensions that ids can point into.
 ROWS, SEGMENTS = "rows", "segments"
 
-# What `Edges` prepared: the stable order by one end, and the ids of both ends in that order.
+TABLES = ("source", "target")
+IDS = ("source_ids", "target_ids")
+# The tables that a sum over ties compares. They have the shapes of the source and of the target.
+KEYS = ("source_keys", "target_keys")
+# The arrays that `Edges` prepares. Each tuple describes the entries sorted stably by one end: the
+# ids of the other end, the ids of that end, and the original position of each entry.
 BY_TARGET = ("source_ids_by_target", "target_ids_by_target", "order_by_target")
 BY_SOURCE = ("target_ids_by_source", "source_ids_by_source", "order_by_source")
-IDS = ("source_ids", "target_ids")
-_OPPOSITE = dict(
-    zip(
-        ("source", "target", *IDS, *BY_TARGET, *BY_SOURCE),
-        ("target", "source", *reversed(IDS), *BY_SOURCE, *BY_TARGET),
-        strict=True,
-    )
-)
+
+_PAIRS = (TABLES, IDS, KEYS, *zip(BY_TARGET, BY_SOURCE, strict=True))
+_OPPOSITE = {role: other for pair in _PAIRS for role, other in (pair, pair[::-1])}
 
 
 @functools.cache
@@ -53,19 +60,22 @@ def indexed(table: Dims) -> str | None:
 
 
 def reverse(arrays: Mapping[str, T]) -> dict[str, T]:
-    """Gives arrays the roles that they have in `Layout.reversed`."""
+    """Renames the arrays to the roles that they have in `Layout.reversed`."""
     return {_OPPOSITE.get(role, role): array for role, array in arrays.items()}
 
 
 class Layout(NamedTuple):
-    """The dimensions of each array.
+    """The dimensions of each array of a primitive, and what is known of the entries' order.
 
     Attributes:
-        source: Those of the table that a sum reads.
-        target: Those of the table that it gives.
-        entries: Those of the ids.
-        weights: All of `entries`, and those dimensions of a row that have weights of their own.
-        presorted: Whether the arrays `BY_TARGET` and `BY_SOURCE` come too.
+        source: The dimensions of the table that a sum reads.
+        target: The dimensions of the table that a sum gives.
+        entries: The dimensions of the arrays of ids.
+        weights: The dimensions of the weights, or None if there are no weights. They are all of
+            `entries`, and those dimensions of a row along which the weights vary.
+        presorted: Whether the operands include the arrays that `Edges` prepared.
+        ascending: Whether the caller said that the ids ascend. The claim may be false.
+        matched: Whether the operands include the `KEYS` of a sum over ties.
     """
 
     source: Dims
@@ -73,6 +83,8 @@ class Layout(NamedTuple):
     entries: Dims
     weights: Dims | None = None
     presorted: bool = False
+    ascending: bool = False
+    matched: bool = False
 
     def reversed(self) -> "Layout":
         """Returns the layout in which the entries point the other way."""
@@ -86,14 +98,24 @@ class Layout(NamedTuple):
         for table, ids in zip((self.source, self.target), IDS, strict=True):
             if indexed(table):
                 dims[ids] = self.entries
-        return dims | dict.fromkeys((*BY_TARGET, *BY_SOURCE) * self.presorted, ("sorted",))
+        if self.matched:
+            dims |= zip(KEYS, (self.source, self.target), strict=True)
+        if self.presorted:
+            dims |= dict.fromkeys(self._sorted_roles(), ("sorted",))
+        return dims
+
+    def _sorted_roles(self) -> tuple[str, ...]:
+        # A table that is not indexed has no ids, neither to sort by nor to carry along.
+        if indexed(self.source) and indexed(self.target):
+            return (*BY_TARGET, *BY_SOURCE)
+        return (BY_TARGET if indexed(self.target) else BY_SOURCE)[1:]
 
     def by_role(self, operands: Sequence[T], result: str) -> dict[str, T]:
         """Names the operands of the primitive that computes the array with the role `result`."""
         return dict(zip(self.roles(result), operands, strict=True))
 
     def roles(self, result: str) -> tuple[str, ...]:
-        """Returns the roles of that primitive's operands, in their order."""
+        """Returns, in order, the roles of the operands of the primitive that computes `result`."""
         return tuple(role for role in self.dims() if role != result)
 
     def sizes(
@@ -108,12 +130,12 @@ class Layout(NamedTuple):
 
     @property
     def heads(self) -> Dims:
-        """The dimensions of a row that have weights of their own."""
+        """The dimensions of a row along which the weights vary, such as attention heads."""
         return tuple(d for d in self.weights or () if d not in self.entries)
 
     @property
     def width(self) -> Dims:
-        """The other dimensions of a row."""
+        """The dimensions of a row along which all elements share a weight."""
         others = (*self.entries, *self.heads, ROWS, SEGMENTS)
         return tuple(d for d in self.source if d not in others)
 
@@ -130,3 +152,13 @@ def gather_layout(table_ndim: int, axis: int, ids_ndim: int) -> Layout:
     others, entries = names("w", table_ndim - 1), names("e", ids_ndim)
     before, after = others[:axis], others[axis:]
     return Layout((*before, ROWS, *after), (*before, *entries, *after), entries)
+
+
+def fused_layout(table_ndim: int, ids: Mapping[str, jax.Array]) -> Layout:
+    """Returns the layout of a reduction of gathered rows, given its arrays of ids by role.
+
+    With no target ids, the entries are bags: the reduction is over their last dimension.
+    """
+    entries, row = names("e", ids["source_ids"].ndim), names("w", table_ndim - 1)
+    target = (SEGMENTS, *row) if "target_ids" in ids else (*entries[:-1], *row)
+    return Layout((ROWS, *row), target, entries, presorted=BY_TARGET[-1] in ids)

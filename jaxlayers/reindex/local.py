@@ -1,5 +1,16 @@
-"""Computes each primitive on one device: it flattens the arrays to the form that backends take."""
+"""Computes each primitive on one device, by flattening its arrays to the form that backends take.
 
+A layout may have any number of dimensions in any order. A backend knows only tables of
+`[outer, rows, heads, width]` and a flat list of `Entries`. `_Flat` converts between the two.
+
+For example, `vmap` of `segment_sum` over 2 examples, each with 3 segments, has the target
+`(m, segments, w)`. Its flat table has 6 rows, and the ids [[0, 2], [1, 1]] become the flat targets
+[0, 2, 4, 4]. One call of the backend then serves both examples.
+
+Backends take real floating arrays only, so integers and complex numbers are handled here.
+"""
+
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -7,13 +18,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
 from jaxlayers.reindex import small_gradients
-from jaxlayers.reindex.backends import BACKENDS
-from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
+from jaxlayers.reindex.backends import BACKENDS, Backend, xla
+from jaxlayers.reindex.backends.entries import Entries, Keys, identity, in_range, sum_dtype
 from jaxlayers.reindex.indices import index_dtype
 from jaxlayers.reindex.layout import BY_TARGET, Dims, Layout, indexed
 
@@ -23,7 +33,7 @@ Arrays = Mapping[str, jax.Array]
 def local_gather(
     arrays: Arrays, *, layout: Layout, fill: complex | None, out_dtype: DTypeLike
 ) -> jax.Array:
-    """XLA's own gather, which fuses with what follows and which XLA can partition."""
+    """Gathers with XLA's own gather, which XLA can fuse with what follows and can partition."""
     table, ids = arrays["source"], arrays["source_ids"]
     axis = layout.source.index(indexed(layout.source))
     table, ids = _with_a_row(table, ids, axis)
@@ -59,15 +69,18 @@ def local_sum(
     platform: str | None,
     foreign: jax.Array | None = None,
 ) -> jax.Array:
-    """Sums one device's entries in one call of a backend, leaving out the `foreign` ones."""
-    flat = _Flat.of(layout, arrays, num_segments)
+    """Sums one device's entries in one call of a backend.
+
+    `foreign` marks the entries whose source row lies on another device. They are left out, and do
+    not count as out of range. `primitives.py` describes the other parameters.
+    """
+    flat, backend = _Flat.of(layout, arrays, num_segments), BACKENDS[implementation]
     if 0 in flat.shape(layout.target + layout.entries):
         return jnp.zeros(flat.shape(layout.target), out_dtype)
-    x, entries = flat.table(arrays["source"], layout.source), flat.entries(arrays, foreign)
-    if entries.sources is not None:
-        x, sources = _with_a_row(x, entries.sources, 1)
-        entries = entries._replace(sources=sources)
-    size, kernel = flat.size(flat.rows(layout.target)), BACKENDS[implementation].gather_sum
+    x, entries = flat.source_and_entries(arrays, backend, foreign)
+    size, kernel = flat.size(flat.rows(layout.target)), backend.gather_sum
+    if layout.ascending and backend.sorts:
+        kernel = functools.partial(xla.sum_ascending, kernel)
 
     def add(entries: Entries, size: int) -> jax.Array:
         if jnp.issubdtype(x.dtype, jnp.integer):
@@ -80,13 +93,20 @@ def local_sum(
             ).astype(out_dtype)
         return kernel(x, entries, size, out_dtype, poison)
 
-    way = small_gradients.choose(x, entries, size, out_dtype, platform) if is_gradient else None
-    if way == "scatter":
-        sort_order = BACKENDS[implementation].sort_order
-        return flat.scattered(*small_gradients.sum_distinct(add, sort_order, entries, size))
-    if way == "gather":
-        return flat.target(small_gradients.sum_then_gather(add, entries, size))
-    return flat.target(add(entries, size))
+    if not is_gradient:
+        return flat.target(add(entries, size))
+    match small_gradients.choose(x, entries, size, out_dtype, platform, backend):
+        case "scatter rows":
+            assert entries.targets is not None
+            rows = x.astype(out_dtype)
+            return flat.scattered(entries.targets, rows, backend.merge_repeats)
+        case "scatter sums":
+            ids, sums = small_gradients.sum_distinct(add, backend.sort_order, entries, size)
+            return flat.scattered(ids, sums, None)
+        case "gather":
+            return flat.target(small_gradients.sum_then_gather(add, entries, size))
+        case "whole":
+            return flat.target(add(entries, size))
 
 
 def local_dot(
@@ -100,7 +120,8 @@ def local_dot(
     if sum_dtype(x.dtype) != sum_dtype(y.dtype):
         wide = max(x.dtype, y.dtype, key=lambda dtype: dtype.itemsize)
         x, y = x.astype(wide), y.astype(wide)
-    entries, kernel = flat.entries(arrays), BACKENDS[implementation].gather_dot
+    backend = BACKENDS[implementation]
+    entries, kernel = flat.entries(arrays, backend), backend.gather_dot
     if jnp.issubdtype(x.dtype, jnp.integer):
         products = _take(x, entries.sources, 0) * _take(y, flat.ids(arrays, "target"), 0)
         dots = products.sum(-1, dtype=x.dtype)
@@ -113,32 +134,56 @@ def local_dot(
 
 
 def local_extreme(
-    arrays: Arrays, *, layout: Layout, num_segments: int, out_dtype: DTypeLike, largest: bool
+    arrays: Arrays,
+    *,
+    layout: Layout,
+    num_segments: int | None,
+    out_dtype: DTypeLike,
+    implementation: str,
+    largest: bool,
+    poison: bool,
+    foreign: jax.Array | None = None,
 ) -> jax.Array:
-    """Finds each segment's maximum or minimum, which no order changes, with XLA's scatter."""
-    flat = _Flat.of(layout, arrays, num_segments)
-    x, entries = flat.table(arrays["source"], layout.source), flat.entries(arrays)
+    """Finds each segment's maximum or minimum among one device's entries."""
+    flat, dtype = _Flat.of(layout, arrays, num_segments), arrays["source"].dtype
+    if 0 in flat.shape(layout.target + layout.entries):
+        return jnp.full(flat.shape(layout.target), identity(dtype, largest)).astype(out_dtype)
+    backend = BACKENDS[implementation if jnp.issubdtype(dtype, jnp.floating) else "xla"]
+    x, entries = flat.source_and_entries(arrays, backend, foreign)
     size = flat.size(flat.rows(layout.target))
-    empty = jnp.full_like(x, identity(x.dtype, largest), shape=(x.shape[0], size, *x.shape[2:]))
-    slots = empty.at[:, entries.targets]
-    update = slots.max if largest else slots.min
-    rows = x if entries.sources is None else x[:, entries.sources]
-    return flat.target(update(rows, mode="drop", wrap_negative_indices=False)).astype(out_dtype)
+    return flat.target(backend.gather_extreme(x, entries, size, largest, poison)).astype(out_dtype)
 
 
-def identity(dtype: DTypeLike, largest: bool) -> np.ndarray:
-    """Returns the maximum, or else the minimum, of no values."""
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max, dtype)
-    if dtype == np.bool_:
-        return np.array(not largest)
-    infinity = np.array(np.inf).astype(dtype)
-    highest = infinity if infinity == np.inf else np.array(jnp.finfo(dtype).max)
-    return -highest if largest else highest
+def local_tie_sum(
+    arrays: Arrays,
+    *,
+    layout: Layout,
+    num_segments: int | None,
+    out_dtype: DTypeLike,
+    implementation: str,
+    count: bool,
+) -> jax.Array:
+    """Sums, or counts, the elements of one device's entries whose two keys are equal."""
+    flat, backend = _Flat.of(layout, arrays, num_segments), BACKENDS[implementation]
+    if 0 in flat.sizes.values():
+        return jnp.zeros(flat.shape(layout.target), out_dtype)
+    keys = Keys(
+        flat.table(arrays["source_keys"], layout.source),
+        flat.table(arrays["target_keys"], layout.target),
+    )
+    x = None if count else flat.table(arrays["source"], layout.source)
+    entries = flat.entries(arrays, backend)
+    return flat.target(backend.sum_ties(x, keys, entries)).astype(out_dtype)
 
 
 class _Flat(NamedTuple):
-    """Converts between a layout's tables and tables of `[outer, rows, heads, width]`."""
+    """Converts between a layout's tables and tables of `[outer, rows, heads, width]`.
+
+    Attributes:
+        layout: The layout of the primitive.
+        sizes: The size of each dimension on this device.
+        outer: The dimensions of the width that stay in front of the rows.
+    """
 
     layout: Layout
     sizes: dict[str, int]
@@ -149,7 +194,7 @@ class _Flat(NamedTuple):
         cls, layout: Layout, arrays: Arrays, num_segments: int | None, outer: Dims | None = None
     ) -> "_Flat":
         if outer is None:
-            # What precedes the rows in both tables stays there, which saves a transposed copy.
+            # Dimensions that precede the rows in both tables stay there, which saves a transpose.
             pairs = zip(layout.source, layout.target, strict=False)
             same = itertools.takewhile(lambda p: p[0] == p[1] and p[0] in layout.width, pairs)
             outer = tuple(d for d, _ in same)
@@ -163,33 +208,41 @@ class _Flat(NamedTuple):
         return math.prod(self.shape(dims))
 
     def rows(self, table: Dims) -> Dims:
+        """Returns the dimensions of a table that are merged into its flat rows."""
         return tuple(d for d in (*self.layout.entries, indexed(table)) if d in table)
 
     def groups(self, table: Dims) -> tuple[Dims, ...]:
+        """Returns the dimensions that are merged into each of the four axes of a flat table."""
         inner = tuple(d for d in self.layout.width if d not in self.outer)
         return self.outer, self.rows(table), self.layout.heads, inner
 
     def table(self, x: jax.Array, dims: Dims) -> jax.Array:
+        """Flattens a table."""
         groups = self.groups(dims)
         return _arrange(x, dims, sum(groups, ())).reshape(*map(self.size, groups))
 
     def target(self, x: jax.Array) -> jax.Array:
+        """Gives a flat result the dimensions of the target."""
         dims = sum(self.groups(self.layout.target), ())
         return _arrange(x.reshape(self.shape(dims)), dims, self.layout.target)
 
-    def scattered(self, rows: jax.Array, x: jax.Array) -> jax.Array:
-        """Returns the target table, given the only flat `rows` of it that are not zero."""
+    def scattered(
+        self, rows: jax.Array, x: jax.Array, merge_repeats: small_gradients.MergeRepeats | None
+    ) -> jax.Array:
+        """Returns a target of zeros, with the flat table `x` added at the flat row numbers `rows`.
+
+        The row numbers must be distinct, unless `merge_repeats` is given.
+        """
         target = self.layout.target
         outer, row_dims, heads, inner = self.groups(target)
         dims = (*outer, "row", *heads, *inner)
         x = x.reshape(*self.shape(outer), len(rows), *self.shape(heads + inner))
         x = _arrange(x, dims, ("row", *(d for d in target if d not in row_dims)))
-        return small_gradients.scatter(
-            rows, x, self.shape(target), tuple(map(target.index, row_dims))
-        )
+        axes = tuple(map(target.index, row_dims))
+        return small_gradients.scatter(rows, x, self.shape(target), axes, merge_repeats)
 
     def ids(self, arrays: Arrays, role: str) -> jax.Array:
-        """Returns each entry's row in a flat table, or a number out of range."""
+        """Returns each entry's row in the flat source or target. A bad id stays out of range."""
         layout = self.layout
         table, ids = layout.dims()[role], arrays.get(f"{role}_ids")
         dtype = index_dtype(*(self.size(self.rows(t)) for t in (layout.source, layout.target)))
@@ -205,33 +258,58 @@ class _Flat(NamedTuple):
                 rows = jnp.where(in_range(ids, self.sizes[d]), rows * size + ids.astype(dtype), -1)
         return rows.ravel()
 
-    def entries(self, arrays: Arrays, foreign: jax.Array | None = None) -> Entries:
+    def source_and_entries(
+        self, arrays: Arrays, backend: Backend, foreign: jax.Array | None
+    ) -> tuple[jax.Array, Entries]:
+        """Returns the flat source, with at least one row, and the entries that read it."""
+        x = self.table(arrays["source"], self.layout.source)
+        entries = self.entries(arrays, backend, foreign)
+        if entries.sources is None:
+            return x, entries
+        x, sources = _with_a_row(x, entries.sources, 1)
+        return x, entries._replace(sources=sources)
+
+    def entries(
+        self, arrays: Arrays, backend: Backend, foreign: jax.Array | None = None
+    ) -> Entries:
+        """Returns the entries in the cheapest form that describes them to `backend`."""
         layout, weights = self.layout, arrays.get("weights")
         if weights is not None and layout.weights is not None:
             weights = _arrange(weights, layout.weights, layout.entries + layout.heads)
             weights = weights.reshape(self.size(layout.entries), self.size(layout.heads))
             weights = weights.astype(sum_dtype(arrays["source"].dtype))
-        if layout.presorted and jnp.issubdtype(arrays["source"].dtype, jnp.inexact):
-            source_ids, target_ids, order = (arrays[role] for role in BY_TARGET)
-            return Entries(source_ids, target_ids, weights, order)
-        in_turn = self.rows(layout.source) == layout.entries
-        bags = self.rows(layout.target)
-        in_bags = bags == layout.entries[: len(bags)] and not in_turn and foreign is None
-        sources = None if in_turn else self.ids(arrays, "source")
-        if in_bags:
+        if self._uses_order(arrays["source"].dtype, backend):
+            source_ids, target_ids, order = map(arrays.get, BY_TARGET)
+            # A source that is not indexed has one row for each entry, in the original order.
+            return Entries(order if source_ids is None else source_ids, target_ids, weights, order)
+        row_for_each_entry = self.rows(layout.source) == layout.entries
+        sources = None if row_for_each_entry else self.ids(arrays, "source")
+        target_rows = self.rows(layout.target)
+        are_bags = target_rows == layout.entries[: len(target_rows)]
+        if are_bags and sources is not None and foreign is None:
             return Entries(sources, None, weights)
         targets = self.ids(arrays, "target")
         if foreign is not None:
             targets = jnp.where(foreign.ravel(), -1, targets)
         return Entries(sources, targets, weights)
 
+    def _uses_order(self, dtype: jnp.dtype, backend: Backend) -> bool:
+        """Whether the backend gets the entries in the order that `Edges` prepared."""
+        layout = self.layout
+        if not layout.presorted or not jnp.issubdtype(dtype, jnp.inexact):
+            return False
+        row_bytes = self.size(self.groups(layout.source)[3] + layout.heads) * dtype.itemsize
+        count, num_targets = self.size(layout.entries), self.size(self.rows(layout.target))
+        return backend.wants_order(row_bytes, count, num_targets)
+
 
 def _arrange(x: jax.Array, dims: Dims, wanted: Dims) -> jax.Array:
+    """Transposes an array with the dimensions `dims` to the order `wanted`."""
     return lax.transpose(x, [dims.index(d) for d in wanted])
 
 
 def _with_a_row(table: jax.Array, ids: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
-    """XLA cannot slice an empty axis. This gives it one row, and no id that points there."""
+    """Gives an empty table one row, since XLA cannot gather from none. All ids become -1."""
     if table.shape[axis] != 0:
         return table, ids
     shape = (*table.shape[:axis], 1, *table.shape[axis + 1 :])

@@ -1,4 +1,9 @@
-"""What the primitives compile to, once the platform and the devices are known."""
+"""What the primitives compile to, once the platform and the devices are known.
+
+Each rule chooses a backend, and then traces an ordinary JAX function in place of the primitive. On
+one device or inside `shard_map`, that is a function from `local.py`. On a mesh, `sharding.py` wraps
+that function so that each device runs it on its own shard, and combines the results.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,7 +26,7 @@ from jaxlayers.reindex.mesh_axes import Axes
 Value: TypeAlias = Any
 Compute: TypeAlias = Callable[[Arrays], jax.Array]
 
-# Those whose compilers call back into Python for `custom_partitioning`. A TPU's cannot.
+# The platforms whose compilers can call back into Python for `custom_partitioning`. A TPU's cannot.
 PLATFORMS = ("cpu", "cuda", "rocm")
 
 
@@ -29,7 +34,7 @@ def _extreme_of_devices(largest: bool, x: jax.Array, axes: Axes) -> jax.Array:
     extreme = (lax.pmax if largest else lax.pmin)(x, axes)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return extreme
-    # Not every platform's collectives pass on a NaN.
+    # On some platforms, the maximum over devices ignores a NaN.
     return jnp.where(lax.pmax(jnp.isnan(x), axes), jnp.nan, extreme)
 
 
@@ -43,11 +48,11 @@ def lower_gather(
     out_dtype: DTypeLike,
     **_: object,
 ) -> Sequence[Value]:
-    """Lowers to XLA's gather. A backend that could serve no gradient on this host is refused."""
+    """Lowers to XLA's gather, but raises if the backend named for the gradient cannot run."""
     if implementation is not None and backends.BACKENDS[implementation].unavailable():
         _choose(implementation, platform, ctx)
     gather = functools.partial(local.local_gather, layout=layout, fill=fill, out_dtype=out_dtype)
-    return _lower(_untyped(gather, ctx), ctx, layout.by_role(operands, "target"))
+    return _lower(_with_auto_axes(gather, ctx), ctx, layout.by_role(operands, "target"))
 
 
 def lower_sum(
@@ -71,9 +76,19 @@ def lower_dot(
 def lower_extreme(
     platform: str | None, ctx: mlir.LoweringRuleContext, *args: Value, **params: Any
 ) -> Sequence[Value]:
-    """Lowers to one scatter on each device, and a reduction where the entries are split."""
+    """Lowers to one kernel call on each device, and a reduction where the entries are split."""
+    params["implementation"] = _choose(params["implementation"], platform, ctx)
     combine = functools.partial(_extreme_of_devices, params["largest"])
     reduction = sharding.Reduction("target", local.local_extreme, combine)
+    return _lower_reduction(reduction, platform, ctx, args, **params)
+
+
+def lower_tie_sum(
+    platform: str | None, ctx: mlir.LoweringRuleContext, *args: Value, **params: Any
+) -> Sequence[Value]:
+    """Lowers to one kernel call on each device, and a reduction where the entries are split."""
+    params["implementation"] = _choose(params["implementation"], platform, ctx)
+    reduction = sharding.Reduction("target", local.local_tie_sum, lax.psum)
     return _lower_reduction(reduction, platform, ctx, args, **params)
 
 
@@ -82,7 +97,9 @@ def lower_order(
 ) -> Sequence[Value]:
     """Lowers to the sort of the platform's default backend."""
     sort = backends.BACKENDS[_choose(None, platform, ctx)].sort_order
-    return _lower(_untyped(lambda arrays: sort(arrays["keys"], size), ctx), ctx, {"keys": keys})
+    return _lower(
+        _with_auto_axes(lambda arrays: sort(arrays["keys"], size), ctx), ctx, {"keys": keys}
+    )
 
 
 def _choose(implementation: str | None, platform: str | None, ctx: mlir.LoweringRuleContext) -> str:
@@ -99,10 +116,11 @@ def _lower_reduction(
     segment_axes: Axes,
     **options: Any,
 ) -> Sequence[Value]:
+    """Lowers a reduction for an Auto mesh, for an Explicit mesh, or for a single device."""
     values = options["layout"].by_role(operands, reduction.result)
     out = ctx.avals_out[0].sharding
-    # custom_partitioning puts a pointer into the program, which cannot be exported and which
-    # changes its key in the persistent cache, so it is used only where nothing else will do.
+    # custom_partitioning puts a pointer into the program. Such a program cannot be exported, and
+    # its key in the persistent cache differs in each process. So it is used only for Auto axes.
     may_partition = platform in PLATFORMS and not compat.is_for_export(ctx)
     if (
         may_partition
@@ -110,7 +128,7 @@ def _lower_reduction(
         and (auto := compat.partitioning_context(ctx))
     ):
         function = functools.partial(sharding.on_auto_mesh, reduction, **options)
-        return _lower(_untyped(function, ctx), auto, values)
+        return _lower(_with_auto_axes(function, ctx), auto, values)
     if out.mesh.explicit_axes:
         options |= {"out_sharding": out, "segment_axes": segment_axes}
         return _lower(
@@ -119,8 +137,8 @@ def _lower_reduction(
     return _lower(functools.partial(reduction.local, **options), ctx, values)
 
 
-def _untyped(function: Compute, ctx: mlir.LoweringRuleContext) -> Compute:
-    """Leaves Explicit axes to the compiler inside `function`, and shards its result as typed."""
+def _with_auto_axes(function: Compute, ctx: mlir.LoweringRuleContext) -> Compute:
+    """Treats Explicit axes as Auto inside `function`, and shards the result as its type says."""
     target = ctx.avals_out[0].sharding
     if not target.mesh.explicit_axes:
         return function
@@ -136,6 +154,8 @@ def _untyped(function: Compute, ctx: mlir.LoweringRuleContext) -> Compute:
 def _lower(
     function: Compute, ctx: mlir.LoweringRuleContext, values: dict[str, Value]
 ) -> Sequence[Value]:
+    """Emits the operations of `function`, which takes its operands by role."""
+
     def flat(*operands: jax.Array) -> jax.Array:
         return function(dict(zip(values, vary_alike(operands), strict=True)))
 

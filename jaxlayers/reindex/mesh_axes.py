@@ -12,8 +12,9 @@ from jax.sharding import PartitionSpec as P
 Axes = tuple[Hashable, ...]
 Placement = NamedSharding | P | None
 
-# Outside `jit`, JAX refuses a size that the devices do not divide, such as that of a last batch.
-# Inlined, its eager transpose drops the Explicit axes of a mixed mesh on JAX 0.10.2.
+# The constraint is jitted because, outside `jit`, JAX refuses a size that the devices do not
+# divide, such as that of a last batch. It must not be inlined: on JAX 0.10.2, the eager transpose
+# would then drop the Explicit axes of a mesh that also has Auto ones.
 _constrain = jax.jit(lax.with_sharding_constraint, static_argnums=1)
 
 
@@ -29,12 +30,12 @@ def axes_of(x: ShapedArray | jax.ShapeDtypeStruct) -> tuple[Axes, ...]:
 
 
 def to_spec(dims: Iterable[Axes]) -> P:
-    """The inverse of `spec_axes`."""
+    """Returns the `PartitionSpec` that gives these mesh axes to each dimension."""
     return P(*(axes or None for axes in dims))
 
 
 def with_axes(x: jax.Array, dims: Iterable[Axes]) -> jax.Array:
-    """Splits `x` over these Explicit axes of its mesh, to be combined with another array."""
+    """Reshards `x` over these Explicit axes, so that it can be combined with another array."""
     aval, dims = jax.typeof(x), tuple(dims)
     # An array that is on no mesh combines with any other as it is.
     if axes_of(aval) == dims or aval.sharding.mesh.empty:
@@ -43,7 +44,7 @@ def with_axes(x: jax.Array, dims: Iterable[Axes]) -> jax.Array:
 
 
 def explicit_axes(placement: Placement, ndim: int) -> tuple[Axes, ...]:
-    """Returns the axes that an `out_sharding` gives to each dimension, but for Auto ones."""
+    """Returns the mesh axes that an `out_sharding` gives to each dimension, without Auto axes."""
     if placement is None:
         return ((),) * ndim
     spec, auto = _spec_and_auto_axes(placement)

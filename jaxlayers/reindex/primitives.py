@@ -18,30 +18,35 @@ from jax.typing import DTypeLike
 
 from jaxlayers.common.eager import run_compiled
 from jaxlayers.reindex import lowering, sharding
-from jaxlayers.reindex.layout import IDS, ROWS, SEGMENTS, Dims, Layout
+from jaxlayers.reindex.layout import IDS, KEYS, ROWS, SEGMENTS, TABLES, Dims, Layout
 from jaxlayers.reindex.local import Arrays
 from jaxlayers.reindex.mesh_axes import Axes
 
-# An id out of range gives `fill`, or jnp.take's for None. `implementation` is for the transpose,
-# and `forward_mode` leaves out the custom_vjp.
+# Gathers rows. An id out of range gives `fill`, or jnp.take's fill if that is None. The parameter
+# `implementation` is kept for the transpose, and `forward_mode` leaves out the custom_vjp.
 gather_p = Primitive("batch_reindex")
-# An id out of range drops its entry, but with `poison` a bad source makes its target NaN. An
-# indexed target has `num_segments` rows, split over the Explicit mesh axes `segment_axes`.
-# `is_gradient` says that JAX may add the result to others like it. It has an `implementation`.
+# Sums weighted rows, with the backend `implementation`. An id out of range drops its entry, but
+# with `poison` a source out of range makes its target NaN. An indexed target has `num_segments`
+# rows, which are split over the Explicit mesh axes `segment_axes`. `is_gradient` says that JAX may
+# add the result to other gradients of the same table, which `small_gradients.py` makes cheap.
 sum_p = Primitive("gather_sum")
-# An id out of range gives 0. It has an `implementation`.
+# Takes the dot of each entry's two rows, with the backend `implementation`. A bad id gives 0.
 dot_p = Primitive("gather_dot")
-# As a sum with no weights, but it finds the `largest` value, or else the smallest.
+# Finds each segment's maximum if `largest`, and otherwise its minimum. It takes no weights, and has
+# the other parameters of `sum_p` except `is_gradient`.
 extreme_p = Primitive("segment_extreme")
+# Sums only the elements whose source key equals their target key, which is the derivative of an
+# extreme. With `count`, each such element counts as 1 whatever the source holds.
+tie_sum_p = Primitive("sum_ties")
 # order_p(keys, size=) is the stable order of a vector of keys in [0, size].
 order_p = Primitive("sort_order")
 
-# The role of the array that each computes.
-RESULT = {gather_p: "target", sum_p: "target", extreme_p: "target", dot_p: "weights"}
+# The role of the array that each primitive computes.
+RESULT = dict.fromkeys((gather_p, sum_p, extreme_p, tie_sum_p), "target") | {dot_p: "weights"}
 
 
 def bind(primitive: Primitive, layout: Layout, arrays: Arrays, **params: Any) -> jax.Array:
-    """Applies a primitive to those of `arrays`, by role, that `layout` calls for."""
+    """Applies a primitive. `arrays` holds its operands by role, and may hold other arrays too."""
     operands = (arrays[role] for role in layout.roles(RESULT[primitive]))
     return primitive.bind(*operands, layout=layout, **params)
 
@@ -57,7 +62,7 @@ def bind_sum(
     poison: bool = False,
     is_gradient: bool = False,
 ) -> jax.Array:
-    """Applies `sum_p`, or `gather_p` where that does the same: XLA can fuse a gather."""
+    """Applies `sum_p`, or `gather_p` if each sum has one term, because XLA can fuse a gather."""
     params: dict[str, object] = {
         "out_dtype": jnp.dtype(out_dtype),
         "implementation": implementation,
@@ -68,6 +73,29 @@ def bind_sum(
         )
     params |= {"num_segments": num_segments, "segment_axes": segment_axes}
     return bind(sum_p, layout, arrays, poison=poison, is_gradient=is_gradient, **params)
+
+
+def bind_tie_sum(
+    layout: Layout,
+    arrays: Arrays,
+    *,
+    out_dtype: DTypeLike,
+    implementation: str | None,
+    num_segments: int | None = None,
+    segment_axes: Axes = (),
+    count: bool = False,
+) -> jax.Array:
+    """Applies `tie_sum_p`."""
+    return bind(
+        tie_sum_p,
+        layout._replace(matched=True),
+        arrays,
+        out_dtype=jnp.dtype(out_dtype),
+        implementation=implementation,
+        num_segments=num_segments,
+        segment_axes=segment_axes,
+        count=count,
+    )
 
 
 def _result_type(
@@ -109,27 +137,46 @@ def _batch(
     if not mapped:
         return primitive.bind(*operands, layout=layout, **params), None
 
-    name = f"m{len({d for role in ('source', 'target', *IDS) for d in dims.get(role, ())})}"
-    tables = arrays.keys() & {"source", "target"}
-    # Examples that differ in every table and in no id are only more columns of the same entries.
+    def map_along(role: str, axis: int) -> None:
+        x, place = arrays[role], places[role]
+        if place is None:
+            x, place = lax.broadcast(x, [axis_data.size]), 0
+        arrays[role], places[role] = jnp.moveaxis(x, place, axis), axis
+
+    # The source and its keys are described by the same dimensions, so they are mapped alike.
+    if layout.matched and mapped & {"source", "source_keys"}:
+        for role in ("source", "source_keys"):
+            map_along(role, 0)
+        mapped.add("source")
+
+    name = f"m{len({d for role in (*TABLES, *IDS) for d in dims.get(role, ())})}"
+    tables = arrays.keys() & set(TABLES)
     entries, presorted = layout.entries, layout.presorted
     out_dim = len(entries) if primitive is dot_p else 0
-    if not tables <= mapped <= tables | {"weights"}:
+    # If the examples have their own tables and share the ids, they are only more columns of the
+    # same entries. Otherwise each example gets entries of its own.
+    if not tables <= mapped <= tables | {"weights", *KEYS}:
         entries, presorted = (name, *entries), False
         for role in arrays.keys() & {*IDS, "weights"}:
-            x, place = arrays[role], places[role]
-            x = lax.broadcast(x, [axis_data.size]) if place is None else jnp.moveaxis(x, place, 0)
-            arrays[role], places[role] = x, 0
+            map_along(role, 0)
         rows = (*entries, ROWS, SEGMENTS)
         out_dim = next((i for i, d in enumerate(dims[result]) if d in rows), 0)
     places[result] = out_dim
+    if layout.matched:
+        map_along("target_keys", out_dim)
 
     def grown(role: str) -> Dims:
         place = places[role]
         return dims[role] if place is None else (*dims[role][:place], name, *dims[role][place:])
 
     weights = grown("weights") if "weights" in dims else None
-    layout = Layout(grown("source"), grown("target"), entries, weights, presorted)
+    layout = layout._replace(
+        source=grown("source"),
+        target=grown("target"),
+        entries=entries,
+        weights=weights,
+        presorted=presorted,
+    )
     return bind(primitive, layout, arrays, **params), out_dim
 
 
@@ -153,6 +200,7 @@ _LOWERINGS: dict[Primitive, Callable[..., Sequence[lowering.Value]]] = {
     sum_p: lowering.lower_sum,
     dot_p: lowering.lower_dot,
     extreme_p: lowering.lower_extreme,
+    tie_sum_p: lowering.lower_tie_sum,
     order_p: lowering.lower_order,
 }
 for _primitive, _rule in _LOWERINGS.items():

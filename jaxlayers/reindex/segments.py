@@ -11,17 +11,25 @@ from jax.typing import DTypeLike
 from jaxlayers.reindex import arguments, backends, reductions
 from jaxlayers.reindex.arguments import Tree
 from jaxlayers.reindex.backends import Implementation
+from jaxlayers.reindex.edges import Edges, usable_order
 from jaxlayers.reindex.indices import Ids, Indices, Mode, as_indices, as_mode, resolve
 from jaxlayers.reindex.layout import gather_layout
 from jaxlayers.reindex.mesh_axes import explicit_axes, place
 
-_COMPARING = (reductions.segment_max, reductions.segment_min, reductions.segment_softmax)
-_DIVIDING = (reductions.segment_mean, reductions.segment_softmax)
+# The reductions that need real numbers and accept booleans, and those that turn integers to floats.
+_EXPONENTIAL = (reductions.segment_softmax, reductions.segment_logsumexp)
+_COMPARING = (
+    reductions.segment_max,
+    reductions.segment_min,
+    reductions.segment_argmax,
+    *_EXPONENTIAL,
+)
+_FLOATING = (reductions.segment_mean, *_EXPONENTIAL)
 
 
 def segment_sum(
     data: Tree,
-    segment_ids: Indices,
+    segment_ids: Indices | Edges,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -40,13 +48,17 @@ def segment_sum(
 
     Args:
         data: An array of numbers, or a pytree of them. From `axis` on, each shape starts with that
-            of `segment_ids`. A list or tuple of nothing but such rows counts as one array.
-        segment_ids: Integers of any shape, in any order.
+            of `segment_ids`. A list or tuple of nothing but such rows counts as one array, with a
+            warning if it would also fit as a pytree. A dict is always a pytree.
+        segment_ids: Integers of any shape, in any order. `Edges` stand for their `segment_ids` and
+            `num_segments`, and then nothing is sorted.
         num_segments: The size of the result along `axis`. It must not be traced. With None, it is
             one more than the largest id, which must then be known.
-        indices_are_sorted: JAX's hint. It changes nothing, so a false one does no harm.
-        unique_indices: The same.
-        bucket_size: The same: the sums are accurate without it.
+        indices_are_sorted: Says that the ids ascend, which saves sorting them. If they do not, the
+            sums are still right, but the rows out of order are added as `jax.ops.segment_sum` does
+            in float32: one by one, and on a GPU in no fixed order.
+        unique_indices: JAX's hint. It changes nothing, so a false one does no harm.
+        bucket_size: It changes nothing either, because the sums are accurate without it.
         mode: As in `batch_reindex`. A row is dropped wherever that would fill one.
         out_sharding: The result's sharding, or a pytree of them. By default, on an Explicit mesh,
             the segments are replicated and the other axes are sharded as in `data`.
@@ -66,13 +78,13 @@ def segment_sum(
         Array([2., 0., 5.], dtype=float32)
     """
     backends.check(implementation)
-    options = (num_segments, mode, out_sharding, axis, implementation, dtype)
+    options = (num_segments, indices_are_sorted, mode, out_sharding, axis, implementation, dtype)
     return _apply(reductions.segment_sum, data, segment_ids, *options)
 
 
 def segment_mean(
     data: Tree,
-    segment_ids: Indices,
+    segment_ids: Indices | Edges,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -94,13 +106,13 @@ def segment_mean(
         Array([2. , 0. , 2.5], dtype=float32)
     """
     backends.check(implementation)
-    options = (num_segments, mode, out_sharding, axis, implementation, dtype)
+    options = (num_segments, indices_are_sorted, mode, out_sharding, axis, implementation, dtype)
     return _apply(reductions.segment_mean, data, segment_ids, *options)
 
 
 def segment_max(
     data: Tree,
-    segment_ids: Indices,
+    segment_ids: Indices | Edges,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -111,10 +123,12 @@ def segment_max(
     axis: int = 0,
     implementation: Implementation | None = None,
     dtype: DTypeLike | None = None,
+    empty: float | None = None,
 ) -> Tree:
     """Finds the largest value of each segment. It is called as `segment_sum` is.
 
-    As in JAX, an empty segment has the dtype's lowest value, and rows that tie share the gradient.
+    An empty segment gets the constant `empty`. By default that is the dtype's lowest value, as in
+    JAX. Rows that tie share the gradient equally.
 
     Examples:
         >>> import jax.numpy as jnp, jaxlayers as jl
@@ -122,13 +136,43 @@ def segment_max(
         Array([  2., -inf,   4.], dtype=float32)
     """
     backends.check(implementation)
-    options = (num_segments, mode, out_sharding, axis, implementation, dtype)
-    return _apply(reductions.segment_max, data, segment_ids, *options)
+    options = (num_segments, indices_are_sorted, mode, out_sharding, axis, implementation, dtype)
+    return _apply(reductions.segment_max, data, segment_ids, *options, empty)
 
 
 def segment_min(
     data: Tree,
-    segment_ids: Indices,
+    segment_ids: Indices | Edges,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Mode | None = None,
+    out_sharding: Any = None,
+    *,
+    axis: int = 0,
+    implementation: Implementation | None = None,
+    dtype: DTypeLike | None = None,
+    empty: float | None = None,
+) -> Tree:
+    """Finds the smallest value of each segment. It is called as `segment_sum` is.
+
+    An empty segment gets the constant `empty`. By default that is the dtype's highest value, as in
+    JAX. Rows that tie share the gradient equally.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxlayers as jl
+        >>> jl.segment_min(jnp.array([1.0, 2.0, 4.0]), [2, 0, 2], 3)
+        Array([ 2., inf,  1.], dtype=float32)
+    """
+    backends.check(implementation)
+    options = (num_segments, indices_are_sorted, mode, out_sharding, axis, implementation, dtype)
+    return _apply(reductions.segment_min, data, segment_ids, *options, empty)
+
+
+def segment_argmax(
+    data: Tree,
+    segment_ids: Indices | Edges,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -140,23 +184,54 @@ def segment_min(
     implementation: Implementation | None = None,
     dtype: DTypeLike | None = None,
 ) -> Tree:
-    """Finds the smallest value of each segment. It is called as `segment_sum` is.
+    """Finds where each segment has its first maximum. It is called as `segment_sum` is.
 
-    As in JAX, an empty segment has the dtype's highest value, and rows that tie share the gradient.
+    The result holds positions in `data` along `axis`, and -1 for an empty segment. If `segment_ids`
+    has several axes, a position counts through them in row-major order. As in `jnp.argmax`, a NaN
+    counts as the maximum. The result is an integer, so `dtype` changes nothing.
 
     Examples:
         >>> import jax.numpy as jnp, jaxlayers as jl
-        >>> jl.segment_min(jnp.array([1.0, 2.0, 4.0]), [2, 0, 2], 3)
-        Array([ 2., inf,  1.], dtype=float32)
+        >>> jl.segment_argmax(jnp.array([1.0, 2.0, 4.0, 4.0]), [2, 0, 2, 2], 3)
+        Array([ 1, -1,  2], dtype=int32)
     """
     backends.check(implementation)
-    options = (num_segments, mode, out_sharding, axis, implementation, dtype)
-    return _apply(reductions.segment_min, data, segment_ids, *options)
+    options = (num_segments, indices_are_sorted, mode, out_sharding, axis, implementation, dtype)
+    return _apply(reductions.segment_argmax, data, segment_ids, *options)
+
+
+def segment_logsumexp(
+    data: Tree,
+    segment_ids: Indices | Edges,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Mode | None = None,
+    out_sharding: Any = None,
+    *,
+    axis: int = 0,
+    implementation: Implementation | None = None,
+    dtype: DTypeLike | None = None,
+) -> Tree:
+    """Computes `log(sum(exp(data)))` for each segment. It is called as `segment_sum` is.
+
+    Large values do not overflow. An empty segment is `-inf`, and integers give floats. The gradient
+    is `segment_softmax`, so a row of `-inf` gets none, even if its whole segment is `-inf`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxlayers as jl
+        >>> jl.segment_logsumexp(jnp.array([900.0, 2.0, -jnp.inf]), [2, 0, 2], 3)
+        Array([  2., -inf, 900.], dtype=float32)
+    """
+    backends.check(implementation)
+    options = (num_segments, indices_are_sorted, mode, out_sharding, axis, implementation, dtype)
+    return _apply(reductions.segment_logsumexp, data, segment_ids, *options)
 
 
 def segment_softmax(
     data: Tree,
-    segment_ids: Indices,
+    segment_ids: Indices | Edges,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -179,29 +254,32 @@ def segment_softmax(
         Array([0.5, 1. , 0.5, 0. ], dtype=float32)
     """
     backends.check(implementation)
-    options = (num_segments, mode, out_sharding, axis, implementation, dtype)
+    options = (num_segments, indices_are_sorted, mode, out_sharding, axis, implementation, dtype)
     return _apply(reductions.segment_softmax, data, segment_ids, *options)
 
 
 def _apply(
     reduce: reductions.Reduce,
     data: Tree,
-    segment_ids: Indices,
+    segment_ids: Indices | Edges,
     num_segments: int | None,
+    indices_are_sorted: bool,
     mode: Mode | None,
     out_sharding: Any,
     axis: int,
     implementation: Implementation | None,
     dtype: DTypeLike | None,
+    empty: float | None = None,
 ) -> Tree:
+    """Checks the arguments of a public reduction, and applies `reduce` to each leaf of `data`."""
     arguments.check_dtype(dtype)
-    ids, axis = as_indices(segment_ids, "segment_ids"), arguments.as_integer(axis, "axis")
-    count = arguments.count_segments(num_segments, ids)
+    axis, mode = arguments.as_integer(axis, "axis"), as_mode(mode)
+    ids, count = _read_segments(segment_ids, num_segments)
     leaves, structure = arguments.named_leaves(_one_array_or_a_tree(data, ids, axis), "data")
     starts = {name: _start(leaf.shape, ids.shape, axis) for name, leaf in leaves.items()}
     for name, leaf in leaves.items():
-        if reduce in _COMPARING and jnp.iscomplexobj(leaf):
-            raise TypeError(f"{name} must be real to be compared, got {leaf.dtype}.")
+        if reduce in _COMPARING:
+            arguments.check_real(leaf, name)
         if leaf.dtype != bool or reduce not in _COMPARING:
             arguments.as_numbers(leaf, name)
         if starts[name] < 0:
@@ -209,23 +287,45 @@ def _apply(
                 f"{name} has shape {leaf.shape}, which does not hold the shape {ids.shape} of "
                 f"segment_ids at axis {axis}; give one id for each row."
             )
-    resolved = resolve(ids, count, as_mode(mode), "segment_ids")
+    resolved = resolve(ids, count, mode, "segment_ids")
+    order = usable_order(segment_ids, resolved)
+    arrays = {"target_ids": resolved, **order}
+    # Ids that ascend may not do so once they are wrapped.
+    ascending = bool(indices_are_sorted) and mode != "wrap"
 
     results = []
     placements = arguments.placements(out_sharding, structure)
-    for leaf, start, placement in zip(leaves.values(), starts.values(), placements, strict=True):
-        if reduce in _DIVIDING and not jnp.issubdtype(leaf.dtype, jnp.inexact):
+    for (name, leaf), placement in zip(leaves.items(), placements, strict=True):
+        if reduce in _FLOATING and not jnp.issubdtype(leaf.dtype, jnp.inexact):
             leaf = leaf.astype(float)
-        layout = gather_layout(leaf.ndim - ids.ndim + 1, start, ids.ndim).reversed()
-        mesh_axes = explicit_axes(placement, len(layout.target))[start]
-        segments = reductions.Segments(layout, start, count, mesh_axes, implementation)
-        result = reduce(segments, leaf, resolved, arguments.result_dtype(leaf.dtype, dtype))
+        layout = gather_layout(leaf.ndim - ids.ndim + 1, starts[name], ids.ndim).reversed()
+        layout = layout._replace(presorted=bool(order), ascending=ascending)
+        mesh_axes = explicit_axes(placement, len(layout.target))[starts[name]]
+        segments = reductions.Segments(layout, count, mesh_axes, implementation)
+        result = reduce(segments, leaf, arrays, arguments.result_dtype(leaf.dtype, dtype))
+        if empty is not None:
+            fill = arguments.as_constant(empty, "empty", result.dtype, name)
+            result = reductions.fill_empty(segments, leaf, arrays, result, fill)
         results.append(place(result, placement))
     return structure.unflatten(results)
 
 
+def _read_segments(segment_ids: Indices | Edges, num_segments: int | None) -> tuple[Ids, int]:
+    """Returns the ids and the number of segments."""
+    if isinstance(segment_ids, Edges):
+        size = segment_ids.num_segments
+        if num_segments is not None and arguments.as_size(num_segments, "num_segments") != size:
+            raise ValueError(
+                f"num_segments is {num_segments} but the Edges have num_segments={size}; leave it "
+                "out, or use edges.T to reduce by the other end."
+            )
+        segment_ids, num_segments = segment_ids.segment_ids, size
+    ids = as_indices(segment_ids, "segment_ids")
+    return ids, arguments.count_segments(num_segments, ids)
+
+
 def _one_array_or_a_tree(data: Tree, ids: Ids, axis: int) -> Tree:
-    """A list or tuple is one array if it is all scalars, or rows that fit the ids."""
+    """Stacks a list or tuple into one array if it holds only scalars, or one row for each id."""
     if not isinstance(data, list | tuple):
         return data
     if any(np.ndim(leaf) for leaf in jax.tree.leaves(data)):

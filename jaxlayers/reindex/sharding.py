@@ -1,9 +1,15 @@
 """Spreads the primitives over a mesh.
 
 The tables that a primitive reads never move. Each device works on the entries whose rows it holds,
-and the partial results are reduced before they are rounded. An Explicit mesh has the shardings in
-the types, and takes `shard_map`; on an Auto mesh only the compiler knows them, and that takes
-`custom_partitioning`.
+and the partial results are reduced before they are rounded.
+
+For example, take `gather_sum` of a table of 8 rows that is split by row over two devices. Both
+devices get all the ids. The second subtracts 4 from them, so that on each device the ids of the
+other's rows are out of range and are dropped. A `psum` then adds the two float32 results.
+
+`_Plan` makes those decisions from the operands' shardings. On an Explicit mesh the shardings are in
+the types, and the plan runs in `shard_map`. On an Auto mesh only the compiler knows them, so the
+plan is made in a callback of `custom_partitioning`.
 """
 
 import itertools
@@ -20,11 +26,9 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxlayers.reindex.backends.entries import in_range, sum_dtype
-from jaxlayers.reindex.layout import IDS, ROWS, SEGMENTS, Dims, Layout, indexed
+from jaxlayers.reindex.layout import IDS, ROWS, SEGMENTS, TABLES, Dims, Layout, indexed
 from jaxlayers.reindex.local import Arrays
 from jaxlayers.reindex.mesh_axes import Axes, axes_of, to_spec
-
-_TABLES = ("source", "target")
 
 
 class Reduction(NamedTuple):
@@ -36,7 +40,10 @@ class Reduction(NamedTuple):
 
 
 def _assign(claims: Iterable[tuple[str, Axes]]) -> dict[str, Axes]:
-    """Grants each dimension its first claim on mesh axes that no other has got."""
+    """Gives mesh axes to dimensions, from pairs of a dimension and the axes that it asks for.
+
+    Earlier pairs win. A dimension is served once, and a mesh axis is given away once.
+    """
     granted: dict[str, Axes] = {}
     for dim, axes in claims:
         if axes and dim not in granted and set(axes).isdisjoint(itertools.chain(*granted.values())):
@@ -45,7 +52,10 @@ def _assign(claims: Iterable[tuple[str, Axes]]) -> dict[str, Axes]:
 
 
 def _of_result(layout: Layout, result: str, axes: Mapping[str, Axes], segments: Axes) -> list[Axes]:
-    """Returns the axes of the result, whose indexed dimension gets `segments` if those are free."""
+    """Returns the mesh axes of each dimension of the result.
+
+    The indexed dimension gets the axes `segments`, unless another dimension uses one of them.
+    """
     dims = layout.dims()[result]
     claims = [(d, axes.get(d, ())) for d in dims]
     granted = _assign([*claims, (indexed(dims) or "", segments)])
@@ -57,7 +67,7 @@ def result_sharding(
 ) -> NamedSharding:
     """Shards the result as the entries, and further as the tables where a mesh axis is free."""
     dims = layout.dims()
-    roles = [role for role in (*_TABLES, *IDS, "weights") if role in operands]
+    roles = [role for role in (*TABLES, *IDS, "weights") if role in operands]
     claims = (
         (dim, axes)
         for role in sorted(roles, key=lambda role: indexed(dims[role]) is not None)
@@ -68,7 +78,8 @@ def result_sharding(
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
     if mesh.empty and segment_axes:
         mesh = jax.sharding.get_abstract_mesh()
-        # With no mesh set either, the sum is made on one device and placed afterwards.
+        # If no operand is on a mesh and none is set, the sum is computed on one device, and the
+        # caller applies `out_sharding` afterwards.
         segment_axes = () if mesh.empty else segment_axes
     return NamedSharding(mesh, to_spec(_of_result(layout, result, _assign(claims), segment_axes)))
 
@@ -85,9 +96,12 @@ class _Plan:
         segment_axes: Axes,
     ) -> None:
         dims = layout.dims()
-        # The larger an indexed table, the less it should move. Ids and weights are small.
-        tables = [role for role in _TABLES if role in operands]
-        tables.sort(key=lambda role: (not indexed(dims[role]), -_weight(operands[role].size)))
+        # Operands that come first keep their sharding, and the others are moved to match. So the
+        # largest indexed table comes first, and the ids and weights, which are small, come last.
+        tables = [role for role in TABLES if role in operands]
+        tables.sort(
+            key=lambda role: (not indexed(dims[role]), -_comparable_size(operands[role].size))
+        )
         self.axes = _assign(
             claim
             for role in (*tables, *IDS, "weights")
@@ -99,7 +113,8 @@ class _Plan:
         self.segment_axes = dict(zip(self.out, self.out_axes, strict=True)).get(
             indexed(self.out) or "", ()
         )
-        # The order that Edges found is one of all entries and all rows.
+        # The order in `Edges` covers all entries and all rows, so it is of no use to a device that
+        # has only some of them.
         split = self.segment_axes or self.axes.keys() & {*layout.entries, ROWS, SEGMENTS}
         self.layout = layout._replace(presorted=False) if split else layout
         self.roles = self.layout.roles(reduction.result)
@@ -108,10 +123,10 @@ class _Plan:
         return to_spec(self.axes.get(d, ()) for d in self.layout.dims()[role])
 
     def run(self, arrays: Arrays, *, out_dtype: Any, **options: Any) -> jax.Array:
-        """What each device does with its share of the arrays."""
+        """Computes one device's share of the result from its share of the arrays."""
         arrays = {role: arrays[role] for role in self.roles}
         reduced = tuple(a for d, axes in self.axes.items() if d not in self.out for a in axes)
-        for role, ids in zip(_TABLES, IDS, strict=True):
+        for role, ids in zip(TABLES, IDS, strict=True):
             dims: Dims = self.layout.dims()[role]
             if axes := self.axes.get(rows := indexed(dims) or ""):
                 count, everywhere = arrays[role].shape[dims.index(rows)], arrays[ids]
@@ -120,14 +135,17 @@ class _Plan:
                     valid = in_range(everywhere, count * lax.axis_size(axes))
                     options["foreign"] = valid & ~in_range(arrays[ids], count)
 
-        # Devices that hold the same entries need only sum those of their own segments. Along the
-        # other axes, they have to sum for every segment and keep their share after the reduction.
+        # The result's segments may be split over mesh axes. Along the axes `own`, all devices hold
+        # the same entries, so each sums only those of its own segments. Along the axes `kept`, each
+        # device sums for every segment, and keeps its share after the reduction.
         own = tuple(itertools.takewhile(lambda axis: axis not in reduced, self.segment_axes))
         kept = self.segment_axes[len(own) :]
         if own:
             options["num_segments"] //= lax.axis_size(own)
             ids_of_all = arrays["target_ids"]
             arrays["target_ids"] = _from_own_start(ids_of_all, own, options["num_segments"])
+            if "target_keys" in arrays:
+                arrays["target_keys"] = self._own_segments(arrays["target_keys"], own)
         dtype = sum_dtype(arrays["source"].dtype) if reduced else out_dtype
         if reduced and sum_dtype(out_dtype).itemsize > dtype.itemsize:
             dtype = sum_dtype(out_dtype)
@@ -135,17 +153,22 @@ class _Plan:
         if reduced:
             out = self.reduction.combine(out, reduced)
         if kept:
-            count = options["num_segments"] // lax.axis_size(kept)
-            axis = self.out.index(indexed(self.out))
-            out = lax.dynamic_slice_in_dim(out, lax.axis_index(kept) * count, count, axis)
+            out = self._own_segments(out, kept)
         return out.astype(out_dtype)
 
+    def _own_segments(self, table: jax.Array, axes: Axes) -> jax.Array:
+        """Returns this device's share of the segments of a table that is shaped as the target."""
+        axis = self.out.index(indexed(self.out))
+        count = table.shape[axis] // lax.axis_size(axes)
+        return lax.dynamic_slice_in_dim(table, lax.axis_index(axes) * count, count, axis)
 
-def _weight(size: int) -> float:
+
+def _comparable_size(size: int) -> float:
     return math.inf if jax.export.is_symbolic_dim(size) else size
 
 
 def _from_own_start(ids: jax.Array, axes: Axes, count: int) -> jax.Array:
+    """Makes ids count from this device's first row, where each device has `count` rows."""
     return ids - lax.axis_index(axes).astype(ids.dtype) * count
 
 
@@ -208,6 +231,7 @@ def on_auto_mesh(
         sharding_rule=f"{', '.join(' '.join(dims[role]) for role in roles)} -> {' '.join(out)}",
         reduction_factors=tuple(d for d in in_order if d not in (*out, "sorted")),
     )
-    # The persistent cache cannot see into `partition`, and would confuse these.
+    # The key of the persistent compilation cache does not cover what `partition` does. Without this
+    # metadata, two programs that differ only in these options would share a key.
     with set_xla_metadata(jaxlayers=str((reduction.local.__name__, layout, options))):
         return call(*arrays.values())

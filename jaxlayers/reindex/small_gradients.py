@@ -1,7 +1,17 @@
-"""Gives the gradient of a small lookup a form in which XLA adds it to others in one buffer.
+"""Gives the gradient of a small lookup a form that XLA can add to other gradients in one buffer.
 
-A kernel's result is a whole table, and XLA keeps one for each lookup until it adds them. So a
-lookup that leaves most rows untouched is summed into a short table, which XLA itself spreads out.
+A kernel's result is a whole table, and XLA keeps one for each lookup until it adds them up. With 32
+lookups of 512 ids into a table of a million rows, that would be 32 tables of almost nothing but
+zeros. XLA avoids this for its own scatter and gather, so a small gradient ends in one of those.
+
+`choose` picks one of four forms. For the ids [7, 2, 7] and the rows a, b and c, they are:
+
+| Form | What XLA is given |
+| --- | --- |
+| "scatter rows" | a, b and c, to add at [7, 2, 7]. Only a CPU does that in a fixed order. |
+| "scatter sums" | b and a + c, to add at the distinct rows [2, 7] |
+| "gather" | the short table [a + c, b, 0, 0], and the slot in it of every row of the whole table |
+| "whole" | the whole table, from the kernel |
 """
 
 from collections.abc import Callable, Sequence
@@ -13,30 +23,47 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxlayers import compat
+from jaxlayers.reindex.backends import Backend
 from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
 from jaxlayers.reindex.backends.xla_sorted_sum import take
 
 # Sums the entries into the given number of rows: `[outer, rows, heads, width]`.
 Add = Callable[[Entries, int], jax.Array]
+# A backend's `merge_repeats`.
+MergeRepeats = Callable[[jax.Array, jax.Array], jax.Array]
+
+# Sorting takes about as long as writing this many bytes of a table, once and for each entry.
+_SORT_BYTES, _SORT_BYTES_PER_ENTRY = 32 << 10, 256
 
 
 def choose(
-    x: jax.Array, entries: Entries, size: int, dtype: DTypeLike, platform: str | None
-) -> Literal["scatter", "gather"] | None:
-    """Returns how to spread a gradient of `size` rows of `dtype`, or None to write it whole."""
+    x: jax.Array,
+    entries: Entries,
+    size: int,
+    dtype: DTypeLike,
+    platform: str | None,
+    backend: Backend,
+) -> Literal["scatter rows", "scatter sums", "gather", "whole"]:
+    """Returns the form for a gradient of `size` rows of `dtype`, which sums the rows of `x`."""
     count = entries.length(x)
     if entries.targets is None or any(map(jax.export.is_symbolic_dim, (*x.shape, count, size))):
-        return None
+        return "whole"
+    row_bytes = x.size // x.shape[1] * jnp.dtype(dtype).itemsize
+    # A gather's slots and short table must take at most half of the memory of the whole table. A
+    # slot of four bytes counts twice, for the time that it takes to write and to look up.
+    may_gather = 2 * (count * row_bytes + size * 8) <= size * row_bytes
+    # A gather passes over the whole table for each lookup, so the smallest lookups scatter.
+    if may_gather and 32 * count >= size:
+        return "gather"
+
+    is_plain = entries.sources is None and entries.weights is None
+    if backend.merge_repeats and is_plain and x.dtype == dtype and dtype in ("float32", "float64"):
+        return "scatter rows" if 2 * count < size else "whole"
     # XLA's scatter on a CPU widens a whole table of half precision, once for each lookup.
     may_scatter = platform != "cpu" or sum_dtype(dtype) == dtype
-    row_bytes = x.size // x.shape[1] * jnp.dtype(dtype).itemsize
-    # A gather's slots and short table must take at most half of the memory of the whole one. A slot
-    # counts twice, for the time that it takes to write and to look up.
-    if 2 * (count * row_bytes + size * 8) > size * row_bytes:
-        # Beyond this, sorting the entries takes longer than a kernel's pass over the table.
-        return "scatter" if may_scatter and 8 * count < size else None
-    # A gather passes over the whole table for each lookup, in each turn of a loop too.
-    return "scatter" if may_scatter and 32 * count < size else "gather"
+    if may_scatter and _SORT_BYTES + count * _SORT_BYTES_PER_ENTRY < size * row_bytes:
+        return "scatter sums"
+    return "gather" if may_gather else "whole"
 
 
 def sum_then_gather(add: Add, entries: Entries, size: int) -> jax.Array:
@@ -47,7 +74,8 @@ def sum_then_gather(add: Add, entries: Entries, size: int) -> jax.Array:
     assert entries.targets is not None
     count = len(entries.targets)
     position = lax.iota(entries.targets.dtype, count)
-    # A row's slot is the position of its first entry. All rows with none share a last, empty slot.
+    # A row's slot is the position of its first entry.
+    # Rows with no entry share a last slot of zeros.
     empty = jnp.full_like(position, count, shape=size)
     slots = empty.at[entries.targets].min(position, mode="drop", wrap_negative_indices=False)
     own = slots.at[entries.targets].get(
@@ -60,10 +88,10 @@ def sum_then_gather(add: Add, entries: Entries, size: int) -> jax.Array:
 def sum_distinct(
     add: Add, sort_order: Callable[[jax.Array, int], jax.Array], entries: Entries, size: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns as many distinct rows as there are entries, and the sum for each.
+    """Returns one distinct row number for each entry, and the sum to add there.
 
-    In sorted order, the first entry of a row stands for all of that row's. The others each get
-    a negative row of their own, which a scatter drops.
+    In sorted order, the first entry of each row gets the sum of all that row's entries. Each other
+    entry gets a negative row number of its own, which a scatter drops.
     """
     sources, targets, weights, order = entries
     assert targets is not None
@@ -80,13 +108,26 @@ def sum_distinct(
 
 
 def scatter(
-    rows: jax.Array, sums: jax.Array, shape: Sequence[int], axes: tuple[int, ...]
+    rows: jax.Array,
+    sums: jax.Array,
+    shape: Sequence[int],
+    axes: tuple[int, ...],
+    merge_repeats: MergeRepeats | None,
 ) -> jax.Array:
-    """Returns zeros of `shape`, plus each of `sums` at its row, which is counted over `axes`."""
+    """Returns zeros of `shape`, plus each of `sums` at its row number.
+
+    The row numbers count through `axes` in row-major order. They must be distinct, unless
+    `merge_repeats` is given.
+    """
+    if merge_repeats:
+        sums = merge_repeats(sums, rows)
     index: list[jax.Array] = []
     for axis in reversed(axes[1:]):
         rows, within = jnp.divmod(rows, shape[axis])
         index.insert(0, within)
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, sums.ndim)), tuple(sorted(axes)), axes)
     indices = jnp.stack([rows, *index], axis=1)
+    if merge_repeats:
+        zeros = jnp.zeros_like(sums, shape=shape)
+        return lax.scatter_add(zeros, indices, sums, numbers, mode="drop")
     return compat.scatter_into_zeros(shape, indices, sums, numbers)

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <limits>
+#include <map>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -24,7 +25,7 @@ struct Shape {
 };
 
 // How the entries are given.
-enum class Form { kRowsInTurn, kIndexed, kBags, kSorted, kFalselySorted };
+enum class Form { kRowsInTurn, kIndexed, kBags, kAscending, kSorted, kFalselySorted };
 
 void Check(bool holds, const char* what, const Shape& s) {
   ++checks;
@@ -128,6 +129,7 @@ struct List {
     for (int64_t e = 0; form == Form::kBags && e < s.count; ++e) {
       targets[e] = e / (s.count / s.segments);
     }
+    if (form == Form::kAscending) std::sort(targets.begin(), targets.end());
     given_sources = sources, given_targets = targets, order = HostileIds<Id>(s.count, s.count);
     if (form == Form::kSorted) {
       SortOrder(targets.data(), s.count, s.segments, order.data());
@@ -194,6 +196,90 @@ void StressSum(const Shape& s, Form form, const List<Id>& list, const Numbers& x
   Check(close, "wrong sums", s);
 }
 
+// Finds the extremes of a table with some NaNs, and then counts or sums the elements that tie.
+template <typename Id>
+void StressExtreme(const Shape& s, Form form, const List<Id>& list, Numbers x, Dtype dtype) {
+  const int64_t element_bytes = baseline::ArithmeticFor(dtype).data_bytes;
+  for (size_t i = 5; i < x.values.size(); i += 1009) {
+    std::memset(&x.bytes[i * element_bytes], 0xff, element_bytes);
+    x.values[i] = NAN;
+  }
+  const bool largest = generator() % 2, poison = generator() % 4 == 0, count = generator() % 2;
+  SumProblem p{list.entries, x.bytes.data(), nullptr, nullptr, s.outer,
+               s.heads,      s.width,        dtype,   dtype,   poison};
+  p.operation = largest ? Operation::kMax : Operation::kMin;
+  const Bytes extremes = Sum(p, baseline::ArithmeticFor, 1);
+
+  const Numbers terms(count ? 0 : x.values.size(), SumDtype(dtype));
+  SumProblem q = p;
+  q.operation = Operation::kSumTies, q.poison = false;
+  q.x = count ? nullptr : terms.bytes.data(), q.x_dtype = q.out_dtype = SumDtype(dtype);
+  q.keys = {x.bytes.data(), extremes.data()}, q.key_dtype = dtype;
+  const Bytes ties = Sum(q, baseline::ArithmeticFor, 1);
+
+  // Instruction sets may round a NaN to different NaNs.
+  const auto same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+  const int64_t columns = s.heads * s.width, size = s.outer * s.segments * columns;
+  for (const auto set : InstructionSets()) {
+    const Bytes other = Sum(p, set, 5);
+    bool equal = true;
+    for (int64_t i = other == extremes ? size : 0; i < size; ++i) {
+      equal &= same(Value(other, i, dtype), Value(extremes, i, dtype));
+    }
+    Check(equal, "other extremes", s);
+    Check(Sum(q, set, 5) == ties, "other ties' bits", s);
+  }
+  if (form == Form::kFalselySorted) return;
+
+  // Calls body(to, from) for each element of each entry. `from` is -1 for a source out of range.
+  const auto for_elements = [&](auto body) {
+    for (int64_t outer = 0; outer < s.outer; ++outer) {
+      for (int64_t e = 0; e < s.count; ++e) {
+        for (int64_t i = 0; list.HasTarget(e) && i < columns; ++i) {
+          body((outer * s.segments + list.targets[e]) * columns + i,
+               list.HasSource(e) ? (outer * s.rows + list.sources[e]) * columns + i : -1);
+        }
+      }
+    }
+  };
+  std::vector<double> best(size, largest ? -INFINITY : INFINITY), sums(size), bounds(size);
+  for_elements([&](int64_t to, int64_t from) {
+    if (from < 0 && !poison) return;
+    const double value = from < 0 ? NAN : x.values[from];
+    if (std::isnan(value) || (largest ? value > best[to] : value < best[to])) best[to] = value;
+  });
+  for_elements([&](int64_t to, int64_t from) {
+    if (from < 0 || x.values[from] != best[to]) return;
+    sums[to] += count ? 1 : terms.values[from];
+    bounds[to] += count ? 0 : 1e-5;
+  });
+  bool right = true, close = true;
+  for (int64_t i = 0; i < size; ++i) {
+    right &= same(Value(extremes, i, dtype), best[i]);
+    close &= std::abs(Value(ties, i, SumDtype(dtype)) - sums[i]) <= bounds[i];
+  }
+  Check(right, "wrong extremes", s);
+  Check(close, "wrong sums of ties", s);
+}
+
+// Merging keeps the sum of each id, and leaves no id with enough rows to make a sum drift.
+template <typename Id, typename Value>
+void StressRepeats(int64_t count, int64_t size, int64_t width) {
+  const std::vector<Id> ids = HostileIds<Id>(count, size);
+  std::vector<Value> rows(count * width);
+  for (Value& value : rows) value = 1 + generator() % 7;
+  std::vector<Value> merged = rows;
+  MergeRepeats(ids.data(), count, width, merged.data());
+  std::map<std::pair<Id, int64_t>, std::pair<double, int64_t>> change_and_terms;
+  for (int64_t i = 0; i < count * width; ++i) {
+    auto& [change, terms] = change_and_terms[{ids[i / width], i % width}];
+    change += merged[i] - rows[i], terms += merged[i] != 0;
+  }
+  bool right = true;
+  for (const auto& [_, each] : change_and_terms) right &= each.first == 0 && each.second < 3000;
+  Check(right, "wrong merge of repeats", {1, count, count, size, 1, width});
+}
+
 template <typename Id>
 void StressDot(const Shape& s, Form form, const List<Id>& list, const Numbers& x, Dtype dtype) {
   const Dtype y_dtype = dtype == Dtype::kFloat64 ? dtype : Dtype(generator() % 3);
@@ -228,6 +314,8 @@ void Stress(Shape s, Form form, Dtype dtype) {
   const List<Id> list(s, form);
   const Numbers x(s.outer * s.rows * s.heads * s.width, dtype);
   if (s.count) StressSum(s, form, list, x, dtype);
+  // Comparisons see a row as one head, so the shapes with many heads would add nothing.
+  if (s.count && s.heads <= 2) StressExtreme(s, form, list, x, dtype);
   if (s.outer == 1) StressDot(s, form, list, x, dtype);
 }
 
@@ -280,6 +368,11 @@ int main() {
   CheckConversions(Dtype::kFloat16);
   CheckConversions(Dtype::kBfloat16);
 
+  for (const int64_t count : {0, 63, 64, 5000, 40000}) {
+    StressRepeats<int32_t, float>(count, 50, 1);
+    StressRepeats<int64_t, double>(count, 5000, 3);
+  }
+
   // outer, count, rows, segments, heads, width
   std::vector<Shape> shapes = {{0, 5, 4, 3, 1, 2},  // empty
                                {1, 5, 0, 3, 1, 2},
@@ -294,7 +387,8 @@ int main() {
                                {1, 1100, 9, 70, 1, 2049},
                                {1, 1100, 9, 70, 5, 500},
                                {1, 30, 9, 7, 2, 2100},
-                               {1, 30, 9, 7, 2100, 1}};
+                               {1, 30, 9, 7, 2100, 1},
+                               {1, 9, 4, 3, 1, 8200}};  // a dot in blocks
   for (int64_t width = 1; width <= 130; width += width < 34 ? 1 : 2) {
     shapes.insert(shapes.end(),
                   {{1, 50, 9, 7, 1, width}, {1, 20, 9, 7, 3, width}, {1, 20, 9, 7, width, 1}});

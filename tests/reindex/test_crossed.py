@@ -1,6 +1,8 @@
 """Every function, crossed with transformations, meshes, modes and dtypes, against matrices."""
 
 import contextlib
+import functools
+from random import Random
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +38,33 @@ def maximum(x, w, i, s):
     return jnp.maximum(jnp.where(s[:, :, None] > 0, w[:, None], -jnp.inf).max(0), -9)
 
 
+def logsumexp(x, w, i, s):
+    return jnp.log(jnp.maximum(s.T @ jnp.exp(w), np.exp(-9)))
+
+
+def maximum_of_rows(x, i, s):
+    """An empty segment gives -9."""
+    rows = jnp.einsum("er,rhd->ehd", i, x)
+    links = (s * i.sum(1)[:, None] > 0)[:, :, None, None]
+    return jnp.where(links, rows[:, None], -9).max(0)
+
+
+def edges(i, s):
+    return jl.Edges(i, s, ROWS, ROWS)
+
+
+def at_argmax(x, w, i, s, **options):
+    """Reads the weights at each segment's argmax, so that there is something to differentiate."""
+    first = jl.segment_argmax(w, s, ROWS, **options)
+    pick = functools.partial(jl.batch_reindex, mode="fill", forward_mode=True)
+    return jax.vmap(pick, 1, 1)(w, first)
+
+
+def dense_argmax(x, w, i, s):
+    first = jnp.where(s[:, :, None] > 0, w[:, None], -jnp.inf).argmax(0)
+    return jnp.take_along_axis(w, first, 0) * (s.sum(0) > 0)[:, None]
+
+
 # Each is a function of a table, weights and two arrays of ids. Its reference has one-hot matrices
 # in place of the ids.
 FUNCTIONS = {
@@ -61,15 +90,40 @@ FUNCTIONS = {
         lambda x, w, i, s: jnp.einsum("es,eh,er,rhd->shd", s, w, i, x),
     ),
     "mean over Edges": (
-        lambda x, w, i, s, **o: jl.gather_sum(x, jl.Edges(i, s, ROWS, ROWS), mean=True, **o),
+        lambda x, w, i, s, **o: jl.gather_sum(x, edges(i, s), mean=True, **o),
         mean,
     ),
     "bags": (
         lambda x, w, i, s, **o: jl.gather_sum(x, i.reshape(4, 4), weights=w.reshape(4, 4, 2), **o),
         lambda x, w, i, s: jnp.einsum("eh,er,rhd->ehd", w, i, x).reshape(4, 4, 2, 4).sum(1),
     ),
+    "gather_max": (
+        lambda x, w, i, s, **o: jl.gather_max(x, i, s, ROWS, empty=-9, **o),
+        lambda x, w, i, s: maximum_of_rows(x, i, s),
+    ),
+    "maximum over Edges": (
+        lambda x, w, i, s, **o: jl.gather_max(x, edges(s, i).T, empty=-9, **o),
+        lambda x, w, i, s: maximum_of_rows(x, i, s),
+    ),
+    "maximum bags": (
+        lambda x, w, i, s, **o: jl.gather_max(x, i.reshape(4, 4), empty=-9, **o),
+        lambda x, w, i, s: maximum_of_rows(x, i, np.repeat(np.eye(4, dtype="f4"), 4, 0)),
+    ),
+    "segment_argmax": (at_argmax, dense_argmax),
+    "segment_logsumexp": (
+        lambda x, w, i, s, **o: jnp.maximum(jl.segment_logsumexp(w, edges(i, s), **o), -9),
+        logsumexp,
+    ),
+    "batch_reindex over Edges": (
+        lambda x, w, i, s, **o: jl.batch_reindex(x, edges(i, s), forward_mode=True, **o),
+        lambda x, w, i, s: jnp.einsum("er,rhd->ehd", i, x),
+    ),
+    "a false hint": (
+        lambda x, w, i, s, **o: jl.segment_sum(w, s, ROWS, indices_are_sorted=True, **o),
+        lambda x, w, i, s: s.T @ w,
+    ),
     "gather_dot": (
-        lambda x, w, i, s, **o: jl.gather_dot(x, jl.Edges(i, s, ROWS, ROWS), x[:, :, ::-1], **o),
+        lambda x, w, i, s, **o: jl.gather_dot(x, edges(i, s), x[:, :, ::-1], **o),
         lambda x, w, i, s: jnp.einsum("er,rhd,es,shd->eh", i, x, s, x[:, :, ::-1]),
     ),
 }
@@ -147,9 +201,20 @@ def check(name, transformation, mapped, outside, mesh, layout, mode, dtype, impl
 
 @pytest.mark.usefixtures("default_promotion")
 @pytest.mark.parametrize("name", FUNCTIONS)
-@settings(max_examples=8)
-@given(random=st.randoms(use_true_random=True))
-def test_any_combination(name, random):
+def test_one_combination(name):
+    check_a_random_combination(name, Random(name))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("default_promotion")
+@pytest.mark.parametrize("name", FUNCTIONS)
+@settings(max_examples=7)
+@given(seed=st.integers(0, 2**32))
+def test_any_combination(name, seed):
+    check_a_random_combination(name, Random(f"{name} {seed}"))
+
+
+def check_a_random_combination(name, random):
     meshes = [None, ("Explicit",) * 2, ("Explicit",) * 2, ("Auto",) * 2, ("Explicit", "Auto")]
     check(
         name,
@@ -168,7 +233,23 @@ def test_any_combination(name, random):
 @pytest.mark.usefixtures("default_promotion")
 @pytest.mark.parametrize(
     "name",
-    ["gather_sum", "mean over Edges", "bags", "gather_dot", "segment_softmax", "segment_max"],
+    [
+        "gather_sum",
+        "maximum over Edges",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (
+                "mean over Edges",
+                "bags",
+                "gather_dot",
+                "segment_softmax",
+                "segment_max",
+                "maximum bags",
+                "segment_argmax",
+                "segment_logsumexp",
+            )
+        ),
+    ],
 )
 def test_in_shard_map_with_a_shared_table(name):
     ours, dense = FUNCTIONS[name]
@@ -194,5 +275,7 @@ def test_a_nan_crosses_devices_and_a_row_on_another_device_is_no_bad_index(kind)
         ids, data = jax.device_put((ids, data), P("a"))
         sums = jax.jit(lambda x, ids: jl.gather_sum(x, ids[:, None]))(data, ids)
         largest = jl.segment_max(data, np.arange(8) // 3, 3)
+        maxima = jax.jit(lambda x, ids: jl.gather_max(x, ids[:, None]))(data, ids)
+    np.testing.assert_array_equal(maxima, sums)
     np.testing.assert_array_equal(sums, [2, 3, np.nan, 5, 6, 7, 8, np.nan])
     np.testing.assert_array_equal(largest, [3, np.nan, 8])

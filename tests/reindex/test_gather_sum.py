@@ -68,6 +68,34 @@ def test_dots(dot, dtypes):
     assert_close(dot(x, jl.Edges(IDS, SEGMENTS, 7, 5), y), expected, dtypes[1])
 
 
+@pytest.mark.usefixtures("unoptimized")
+@pytest.mark.parametrize("mean", [False, True])
+def test_weights_broadcast(mean):
+    shapes = [(4, 3, 1, 1), (4, 3, 2, 1), (4, 3, 1, 3), (1, 3, 2), (4, 1), (1, 1, 1, 3)]
+    weights, ids = [1 + np.abs(normal(shape)) for shape in shapes], IDS.reshape(4, 3) % 7
+
+    def plain(x, ids, weights, mean):
+        weights = jnp.broadcast_to(weights[(..., *[None] * (4 - weights.ndim))], (4, 3, 2, 3))
+        return (x[ids] * weights).sum(1) / (weights.sum(1) if mean else 1)
+
+    def results(bag):
+        def layers(x, weights):
+            return [bag(x, ids, weights=w, mean=mean) for w in weights]
+
+        out, pull_back = jax.vjp(layers, X, weights)
+        return out, pull_back(out)
+
+    actual, expected = jax.jit(lambda: (results(jl.gather_sum), results(plain)))()
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4), actual, expected)
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_wide_dot_does_not_drift(implementation):
+    x = jnp.full((1, 4_000_003), 0.1)
+    dots = jl.gather_dot(x, [0], jnp.ones_like(x), [0], implementation=implementation)
+    np.testing.assert_allclose(dots, [400_000.3], 1e-5)
+
+
 def test_integers_are_not_rounded_to_half_precision_first():
     counts, ones = np.array([257, -256], np.int32), jnp.ones(2, jnp.bfloat16)
     assert jl.gather_sum(ones, [0, 1], weights=counts) == 1
@@ -282,15 +310,15 @@ def test_against_the_sparse_products_of_pytorch():
         (lambda: jl.gather_sum(X, [0], num_segments=2), ValueError, "With no segment_ids"),
         (lambda: jl.gather_sum(X, 0), ValueError, r"got shape \(\)"),
         (
-            lambda: jl.gather_sum(X, [0, 1], weights=W[:2, :1]),
+            lambda: jl.gather_sum(X, [0, 1], weights=W[:2, [0, 1, 0]]),
             ValueError,
-            r"weights has shape \(2, 1\)",
+            r"weights has shape \(2, 3\)",
         ),
         (lambda: jl.gather_sum(X, [0, 1], weights=2.0), ValueError, r"weights has shape \(\)"),
         (lambda: jl.gather_sum(X, [0], mean="sum"), TypeError, "mean must be True or False"),
         (lambda: jl.gather_sum({"x": X}, [0]), TypeError, "x must be one array, got a dict"),
         (lambda: jl.gather_sum([np.int64([2**40])], [0]), OverflowError, "do not fit"),
-        (lambda: jl.segment_softmax(W, jl.Edges([0], [0], 7, 5)), TypeError, r"\.segment_ids"),
+        (lambda: jl.gather_sum(X, [0], jl.Edges([0], [0], 7, 5)), TypeError, r"\.segment_ids"),
         (lambda: jl.gather_sum(X > 0, [0]), TypeError, "x must be numbers"),
         (lambda: jl.gather_sum(X, [0], dtype=int), TypeError, "dtype must be floating"),
         (lambda: jl.gather_sum(X, np.ma.masked_equal([0, 1], 1)), TypeError, "masked values"),

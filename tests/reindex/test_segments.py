@@ -1,4 +1,4 @@
-"""segment_mean, segment_max, segment_min and segment_softmax, against JAX, jraph and SciPy."""
+"""The segment reductions other than the sum, against JAX, jraph, NumPy and SciPy."""
 
 import collections
 import functools
@@ -17,7 +17,14 @@ from tests.reference import assert_close, normal, uniform_ids, widen
 
 # Segment 4 is empty, and two rows are dropped.
 DATA, IDS = normal((12, 3)), np.int32([3, 0, 3, -1, 2, 0, 3, 1, 5, 0, 3, 2])
-NAMES = ["segment_sum", "segment_mean", "segment_max", "segment_min", "segment_softmax"]
+NAMES = [
+    "segment_sum",
+    "segment_mean",
+    "segment_max",
+    "segment_min",
+    "segment_softmax",
+    "segment_logsumexp",
+]
 
 
 def with_gradient(function, data):
@@ -26,7 +33,7 @@ def with_gradient(function, data):
 
 
 @pytest.mark.usefixtures("default_promotion")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES[:-1])
 def test_against_jraph(implementation, name):
     ids = IDS % 4
     ours = functools.partial(getattr(jl, name), implementation=implementation)
@@ -129,9 +136,53 @@ def test_softmax_of_masked_and_dropped_rows():
 @pytest.mark.parametrize(("count", "segments"), [(0, 2), (2, 0)])
 def test_empty_sizes(name, count, segments):
     result = getattr(jl, name)(jnp.ones((count, 3)), [0] * count, segments, mode="fill")
-    value = {"segment_max": -np.inf, "segment_min": np.inf}.get(name, 0)
+    value = {"segment_max": -np.inf, "segment_min": np.inf, "segment_logsumexp": -np.inf}.get(
+        name, 0
+    )
     rows = count if name == "segment_softmax" else segments
     np.testing.assert_array_equal(result, np.full((rows, 3), value, np.float32), strict=True)
+
+
+@pytest.mark.parametrize("name", ["segment_max", "segment_min"])
+def test_only_a_segment_with_no_row_is_empty(name):
+    data = {"floats": jnp.array([-np.inf, np.inf, 3, 9]), "integers": jnp.int8([-128, 127, 3, 9])}
+    reduce = functools.partial(getattr(jl, name), segment_ids=[0, 1, 3, -1], mode="fill", empty=7)
+    results = reduce(data, num_segments=4)
+    assert results["floats"].tolist() == [-np.inf, np.inf, 7, 3]
+    assert results["integers"].tolist() == [-128, 127, 7, 3]
+    with pytest.raises(ValueError, match=r"empty 0.5 does not fit data\['integers'\]"):
+        reduce(data, empty=0.5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8, np.bool_])
+def test_argmax_finds_the_first_maximum(dtype):
+    data = uniform_ids((12, 3), 0, 3).astype(dtype)
+    if jnp.issubdtype(dtype, jnp.floating):
+        data[IDS == 2, 0], data[[6, 10], 1] = -np.inf, np.nan
+    expected = np.full((5, 3), -1, np.int32)
+    for segment in range(4):
+        (rows,) = np.nonzero(segment == IDS)
+        expected[segment] = rows[widen(data)[rows].argmax(0)]
+    argmax = functools.partial(jl.segment_argmax, num_segments=5, mode="fill")
+    np.testing.assert_array_equal(argmax(data, IDS), expected, strict=True)
+    folded = argmax(data.T.reshape(3, 4, 3), IDS.reshape(4, 3), axis=1)
+    np.testing.assert_array_equal(folded, expected.T)
+    assert argmax(data[:0], IDS[:0]).tolist() == [[-1] * 3] * 5
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_logsumexp_is_stable(implementation, dtype):
+    logits = (1000 + 8 * DATA).astype(dtype)
+    expected = [scipy.special.logsumexp(widen(logits)[segment == IDS], 0) for segment in range(4)]
+    totals = jl.segment_logsumexp(logits, IDS, 4, mode="fill", implementation=implementation)
+    assert_close(totals, expected, dtype)
+
+
+def test_logsumexp_of_masked_and_dropped_rows():
+    logits, ids = jnp.array([-np.inf, -np.inf, 5, np.nan, np.inf, 3]), [0, 1, 1, -1, 2, 2]
+    totals, pull_back = jax.vjp(lambda x: jl.segment_logsumexp(x, ids, 4, mode="fill"), logits)
+    assert totals.tolist() == [-np.inf, 5, np.inf, -np.inf]
+    assert pull_back(jnp.array([np.nan, 2, 3, np.nan]))[0].tolist() == [0, 0, 2, 0, 3, 0]
 
 
 def test_complex_numbers_have_no_order():

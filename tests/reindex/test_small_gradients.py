@@ -83,11 +83,24 @@ def test_beside_jax_s_own_lookups_and_to_second_order(rows):
 
 def test_many_lookups_take_no_more_room():
     x, lookups = jnp.zeros((20_000, 8)), list(uniform_ids((24, 8), 0, 20_000))
-    compiled = gradient_of_all(jl.batch_reindex).lower(x, lookups).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 10
-    # Joined, the scatters would hold repeated rows, which a GPU adds in any order.
-    # XLA's older emitters turn each into a loop.
-    assert len(re.findall(r" (scatter|while)\(", compiled.as_text())) == len(lookups)
+    for implementation in (None, "xla"):
+        take = functools.partial(jl.batch_reindex, implementation=implementation)
+        compiled = gradient_of_all(take).lower(x, lookups).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 10
+    # If XLA joined the scatters of "xla", they would hold repeated rows, which a GPU adds in any
+    # order. XLA's older emitters turn each into a loop.
+    updates = re.findall(r"= .*f32\[20000,8\].* (scatter|while)\(", compiled.as_text())
+    assert len(updates) == len(lookups)
+
+
+@pytest.mark.parametrize("row", [(), (3,)])
+def test_a_hot_row_of_a_small_lookup_does_not_drift(row):
+    # Two ids take most of the lookup, and one of them is padding.
+    ids = np.where(np.arange(300_000) % 3, np.arange(300_000) % 3 * 8 - 9, np.arange(300_000) + 9)
+    cotangent, x = np.full((len(ids), *row), 0.1, np.float32), jnp.zeros((1_000_000, *row))
+    take = functools.partial(jl.batch_reindex, indices=ids, mode="fill")
+    (gradient,) = jax.jit(lambda x, g: jax.vjp(take, x)[1](g))(x, cotangent)
+    assert_is_sum(gradient, cotangent, ids, len(x))
 
 
 def test_a_loop_adds_to_the_gradient_in_place():

@@ -1,4 +1,9 @@
-"""The table of backends, each of which computes the sums and dots of one device."""
+"""The table of backends. A backend computes the reductions and the dots of one device.
+
+`implementation=` names a row of `BACKENDS`. The choice is made when a program is lowered, because
+only then is its platform known. To add a backend, write its `gather_sum` and add a row: every other
+kernel defaults to the one in plain JAX.
+"""
 
 import functools
 import warnings
@@ -6,10 +11,9 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
-from jax.typing import DTypeLike
 
 from jaxlayers.reindex.backends import cpu, gpu, xla
-from jaxlayers.reindex.backends.entries import Entries
+from jaxlayers.reindex.backends.entries import Entries, GatherSum, Keys
 
 Implementation = Literal["cpu", "gpu", "xla"]
 
@@ -21,25 +25,50 @@ def _sort_order(keys: jax.Array, size: int) -> jax.Array:
 class Backend(NamedTuple):
     """Kernels for real floating arrays, none of whose sizes is 0.
 
+    The functions of the same names in `xla.py` document the arguments of the kernels.
+
     Attributes:
-        platform: The only one that it can be lowered for, or None for any.
-        unavailable: Returns why it cannot run on this host, or None if it can.
-        gather_sum: Takes `x[outer, rows, heads, width]`, the entries, the number of segments, the
-            dtype of the result, and whether a source out of range makes its target NaN.
-        gather_dot: Takes two tables `[rows, heads, width]` that share a `sum_dtype`, and entries.
+        platform: The only platform that the backend can be lowered for, or None for any.
+        unavailable: Returns why the backend cannot run on this host, or None if it can.
+        gather_sum: Sums the weighted rows of each segment.
+        gather_dot: Takes the dot product of the two rows of each entry.
         sort_order: Takes keys in `[0, size]` and `size`, and gives their stable order.
+        gather_extreme: Finds the maximum or the minimum of each segment.
+        sum_ties: Sums the elements whose source key equals their target key.
+        wants_order: Takes the bytes of a row, the number of entries and the number of targets.
+            Returns whether the kernels should get `Edges` sorted, and not in their original order.
+        sorts: Whether `gather_sum` sorts entries that come with no order, even if their ids
+            ascend. For such a backend, `indices_are_sorted=True` is turned into an order.
+        merge_repeats: Prepares rows for XLA's scatter, as `cpu.merge_repeats` describes. It is None
+            on platforms where that scatter adds in no fixed order.
     """
 
     platform: str | None
     unavailable: Callable[[], str | None]
-    gather_sum: Callable[[jax.Array, Entries, int, DTypeLike, bool], jax.Array]
+    gather_sum: GatherSum
     gather_dot: Callable[[jax.Array, jax.Array, Entries], jax.Array] = xla.gather_dot
     sort_order: Callable[[jax.Array, int], jax.Array] = _sort_order
+    gather_extreme: Callable[[jax.Array, Entries, int, bool, bool], jax.Array] = xla.gather_extreme
+    sum_ties: Callable[[jax.Array | None, Keys, Entries], jax.Array] = xla.sum_ties
+    wants_order: Callable[[int, int, int], bool] = lambda *_: True
+    sorts: bool = True
+    merge_repeats: Callable[[jax.Array, jax.Array], jax.Array] | None = None
 
 
 # In order of preference. "gpu" stays behind "xla" until it has passed its tests on real hardware.
 BACKENDS: dict[str, Backend] = {
-    "cpu": Backend("cpu", cpu.unavailable, cpu.gather_sum, cpu.gather_dot, cpu.sort_order),
+    "cpu": Backend(
+        "cpu",
+        cpu.unavailable,
+        cpu.gather_sum,
+        cpu.gather_dot,
+        cpu.sort_order,
+        cpu.gather_extreme,
+        cpu.sum_ties,
+        cpu.wants_order,
+        sorts=False,
+        merge_repeats=cpu.merge_repeats,
+    ),
     "xla": Backend(None, lambda: None, xla.gather_sum),
     "gpu": Backend("cuda", gpu.unavailable, gpu.gather_sum),
 }
@@ -75,8 +104,8 @@ def check_name(implementation: str | None) -> None:
 
 
 def check(implementation: str | None) -> None:
-    """Checks the name, or warns at the user's call if the default is not the best."""
-    if implementation is None:
+    """Checks the name. For None, warns at the user's call if the native kernel is missing."""
+    if implementation is None and cpu.unavailable():
         _default(_default_platform())
     check_name(implementation)
 

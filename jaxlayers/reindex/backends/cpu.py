@@ -8,15 +8,24 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxlayers.common import native
-from jaxlayers.reindex.backends.entries import Entries, sum_dtype
+from jaxlayers.reindex.backends.entries import Entries, Keys, identity, sum_dtype
 
 _SUM, _DOT, _ORDER = "jaxlayers_segment_sum", "jaxlayers_gather_dot", "jaxlayers_sort_order"
+_EXTREME, _TIES = "jaxlayers_gather_extreme", "jaxlayers_sum_ties"
+_REPEATS = "jaxlayers_merge_repeats"
+
+# Several rows of up to this size share a cache line.
+_NARROW_BYTES = 32
+# Random writes into a table of up to this size mostly hit the cache.
+_CACHED_BYTES = 4 << 20
+# A float32 sum of this many terms, added one by one, is off by less than 1e-4 of their sizes.
+_SHORT_SUM = 1024
 
 
 @functools.cache
 def unavailable() -> str | None:
     """Registers the kernels with XLA, or returns why they cannot run."""
-    if not all(map(native.register, (_SUM, _DOT, _ORDER))):
+    if not all(map(native.register, (_SUM, _DOT, _ORDER, _EXTREME, _TIES, _REPEATS))):
         return (
             "jaxlayers was installed without its native CPU kernel. Install GCC or Clang, then "
             "repeat the `pip install` with `--force-reinstall --no-deps --no-cache-dir`"
@@ -24,10 +33,22 @@ def unavailable() -> str | None:
     return None
 
 
+def wants_order(row_bytes: int, count: int, num_targets: int) -> bool:
+    """Returns False for narrow rows, which are quicker to process in their original order.
+
+    In sorted order, each weight or row of data would be a cache miss of its own. In the original
+    order those are read as a stream, and only the small table of sums is accessed at random.
+    """
+    if any(map(jax.export.is_symbolic_dim, (row_bytes, count, num_targets))):
+        return True
+    narrow = row_bytes <= _NARROW_BYTES and num_targets * row_bytes <= _CACHED_BYTES
+    return not (narrow and count >= 2 * num_targets)
+
+
 def gather_sum(
     x: jax.Array, entries: Entries, num_segments: int, out_dtype: DTypeLike, poison: bool
 ) -> jax.Array:
-    """See `Backend`."""
+    """Does what `xla.gather_sum` does."""
     summed = sum_dtype(x.dtype)
     rounds = summed == np.float32 and out_dtype in (jnp.bfloat16, jnp.float16)
     shape = (x.shape[0], num_segments, *x.shape[2:])
@@ -38,14 +59,55 @@ def gather_sum(
 
 
 def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
-    """See `Backend`."""
+    """Does what `xla.gather_dot` does."""
     result = jax.ShapeDtypeStruct((entries.length(x), x.shape[1]), sum_dtype(x.dtype))
     operands = (entries.sources, entries.targets, entries.order)
     return _call(_DOT, result, _readable(x), _readable(y), *operands)
 
 
+def gather_extreme(
+    x: jax.Array, entries: Entries, num_segments: int, largest: bool, poison: bool
+) -> jax.Array:
+    """Does what `xla.gather_extreme` does."""
+    table = _readable(x)
+    result = jax.ShapeDtypeStruct((x.shape[0], num_segments, *x.shape[2:]), table.dtype)
+    operands = (table, entries.sources, entries.targets, entries.order)
+    outer = np.int64(x.shape[0])
+    extremes = _call(_EXTREME, result, *operands, outer=outer, poison=poison, largest=largest)
+    if table.dtype != x.dtype:
+        # The kernel gives an empty segment an infinity, which some 8-bit floats lack.
+        empty = identity(x.dtype, largest).astype(table.dtype)
+        extremes = (jnp.maximum if largest else jnp.minimum)(extremes, empty)
+    return extremes.astype(x.dtype)
+
+
+def sum_ties(x: jax.Array | None, keys: Keys, entries: Entries) -> jax.Array:
+    """Does what `xla.sum_ties` does."""
+    result = jax.ShapeDtypeStruct(keys.target.shape, sum_dtype(keys.source.dtype))
+    terms = None if x is None else x.astype(result.dtype)
+    source, target = map(_readable, keys)
+    operands = (source, target, terms, entries.sources, entries.targets, entries.order)
+    return _call(_TIES, result, *operands, outer=np.int64(result.shape[0]))
+
+
+def merge_repeats(rows: jax.Array, ids: jax.Array) -> jax.Array:
+    """Returns `rows`, changed so that adding them to their ids one by one stays accurate.
+
+    Where an id occurs more than some hundred times, its first row is replaced by the float64 sum of
+    all its rows, and the others by zeros. Most inputs have no such id, and are then left in place.
+
+    Args:
+        rows: `[count, ...]`, float32 or float64.
+        ids: `[count]`.
+    """
+    if len(ids) <= _SHORT_SUM:
+        return rows
+    result = jax.ShapeDtypeStruct(rows.shape, rows.dtype)
+    return jax.ffi.ffi_call(_REPEATS, result, input_output_aliases={0: 0})(rows, ids)
+
+
 def sort_order(keys: jax.Array, size: int) -> jax.Array:
-    """See `Backend`."""
+    """Returns the stable order of keys in `[0, size]`, from a radix sort."""
     result = jax.ShapeDtypeStruct(keys.shape, keys.dtype)
     return jax.ffi.ffi_call(_ORDER, result)(keys, size=np.int64(size))
 
@@ -62,8 +124,9 @@ def _call(
     *others: jax.Array | None,
     **attributes: np.int64 | bool,
 ) -> jax.Array:
-    # XLA may copy a whole table only to give an axis of size 1 another place, so those go. The
-    # others stay: a flat array would make the loop that computes it divide for every element.
+    # Axes of size 1 are removed, because XLA may copy a whole table only to move such an axis. The
+    # arrays are not flattened further: the loop that computes a flat array would need a division
+    # for every element. An operand that is absent is passed as an empty array.
     operands = (jax.lax.iota(np.int32, 0) if x is None else x.squeeze() for x in (table, *others))
     call = jax.ffi.ffi_call(name, result.update(shape=[n for n in result.shape if n != 1]))
     heads, width = np.uint32(table.shape[-2]), np.int64(table.shape[-1])

@@ -1,25 +1,29 @@
-"""What every backend is given: a flat list of entries, each from one row to another."""
+"""What every backend is given: a flat list of entries, each of which links two rows."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 
 class Entries(NamedTuple):
     """Entry e links row `sources[e]` of one table to row `targets[e]` of another.
 
-    An entry with either end out of range is dropped, whatever its weight and its other row hold.
-    No size is 0, and the arrays of rows are both int32 or both int64.
+    An entry with either id out of range is dropped, even if its weight or its other row is NaN.
+    There is at least one entry, and the arrays of ids are all int32 or all int64.
 
     Attributes:
         sources: `[count]`. With None, entry e reads row e.
-        targets: `[count]`. With None, the entries are bags: each target in turn has equally many.
+        targets: `[count]`. With None, the entries are bags of equal size: the first bag goes to
+            target 0, the second to target 1, and so on.
         weights: `[count, heads]` in the dtype of the sums, or None for ones.
-        order: `[count]`, if `sources` and `targets` are already stably sorted by target. Position k
-            then holds entry `order[k]`, while `weights` and dots stay in the entries' own order. A
-            target that is out of range equals the number of targets, and so comes last.
+        order: `[count]` if `sources` and `targets` are already stably sorted by target, else None.
+            Position k of those two then describes entry `order[k]`, while `weights` and dots stay
+            in the original order. A target that is out of range is stored as the number of
+            targets, and so comes last.
     """
 
     sources: jax.Array | None
@@ -30,6 +34,17 @@ class Entries(NamedTuple):
     def length(self, x: jax.Array) -> int:
         """Returns the number of entries, given the table `[..., rows, heads, width]` they read."""
         return x.shape[-3] if self.sources is None else self.sources.shape[0]
+
+
+class Keys(NamedTuple):
+    """The tables that a sum over ties compares, both `[outer, rows, heads, width]` in one dtype."""
+
+    source: jax.Array
+    target: jax.Array
+
+
+# The signature of every backend's sum, which `xla.gather_sum` documents.
+GatherSum = Callable[[jax.Array, Entries, int, DTypeLike, bool], jax.Array]
 
 
 def in_range(ids: jax.Array, size: int) -> jax.Array:
@@ -44,3 +59,15 @@ def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
     dtype = jnp.dtype(dtype)
     narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return jnp.dtype(jnp.float32) if narrow else dtype
+
+
+def identity(dtype: DTypeLike, largest: bool) -> np.ndarray:
+    """Returns the maximum of no values if `largest`, and otherwise the minimum of no values."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max, dtype)
+    if dtype == np.bool_:
+        return np.array(not largest)
+    # Some 8-bit floats have no infinity.
+    infinity = np.array(np.inf).astype(dtype)
+    highest = infinity if infinity == np.inf else np.array(jnp.finfo(dtype).max)
+    return -highest if largest else highest

@@ -1,11 +1,17 @@
-"""The sums and dots in plain JAX, for any platform.
+"""The backend in plain JAX, which runs on any platform.
 
-Only the entries are sorted, never the rows. In sorted order a segment is a run of entries, whose
-rows `runs` gathers and adds in one pass.
+A sum must not be left to XLA's scatter, which on a GPU adds in a different order on every run. So
+the entries are sorted by target, and `xla_sorted_sum` adds each segment's rows in a fixed order.
+Only ids are sorted, never rows. For example, the sources [5, 6, 7] with the targets [1, 0, 1]
+become [6, 5, 7] and [0, 1, 1], and the sums are x[6] and x[5] + x[7].
+
+A dot is a tree of additions that is spelled out too. A maximum is the same in any order, so it does
+use XLA's scatter. Every loop here has a length that is known when the program is compiled.
 """
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +21,26 @@ from jax.export import is_symbolic_dim
 from jax.typing import DTypeLike
 
 from jaxlayers.reindex.backends import xla_sorted_sum
-from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
+from jaxlayers.reindex.backends.entries import (
+    Entries,
+    GatherSum,
+    Keys,
+    identity,
+    in_range,
+    sum_dtype,
+)
 from jaxlayers.reindex.backends.xla_sorted_sum import take, where_rows
 
-# Positions are int32, and the last block may reach past the last entry.
+# Positions are int32, and the last chunk of positions may reach past the last entry.
 _MOST_ENTRIES = 2**31 - 64
 
-# Dots are computed this many products at a time, so that scratch is small even where a compiler
-# keeps the gathers apart from the sum. A CPU's batch fits its cache; an accelerator's fills it.
-_PRODUCTS_ON_A_CPU, _PRODUCTS_ELSEWHERE = 1 << 16, 1 << 26
+# Dots and extremes gather this many elements at a time, so that scratch stays small even where the
+# compiler stores the gathered rows. A CPU's batch fits its cache, and an accelerator's fills the
+# chip.
+_ELEMENTS_ON_A_CPU, _ELEMENTS_ELSEWHERE = 1 << 16, 1 << 26
+
+# Each level of a dot's tree adds up to this many terms.
+_DOT_FAN_IN = 16
 
 
 def gather_sum(
@@ -41,26 +58,52 @@ def gather_sum(
     Returns:
         `[outer, num_segments, heads, width]`.
     """
+    return _sum(x, entries, num_segments, poison, None).astype(out_dtype)
+
+
+def sum_ties(x: jax.Array | None, keys: Keys, entries: Entries) -> jax.Array:
+    """Sums, for each segment and column, the elements whose source key equals the target key.
+
+    With a table and its segments' maxima as the keys, these are the elements that attain a maximum.
+
+    Args:
+        x: The terms, in the shape of the source keys. With None, the ties are counted.
+        keys: The tables to compare.
+        entries: They have sources, and no weights.
+
+    Returns:
+        An array in the shape of the target keys, and in the dtype of their sums.
+    """
+    terms = jnp.ones_like(keys.source) if x is None else x
+    sums = _sum(terms, entries, keys.target.shape[1], False, keys)
+    return sums.astype(sum_dtype(keys.source.dtype))
+
+
+def _sum(
+    x: jax.Array, entries: Entries, num_segments: int, poison: bool, keys: Keys | None
+) -> jax.Array:
+    """Returns the unrounded sums of `gather_sum` or, given keys, of `sum_ties`."""
     count = entries.length(x)
     if not is_symbolic_dim(count) and count > _MOST_ENTRIES:
         first, second = (
-            gather_sum(*half, num_segments, sum_dtype(x.dtype), poison)
-            for half in _halves(x, entries, num_segments)
+            _sum(*half, num_segments, poison, keys) for half in _halves(x, entries, num_segments)
         )
-        return (first + second).astype(out_dtype)
+        return first + second
     sources, targets, weights, _ = in_sorted_order(entries, x.shape[1], num_segments)
-
-    # With axes of size 1, XLA's CPU loops may each take a copy of the table in another layout.
-    row_shape = (x.shape[0], *x.shape[2:])
-    table = x.swapaxes(0, 1).reshape(x.shape[1], math.prod(row_shape))
+    rows_at = _row_reader(x)
 
     def load(position: jax.Array, used: jax.Array) -> jax.Array:
-        # Loads that are not used all read one row, which stays in the cache.
+        # Loads whose result is not used all read one row, which stays in the cache.
         position = where_rows(used, position)
         source = position if sources is None else take(sources, position)
-        rows = take(table, source).reshape(*source.shape, *row_shape).astype(sum_dtype(x.dtype))
+        rows = rows_at(source)
         if weights is not None:
             rows *= lax.broadcast_in_dim(take(weights, position), rows.shape, [0, 2])
+        if keys is not None:
+            bag_size = count // num_segments
+            target = position // bag_size if targets is None else take(targets, position)
+            ties = _row_reader(keys.source)(source) == _row_reader(keys.target)(target)
+            rows = jnp.where(ties, rows, 0)
         if entries.sources is None:
             return where_rows(used, rows)
         if poison:
@@ -68,13 +111,47 @@ def gather_sum(
         return where_rows(used & (source >= 0), rows)
 
     if targets is None:
-        sums = xla_sorted_sum.sum_bags(load, num_segments, count // num_segments)
-    else:
-        sums = xla_sorted_sum.sum_sorted(load, targets, num_segments)
-    return sums.astype(out_dtype).swapaxes(0, 1)
+        return xla_sorted_sum.sum_bags(load, num_segments, count // num_segments).swapaxes(0, 1)
+    return xla_sorted_sum.sum_sorted(load, targets, num_segments).swapaxes(0, 1)
+
+
+def _row_reader(x: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """Returns a function from ids to their rows `[ids, outer, heads, width]`, widened for sums."""
+    # The table is given two axes. With further axes of size 1, each of XLA's loops on a CPU may
+    # take its own copy of the table, in another memory layout.
+    row_shape = (x.shape[0], *x.shape[2:])
+    table = x.swapaxes(0, 1).reshape(x.shape[1], math.prod(row_shape))
+    return lambda ids: take(table, ids).reshape(*ids.shape, *row_shape).astype(sum_dtype(x.dtype))
+
+
+def sum_ascending(
+    kernel: GatherSum,
+    x: jax.Array,
+    entries: Entries,
+    num_segments: int,
+    out_dtype: DTypeLike,
+    poison: bool,
+) -> jax.Array:
+    """Calls `kernel` so that it sorts nothing, for targets that the caller says are ascending.
+
+    A false claim must not give wrong sums. So an entry whose target is below an earlier one is
+    hidden from the kernel, and added afterwards by XLA's scatter. If the claim is true, that adds
+    nothing. For the targets [0, 2, 1, 2], the kernel gets [0, 2, 2, 2] and skips the third entry.
+    """
+    if entries.targets is None or any(a is not None for a in (entries.sources, *entries[2:])):
+        return kernel(x, entries, num_segments, out_dtype, poison)
+    targets = _replace_out_of_range(entries.targets, num_segments, -1)
+    highest = lax.cummax(jnp.maximum(targets, 0))
+    position, in_order = lax.iota(targets.dtype, targets.shape[0]), targets == highest
+    ascending = Entries(jnp.where(in_order, position, -1), highest, order=position)
+    sums = kernel(x, ascending, num_segments, sum_dtype(x.dtype), False)
+    others = sums.at[:, jnp.where(in_order, -1, targets)]
+    sums = others.add(x.astype(sums.dtype), mode="drop", wrap_negative_indices=False)
+    return sums.astype(out_dtype)
 
 
 def _halves(x: jax.Array, entries: Entries, num_segments: int) -> list[tuple[jax.Array, Entries]]:
+    """Splits a sum into two, each with half of the entries."""
     count = entries.length(x)
     sources, targets, weights = _by_position(entries)
     if targets is None:
@@ -89,7 +166,7 @@ def _halves(x: jax.Array, entries: Entries, num_segments: int) -> list[tuple[jax
 
 
 def _by_position(entries: Entries) -> tuple[jax.Array | None, ...]:
-    """Returns the sources, targets and weights, all in one order."""
+    """Returns the sources, targets and weights, with the weights in the order of the ids."""
     sources, targets, weights, order = entries
     if order is None:
         return sources, targets, weights
@@ -98,21 +175,21 @@ def _by_position(entries: Entries) -> tuple[jax.Array | None, ...]:
 
 
 def in_sorted_order(entries: Entries, num_rows: int, num_segments: int) -> Entries:
-    """Returns the entries sorted by target, weights and all, and so with no `order`.
+    """Returns the entries sorted by target. The weights are sorted too, so there is no `order`.
 
     A source out of range becomes -1, and a target out of range `num_segments`.
     """
     sources, targets, weights = _by_position(entries)
     if sources is not None and entries.sources is not None:
-        sources = _or_else(sources, num_rows, -1)
+        sources = _replace_out_of_range(sources, num_rows, -1)
     if targets is not None:
-        targets = _or_else(targets, num_segments, num_segments)
+        targets = _replace_out_of_range(targets, num_segments, num_segments)
     if targets is None or entries.order is not None:
         return Entries(sources, targets, weights)
     if sources is not None and weights is None:
         targets, sources = sort_by_id(targets, sources, num_segments)
         return Entries(sources, targets)
-    # A GPU's radix sort carries only one array along.
+    # A GPU's fast radix sort moves only one array along with the keys, so that is the positions.
     targets, order = sort_by_id(targets, lax.iota(np.int32, targets.shape[0]), num_segments)
     sources = None if sources is None else take(sources, order)
     return Entries(*_by_position(Entries(sources, targets, weights, order)))
@@ -120,7 +197,7 @@ def in_sorted_order(entries: Entries, num_rows: int, num_segments: int) -> Entri
 
 def sort_by_id(ids: jax.Array, values: jax.Array, largest: int) -> tuple[jax.Array, jax.Array]:
     """Returns `ids`, which lie in [0, largest], and `values`, both stably sorted by id."""
-    # A GPU sorts by radix, in one pass for each byte of the key.
+    # A GPU's radix sort makes one pass for each byte of the key, so the keys are narrowed.
     key_dtype = ids.dtype if is_symbolic_dim(largest) else np.min_scalar_type(largest)
     if np.dtype(key_dtype).itemsize > ids.dtype.itemsize:
         key_dtype = ids.dtype
@@ -128,7 +205,7 @@ def sort_by_id(ids: jax.Array, values: jax.Array, largest: int) -> tuple[jax.Arr
     return keys.astype(ids.dtype), values
 
 
-def _or_else(ids: jax.Array, size: int, other: int) -> jax.Array:
+def _replace_out_of_range(ids: jax.Array, size: int, other: int) -> jax.Array:
     return jnp.where(in_range(ids, size), ids, other)
 
 
@@ -144,39 +221,121 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
         `[count, heads]` in the dtype of sums, in the entries' own order.
     """
     count, dtype = entries.length(x), sum_dtype(x.dtype)
-    sources, targets, _ = _by_position(entries._replace(weights=None))
-    if sources is None:
-        sources = lax.iota(np.int32 if targets is None else targets.dtype, count)
-    if targets is None:
-        targets = xla_sorted_sum.bag_ids(y.shape[0], count // y.shape[0])
+    ids = _explicit_ids(entries, count, y.shape[0])
 
     def dots(sources: jax.Array, targets: jax.Array) -> jax.Array:
         products = take(x, sources).astype(dtype) * take(y, targets).astype(dtype)
         kept = in_range(sources, x.shape[0]) & in_range(targets, y.shape[0])
-        return jnp.where(kept[:, None], products.sum(-1), 0)
+        return jnp.where(kept[:, None], _sum_last_axis(products), 0)
 
-    def in_batches(products: int) -> jax.Array:
-        row = math.prod(x.shape[1:])
-        if is_symbolic_dim(count) or is_symbolic_dim(row):
-            size = jax.core.max_dim(jax.core.min_dim(count, products // row), 1)
-        elif count * row <= products:
-            return dots(sources, targets)
-        else:
-            size = -(-count // -(-count // max(products // row, 1)))
-        batches = (count - 1) // size + 1
-        padded = [
-            jnp.pad(ids, (0, batches * size - count)).reshape(batches, size)
-            for ids in (sources, targets)
-        ]
-        result = lax.map(lambda ids: dots(*ids), padded).reshape(batches * size, x.shape[1])
+    def in_batches(elements: int) -> jax.Array:
+        batches = _cut_into_batches(ids, math.prod(x.shape[1:]), elements)
+        if batches is None:
+            return dots(*ids)
+        result = lax.map(lambda batch: dots(*batch), batches).reshape(batches[0].size, x.shape[1])
         return lax.dynamic_slice_in_dim(result, 0, count)
 
-    result = lax.platform_dependent(
-        cpu=functools.partial(in_batches, _PRODUCTS_ON_A_CPU),
-        default=functools.partial(in_batches, _PRODUCTS_ELSEWHERE),
-    )
+    result = _with_platform_batch(in_batches)
     if entries.order is None:
         return result
     return xla_sorted_sum.set_where(
         jnp.zeros_like(result), entries.order >= 0, entries.order, result
+    )
+
+
+def _sum_last_axis(x: jax.Array) -> jax.Array:
+    """Sums `[count, heads, width]` over its width, as a tree of elementwise additions.
+
+    XLA's own reduction would do, but on a GPU autotuning may choose its order anew in each process.
+    A tree also keeps the rounding error small however wide the rows are.
+    """
+    width = x.shape[-1]
+    if is_symbolic_dim(width):
+        return x.sum(-1)
+    step = -(-width // _DOT_FAN_IN)
+    x = jnp.pad(x, ((0, 0), (0, 0), (0, -width % step)))
+    total = functools.reduce(lax.add, (x[..., i : i + step] for i in range(0, width, step)))
+    # Without the barrier, XLA would fuse all levels, and one thread would read a whole row.
+    return total[..., 0] if step == 1 else _sum_last_axis(lax.optimization_barrier(total))
+
+
+def gather_extreme(
+    x: jax.Array, entries: Entries, num_segments: int, largest: bool, poison: bool
+) -> jax.Array:
+    """Finds the maximum or the minimum of the rows that the entries link to each segment.
+
+    Args:
+        x: `[outer, rows, heads, width]`, of any dtype that has an order.
+        entries: They have no weights.
+        num_segments: The number of targets.
+        largest: Whether to find the maximum.
+        poison: Whether a source out of range reads `jnp.take`'s fill, which is NaN for floats.
+            Otherwise its entry is dropped.
+
+    Returns:
+        `[outer, num_segments, heads, width]` in the dtype of `x`, with `identity` where a segment
+        is empty.
+    """
+    ids = _explicit_ids(entries, entries.length(x), num_segments)
+    shape = (x.shape[0], num_segments, *x.shape[2:])
+    nothing = identity(x.dtype, largest)
+
+    def update(extremes: jax.Array, rows: jax.Array, targets: jax.Array) -> jax.Array:
+        slots = extremes.at[:, targets]
+        return (slots.max if largest else slots.min)(rows, mode="drop", wrap_negative_indices=False)
+
+    def add_batch(extremes: jax.Array, batch: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        sources, targets = batch
+        fill = None if poison else nothing.item()
+        rows = x.at[:, sources].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+        return update(extremes, rows, targets), None
+
+    empty = jnp.full_like(x, nothing, shape=shape)
+    if entries.sources is None and entries.order is None:
+        return update(empty, x, ids[1])
+
+    def in_batches(elements: int) -> jax.Array:
+        batches = _cut_into_batches(ids, x.shape[0] * math.prod(x.shape[2:]), elements)
+        return (add_batch(empty, ids) if batches is None else lax.scan(add_batch, empty, batches))[
+            0
+        ]
+
+    return _with_platform_batch(in_batches)
+
+
+def _explicit_ids(entries: Entries, count: int, num_targets: int) -> tuple[jax.Array, ...]:
+    """Returns the source and the target at each position, even if the entries only imply them."""
+    sources, targets, _ = _by_position(entries._replace(weights=None))
+    if sources is None:
+        sources = lax.iota(np.int32 if targets is None else targets.dtype, count)
+    if targets is None:
+        targets = xla_sorted_sum.bag_ids(num_targets, count // num_targets)
+    return sources, targets
+
+
+def _cut_into_batches(
+    ids: tuple[jax.Array, ...], row_size: int, elements: int
+) -> tuple[jax.Array, ...] | None:
+    """Reshapes vectors of ids to `[batches, size]`, where a batch's rows have up to `elements`.
+
+    The last batch is padded with -1. Returns None if all entries fit into one batch.
+    """
+    count = ids[0].shape[0]
+    if is_symbolic_dim(count) or is_symbolic_dim(row_size):
+        size = jax.core.max_dim(jax.core.min_dim(count, elements // row_size), 1)
+    elif count * row_size <= elements:
+        return None
+    else:
+        # Batches of equal size need the least padding.
+        size = -(-count // -(-count // max(elements // row_size, 1)))
+    batches = (count - 1) // size + 1
+    padded = (jnp.pad(each, (0, batches * size - count), constant_values=-1) for each in ids)
+    return tuple(each.reshape(batches, size) for each in padded)
+
+
+def _with_platform_batch(compute: Callable[[int], jax.Array]) -> jax.Array:
+    """Calls `compute` with the number of elements that a batch should have on the platform."""
+    return lax.platform_dependent(
+        cpu=functools.partial(compute, _ELEMENTS_ON_A_CPU),
+        default=functools.partial(compute, _ELEMENTS_ELSEWHERE),
     )

@@ -1,13 +1,22 @@
-"""Sums runs of rows in plain JAX, in an order that is spelled out.
+"""Sums rows by sorted ids in plain JAX, with the order of every addition spelled out.
 
-The positions are cut into chunks of one length. A run's sum is its part of the chunk that it starts
-in, plus what it carries into later chunks. The carries form a much shorter table, with a row for
-each chunk, in which a run is again a run. That table is cut once more if it is large, and is then
-folded by a loop. Unrolled, that would save a GPU a copy in each pass, but take a third longer to
+In sorted order, the positions that share an id form a *run*. Runs have any length, but a compiled
+program needs loops of a fixed length. So the positions are cut into *chunks* of equal length, and:
+
+1. Each run sums its rows in the chunk where it starts.
+2. Each chunk computes its *carry*: the sum of the rows in the next chunk that continue its last
+run. 3. Each run adds the carries that belong to it.
+
+With chunks of 3, the ids [0 0 1 | 1 1 1 | 1 2 2] and the rows a to i, step 1 gives a + b, c and
+h + i. The carries are d + e + f and g, and both belong to run 1.
+
+Step 3 is the same problem on a much shorter table, which has one row for each chunk. If that table
+is large, it is cut into chunks once more. The carries that remain are summed by `_fold`, a loop of
+a few passes. Unrolling that loop would save a GPU one copy in each pass, but take a third longer to
 compile.
 
-Each row is read once, by a gather that XLA fuses into the additions. No float scatter-add or
-reduction is left for a compiler to order.
+Each row is read once, by a gather that XLA fuses into the additions. No floating scatter-add or
+reduction is used, so the compiler has no order to choose.
 """
 
 import functools
@@ -21,17 +30,19 @@ from jax import lax
 from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
-# Gives the rows at some positions, in the dtype of the sums, with zeros where a mask is False.
+# Takes positions and a mask. Gives the rows at those positions in the dtype of the sums, with zeros
+# where the mask is False.
 Load = Callable[[jax.Array, jax.Array], jax.Array]
 
-# Long chunks keep the carries few, but every run costs a chunk's loads, which are slow to compile.
+# Long chunks give fewer carries. But every run, however short, loads a whole chunk's worth of rows,
+# and each of those loads adds to the time to compile.
 _CHUNK, _LONG_CHUNK = 8, 16
 # Every pass of the fold rewrites its whole table, which costs little only while that is small.
 _MOST_ELEMENTS_TO_FOLD = 1 << 18
 
 
 def take(x: jax.Array, index: jax.Array) -> jax.Array:
-    """Returns the rows of `x` at a vector of indices, each moved into range if it is not."""
+    """Returns the rows of `x` at a vector of indices, each clamped into range."""
     numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), (0,))
     index = lax.expand_dims(index, [1])
     # XLA's gather clamps by definition, so the "clip" mode would only do it twice.
@@ -39,7 +50,7 @@ def take(x: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def where_rows(condition: jax.Array, rows: jax.Array, other: float = 0) -> jax.Array:
-    """Replaces the rows for which `condition` fails."""
+    """Replaces the rows for which `condition` is False by `other`."""
     condition = lax.broadcast_in_dim(condition, rows.shape, [0])
     return lax.select(condition, rows, lax.full_like(rows, other))
 
@@ -47,8 +58,9 @@ def where_rows(condition: jax.Array, rows: jax.Array, other: float = 0) -> jax.A
 def set_where(
     table: jax.Array, condition: jax.Array, index: jax.Array, values: jax.Array
 ) -> jax.Array:
-    """Sets `table[index] = values` where `condition` holds, for which the indices must differ."""
-    # The others aim out of range, each at its own index, so that none repeats.
+    """Sets `table[index] = values` where `condition` holds. Those indices must be distinct."""
+    # Each other value gets a negative index of its own, which is dropped, so all indices are
+    # unique.
     index = lax.select(condition, index, ~lax.iota(index.dtype, index.shape[0]))
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, table.ndim)), (0,), (0,))
     index = lax.expand_dims(index, [1])
@@ -56,20 +68,21 @@ def set_where(
 
 
 def load_from(table: jax.Array) -> Load:
-    """Returns the loader of a table of partial sums."""
-    # Fused into the next level, these sums would leave a few threads with a thousand loads each.
+    """Returns a `Load` that reads from a table of partial sums."""
+    # The barrier makes XLA store these sums. If it fused them into the next level instead, a few
+    # threads would be left with a thousand loads each.
     table = lax.optimization_barrier(table)
-    # Loads that are not used all read one row, which stays in the cache.
+    # Loads whose result is not used all read one row, which stays in the cache.
     return lambda position, used: where_rows(used, take(table, where_rows(used, position)))
 
 
 def bag_ids(num_bags: int, size: int) -> jax.Array:
-    """Returns each position's bag."""
+    """Returns the bag of each position, for bags of `size` consecutive positions."""
     return lax.broadcasted_iota(np.int32, (num_bags, size), 0).ravel()
 
 
 def sum_bags(load: Load, num_bags: int, size: int) -> jax.Array:
-    """Sums each `size` positions in turn."""
+    """Sums bags of `size` consecutive positions. Long bags are summed in pieces first."""
     if is_symbolic_dim(size):
         return sum_sorted(load, bag_ids(num_bags, size), num_bags)  # type: ignore[arg-type]
     pieces = -(-size // _LONG_CHUNK)
@@ -92,15 +105,21 @@ def sum_sorted(load: Load, ids: jax.Array, num_segments: int) -> jax.Array:
 
 
 def _is_first(ids: jax.Array) -> jax.Array:
+    """Returns which positions start a run."""
     return ids != lax.pad(ids, np.array(-1, ids.dtype), [(1, -1, 0)])
 
 
 def _sum_runs(
     load: Load, ids: jax.Array, wanted: jax.Array, starts: jax.Array, dropped: int | None = None
 ) -> jax.Array:
-    """Sums the run of each `wanted` id, which begins at its place in `starts` unless it is empty.
+    """Returns the sum of the run of each `wanted` id, or zeros if that id has no run.
 
-    Only the first level is told the id of `dropped` rows, which it does not read.
+    Args:
+        load: Reads the rows.
+        ids: The sorted id of each position.
+        wanted: The ids whose sums are returned.
+        starts: The first position of each wanted run. It may be anything for an id with no run.
+        dropped: The id of the rows that must not be read. It is None when the rows are carries.
     """
     is_first_level = dropped is not None
     count, num_wanted = ids.shape[0], wanted.shape[0]
@@ -119,7 +138,7 @@ def _sum_runs(
         return sum_in_chunks(first_chunks, wanted, count)
     total = sum_in_chunks(first_chunks, wanted)
 
-    # A chunk's carry is what the next chunk holds of its last run.
+    # A chunk's carry is the sum of the rows in the next chunk that continue its last run.
     chunks = lax.iota(np.int32, (count - 1) // length + 1)
     last_ids = take(ids, chunks * length + (length - 1))
     carried = last_ids if dropped is None else where_rows(last_ids < dropped, last_ids, -1)
@@ -131,14 +150,18 @@ def _sum_runs(
     elif mean >= length:
         return total + _sum_runs(load_from(carries), last_ids, wanted, first_chunks)
     else:
-        # There are fewer chunks than runs, so each run's carries are summed in its first chunk.
+        # There are fewer chunks than runs, so it is cheaper to compute a sum for each chunk than
+        # for each run. A run's carries are summed into the row of the chunk where the run starts.
         firsts = where_rows(_is_first(last_ids), last_ids, -1)
         sums = _sum_runs(load_from(carries), last_ids, firsts, chunks)
     return total + load_from(sums)(first_chunks, take(last_ids, first_chunks) == wanted)
 
 
 def _fold(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """Gives each row the sum of its run from there on. Every pass reaches `_CHUNK` times as far."""
+    """Replaces each row by the sum of the rows from there to the end of its run.
+
+    This is a segmented suffix sum: after pass p, a row holds the sum of up to `_CHUNK ** p` rows.
+    """
     count = ids.shape[0]
 
     def one_pass(level: jax.Array, table: jax.Array) -> jax.Array:
@@ -150,7 +173,7 @@ def _fold(table: jax.Array, ids: jax.Array) -> jax.Array:
 
         return _add_up(row, _CHUNK)
 
-    # After two levels, no table is longer than this.
+    # Two levels of chunks leave at most 2**25 carries of 2**31 positions.
     longest = 2**25 if is_symbolic_dim(count) else count
     passes = next(n for n in itertools.count() if _CHUNK**n >= longest)
     return lax.fori_loop(0, passes, one_pass, table)
@@ -166,6 +189,6 @@ def _add_up(row: Callable[[ArrayLike], jax.Array], steps: int) -> jax.Array:
 
     # Inside `shard_map`, these zeros must vary over the same axes as the rows.
     add_all = functools.partial(lax.fori_loop, 0, steps, add_row, lax.full_like(row(0), 0))
-    # XLA fuses the unrolled gathers into one kernel, but not for a CPU: there they would add up to
-    # a second copy of the rows.
+    # On an accelerator, XLA fuses the unrolled gathers into one kernel. On a CPU it would store the
+    # result of each gather, which in all is a second copy of the rows, so there the loop stays.
     return lax.platform_dependent(cpu=add_all, default=functools.partial(add_all, unroll=True))

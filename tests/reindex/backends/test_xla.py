@@ -67,12 +67,28 @@ def test_sums_every_form_of_entries_with_any_indices(form, poison):
 @pytest.mark.parametrize("products", [10**6, 50])
 @pytest.mark.parametrize("form", [form for form in FORMS if "weighted" not in form])
 def test_dots_every_form_of_entries_with_any_indices(form, products, monkeypatch):
-    monkeypatch.setattr(xla, "_PRODUCTS_ON_A_CPU", products)
+    monkeypatch.setattr(xla, "_ELEMENTS_ON_A_CPU", products)
     x, entries, plain = case(form, 45, 9, dtype=jnp.bfloat16)
     y = cases.whole_numbers((9, 3, 2), seed=5)
     dots = dotting()(x[0], y, entries)
     assert dots.dtype == np.float32
     np.testing.assert_array_equal(dots, cases.gather_dot(x[0], y, plain))
+
+
+@pytest.mark.parametrize("width", [1, 16, 17, 47, 257])
+def test_dots_of_any_width(width):
+    x, entries, plain = case("unsorted-indexed", 9, 4, shape=(1, 7, 2, width))
+    y = cases.whole_numbers((4, 2, width), seed=5)
+    np.testing.assert_array_equal(dotting()(x[0], y, entries), cases.gather_dot(x[0], y, plain))
+
+
+@pytest.mark.parametrize("form", ["unsorted-indexed", "sorted", "bags-indexed"])
+def test_extremes_in_batches(form, monkeypatch):
+    monkeypatch.setattr(xla, "_ELEMENTS_ON_A_CPU", 50)
+    x, entries, plain = case(form, 45, 9)
+    maxima = jax.jit(lambda *a: xla.gather_extreme(*a, 9, True, False))(x, entries)
+    expected, _ = reference.gather_max(x.swapaxes(0, 1), *plain[:2], 9, np.zeros(9))
+    np.testing.assert_array_equal(maxima, expected.swapaxes(0, 1))
 
 
 @pytest.mark.parametrize("size", [1, 2, 16, 17, 50, 257])
@@ -164,6 +180,10 @@ def test_no_order_is_left_to_the_compiler(platform):
     assert scatters
     assert all("unique_indices = true" in scatter for scatter in scatters)
     assert not re.search(r"stablehlo.reduce.*f32", program)
+    x, entries = specs(2**24, 1000, 300)
+    table = Spec(x.shape[1:], x.dtype)
+    dots = jax.export.export(dotting(), platforms=[platform])(table, table, entries).mlir_module()
+    assert not re.search(r"stablehlo.(reduce|dot).*f32", dots)
 
 
 @pytest.mark.parametrize("num_segments", [8, 4000])

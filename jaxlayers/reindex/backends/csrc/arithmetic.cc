@@ -1,50 +1,14 @@
-#include "arithmetic.h"
-
-#include "formats.h"
-
-#define INLINE __attribute__((always_inline))
+// The inner loops of the sums and dots.
+#include "loops.h"
 
 namespace jaxlayers {
 namespace {
 
-constexpr int64_t kLineBytes = 64;
 constexpr uint64_t kCacheBytes = 512 << 10;
-// The processor cannot guess which rows come next, so they are prefetched this far ahead.
-constexpr int64_t kBytesAhead = 6 << 10;
 constexpr int64_t kIdsAhead = 96;
 constexpr int64_t kStreamAhead = 8 << 10;
-
-template <typename Format>
-constexpr int kLanes = kVectorBytes / sizeof(typename Format::Sum);
-
-template <int64_t kValue>
-struct Fixed {
-  constexpr operator int64_t() const { return kValue; }
-};
-
-// Calls loop(width), with a constant if it is one of kWidths, so that a row needs no loop.
-template <int64_t... kWidths, typename Loop>
-INLINE inline void WithWidth(int64_t width, Loop loop) {
-  if (!((width == kWidths && (loop(Fixed<kWidths>{}), true)) || ...)) loop(width);
-}
-
-INLINE inline void PrefetchRow(const void* start, int64_t bytes) {
-  const char* row = static_cast<const char*>(start);
-  __builtin_prefetch(row);
-  for (int64_t byte = kLineBytes; byte < bytes; byte += kLineBytes) __builtin_prefetch(row + byte);
-  if (bytes % kLineBytes) __builtin_prefetch(row + bytes - 1);
-}
-
-// Calls work(move) for each in turn, and prefetch(move) some moves earlier.
-template <typename Prefetch, typename Work>
-INLINE inline void Pipeline(const Move* moves, int64_t count, int64_t bytes, Prefetch prefetch,
-                            Work work) {
-  const int64_t ahead = 1 + kBytesAhead / (bytes < kLineBytes ? kLineBytes : bytes);
-  for (int64_t i = -ahead; i < count; ++i) {
-    if (i + ahead < count) prefetch(moves[i + ahead]);
-    if (i >= 0) work(moves[i]);
-  }
-}
+// Each lane of a dot adds at most 256 float32 products before they move into a float64 total.
+constexpr int64_t kDotBlock = 4096;
 
 // Adds scale(values, column) for the row's values, a vector at a time.
 template <typename Format, int N = kLanes<Format>, typename Scale>
@@ -229,6 +193,16 @@ INLINE inline typename X::Sum Dot(const typename X::Stored* x, const typename Y:
   return FinishDot<X, Y, N>(parts[0], x + i, y + i, width);
 }
 
+// Keeps the rounding error of a dot from growing with the width of the rows.
+template <typename X, typename Y>
+double WideDot(const typename X::Stored* x, const typename Y::Stored* y, int64_t width) {
+  double total = 0;
+  for (int64_t i = 0; i < width; i += kDotBlock) {
+    total += Dot<X, Y>(x + i, y + i, width - i < kDotBlock ? width - i : kDotBlock);
+  }
+  return total;
+}
+
 template <typename X, typename Y>
 void DotByMove(const Factors& factors, const Move* moves, int64_t count) {
   const auto* x = static_cast<const typename X::Stored*>(factors.x);
@@ -245,8 +219,11 @@ void DotByMove(const Factors& factors, const Move* moves, int64_t count) {
     };
     Pipeline(moves, count, columns * sizeof(*x), prefetch, [=](const Move move) INLINE {
       for (int64_t head = 0; head < heads; ++head) {
-        dots[move.entry * heads + head] = Dot<X, Y>(x + move.from * columns + head * width,
-                                                    y + move.to * columns + head * width, width);
+        const auto* left = x + move.from * columns + head * width;
+        const auto* right = y + move.to * columns + head * width;
+        dots[move.entry * heads + head] = width > kDotBlock
+                                              ? typename X::Sum(WideDot<X, Y>(left, right, width))
+                                              : Dot<X, Y>(left, right, width);
       }
     });
   });
@@ -269,7 +246,7 @@ void Round(void* out, const void* sums, int64_t count) {
 }
 
 template <typename Format>
-Arithmetic Tabulate() {
+Arithmetic Tabulate(Dtype dtype) {
   using Sum = typename Format::Sum;
   Arithmetic table{sizeof(typename Format::Stored),
                    sizeof(Sum),
@@ -278,7 +255,8 @@ Arithmetic Tabulate() {
                    AddByRun<Format>,
                    {},
                    AddSums<Sum>,
-                   Round<Format>};
+                   Round<Format>,
+                   INSTRUCTION_SET::ComparisonsFor(dtype)};
   if constexpr (sizeof(Sum) == sizeof(double)) {
     table.dot_by_move[int(Dtype::kFloat64)] = DotByMove<Format, Format>;
   } else {
@@ -293,10 +271,10 @@ Arithmetic Tabulate() {
 
 Arithmetic INSTRUCTION_SET::ArithmeticFor(Dtype dtype) {
   switch (dtype) {
-    case Dtype::kFloat16: return Tabulate<Float16>();
-    case Dtype::kBfloat16: return Tabulate<Bfloat16>();
-    case Dtype::kFloat32: return Tabulate<Native<float>>();
-    case Dtype::kFloat64: return Tabulate<Native<double>>();
+    case Dtype::kFloat16: return Tabulate<Float16>(dtype);
+    case Dtype::kBfloat16: return Tabulate<Bfloat16>(dtype);
+    case Dtype::kFloat32: return Tabulate<Native<float>>(dtype);
+    case Dtype::kFloat64: return Tabulate<Native<double>>(dtype);
   }
   __builtin_unreachable();
 }

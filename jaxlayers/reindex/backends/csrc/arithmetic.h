@@ -32,6 +32,29 @@ struct Move {
   uint64_t from, to, entry;
 };
 
+// The keys of a sum over ties. Source keys are laid out as a tile's data, and target keys have the
+// same stride but a row for each row of its sums.
+struct Keys {
+  const void* source;
+  const void* target;
+};
+
+// The loops that find a maximum, or those that find a minimum. A NaN replaces any other value. The
+// extremes are kept where a tile has its sums, and in the same type.
+struct Extreme {
+  // Writes the extreme of no values, which is an infinity.
+  void (*clear)(void* extremes, int64_t count);
+  void (*by_move)(const Tile& tile, const Move* moves, int64_t count);
+  void (*merge)(void* extremes, const void* more, int64_t count);
+};
+
+struct Comparisons {
+  Extreme max, min;
+  // Adds only the elements whose source key equals their target key. The keys have this table's
+  // dtype, and the tile's data has the type of the sums. Null data stands for ones.
+  void (*add_ties)(const Tile& tile, Keys keys, const Move* moves, int64_t count);
+};
+
 struct Arithmetic {
   int64_t data_bytes;
   int64_t sum_bytes;
@@ -48,6 +71,7 @@ struct Arithmetic {
   void (*add_sums)(void* sums, const void* more, int64_t count);
   // Converts sums to this dtype, to nearest with ties to even.
   void (*round)(void* out, const void* sums, int64_t count);
+  Comparisons compare;
 };
 
 // Every instruction set gives the same bits: vectors run along a row and never across rows, a dot
@@ -55,13 +79,16 @@ struct Arithmetic {
 using InstructionSet = Arithmetic (*)(Dtype dtype);
 namespace baseline {
 Arithmetic ArithmeticFor(Dtype dtype);
-}
+Comparisons ComparisonsFor(Dtype dtype);
+}  // namespace baseline
 namespace avx2 {
 Arithmetic ArithmeticFor(Dtype dtype);
-}
+Comparisons ComparisonsFor(Dtype dtype);
+}  // namespace avx2
 namespace avx512 {
 Arithmetic ArithmeticFor(Dtype dtype);
-}
+Comparisons ComparisonsFor(Dtype dtype);
+}  // namespace avx512
 
 // The widest that this processor runs.
 Arithmetic BestArithmeticFor(Dtype dtype);

@@ -95,6 +95,49 @@ ffi::Error Sum(ffi::ThreadPool pool, Buffer x, Buffer weights, Buffer sources, B
   return Run(pool, [&](Threads threads) { GatherSum(problem, BestArithmeticFor, threads); });
 }
 
+ffi::Error Compare(ffi::ThreadPool pool, Buffer x, Buffer sources, Buffer targets, Buffer order,
+                   ffi::Result<Buffer> out, uint32_t heads, int64_t width, int64_t outer,
+                   bool poison, bool largest) {
+  const auto entries = ReadEntries(sources, targets, order, x, *out, outer * heads * width);
+  if (!entries || width < 0) {
+    return ffi::Error::InvalidArgument(
+        "expected floating tables [outer, rows, heads, width] and int32 or int64 indices [count]");
+  }
+  SumProblem problem{
+      *entries,       x.untyped_data(),  nullptr, out->untyped_data(), outer, heads, width,
+      *FloatDtype(x), *FloatDtype(*out), poison};
+  problem.operation = largest ? Operation::kMax : Operation::kMin;
+  return Run(pool, [&](Threads threads) { GatherSum(problem, BestArithmeticFor, threads); });
+}
+
+ffi::Error SumTies(ffi::ThreadPool pool, Buffer source_keys, Buffer target_keys, Buffer x,
+                   Buffer sources, Buffer targets, Buffer order, ffi::Result<Buffer> out,
+                   uint32_t heads, int64_t width, int64_t outer) {
+  const auto entries =
+      ReadEntries(sources, targets, order, source_keys, *out, outer * heads * width);
+  const ffi::DataType sums = SumType(source_keys);
+  if (!entries || width < 0 || (Optional(x) && !Holds(x, sums, source_keys.element_count())) ||
+      !Holds(target_keys, source_keys.element_type(), out->element_count())) {
+    return ffi::Error::InvalidArgument(
+        "expected floating keys of one dtype in the shapes of the table and of the result, a table "
+        "in the type of the sums, and int32 or int64 indices [count]");
+  }
+  const SumProblem problem{*entries,
+                           Optional(x),
+                           nullptr,
+                           out->untyped_data(),
+                           outer,
+                           heads,
+                           width,
+                           sums == ffi::F64 ? Dtype::kFloat64 : Dtype::kFloat32,
+                           *FloatDtype(*out),
+                           false,
+                           Operation::kSumTies,
+                           {source_keys.untyped_data(), target_keys.untyped_data()},
+                           *FloatDtype(source_keys)};
+  return Run(pool, [&](Threads threads) { GatherSum(problem, BestArithmeticFor, threads); });
+}
+
 ffi::Error Dot(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer sources, Buffer targets,
                Buffer order, ffi::Result<Buffer> out, uint32_t heads, int64_t width) {
   const auto entries = ReadEntries(sources, targets, order, x, y, heads * width);
@@ -121,16 +164,42 @@ ffi::Error Order(ffi::ThreadPool pool, Buffer keys, ffi::Result<Buffer> out, int
   });
 }
 
-auto Begin() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Buffer>(); }
-auto WithEntries() {
-  return Begin()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Ret<Buffer>()
-      .Attr<uint32_t>("heads")
-      .Attr<int64_t>("width");
+// The result shares its buffer with `rows`.
+ffi::Error Repeats(ffi::ThreadPool pool, Buffer rows, Buffer ids, ffi::Result<Buffer> out) {
+  const int64_t count = ids.element_count(), size = rows.element_count();
+  const bool wide = ids.element_type() == ffi::S64;
+  if (!(wide || ids.element_type() == ffi::S32) || count == 0 || size % count ||
+      !Holds(rows, SumType(rows), size) || out->untyped_data() != rows.untyped_data()) {
+    return ffi::Error::InvalidArgument(
+        "expected float32 or float64 rows that the result aliases, and an int32 or int64 id each");
+  }
+  const auto merge = [&](auto* values) {
+    wide ? MergeRepeats(ids.typed_data<int64_t>(), count, size / count, values)
+         : MergeRepeats(ids.typed_data<int32_t>(), count, size / count, values);
+  };
+  return Run(pool, [&](Threads) {
+    rows.element_type() == ffi::F64 ? merge(out->typed_data<double>())
+                                    : merge(out->typed_data<float>());
+  });
+}
+
+// Binds the thread pool and kCount arrays.
+template <int kCount>
+auto WithArrays() {
+  if constexpr (kCount == 0) {
+    return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>();
+  } else {
+    return WithArrays<kCount - 1>().template Arg<Buffer>();
+  }
+}
+
+// Binds those, a result, and the shape of a row.
+template <int kCount>
+auto WithRows() {
+  return WithArrays<kCount>()
+      .template Ret<Buffer>()
+      .template Attr<uint32_t>("heads")
+      .template Attr<int64_t>("width");
 }
 
 }  // namespace
@@ -141,7 +210,11 @@ auto WithEntries() {
   XLA_FFI_DEFINE_HANDLER_SYMBOL(name, jaxlayers::function, jaxlayers::binding)
 
 EXPORT_HANDLER(jaxlayers_segment_sum, Sum,
-               WithEntries().Attr<int64_t>("outer").Attr<bool>("poison"));
-EXPORT_HANDLER(jaxlayers_gather_dot, Dot, WithEntries());
+               WithRows<5>().Attr<int64_t>("outer").Attr<bool>("poison"));
+EXPORT_HANDLER(jaxlayers_gather_extreme, Compare,
+               WithRows<4>().Attr<int64_t>("outer").Attr<bool>("poison").Attr<bool>("largest"));
+EXPORT_HANDLER(jaxlayers_sum_ties, SumTies, WithRows<6>().Attr<int64_t>("outer"));
+EXPORT_HANDLER(jaxlayers_gather_dot, Dot, WithRows<5>());
 EXPORT_HANDLER(jaxlayers_sort_order, Order,
-               Begin().Ret<xla::ffi::AnyBuffer>().Attr<int64_t>("size"));
+               WithArrays<1>().Ret<xla::ffi::AnyBuffer>().Attr<int64_t>("size"));
+EXPORT_HANDLER(jaxlayers_merge_repeats, Repeats, WithArrays<2>().Ret<xla::ffi::AnyBuffer>());

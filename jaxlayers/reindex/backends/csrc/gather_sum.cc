@@ -3,6 +3,8 @@
 // The output is divided into blocks of rows. A piece adds some of the entries, in their original
 // order, into the sums of one block. A block with much to add has several pieces, each with partial
 // sums of its own, so that a hot row spreads over the cores.
+//
+// Maxima, minima and sums over ties are planned in the same way, with other inner loops.
 #include <algorithm>
 #include <cstring>
 #include <optional>
@@ -43,6 +45,11 @@ struct Merge {
   int64_t begin, end;
 };
 
+// Moves a pointer to an optional array, which stays null if the array is absent.
+const void* Advance(const void* array, int64_t bytes) {
+  return array ? static_cast<const char*>(array) + bytes : nullptr;
+}
+
 class Summation {
  public:
   Summation(const SumProblem& problem, InstructionSet set, const Threads& threads)
@@ -50,6 +57,10 @@ class Summation {
         e_(problem.entries),
         math_(set(p_.x_dtype)),
         out_(set(p_.out_dtype)),
+        keys_(set(p_.key_dtype)),
+        extreme_(p_.operation == Operation::kMax   ? &math_.compare.max
+                 : p_.operation == Operation::kMin ? &math_.compare.min
+                                                   : nullptr),
         threads_(threads),
         heads_(p_.weights ? p_.heads : 1),
         columns_(p_.heads * p_.width),
@@ -64,6 +75,8 @@ class Summation {
       PlanSorted();
     } else if (ShouldStream()) {
       PlanStreamed();
+    } else if (TargetsAscend()) {
+      PlanSorted();
     } else {
       PlanUnsorted();
     }
@@ -82,6 +95,12 @@ class Summation {
     return fits || (narrow && e_.count >= 2 * e_.segments);
   }
 
+  // Callers often have sorted ids. For other ids, this check ends after a few entries.
+  bool TargetsAscend() const {
+    return e_.Typed(
+        [&](auto*, auto* targets, auto*) { return std::is_sorted(targets, targets + e_.count); });
+  }
+
   // One block, no sort: each piece is a stretch of the entries.
   void PlanStreamed() {
     block_rows_ = e_.segments;
@@ -98,6 +117,7 @@ class Summation {
 
   // The entries of a block already lie side by side.
   void PlanSorted() {
+    sorted_ = true;
     const int64_t fit = kSortedBytes / (tile_width_ * math_.sum_bytes);
     block_rows_ = std::max<int64_t>(1, std::min(fit, e_.segments / kPieces));
     for (int64_t block = 0, begin = 0; block * block_rows_ < e_.segments; ++block) {
@@ -194,39 +214,53 @@ class Summation {
 
     const int64_t heads = heads_ == 1 ? 1 : width / p_.width;
     const int64_t first_head = heads_ == 1 ? 0 : column / p_.width;
-    const Tile tile{
-        static_cast<const char*>(p_.x) + (outer * e_.rows * columns_ + column) * math_.data_bytes,
-        columns_,
-        sums,
-        buffered ? width : columns_,
-        static_cast<const char*>(p_.weights) + first_head * math_.sum_bytes,
-        heads_,
-        heads,
-        width / heads};
+    const int64_t first_source = outer * e_.rows * columns_ + column;
+    const int64_t first_target = (outer * e_.segments + piece.block * block_rows_) * columns_;
+    const Keys keys{Advance(p_.keys.source, first_source * keys_.data_bytes),
+                    Advance(p_.keys.target, (first_target + column) * keys_.data_bytes)};
+    const Tile tile{Advance(p_.x, first_source * math_.data_bytes),
+                    columns_,
+                    sums,
+                    buffered ? width : columns_,
+                    Advance(p_.weights, first_head * math_.sum_bytes),
+                    heads_,
+                    heads,
+                    width / heads};
 
     // Rows as wide as the output's lie end to end, and pass as one.
     const int64_t spans = width == columns_ ? 1 : rows;
     const int64_t span = rows * width / spans;
     const int64_t sums_step = tile.sums_stride * math_.sum_bytes;
     for (int64_t i = 0; i < spans; ++i) {
-      std::memset(sums + i * sums_step, 0, span * math_.sum_bytes);
+      if (extreme_) {
+        extreme_->clear(sums + i * sums_step, span);
+      } else {
+        std::memset(sums + i * sums_step, 0, span * math_.sum_bytes);
+      }
     }
-    AddEntries(piece, tile, hot_memory);
+    AddEntries(piece, tile, keys, hot_memory);
     for (int64_t i = 0; buffered && i < spans; ++i) {
       out_.round(out + i * columns_ * out_.data_bytes, sums + i * sums_step, span);
     }
   }
 
-  void AddEntries(const Piece& piece, const Tile& tile, char* hot_memory) const {
+  void AddEntries(const Piece& piece, const Tile& tile, Keys keys, char* hot_memory) const {
     const int64_t rows = BlockRows(piece.block);
-    HotRows hot(tile, math_.sum_bytes, piece.length, rows, hot_memory);
+    // An extreme has no rounding error, so none of its rows counts as hot.
+    HotRows hot(tile, math_.sum_bytes, extreme_ ? 0 : piece.length, rows, hot_memory);
     const auto add = [&](const Move* moves, int64_t count) {
-      (e_.sorted() ? math_.add_by_run : math_.add_by_move)(tile, moves, count);
+      if (extreme_) {
+        extreme_->by_move(tile, moves, count);
+      } else if (p_.operation == Operation::kSumTies) {
+        keys_.compare.add_ties(tile, keys, moves, count);
+      } else {
+        (sorted_ ? math_.add_by_run : math_.add_by_move)(tile, moves, count);
+      }
       hot.Count(count, [=](int64_t i) { return moves[i].to; });
     };
     if (sort_) {
       sort_->ForMoves(piece.block, piece.begin, piece.end, add);
-    } else if (e_.sorted() || e_.sources || e_.wide || p_.weights) {
+    } else if (sorted_ || e_.sources || e_.wide || p_.weights || p_.operation != Operation::kSum) {
       ForMoves(e_, piece.begin, piece.end, piece.block * block_rows_, rows, add);
     } else {
       // Narrow rows take less time to add than to list as moves.
@@ -241,6 +275,7 @@ class Summation {
   }
 
   void MergePieces() const {
+    const auto combine = extreme_ ? extreme_->merge : math_.add_sums;
     const int64_t spans = CeilDiv(block_rows_ * columns_, kMergeWidth);
     ParallelFor(threads_, merges_.size() * p_.outer * spans, [&](int64_t task, int64_t) {
       const Merge& merge = merges_[task / spans / p_.outer];
@@ -252,7 +287,7 @@ class Summation {
       char* out = Out(outer, merge.block * block_rows_) + first * out_.data_bytes;
       char* sums = rounded_ ? Partial(merge.begin, outer) + first * math_.sum_bytes : out;
       for (int64_t slot = merge.begin + rounded_; slot < merge.end; ++slot) {
-        math_.add_sums(sums, Partial(slot, outer) + first * math_.sum_bytes, count);
+        combine(sums, Partial(slot, outer) + first * math_.sum_bytes, count);
       }
       if (rounded_) out_.round(out, sums, count);
     });
@@ -291,11 +326,13 @@ class Summation {
 
   const SumProblem& p_;
   const Entries& e_;
-  const Arithmetic math_, out_;
+  const Arithmetic math_, out_, keys_;
+  const Extreme* const extreme_;  // null for a sum
   const Threads& threads_;
   const int64_t heads_, columns_, tile_width_;
   const bool rounded_;  // the output's dtype is narrower than the sums'
 
+  bool sorted_ = false;  // whether the entries come in the order of their targets
   int64_t block_rows_ = 0;
   std::optional<BlockSort> sort_;
   std::vector<Piece> pieces_;

@@ -11,7 +11,16 @@
 
 namespace jaxlayers {
 
-// out[o, targets[e], h, :] is the sum over e of weights[e, h] * x[o, sources[e], h, :].
+// How the rows that reach one target are combined. Only kSum takes weights.
+enum class Operation {
+  kSum,
+  kMax,      // a target with no entry gets -inf, and a NaN wins
+  kMin,      // a target with no entry gets +inf, and a NaN wins
+  kSumTies,  // sums the elements whose source key equals their target key
+};
+
+// out[o, targets[e], h, :] is the sum over e of weights[e, h] * x[o, sources[e], h, :], or another
+// operation in place of the sum.
 struct SumProblem {
   Entries entries;
   const void* x;        // [outer, rows, heads, width]
@@ -20,6 +29,11 @@ struct SumProblem {
   int64_t outer, heads, width;
   Dtype x_dtype, out_dtype;  // both float64, or neither
   bool poison;               // a source out of range makes its target NaN
+  Operation operation = Operation::kSum;
+  // For kSumTies: tables in the shapes of x and of out. x then has the type of the sums, or is null
+  // to count the ties.
+  Keys keys = {};
+  Dtype key_dtype = Dtype::kFloat32;
 };
 void GatherSum(const SumProblem& problem, InstructionSet set, Threads threads);
 
@@ -33,6 +47,11 @@ struct DotProblem {
   Dtype x_dtype, y_dtype;  // both float64, or neither
 };
 void GatherDot(const DotProblem& problem, InstructionSet set, Threads threads);
+
+// Changes rows[count, width] in place so that adding them to their ids one by one stays accurate:
+// the first row of an id that occurs very often becomes the sum of all its rows, and the rest zero.
+template <typename Id, typename Value>
+void MergeRepeats(const Id* ids, int64_t count, int64_t width, Value* rows);
 
 // Writes the positions of `keys` in stably sorted order. Keys outside [0, size) come last.
 template <typename Id>

@@ -1,0 +1,51 @@
+// Building blocks of the inner loops in arithmetic.cc and comparisons.cc. Like formats.h, this is
+// compiled once for each instruction set, so everything in it has internal linkage.
+#pragma once
+
+#include "arithmetic.h"
+#include "formats.h"
+
+#define INLINE __attribute__((always_inline))
+
+namespace jaxlayers {
+namespace {
+
+constexpr int64_t kLineBytes = 64;
+// The processor cannot guess which rows come next, so they are prefetched this far ahead.
+constexpr int64_t kBytesAhead = 6 << 10;
+
+template <typename Format>
+constexpr int kLanes = kVectorBytes / sizeof(typename Format::Sum);
+
+template <int64_t kValue>
+struct Fixed {
+  constexpr operator int64_t() const { return kValue; }
+};
+
+// Calls loop(width), with a constant if it is one of kWidths, so that a row needs no loop.
+template <int64_t... kWidths, typename Loop>
+INLINE inline void WithWidth(int64_t width, Loop loop) {
+  if (!((width == kWidths && (loop(Fixed<kWidths>{}), true)) || ...)) loop(width);
+}
+
+INLINE inline void PrefetchRow(const void* start, int64_t bytes) {
+  const char* row = static_cast<const char*>(start);
+  __builtin_prefetch(row);
+  for (int64_t byte = kLineBytes; byte < bytes; byte += kLineBytes) __builtin_prefetch(row + byte);
+  if (bytes % kLineBytes) __builtin_prefetch(row + bytes - 1);
+}
+
+// Calls work(move) for each move in turn, and prefetch(move) some moves earlier. `bytes` is the
+// size of the row that a move reads.
+template <typename Prefetch, typename Work>
+INLINE inline void Pipeline(const Move* moves, int64_t count, int64_t bytes, Prefetch prefetch,
+                            Work work) {
+  const int64_t ahead = 1 + kBytesAhead / (bytes < kLineBytes ? kLineBytes : bytes);
+  for (int64_t i = -ahead; i < count; ++i) {
+    if (i + ahead < count) prefetch(moves[i + ahead]);
+    if (i >= 0) work(moves[i]);
+  }
+}
+
+}  // namespace
+}  // namespace jaxlayers
