@@ -1,4 +1,4 @@
-"""Whole layers through `gather_sum` and `gather_dot` on a CPU, beside plain JAX and PyTorch.
+"""Whole layers through the fused functions on a CPU, beside plain JAX and PyTorch.
 
 | layer | table | entries |
 | --- | --- | --- |
@@ -6,6 +6,9 @@
 | power law | 50,000 nodes | the same, with both ends drawn in proportion to rank^-0.8 |
 | bag | 100,000 rows | 4,096 bags of 50 Zipf(1.1) ids |
 | attention | 50,000 nodes, 4 heads | 500,000 uniform edges: dots, a softmax and a weighted sum |
+| scalars | 50,000 nodes of one number each | the edges of the graph; also forward alone |
+| maximum | 50,000 nodes | 500,000 uniform edges, through `gather_max` |
+| softmax | 50,000 segments | 500,000 rows of logits, through `segment_softmax` |
 | experts | 16,384 rows | 8,192 tokens, each with two weighted rows |
 
 A time is that of one jitted call that gives the layer's result and, from a given cotangent, the
@@ -13,10 +16,10 @@ gradient of each table; for attention and experts, of the weights too. Every con
 its results. `Edges` and PyTorch's CSR matrices are built beforehand. With raw ids nothing is kept
 between calls, so they may change at every step. PyTorch has two forms of the graph layer, of which
 the faster counts: autograd through `torch.sparse.mm`, and two products by hand with the transpose
-built beforehand too. Where it has no bfloat16 product, it converts to float32 and back. Plain JAX
-sums bfloat16 in bfloat16. Scratch is XLA's temporary memory or, if larger, the rise in peak
-resident memory that the results do not explain. Each call follows a pause of 20 ms, in which the
-threads of the last contender stop spinning.
+built beforehand too. Its maximum is `torch.sparse.mm` with `amax`. Where it has no bfloat16
+product, it converts to float32 and back. Plain JAX sums bfloat16 in bfloat16. Scratch is XLA's
+temporary memory or, if larger, the rise in peak resident memory that the results do not explain.
+Each call follows a pause of 20 ms, in which the threads of the last contender stop spinning.
 """
 
 import functools
@@ -125,16 +128,71 @@ def bag(width, dtype, scale):
     }
 
 
+def scalars(width, dtype, scale, backward=True):
+    nodes = int(50_000 * scale)
+    ends, w = draw_edges(nodes, 10 * nodes), normal((10 * nodes,), dtype, 2)
+    x, cotangent = normal((nodes,), dtype, 0), normal((nodes,), dtype, 1)
+    layers = {
+        "Edges": (lambda x, w, e: jl.gather_sum(x, e, weights=w), jl.Edges(*ends, nodes, nodes)),
+        "raw ids": (lambda x, w, ends: jl.gather_sum(x, *ends, nodes, weights=w), ends),
+        "plain JAX": (lambda x, w, e: jax.ops.segment_sum(x[e[0]] * w, e[1], nodes), ends),
+    }
+    return {
+        who: both_ways(layer, [x], cotangent, w, graph)
+        if backward
+        else functools.partial(jax.jit(layer), x, w, graph)
+        for who, (layer, graph) in layers.items()
+    }
+
+
+def maximum(width, dtype, scale):
+    nodes = int(50_000 * scale)
+    # Libraries differ on ties and on empty segments, so these edges are distinct and reach all
+    # nodes.
+    senders, receivers = (np.array(end) for end in draw_edges(nodes, 10 * nodes))
+    receivers[:nodes] = np.random.default_rng(1).permutation(nodes)
+    first = np.sort(np.unique(senders.astype(np.int64) * nodes + receivers, return_index=True)[1])
+    ends = senders, receivers = jnp.asarray(senders[first]), jnp.asarray(receivers[first])
+    inputs = [normal((nodes, width), dtype, 0)], normal((nodes, width), dtype, 1)
+    matrix = csr(receivers, senders, tensor(jnp.ones(len(first), dtype)), nodes)
+
+    def plain(x, senders, receivers):
+        return jax.ops.segment_max(x[senders], receivers, nodes)
+
+    return {
+        "Edges": both_ways(jl.gather_max, *inputs, jl.Edges(*ends, nodes, nodes)),
+        "raw ids": both_ways(lambda x, *ends: jl.gather_max(x, *ends, nodes), *inputs, *ends),
+        "plain JAX": both_ways(plain, *inputs, *ends),
+        "PyTorch": with_autograd(
+            lambda x: torch.sparse.mm(matrix, x, "amax"), *inputs[0], inputs[1]
+        ),
+    }
+
+
+def plain_softmax(logits, receivers, nodes):
+    largest = jax.ops.segment_max(jax.lax.stop_gradient(logits), receivers, nodes)
+    terms = jnp.exp(logits - largest[receivers])
+    return terms / jax.ops.segment_sum(terms, receivers, nodes)[receivers]
+
+
+def softmax(width, dtype, scale):
+    nodes = int(50_000 * scale)
+    ends = draw_edges(nodes, 10 * nodes)
+    inputs = [normal((10 * nodes, width), dtype, 0)], normal((10 * nodes, width), dtype, 1)
+    return {
+        "Edges": both_ways(jl.segment_softmax, *inputs, jl.Edges(*ends, nodes, nodes)),
+        "raw ids": both_ways(lambda x, ids: jl.segment_softmax(x, ids, nodes), *inputs, ends[1]),
+        "plain JAX": both_ways(lambda x, ids: plain_softmax(x, ids, nodes), *inputs, ends[1]),
+    }
+
+
 def attention(width, dtype, scale):
     nodes = int(50_000 * scale)
     senders, receivers = draw_edges(nodes, 10 * nodes)
     *inputs, cotangent = (normal((nodes, 4, width // 4), dtype, seed) for seed in range(4))
 
     def plain(queries, keys, values, senders, receivers):
-        logits = (keys[senders] * queries[receivers]).sum(-1)
-        largest = jax.ops.segment_max(jax.lax.stop_gradient(logits), receivers, nodes)
-        terms = jnp.exp(logits - largest[receivers])
-        shares = terms / jax.ops.segment_sum(terms, receivers, nodes)[receivers]
+        shares = plain_softmax((keys[senders] * queries[receivers]).sum(-1), receivers, nodes)
         return jax.ops.segment_sum(values[senders] * shares[..., None], receivers, nodes)
 
     def raw(queries, keys, values, senders, receivers):
@@ -143,7 +201,7 @@ def attention(width, dtype, scale):
         return jl.gather_sum(values, senders, receivers, nodes, weights=shares)
 
     def presorted(queries, keys, values, edges):
-        shares = jl.segment_softmax(jl.gather_dot(keys, edges, queries), edges.segment_ids, nodes)
+        shares = jl.segment_softmax(jl.gather_dot(keys, edges, queries), edges)
         return jl.gather_sum(values, edges, weights=shares)
 
     return {
@@ -172,6 +230,10 @@ LAYERS = {
     "power law": (functools.partial(graph, exponent=0.8), (64, 48)),
     "bag": (bag, (64, 48, 100)),
     "attention": (attention, (64, 48)),
+    "scalars": (scalars, (1,)),
+    "scalars, forward": (functools.partial(scalars, backward=False), (1,)),
+    "maximum": (maximum, (64, 48)),
+    "softmax": (softmax, (4, 1, 8)),
     "experts": (experts, (512, 384)),
 }
 
@@ -201,6 +263,7 @@ def time_layer(name, width, dtype, scale, rounds):
             for who in ("Edges", "raw ids", "plain JAX", "PyTorch")
         },
         "raw ids over plain JAX, times": seconds["plain JAX"] / seconds["raw ids"],
+        "Edges over plain JAX, times": seconds["plain JAX"] / best if "Edges" in seconds else "",
         "Edges or bag over PyTorch, times": seconds["PyTorch"] / best
         if "PyTorch" in seconds
         else "",
@@ -233,6 +296,7 @@ def main():
     parser = harness.argument_parser(__doc__)
     parser.add_argument("layers", nargs="*", default=[*LAYERS, "growth"])
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     args = parser.parse_args()
     scale, rounds = (0.01, 2) if args.small else (1, args.rounds)
     tables = {
@@ -241,7 +305,7 @@ def main():
             for name in LAYERS
             if name in args.layers
             for width in LAYERS[name][1][: 1 if args.small else None]
-            for dtype in DTYPES
+            for dtype in args.dtypes
         ],
         "Ten times the edges": [
             row
