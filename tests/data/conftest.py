@@ -11,6 +11,8 @@ from tests.data.helpers import assert_threads_end, our_threads
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     yield
+    for thread in our_threads():
+        thread.join(0.02)  # A thread that was just stopped ends sooner than a collection would.
     if our_threads():
         gc.collect()
     assert_threads_end()

@@ -60,6 +60,7 @@ class BlockReader:
         self._epoch: int | None = None
 
     def _start(self, epoch: int) -> None:
+        """Lays out the lanes of an epoch, and decides how many rows to decode ahead."""
         order = self._order
         self._lanes = order.lanes(epoch)
         block_rows = self._order.rows // sum(len(lane.reads) for lane in self._lanes)
@@ -88,7 +89,7 @@ class BlockReader:
         return (lambda: unstack(read())) if self._context.as_rows else read
 
     def _window(self, epoch: int, index: int) -> Task[Leaves]:
-        """Submits a window and the blocks that it needs, and forgets the blocks that it ends."""
+        """Submits a window and the blocks that it needs, and drops those that it uses up."""
         window = self._order.window(epoch, self._lanes, index, self._rows_ahead)
         pieces = [(self._decode(epoch, *read), rows) for read, rows in window.pieces]
         for read in window.soon:

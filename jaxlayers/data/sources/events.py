@@ -1,4 +1,4 @@
-"""Events as ROOT's TMVA has them, turned into arrays."""
+"""Turns events in the form that ROOT's TMVA uses into arrays."""
 
 import numbers
 from collections.abc import Iterable
