@@ -1,4 +1,4 @@
-"""The host pipeline: sources, order, loader, queue and prefetcher."""
+"""The host pipeline: sources, the loader, streams that regroup rows, and the prefetcher."""
 
 from jaxlayers.data.core.stream import Stream
 from jaxlayers.data.device.prefetch import prefetch_to_device

@@ -108,7 +108,12 @@ def next_rows(batches):
     return joined(first(3, batches))["id"].tolist()
 
 
-@pytest.mark.parametrize("name", CASES)
+QUICK = ("strings in blocks", "partitioned, glob of files")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
+)
 def test_the_rows_that_follow_a_state(name, tmp_path):
     saved = json.loads(FIXTURE.read_text())[name]
     batches = start(name, tmp_path)

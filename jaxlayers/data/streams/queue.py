@@ -6,7 +6,7 @@ import time
 from types import TracebackType
 from typing import NoReturn
 
-from jaxlayers.data.core import checks
+from jaxlayers.data.core import checks, host_arrays
 from jaxlayers.data.core.checks import LastBatch
 from jaxlayers.data.core.padding import with_mask
 from jaxlayers.data.core.stream import NotResumable, State, Stream
@@ -75,6 +75,8 @@ class RebatchingQueue:
         # The most rows to take in: the capacity, or the size of a larger dequeue that is waiting.
         self._limit = self._capacity
         self._buffer = RowBuffer(example_like)
+        # While this is held, the memory of dropped batches is reused for new ones.
+        self._spare_memory = host_arrays.spare_memory()
         self._closed = False
         self._error: BaseException | None = None
         self._traceback: TracebackType | None = None

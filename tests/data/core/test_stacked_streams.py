@@ -218,6 +218,7 @@ def test_moving_an_iterator_under_its_prefetcher_is_an_error():
         next(batches)
 
 
+@pytest.mark.slow
 def test_a_forked_child_gets_an_error_or_its_batches():
     done = run_python("""
         import os, signal, threading, warnings

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import jaxlayers as jl
-from jaxlayers.data import batch as jl_batch
 from tests.data.helpers import assert_same, first, joined
 
 COUNT = 22
@@ -38,17 +37,17 @@ def test_matches_slicing_the_whole(count, size, last_batch):
             expected.append((batch, np.arange(size) < len(real)))
         elif last_batch == "keep" or len(real) == size:
             expected.append(batch)
-    assert_same(list(jl_batch(examples(), size, last_batch=last_batch)), expected)
+    assert_same(list(jl.batch(examples(), size, last_batch=last_batch)), expected)
 
 
 def test_it_reads_no_further_than_it_must():
     examples = iter(range(10))
-    next(jl_batch(examples, 4))
+    next(jl.batch(examples, 4))
     assert next(examples) == 4
 
 
 def test_a_loaders_batches_can_be_stacked_for_a_scan():
-    with jl_batch(jl.DataLoader(np.arange(24), 4, shuffle=False, shard=(1, 2)), 3) as batches:
+    with jl.batch(jl.DataLoader(np.arange(24), 4, shuffle=False, shard=(1, 2)), 3) as batches:
         assert next(batches).tolist() == [[2, 3], [6, 7], [10, 11]]
         assert batches.shard == (1, 2)
 
@@ -56,17 +55,17 @@ def test_a_loaders_batches_can_be_stacked_for_a_scan():
 def test_collate_pads_or_lists_ragged_examples():
     examples = [{"x": [1] * n} for n in (1, 3, 2)]
     with pytest.raises(ValueError, match=r"examples\[1\]\['x'\].*pad_to"):
-        next(jl_batch(examples, 3))
-    assert next(jl_batch(examples, 3, collate=jl.pad_to(3)))["x_length"].tolist() == [1, 3, 2]
-    (packed,) = jl.pack(jl_batch(examples, 2, collate=list), 6, 1)
+        next(jl.batch(examples, 3))
+    assert next(jl.batch(examples, 3, collate=jl.pad_to(3)))["x_length"].tolist() == [1, 3, 2]
+    (packed,) = jl.pack(jl.batch(examples, 2, collate=list), 6, 1)
     assert packed["x"].tolist() == [[1] * 6]
     with pytest.raises(TypeError, match="lists of rows"):
-        jl.rebatch(jl_batch(examples, 2, collate=list), 2)
+        jl.rebatch(jl.batch(examples, 2, collate=list), 2)
 
 
 def test_a_collate_may_refill_its_array_under_a_prefetcher():
     buffer = np.empty(2, np.int32)
-    batches = jl_batch(range(20), 2, collate=lambda examples: np.stack(examples, out=buffer))
+    batches = jl.batch(range(20), 2, collate=lambda examples: np.stack(examples, out=buffer))
     assert joined(list(jl.prefetch_to_device(batches, 8))).tolist() == list(range(20))
 
 
@@ -82,11 +81,11 @@ def test_a_collate_may_refill_its_array_under_a_prefetcher():
 )
 def test_batch_refuses(examples, options, error, message):
     with pytest.raises(error, match=message):
-        list(jl_batch(examples, 2, **options))
+        list(jl.batch(examples, 2, **options))
 
 
 def test_a_generator_has_no_state_and_says_why():
-    batches = jl_batch((n for n in range(3)), 2)
+    batches = jl.batch((n for n in range(3)), 2)
     with pytest.raises(TypeError, match="generator has neither get_state"):
         batches.get_state()
     assert joined(batches).tolist() == [0, 1, 2]
@@ -115,7 +114,7 @@ class Counter:
 
 
 def test_ctrl_c_inside_a_generator_does_not_end_the_epoch():
-    batches, seen = jl_batch(Counter(interrupt_at=6), 4), []
+    batches, seen = jl.batch(Counter(interrupt_at=6), 4), []
     with pytest.raises(KeyboardInterrupt):
         seen.extend(batches)
     assert joined([*seen, *batches])["id"].tolist() == list(range(COUNT))
@@ -149,10 +148,12 @@ ITERABLES = {
 
 
 @pytest.mark.parametrize("name", ITERABLES)
-@pytest.mark.parametrize("wrap", [iter, jl.prefetch_to_device], ids=["alone", "prefetched"])
+@pytest.mark.parametrize(
+    "wrap", [iter, pytest.param(jl.prefetch_to_device, marks=pytest.mark.slow)]
+)
 def test_it_resumes_after_every_batch(name, wrap, tmp_path):
     def start():
-        return wrap(jl_batch(ITERABLES[name](tmp_path), 4))
+        return wrap(jl.batch(ITERABLES[name](tmp_path), 4))
 
     batches = start()
     states, expected = [batches.get_state()], []
@@ -170,7 +171,7 @@ def test_it_resumes_after_every_batch(name, wrap, tmp_path):
 
 def test_hugging_face_images_stay_whole():
     photos = [Image.new("RGB", (5, 4), (n, 0, 0)) for n in range(COUNT)]
-    batch = next(jl_batch(hugging_face(image=photos), 3))
+    batch = next(jl.batch(hugging_face(image=photos), 3))
     assert batch["image"].shape == (3, 4, 5, 3)
     assert batch["image"][:, 0, 0, 0].tolist() == batch["id"].tolist() == [0, 1, 2]
 
@@ -179,7 +180,7 @@ def test_a_hugging_face_stream_resumes_in_a_later_pass_and_starts_the_next_one_a
     dataset = hugging_face(x=[[n] * (1 + n % 9) for n in range(COUNT)])
 
     def start():
-        return jl.pack(jl_batch(dataset, 8, collate=list), 4, 2, split=True)
+        return jl.pack(jl.batch(dataset, 8, collate=list), 4, 2, split=True)
 
     whole = list(start())
     for done in (1, 9):  # The first of these states goes back to before the first example.
@@ -193,7 +194,7 @@ def test_a_hugging_face_stream_resumes_in_a_later_pass_and_starts_the_next_one_a
 def test_a_hugging_face_stream_resumes_in_the_saved_epoch():
     dataset = hugging_face()
     dataset.set_epoch(3)
-    batches, resumed = jl_batch(dataset, 4), jl_batch(hugging_face(), 4)
+    batches, resumed = jl.batch(dataset, 4), jl.batch(hugging_face(), 4)
     first(2, batches)
     resumed.set_state(batches.get_state())
     assert_same(list(resumed), list(batches))
@@ -203,7 +204,7 @@ def test_a_state_that_the_user_loaded_into_a_hugging_face_stream_is_its_start():
     dataset = hugging_face()
     first(5, dataset)
     dataset.load_state_dict(dataset.state_dict())
-    batches, resumed = jl_batch(dataset, 4), jl_batch(hugging_face(), 4)
+    batches, resumed = jl.batch(dataset, 4), jl.batch(hugging_face(), 4)
     resumed.set_state(batches.get_state())
     assert joined(batches)["id"].tolist() == joined(resumed)["id"].tolist() == [*range(5, COUNT)]
 
@@ -215,7 +216,7 @@ def test_a_pytorch_iterable_dataset():
         def __iter__(self):
             return ((torch.full((3, 4, 4), float(n)), n) for n in range(4))
 
-    (batch,) = jl_batch(Images(), 4)
+    (batch,) = jl.batch(Images(), 4)
     images = np.arange(4, dtype=np.float32).repeat(48).reshape(4, 3, 4, 4)
     assert_same(batch, (images, np.arange(4)))
 
@@ -225,7 +226,7 @@ def test_each_stream_describes_itself_and_its_source():
     assert repr(jl.rebatch(queue.batches(2), 3)) == (
         f"<rebatch: 3 rows at a time, from <batches: 2 rows at a time, from {queue!r}>>"
     )
-    with jl.pack(jl_batch(Counter(), 4, collate=list), 16, 2) as packed:
+    with jl.pack(jl.batch(Counter(), 4, collate=list), 16, 2) as packed:
         pass
     assert repr(packed) == (
         "<pack: 2 bins of length 16, closed, from <batch: 4 examples at a time, from <Counter>>>"

@@ -65,6 +65,7 @@ def test_every_graph_comes_once_and_whole_and_any_state_resumes(sizes, bins, sto
 
 
 @pytest.mark.usefixtures("either_way")
+@pytest.mark.slow
 def test_a_file_is_packed_and_resumed_under_a_prefetcher(tmp_path):
     pq.write_table(pa.table(TEXTS), tmp_path / "x", row_group_size=30)
     source = jl.from_parquet(tmp_path / "x", max_lengths=20)

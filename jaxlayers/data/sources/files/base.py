@@ -1,4 +1,14 @@
-"""What the sources over Parquet and ROOT files have in common."""
+"""The source over Parquet or ROOT files, and what it needs from each format.
+
+A format implements `File`, which reads metadata when it is opened and decodes rows on demand. A
+file is stored in groups of rows: Parquet's row groups, or ROOT's clusters. `Files` puts the files
+end to end, and cuts them into the blocks that the loader reads and shuffles. Small neighbouring
+groups are joined into one block, and a large group is cut into several. For example, groups of 1,
+2, 3 and 200 MiB give blocks of 3, 3, 100 and 100 MiB.
+
+A source that is small enough is not read in blocks. It keeps the groups that it has decoded, and
+serves rows from memory.
+"""
 
 import abc
 import bisect
@@ -26,15 +36,15 @@ if TYPE_CHECKING:
 Paths: TypeAlias = str | os.PathLike | Iterable[str | os.PathLike]
 Columns: TypeAlias = dict[str, np.ndarray]
 
-# These two decide the blocks, and so the order: like it, they may never change.
-# Smaller row groups or clusters are read together, to spread the cost of each read.
+# These two sizes decide the blocks, on which saved states depend, so they must never change.
+# Neighbouring groups are joined up to this size, to spread the fixed cost of a read.
 SMALLEST_BLOCK_BYTES = 4 * MIB
-# Larger ones are read in pieces, to bound the memory.
+# A group above this size is read in pieces, to bound the memory.
 LARGEST_BLOCK_BYTES = 128 * MIB
 
 
 def require(extra: str, *modules: str) -> None:
-    """Imports optional libraries."""
+    """Imports optional libraries, or raises an error that names the extra to install."""
     try:
         for module in modules:
             importlib.import_module(module)
@@ -48,27 +58,31 @@ class File(abc.ABC):
     """One file, of which only the metadata is kept. Its groups are row groups or clusters."""
 
     location: "Location"
-    # What its format calls a column.
+    # What the format calls a column, for messages.
     noun: str
     # Whether a group can only be decoded from its start.
     sequential: bool
-    # The row at which each group starts, and the last one ends. No group is empty.
+    # The first row of each group, followed by the number of rows. No group is empty.
     edges: list[int]
-    # No rows of each chosen column. A file with no rows often has no types, so it has no columns.
+    # Zero rows of each chosen column, which show its type. This is empty for a file with no rows,
+    # because such a file often declares no types.
     columns: dict[str, Cells]
 
     @abc.abstractmethod
     def read(
         self, names: Sequence[str], start: int, stop: int, streams: dict
     ) -> Iterator[tuple[str, Cells]]:
-        """Yields these rows of some columns. A column may come in several pieces, in order."""
+        """Yields the rows from `start` to `stop` of some columns, each in one or more pieces.
+
+        `streams` is a dict of the caller's, in which a file may leave open readers for later calls.
+        """
 
     @abc.abstractmethod
     def sizes(self, like: Columns, earlier: bool) -> list[int]:
-        """Returns the memory that each group takes, or what the first release took it to be."""
+        """Returns the decoded bytes of each group; if `earlier`, the first release's estimate."""
 
     def ranges(self, groups: range) -> Ranges:
-        """Returns what its metadata tells of the columns that may be classes."""
+        """Returns the least and greatest value of each column that may hold class labels."""
         return {}
 
     def where(self, name: str) -> str:
@@ -77,7 +91,7 @@ class File(abc.ABC):
 
 
 def open_files(files: Sequence[File], conversion: Conversion) -> "Files":
-    """Returns the source over some files, once it has found the categories that were not given."""
+    """Returns the source over some files. It reads any categories that the user did not list."""
     filled = [file for file in files if file.columns]
     if not filled:
         return Files(files, conversion, earlier=False)
@@ -107,23 +121,26 @@ class Files(Loadable):
         self._files = [file for file in files if file.columns]
         self.like = _common_like(self._files, conversion)
         self._blocks: list[Block] = []
-        # The file of each block, and the rows at which that file starts and the groups do.
-        self._homes: list[tuple[File, int]] = []
+        # For each block, its file and the row of the source at which that file starts.
+        self._block_files: list[tuple[File, int]] = []
+        # The row of the source at which each group starts, followed by the number of rows.
         self._groups = [0]
         for file in self._files:
             blocks = list(self._cut(file, file.sizes(self.like, earlier)))
             self._blocks += blocks
-            self._homes += [(file, start := self._groups[-1])] * len(blocks)
+            self._block_files += [(file, start := self._groups[-1])] * len(blocks)
             self._groups += [start + edge for edge in file.edges[1:]]
         self._edges = list(itertools.accumulate((b.rows for b in self._blocks), initial=0))
         self.block_bytes = sum(block.nbytes for block in self._blocks)
         self.row_bytes = max(self.block_bytes // max(len(self), 1), 1)
+        # The decoded columns of a small source, and which of its groups they still lack.
         self._kept: Columns = {}
         self._missing = np.ones(len(self._groups) - 1, bool)
         self._complete = False
         self._loading = threading.Lock()
 
     def _cut(self, file: File, sizes: list[int]) -> Iterator[Block]:
+        """Yields the blocks of a file whose groups take these numbers of bytes."""
         for span in merged(sizes, SMALLEST_BLOCK_BYTES):
             first, end = file.edges[span.start], file.edges[span.stop]
             nbytes = sum(sizes[span.start : span.stop])
@@ -160,7 +177,7 @@ class Files(Loadable):
         return self._blocks
 
     def read(self, rows: np.ndarray) -> Columns:
-        """Returns these rows. What is decoded of a small source is kept."""
+        """Returns these rows. A small source keeps the groups that it decodes."""
         if self.in_blocks or not len(rows):
             return self._decode(rows)
         if not self._complete:
@@ -188,7 +205,7 @@ class Files(Loadable):
                 while start < self._groups[end]:
                     block = bisect.bisect(self._edges, start) - 1
                     stop = min(self._edges[block + 1], self._groups[end])
-                    file, offset = self._homes[block]
+                    file, offset = self._block_files[block]
                     span = (start - offset, stop - offset)
                     leaves = _leaves(file, self._conversion, self.like, *span, streams)
                     for column, leaf in zip(self._kept.values(), leaves, strict=True):
@@ -199,6 +216,7 @@ class Files(Loadable):
             self._complete = not self._missing.any()
 
     def _decode(self, rows: np.ndarray) -> Columns:
+        """Decodes each block that holds one of these rows, once, and keeps only these rows."""
         batch = self._empty(len(rows))
         order = None if (rows[1:] > rows[:-1]).all() else np.argsort(rows)
         rows = rows if order is None else rows[order]
@@ -218,7 +236,7 @@ class Files(Loadable):
 
 
 def merged(sizes: Sequence[int], most: int) -> Iterator[range]:
-    """Joins consecutive groups or columns, given their bytes, into reads of up to `most`."""
+    """Yields ranges of neighbours whose sizes add up to `most` or less, or that stand alone."""
     start = total = 0
     for index, size in enumerate(sizes):
         if index > start and total + size > most:
@@ -247,7 +265,8 @@ def _leaves(
                         arrays[key] = np.empty((rows, *piece.shape[1:]), piece.dtype)
                     arrays[key][filled[key] : filled[key] + len(piece)] = piece
                 filled[key] += len(piece)
-            # The last one waits for the checks, without which nobody has a whole row.
+            # The last column is held back until the checks below have passed. The caller cannot
+            # use a row without it, so no row of a changed or damaged file is ever handed out.
             while len(keys) > 1 and filled[keys[-1]] == rows:
                 yield arrays.pop(keys.pop())
         for key in keys:

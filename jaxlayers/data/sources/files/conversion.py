@@ -1,4 +1,14 @@
-"""From stored columns to those of a batch: which ones, and their codes, nulls and padding."""
+"""Chooses the columns to read, and turns stored values into the rectangular arrays of a batch.
+
+Both formats describe a column as `Cells`: a flat array of values, and the levels that group them,
+from the outside in. `Conversion` applies the levels from the inside out, and pads lists and fills
+nulls as it goes. For example, the rows `[[4, 5], None, [6]]` are
+
+    Cells(values=[4, 5, 6], levels=[Nulls([False, True, False]), Lists([2, 1])])
+
+With `max_lengths=2` and a fill value, they become `[[4, 5], [0, 0], [6, 0]]`, and the column of
+lengths `[2, 0, 1]`.
+"""
 
 import dataclasses
 import fnmatch
@@ -22,14 +32,14 @@ class Lists(NamedTuple):
 
 
 class Fixed(NamedTuple):
-    """A level of so many lists of one size."""
+    """A level of lists that all have one size, with their number and that size."""
 
     lists: int
     size: int
 
 
 class Nulls(NamedTuple):
-    """Which entries are null. The levels below leave those out, or hold NaN or NaT for them."""
+    """Which entries are null. The inner levels omit those entries, or hold NaN or NaT for them."""
 
     mask: np.ndarray
 
@@ -49,9 +59,13 @@ class Cells(NamedTuple):
 def choose(
     wanted: Sequence[str] | None, default: Sequence[str], known: Mapping[str, list[str]], file: str
 ) -> list[str]:
-    """Returns the sorted columns that names and patterns stand for, less those after a `!`.
+    """Returns the sorted names of the columns to read.
 
-    Patterns match among the `default` columns. `known` gives the columns for each exact name.
+    Args:
+        wanted: The user's names and patterns. One that starts with `!` leaves columns out.
+        default: The columns to read if `wanted` is None. Patterns match only among these.
+        known: The columns that each exact name stands for. A struct's name stands for several.
+        file: The name of the file, for messages.
     """
     entries = [wanted] if isinstance(wanted, str) else [] if wanted is None else list(wanted)
 
@@ -80,6 +94,7 @@ def _some(names: Collection[str]) -> str:
 
 
 def _covers(key: str, name: str) -> bool:
+    """Whether `key` is a column's name, a struct that holds it, or a pattern that it matches."""
     return name == key or name.startswith(f"{key}.") or fnmatch.fnmatchcase(name, key)
 
 
@@ -101,7 +116,7 @@ class Conversion:
     codes: Mapping[str, Mapping[object, int]] = dataclasses.field(default_factory=dict)
 
     def _for_column(self, option: Any, name: str, default: Any = None) -> Any:
-        """Returns an option's one value, or that for a name, or else the first that covers it."""
+        """Returns an option's value for a column. In a dict, the column's own name comes first."""
         if not isinstance(option, Mapping):
             return option
         if name in option:
@@ -170,7 +185,7 @@ class Conversion:
             else:
                 counts, most = level.lengths, limits.pop()
                 if levels and isinstance(levels[-1], Nulls) and self.fill(name) is not None:
-                    counts = _with_nulls(counts, levels[-1].mask, 0)  # Null lists are empty.
+                    counts = _with_nulls(counts, levels[-1].mask, 0)  # A null list becomes empty.
                     levels.pop()
                 padding = Padding(most, self._for_column(self.pad_value, name, 0), self.truncate)
                 values, kept = padding.pad(name, where, values, counts).values()
@@ -180,6 +195,7 @@ class Conversion:
         return {name: values} | {name + end: x for end, x in zip(suffixes, lengths, strict=True)}
 
     def _limits(self, name: str, where: str, depth: int) -> list[int | None]:
+        """Returns the length to pad each level of a column's lists to, the outermost first."""
         most = self._for_column(self.max_lengths, name) if depth else None
         if not isinstance(most, list | tuple):
             return [most] * depth
@@ -206,10 +222,11 @@ class Conversion:
         return self._for_column(self.fill_values, name)
 
     def _fill(self, name: str, where: str, dtype: np.dtype, for_list: bool) -> Any:
+        """Returns what replaces a column's nulls, or None to leave them as NaN or NaT."""
         value = self.fill(name)
         if value is not None and _can_hold(dtype, value):
             return value
-        # One value for all columns passes over those that have a null of their own.
+        # Floats and times keep their NaN or NaT if a value meant for all columns does not fit them.
         shared = not isinstance(self.fill_values, Mapping)
         if dtype.kind in "fmM" and not for_list and (value is None or shared):
             return None
@@ -239,11 +256,14 @@ def _can_hold(dtype: np.dtype, value: Any) -> bool:
 
 
 def _with_nulls(values: np.ndarray, mask: np.ndarray, fill: Any) -> np.ndarray:
-    """Puts `fill` where `mask` says; None stands for NaN or NaT."""
-    holds_them = len(values) == len(mask)
-    if holds_them and fill is None:
+    """Returns one value for each entry of `mask`, with `fill` where the mask is true.
+
+    `values` either omits the nulls, or has NaN or NaT for them, which a `fill` of None keeps.
+    """
+    has_all = len(values) == len(mask)
+    if has_all and fill is None:
         return values
     result = np.empty((len(mask), *values.shape[1:]), values.dtype)
-    result[... if holds_them else ~mask] = values
+    result[... if has_all else ~mask] = values
     result[mask] = fill
     return result

@@ -1,4 +1,8 @@
-"""Arrow's nested types, taken apart into one column for each kind of value."""
+"""Takes Arrow's nested types apart, into one column for each innermost field.
+
+For example, a field `jet` of type `list<struct<pt: float, id: int>>` has two parts, which become
+the columns `jet.pt` and `jet.id`. Each is a list of numbers in every row.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,11 +17,11 @@ from jaxlayers.data.sources.files.conversion import Cells, Fixed, Lists, Nulls
 
 
 class Part(NamedTuple):
-    """A column inside a field. Parquet stores one column for each, in the same order.
+    """A column inside a field. Parquet stores one column for each part, in the same order.
 
     Attributes:
         names: The names of the fields that lead to it.
-        steps: The same as pyarrow takes them, which for a map is by position.
+        steps: The same path as pyarrow takes it. A map's key and value are the steps 0 and 1.
         type: The type of its values.
     """
 
@@ -27,6 +31,7 @@ class Part(NamedTuple):
 
 
 def _is_wrapper(type_: pa.DataType) -> bool:
+    """Whether this is an extension type that is read as the type in which it is stored."""
     return isinstance(type_, pa.BaseExtensionType) and not isinstance(
         type_, pa.FixedShapeTensorType
     )
@@ -61,11 +66,13 @@ def cells(array: pa.Array, steps: tuple[str | int, ...], null: np.dtype, where: 
         if types.is_struct(type_):
             array, steps = pc.struct_field(array, [steps[0]]), steps[1:]
             continue
-        if types.is_string_view(type_) or types.is_binary_view(type_):  # These have no filter.
+        if types.is_string_view(type_) or types.is_binary_view(type_):
+            # pyarrow cannot drop the nulls of these types.
             array = array.cast("large_string" if types.is_string_view(type_) else "large_binary")
         if array.null_count:
             levels.append(Nulls(np.asarray(array.is_null())))
-            # Floats and times have a null of their own, and `flatten` leaves out null lists.
+            # Null floats and times become NaN and NaT, and `flatten` skips null lists by itself.
+            # Any other nulls must be dropped here.
             kept = (types.is_floating, types.is_temporal, types.is_fixed_size_list, arrow.is_jagged)
             if not any(is_kind(type_) for is_kind in kept):
                 array = array.drop_null()

@@ -1,4 +1,13 @@
-"""One Parquet file. Importing this imports pyarrow."""
+"""One Parquet file. Importing this imports pyarrow.
+
+Files are opened in three steps, because the columns of one file can depend on the others. First
+each file reads its footer. Then `open_all` settles what all must agree on: the type of a field that
+is all null in some files, and which folder names become columns. Last, each file chooses its
+columns, and estimates from the footer how much memory each takes once decoded.
+
+Those estimates bound the memory of a read. For example, ten columns that each take 4 MiB in a row
+group are decoded four at a time, and a column of 100 MiB is decoded alone, in steps of 16 MiB.
+"""
 
 import bisect
 import contextlib
@@ -22,15 +31,17 @@ from jaxlayers.data.sources.loadable import Ranges
 
 # Columns are decoded this much at a time, which bounds the memory for their conversion.
 _READ_BYTES = 16 * MIB
-# What pyarrow needs for each value in a list, however small: two levels, and four bytes or eight.
+# The least memory that pyarrow needs to decode one value of a list: its definition and repetition
+# levels, and four or eight bytes for the value.
 _LISTED_VALUE_BYTES = 16
+# How many strings are decoded to estimate their length, where the footer does not tell it.
 _SAMPLE_ROWS = 256
 # How far from 1970 a count of nanoseconds reaches, in microseconds: the years 1677 to 2262.
 _NANOSECONDS_REACH = np.iinfo(np.int64).max // 1000
 
 
 class _Column(NamedTuple):
-    """A column of a batch: its field, its part of that, and the stored columns that it needs."""
+    """A column of a batch: the top-level field, the part of it, and the Parquet columns to read."""
 
     field: str
     part: nesting.Part
@@ -49,7 +60,8 @@ def open_all(
         for field in file.schema:
             if field.name in untyped:
                 schemas = [known.get(field.name, pa.schema([])), pa.schema([field])]
-                with contextlib.suppress(pa.ArrowException):  # The source names the two files.
+                # If the types conflict, `Files` raises an error later that names both files.
+                with contextlib.suppress(pa.ArrowException):
                     known[field.name] = pa.unify_schemas(schemas, promote_options="permissive")
     known_types = {name: schema.types[0] for name, schema in known.items()}
     empties: dict[tuple, Cells] = {}
@@ -58,6 +70,7 @@ def open_all(
     shared = virtual_columns.shared(unstored, [file.schema.names for file in filled])
     for file, others in zip(filled, shared, strict=True):
         file.choose(wanted, others, known_types, conversion, empties)
+    # An INT96 column needs microseconds in all files if its dates need them in any.
     far: set[str] = set()
     for file in filled:
         far |= file.beyond_nanoseconds(skip=far)
@@ -67,7 +80,7 @@ def open_all(
 
 
 class ParquetFile(base.File):
-    """Reads the footer at once. It has columns after `choose`."""
+    """A Parquet file whose footer has been read. It has no columns until `choose` is called."""
 
     noun = "Column"
     sequential = True
@@ -94,12 +107,20 @@ class ParquetFile(base.File):
     def choose(
         self,
         wanted: Sequence[str] | None,
-        unstored: Mapping[str, virtual_columns.Implied],
+        unstored: Mapping[str, virtual_columns.VirtualColumn],
         known_types: Mapping[str, pa.DataType],
         conversion: Conversion,
         empties: dict[tuple, Cells],
     ) -> None:
-        """Settles the columns to read. Files share `empties`, the columns of no rows by type."""
+        """Settles the columns to read.
+
+        Args:
+            wanted: The user's names and patterns.
+            unstored: The virtual columns that this file may have.
+            known_types: The types that other files give to fields that are all null in this one.
+            conversion: The user's options.
+            empties: A cache, shared by all files, of a column of zero rows for each type.
+        """
         self._casts = {name: known_types[name] for name in self.untyped & known_types.keys()}
         stored = list(self._all_columns())
         known = defaultdict(list)
@@ -111,7 +132,7 @@ class ParquetFile(base.File):
         others = {k: v for k, v in unstored.items() if k not in known}
         default += [name for name, column in others.items() if column.default]
         names = choose(wanted, default, known | {k: [k] for k in others}, str(self.location))
-        self._implied = {name: others[name] for name in names if name in others}
+        self._virtual = {name: others[name] for name in names if name in others}
         self._stored: dict[str, _Column] = {}
         self._nulls: dict[str, np.dtype] = {}
         self._microseconds: set[str] = set()
@@ -132,7 +153,7 @@ class ParquetFile(base.File):
             if kind not in empties:
                 empties[kind] = self._cells(name, pa.nulls(0, type_))
             self.columns[name] = empties[kind]
-        self._weigh()
+        self._estimate_sizes()
 
     def _all_columns(self) -> Iterator[tuple[str, _Column, pa.DataType]]:
         first = 0
@@ -140,7 +161,7 @@ class ParquetFile(base.File):
             whole = range(first, first := first + len(list(nesting.parts(field.type))))
             type_ = self._casts.get(field.name, field.type)
             for index, part in enumerate(nesting.parts(type_)):
-                # To read only a part of a map, or of what is to be cast, would change its type.
+                # A map, or a field to be cast, is read whole, since a part has another type.
                 together = field.name in self._casts or {0, 1} & {*part.steps}
                 indices = whole if together else whole[index : index + 1]
                 yield ".".join((field.name, *part.names)), _Column(field.name, part, indices), type_
@@ -150,7 +171,7 @@ class ParquetFile(base.File):
         return self.columns[name].values.dtype.kind == "M" and "INT96" in types_
 
     def beyond_nanoseconds(self, skip: Collection[str]) -> set[str]:
-        """Reads the INT96 columns, which have no statistics, and returns those that would wrap."""
+        """Reads the INT96 columns, which have no statistics, and returns those that overflow."""
         names = [name for name in self._stored if name not in skip and self._is_int96(name)]
         self._microseconds = set(names)
         far = set()
@@ -173,10 +194,10 @@ class ParquetFile(base.File):
     def _chunks(self, index: int) -> list[pq.ColumnChunkMetaData]:
         return [self._metadata.row_group(group).column(index) for group in self._groups]
 
-    def _weigh(self) -> None:
-        """Works out what a row of each column takes, and how to read strings."""
+    def _estimate_sizes(self) -> None:
+        """Estimates the decoded bytes in a row of each column, and chooses how to read strings."""
         rows = np.diff(self.edges)
-        self._weights: dict[str, int] = {}
+        self._row_bytes: dict[str, int] = {}
         self._text_bytes: dict[str, np.ndarray] = {}
         # For each stored column of strings, the row groups to read as a dictionary.
         self._dictionaries: dict[int, set[int]] = {}
@@ -202,11 +223,12 @@ class ParquetFile(base.File):
                 ):
                     self._dictionaries[indices[0]] = set(itertools.compress(self._groups, repeats))
                 elif any(repeats) or any("DELTA_BYTE_ARRAY" in x.encodings for x in pieces):
-                    # What is stored says little of these: each may be mostly its neighbour.
+                    # These encodings store repeated text once, so the decoded strings may be far
+                    # larger than the stored ones.
                     sizes = np.maximum(sizes, rows * self._sampled_row_bytes(name))
                 self._text_bytes[name] = sizes
                 weight += int((sizes // rows).max())
-            self._weights[name] = weight
+            self._row_bytes[name] = weight
 
     def _sampled_row_bytes(self, name: str) -> int:
         batches = self._batches([name], self._groups[:1], _SAMPLE_ROWS, whole=False)
@@ -215,11 +237,11 @@ class ParquetFile(base.File):
         return sample.nbytes // len(sample)
 
     def sizes(self, like: base.Columns, earlier: bool) -> list[int]:
-        """Returns the size of each row group, which the types tell for all but strings."""
+        """Returns the decoded bytes of each row group: exact, but for an estimate of strings."""
         texts = [name for name in self._text_bytes if like[name].dtype.hasobject]
         extras = [self._text_bytes[name] for name in texts]
         if earlier:
-            unknown = {name for name, column in self._implied.items() if not column.counted}
+            unknown = {name for name, column in self._virtual.items() if not column.counted}
             like = {name: array for name, array in like.items() if name not in unknown}
             prefixes = tuple(f"{name}." for name in texts)
             extras = [
@@ -230,10 +252,10 @@ class ParquetFile(base.File):
         return sum(extras, np.diff(self.edges) * row_bytes(list(like.values()))).tolist()
 
     def ranges(self, groups: range) -> Ranges:
-        """Returns the least and greatest value of each column that has few in these groups."""
+        """Returns the least and greatest value of each column with few distinct values."""
         found: Ranges = {
             name: (column.value, column.value)
-            for name, column in self._implied.items()
+            for name, column in self._virtual.items()
             if isinstance(column.value, int | str)
         }
         metadata = [self._metadata.row_group(self._groups[group]) for group in groups]
@@ -255,18 +277,20 @@ class ParquetFile(base.File):
     ) -> Iterator[tuple[str, Cells]]:
         """Yields these rows of some columns, a few MiB at a time."""
         for name in names:
-            if name in self._implied:
-                yield name, self._implied[name].cells(start, stop)
+            if name in self._virtual:
+                yield name, self._virtual[name].cells(start, stop)
         first, end = bisect.bisect(self.edges, start) - 1, bisect.bisect_left(self.edges, stop)
         whole = (start, stop) == (self.edges[first], self.edges[end])
         stored = [name for name in names if name in self._stored]
         for bundle in self._bundles(stored, self.edges[end] - self.edges[first]):
-            # Parquet can only be decoded from the start of a row group, so one piece of a large
-            # group leaves its stream open for the next.
+            # Parquet can only be decoded from the start of a row group. So after one piece of a
+            # large group, the reader is left open in `streams`, where the next piece finds it.
             position, batches = start, streams.pop((self, bundle, start, end), None)
             if batches is None:
                 position = self.edges[first]
-                step = min(_READ_BYTES // sum(map(self._weights.__getitem__, bundle)), stop - start)
+                step = min(
+                    _READ_BYTES // sum(map(self._row_bytes.__getitem__, bundle)), stop - start
+                )
                 batches = self._batches(bundle, self._groups[first:end], max(step, 1), whole)
             while position < stop:
                 with self.location.decoding("Parquet"):
@@ -284,13 +308,13 @@ class ParquetFile(base.File):
                 )
 
     def _bundles(self, names: list[str], rows: int) -> Iterator[tuple[str, ...]]:
-        """Returns the columns to read together. All pieces of a row group get the same."""
-        weight = sum(self._weights[name] for name in names)
+        """Yields the sets of columns to read together, alike for every piece of a row group."""
+        weight = sum(self._row_bytes[name] for name in names)
         rows = min(rows, base.LARGEST_BLOCK_BYTES // max(weight, 1) + 1)
-        # One read has one unit for all its INT96 columns.
+        # pyarrow takes one unit for all INT96 columns of a read, so the two units are read apart.
         for _, group in itertools.groupby(names, self._microseconds.__contains__):
             alike = tuple(group)
-            for span in base.merged([self._weights[name] * rows for name in alike], _READ_BYTES):
+            for span in base.merged([self._row_bytes[name] * rows for name in alike], _READ_BYTES):
                 yield alike[span.start : span.stop]
 
     def _batches(
@@ -305,7 +329,7 @@ class ParquetFile(base.File):
             metadata=self._metadata,
             read_dictionary=coded,
             buffer_size=0 if whole else 1 << 16 if local else MIB,
-            pre_buffer=whole and not local,  # It joins neighbouring columns into one request.
+            pre_buffer=whole and not local,  # This fetches neighbouring columns in one request.
             coerce_int96_timestamp_unit="us" if names[0] in self._microseconds else "ns",
             page_checksum_verification=True,
         ) as file:

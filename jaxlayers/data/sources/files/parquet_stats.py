@@ -1,4 +1,10 @@
-"""What a Parquet footer tells of a column chunk: one column in one row group."""
+"""Estimates from a Parquet footer about a column chunk, which is one column in one row group.
+
+The footer gives a chunk's stored size, its encodings, and its least and greatest value. It gives
+neither the decoded size of strings nor the number of distinct values, so those are guessed here. A
+wrong guess costs time or memory, or a warning, and never changes a value. But saved states depend
+on the estimated sizes, so the rules for those must not change.
+"""
 
 import math
 
@@ -6,10 +12,10 @@ import pyarrow.parquet as pq
 
 from jaxlayers.data.core.host_arrays import MIB
 
-# To read strings as a dictionary holds all the distinct ones of a row group.
+# Reading strings as a dictionary holds all distinct ones of a row group, so it has this size limit.
 _DICTIONARY_BYTES = 64 * MIB
 _PAGE_HEADER_BYTES = 32
-# A column of numbers may be one of classes if a row group has this many rows for each value.
+# Whole numbers may be class labels if there are at least this many rows for each possible value.
 _ROWS_IN_CLASS = 16
 
 
@@ -24,24 +30,25 @@ def _mostly_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
 def may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
     """Whether a dictionary may stand for far more text than is stored.
 
-    Writers start with one even for distinct strings, which are much slower to read through it, and
-    go on in plain text once it is full.
+    The encoding alone does not tell. Writers start with a dictionary even for distinct strings, and
+    switch to plain text once it is full. Reading such strings as a dictionary is much slower.
     """
     if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
         return False
     stored, known = chunk.total_uncompressed_size, chunk.statistics
     count = max(chunk.num_values - ((known and known.null_count) or 0), 1)
-    # To number n distinct strings takes log2(n) bits each.
+    # The indices of n distinct strings would take about log2(n) bits each. Fewer bits mean repeats.
     bits = 8 * (chunk.total_compressed_size - _dictionary_bytes(chunk) - _PAGE_HEADER_BYTES)
     if bits < count * (math.log2(count) - 1):
         return True
-    # The least and the greatest string show how long one is, and so if all are stored in full.
+    # The least and the greatest string are samples of the length. If all strings at that length
+    # would take far more than is stored, they repeat.
     if known and known.has_min_max and isinstance(known.min_raw, bytes):
         if count * (len(known.min_raw) + len(known.max_raw)) > 4 * stored:
             return True
         if count * max(len(known.min_raw), len(known.max_raw)) * 2 >= stored:
             return False
-    # Long text that compresses as little as prose does is taken to be distinct.
+    # Strings are taken to be distinct only if they are long and compress no better than prose.
     plain = not _mostly_dictionary(chunk)
     return (
         stored < 32 * count

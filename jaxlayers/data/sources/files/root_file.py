@@ -1,4 +1,9 @@
-"""The tree in one ROOT file. Importing this imports uproot."""
+"""The TTree or RNTuple in one ROOT file. Importing this imports uproot.
+
+uproot decodes one branch at a time, to a NumPy array for plain numbers and otherwise to an Awkward
+Array. Each innermost field of that array is a column: a branch `jet` of records with the fields
+`pt` and `eta` gives `jet.pt` and `jet.eta`. Its list and option types become the levels of `Cells`.
+"""
 
 import contextlib
 import io
@@ -21,6 +26,7 @@ from jaxlayers.data.sources.files.location import NOT_THE_FILES_FAULT, Location
 
 Tree: TypeAlias = uproot.TTree | RNTuple
 
+# The most files that one reader keeps open between reads.
 _OPEN_FILES = 32
 
 
@@ -55,14 +61,14 @@ class RootFile(base.File):
                 self._add(table, name)
 
     def _opened(self) -> Generator[Tree, None, None]:
-        """Yields the tree again and again, and closes the file when it is dropped."""
+        """Yields the open tree on every `next`. The file is closed with the generator."""
         location = self.location
         with contextlib.ExitStack() as stack:
             with location.decoding("ROOT"):
                 file = location.open()
                 if isinstance(file, str):
-                    # After an error the garbage collector may reach the file before this
-                    # generator, and would warn of one that owns its descriptor.
+                    # After an error, the garbage collector may free the file object before this
+                    # generator. It would warn of an unclosed file if that owned the descriptor.
                     descriptor = os.open(file, os.O_RDONLY | getattr(os, "O_BINARY", 0))
                     stack.callback(os.close, descriptor)
                     file = io.FileIO(descriptor, closefd=False)
@@ -102,15 +108,16 @@ class RootFile(base.File):
                 self._text_bytes[column] = int(table[name].member("fTotBytes")) // self.edges[-1]
 
     def _no_entries(self, table: Tree, name: str) -> np.ndarray | ak.Array:
+        """Returns zero entries of a branch, which show its type."""
         if _holds_objects(table[name]):
-            # For these, uproot gives other fields without entries than with some.
+            # For objects, uproot gives different fields for an empty read, so one entry is read.
             return self._array(table, name, 0, 1)[:0]
         # Anywhere but at the end of a branch, even a read of no entries fetches a basket.
         end = 0 if isinstance(table, RNTuple) else table[name].num_entries
         return self._array(table, name, end, end)
 
     def sizes(self, like: base.Columns, earlier: bool) -> list[int]:
-        """Returns the size of each cluster, which the types tell for all but strings."""
+        """Returns the decoded bytes of each cluster: exact, but for an estimate of strings."""
         size = row_bytes(list(like.values()))
         if not earlier:
             size += sum(x for name, x in self._text_bytes.items() if like[name].dtype.hasobject)
@@ -138,7 +145,8 @@ class RootFile(base.File):
         kind = getattr(branch, "interpretation", None)
         end = stop
         if isinstance(kind, uproot.AsStridedObjects):
-            # uproot 5.7.9 looks for the next basket when a read of these ends where one starts.
+            # For such objects, uproot 5.7.9 fails on a read that ends where a basket starts. So the
+            # read goes on to an entry inside a basket, and the surplus is cut off below.
             edges = set(branch.entry_offsets[1:-1])
             while end in edges and end < branch.num_entries:
                 end += 1
@@ -150,7 +158,7 @@ class RootFile(base.File):
 
     @contextlib.contextmanager
     def _decoding(self, name: str, branch: uproot.TBranch, of_types: bool) -> Iterator[None]:
-        """Blames a failure on the branch's type if that may be at fault, and else on the file."""
+        """Reports a failure as an unsupported type if `of_types`, and else as a damaged file."""
         if not of_types:
             with self.location.decoding("ROOT", f"branch {name!r} of "):
                 yield
@@ -194,7 +202,7 @@ class RootFile(base.File):
 
 
 def _names(table: Tree) -> tuple[list[str], list[str]]:
-    """Returns the names that a user may ask for, and those that cover all the data once."""
+    """Returns all names that a user may ask for, and the default ones, which repeat no data."""
     if isinstance(table, RNTuple):
         return table.keys(), table.keys(recursive=False)
     # A branch with sub-branches is only their container.

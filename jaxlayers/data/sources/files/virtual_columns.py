@@ -1,4 +1,8 @@
-"""Columns that a Parquet file does not store: its folders' keys, and an evenly spaced index."""
+"""Columns that a Parquet file does not store: its folders' keys, and an evenly spaced index.
+
+For example, `year=2024/a.parquet` gains a column `year` that is 2024 in every row. And for a frame
+with a named `RangeIndex`, pandas stores only the start, stop and step, from which the rows follow.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -12,14 +16,15 @@ from jaxlayers.data.sources.files.conversion import Cells, Nulls
 from jaxlayers.data.sources.files.finding import Found
 
 
-class Implied(NamedTuple):
-    """A column whose rows follow from their numbers.
+class VirtualColumn(NamedTuple):
+    """A column whose values are computed and not read.
 
     Attributes:
         value: One value for all rows, which may be None, or a range with one for each.
         dtype: The type of the values.
         default: Whether it is read without being named.
-        counted: Whether the first release knew it, and so counted it in the size of a row.
+        counted: Whether the first release had this column, and so counted it in the size of a row.
+            The blocks of that release's saved states depend on it.
     """
 
     value: int | str | range | None
@@ -43,19 +48,20 @@ def _keys(folders: Sequence[str]) -> set[str]:
     return {name.partition("=")[0] for name in folders if "=" in name}
 
 
-def partitions(files: Sequence[Found]) -> list[dict[str, Implied]]:
+def partitions(files: Sequence[Found]) -> list[dict[str, VirtualColumn]]:
     """Returns each file's columns from its folders named `key=value`."""
     keys = {key for file in files for key in _keys(file.folders())}
     if not keys:
         return [{} for _ in files]
     import pyarrow.dataset as ds
 
-    # Read as text, since pyarrow's own guess would make a number of a code such as "07".
-    # It would also refuse an escape that is no UTF-8, even in a folder far above the data.
+    # Values are read as undecoded text. pyarrow would turn a code such as "07" into a number, and
+    # would refuse an escape that is not UTF-8, even in a folder far above the data.
     hive = ds.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())), segment_encoding="none")
-    # Of two folders with one key, the first counts, which is to be the innermost.
+    # If two folders have the same key, pyarrow takes the first. Reversed, that is the innermost.
     paths = ("".join(f"{name}/" for name in reversed(file.folders())) for file in files)
     texts = [ds.get_partition_keys(hive.parse(path)) for path in paths]
+    # A key is a column of strings if any of its values is not a plain integer.
     words = {
         key
         for text in texts
@@ -64,7 +70,7 @@ def partitions(files: Sequence[Found]) -> list[dict[str, Implied]]:
     }
     return [
         {
-            unquote(key): Implied(
+            unquote(key): VirtualColumn(
                 None if value is None else unquote(value) if key in words else int(unquote(value)),
                 object if key in words else np.int64,
                 default=key in _keys(file.folders(file.depth)),
@@ -77,11 +83,12 @@ def partitions(files: Sequence[Found]) -> list[dict[str, Implied]]:
 
 
 def shared(
-    files: Sequence[dict[str, Implied]], stored: Sequence[Collection[str]]
-) -> list[dict[str, Implied]]:
-    """Returns each file's columns, of which one that other files lack comes only if it is named.
+    files: Sequence[dict[str, VirtualColumn]], stored: Sequence[Collection[str]]
+) -> list[dict[str, VirtualColumn]]:
+    """Returns each file's virtual columns. One that some files lack is not read by default.
 
-    Inside a folder that was named, a missing key stays an error, as in the first release.
+    The exception is a key inside a folder that the user named. It stays a default, so that a file
+    that lacks it is an error.
     """
     everywhere = {name for columns in files for name in columns}
     for columns, names in zip(files, stored, strict=True):
@@ -95,12 +102,12 @@ def shared(
     ]
 
 
-def pandas_index(schema: pa.Schema, rows: int) -> dict[str, Implied]:
+def pandas_index(schema: pa.Schema, rows: int) -> dict[str, VirtualColumn]:
     """Returns a named `RangeIndex`, of which pandas stores only the ends."""
     for index in (schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(index, dict) and index.get("name") is not None:
             values = range(index["start"], index["stop"], index["step"])
             # A slice of a table keeps the metadata of the whole, which then says nothing of it.
             if len(values) == rows:
-                return {str(index["name"]): Implied(values, np.int64)}
+                return {str(index["name"]): VirtualColumn(values, np.int64)}
     return {}

@@ -10,7 +10,7 @@ import jaxlayers as jl
 from tests.data.helpers import assert_same, by_id
 from tests.data.sources.files.test_urls import COLUMNS, block_cache, read, write
 
-pytestmark = block_cache
+pytestmark = [block_cache, pytest.mark.one_stack]
 CACHES = ["filecache", "simplecache", "blockcache"]
 
 
@@ -31,7 +31,7 @@ def test_folders_and_globs_in_an_archive(tmp_path, form, pattern):
 
 
 @pytest.mark.parametrize(("form", "kind"), [("tar", "Parquet"), ("zip", "TTree")])
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.usefixtures("in_blocks")
 def test_many_threads_read_one_archive(tmp_path, server, form, kind, remote):
     ids = np.arange(60_000).reshape(12, -1)
@@ -89,6 +89,7 @@ def test_a_broken_download_does_not_spoil_the_cache(tmp_path, server, cached, ca
 
 
 @pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.slow
 def test_a_cache_of_an_older_file_is_renewed_or_refused(tmp_path, cached, cache):
     write(tmp_path / "data", "Parquet")
     cached(cache)[:]

@@ -22,7 +22,7 @@ def write_many(folder, count, kind="Parquet"):
 @pytest.mark.parametrize(
     ("kind", "fault"),
     [
-        ("Parquet", 503),
+        pytest.param("Parquet", 503, marks=pytest.mark.slow),
         pytest.param("Parquet", 429, marks=pytest.mark.slow),
         ("Parquet", "hang up"),
         ("TTree", "disconnect"),
@@ -43,6 +43,7 @@ def test_every_kind_of_request_is_tried_again(tmp_path, server, kind, fault):
 
 
 @pytest.mark.parametrize(("status", "attempts"), [(503, 3), (403, 1)])
+@pytest.mark.slow
 def test_only_a_temporary_failure_is_tried_again(tmp_path, server, status, attempts):
     write(tmp_path, "Parquet")
     ranges = []
@@ -83,6 +84,7 @@ def test_resuming_keeps_what_was_fetched(tmp_path, server):
     assert sorted(joined(seen)["id"]) == list(range(100))
 
 
+@pytest.mark.slow
 def test_a_stalled_request_times_out_and_is_reported(tmp_path, server, caplog):
     write(tmp_path, "Parquet")
     stalls = iter(["stall"])
@@ -126,6 +128,7 @@ def test_ctrl_c_ends_the_opening_of_files_on_a_stalled_server(tmp_path, server):
     assert not [thread for thread in threading.enumerate() if thread.name == "jaxlayers-opener"]
 
 
+@pytest.mark.slow
 def test_a_long_range_comes_in_pieces_so_that_a_failure_costs_one(tmp_path, server):
     columns = {"id": np.random.default_rng(0).random(1_100_000)}
     path = write(tmp_path, "Parquet", columns, group=len(columns["id"]))

@@ -51,6 +51,7 @@ def test_s3_gives_the_batches_of_the_local_file(s3, tmp_path, kind):
 
 
 @pytest.mark.parametrize("pattern", ["", "/", "/*", "/*/*.parquet", "/**/a.parquet"])
+@pytest.mark.slow
 def test_folders_globs_and_folder_markers(s3, tmp_path, pattern):
     for marker in ("t/", "t/empty/", "t/n=0/", "t/n=1_$folder$", "t/_SUCCESS"):
         put(s3, marker)
@@ -60,6 +61,7 @@ def test_folders_globs_and_folder_markers(s3, tmp_path, pattern):
     assert_same(source[:], {"id": np.array([5, 6]), "n": np.array([0, 1])})
 
 
+@pytest.mark.slow
 def test_new_replaced_and_missing_objects_are_noticed(s3, tmp_path):
     def folder():
         return jl.from_parquet("s3://bucket/new", storage_options=s3.storage_options)
@@ -85,6 +87,7 @@ def test_new_replaced_and_missing_objects_are_noticed(s3, tmp_path):
     ],
 )
 @block_cache
+@pytest.mark.slow
 def test_escapes_caches_and_archives(s3, tmp_path, url):
     put(s3, "my data/a.parquet", write(tmp_path / "all", "Parquet").read_bytes())
     shutil.make_archive(tmp_path / "all", "zip", tmp_path / "all")
@@ -92,6 +95,7 @@ def test_escapes_caches_and_archives(s3, tmp_path, url):
     assert_same(by_id(jl.from_parquet(url, storage_options={"s3": s3.storage_options})), COLUMNS)
 
 
+@pytest.mark.slow
 def test_a_presigned_url(s3, tmp_path):
     put(s3, "signed=1/a b.parquet", write(tmp_path, "Parquet").read_bytes())
     url = s3.sign("bucket/signed=1/a b.parquet")

@@ -17,7 +17,9 @@ from tests.data.helpers import assert_same, by_id, first, write_root
 
 ROWS = 8000
 COLUMNS = {"id": np.arange(ROWS), "x": np.random.default_rng(0).random(ROWS)}
-kinds = pytest.mark.parametrize("kind", ["Parquet", "TTree", "RNTuple"])
+kinds = pytest.mark.parametrize(
+    "kind", ["Parquet", "TTree", pytest.param("RNTuple", marks=pytest.mark.slow)]
+)
 # fsspec's block cache never closes the file behind its memory map.
 block_cache = pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning:fsspec.caching")
 
@@ -90,6 +92,7 @@ def test_opening_a_tree_fetches_no_basket(tmp_path, server):
 @pytest.mark.parametrize("kind", ["Parquet", "TTree"])
 @pytest.mark.parametrize("fault", [503, "hang up"])
 @pytest.mark.usefixtures("either_way")
+@pytest.mark.slow
 def test_a_server_that_fails_in_mid_epoch(tmp_path, kind, fault, server):
     path = write(tmp_path, kind, group=500)
     expected = list(jl.DataLoader(read(path, kind), 200, shuffle=False))
@@ -134,7 +137,7 @@ def test_a_signed_url_reaches_the_server_as_it_was_written(tmp_path, server, pat
     assert_same(jl.from_parquet(link + server.url + path)[:], COLUMNS)
 
 
-@pytest.mark.parametrize("kind", ["Parquet", "TTree"])
+@pytest.mark.parametrize("kind", ["Parquet", pytest.param("TTree", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("link", ["", "blockcache::", "zip://*::"])
 @pytest.mark.parametrize("fault", [403, 404, 503, "disconnect", "no ranges", "damage", "column"])
 @block_cache
