@@ -14,8 +14,8 @@ __all__ = ["transform_images"]
 
 Range = tuple[float, float]
 
-# The share of red, green and blue in a pixel's luma (ITU-R BT.601).
-_LUMA = (0.299, 0.587, 0.114)
+# The shares of red and blue in a pixel's luma (ITU-R BT.601). Green has the rest.
+_RED_SHARE, _BLUE_SHARE = 0.299, 0.114
 # How many regions a random resized crop draws, of which it takes the first that fits.
 _ATTEMPTS = 10
 
@@ -65,14 +65,17 @@ def transform_images(
         mean: A scalar, one value a channel, or a whole `[height, width, channels]` image, which is
             resized, cropped and mirrored along with each image.
         resize: First resizes to `(height, width)`, or the shorter side to one number. It is
-            bilinear, with antialiasing.
+            bilinear, with antialiasing. Resizing, here or for `crop_area`, spreads a NaN or an
+            infinity over that channel of the whole image, so apply `jnp.nan_to_num` first.
         pad: Then adds so many pixels on each side, or `(vertical, horizontal)`.
         pad_mode: What they hold: zeros, the nearest pixel or a mirror image, as in `numpy.pad`.
         crop: The result's `(height, width)`, or one number for both.
         crop_area: Makes it a random resized crop: a region with a share of the image's area in this
             range, such as `(0.08, 1.0)`, is resized to `crop`. `resize` then only serves
             evaluation; without it, evaluation takes the largest central region.
-        crop_ratio: The range of that region's width over its height.
+        crop_ratio: The range of that region's width over its height. The area and the logarithm of
+            the ratio are drawn uniformly, and corners need not lie on whole pixels. If ten draws
+            all overhang the image, the largest central region within this range is taken.
         mirror: Whether to flip half of the images left to right.
         brightness: Adds a value drawn from `[-brightness, brightness]`.
         contrast: The range of a factor on each pixel's distance from its image's mean grey.
@@ -108,12 +111,14 @@ def transform_images(
     return _transform(
         images,
         key,
-        _fitting(scale, "scale", per_channel),
-        _fitting(0.0 if mean is None else mean, "mean", [*per_channel, (height, width, channels)]),
+        _checked_shape(scale, "scale", per_channel),
+        _checked_shape(
+            0.0 if mean is None else mean, "mean", [*per_channel, (height, width, channels)]
+        ),
         geometry=_geometry(
             (height, width), resize, pad, pad_mode, crop, crop_area, crop_ratio, bool(mirror)
         ),
-        brightness=_changes(brightness),
+        brightness=_brightness_range(brightness),
         contrast=_factors(contrast, "contrast"),
         saturation=_factors(saturation, "saturation"),
         gamma=_factors(gamma, "gamma"),
@@ -130,20 +135,20 @@ def check_options(**options: Any) -> None:
         given[name] for name in ("pad", "pad_mode", "crop", "crop_area", "crop_ratio", "mirror")
     ]
     _geometry((2**31, 2**31), None, *geometry)
-    _changes(given["brightness"])
+    _brightness_range(given["brightness"])
     for name in ("contrast", "saturation", "gamma"):
         _factors(given[name], name)
     if given["value_range"] is not None:
         _pair(given["value_range"], "value_range")
 
 
-def _changes(brightness: float) -> Range | None:
+def _brightness_range(brightness: float) -> Range | None:
     if not brightness >= 0:
         raise ValueError(f"brightness is the largest change, so not negative; got {brightness}.")
     return (-float(brightness), float(brightness)) if brightness else None
 
 
-def _fitting(value: Any, name: str, shapes: list[tuple[int, ...]]) -> Any:
+def _checked_shape(value: Any, name: str, shapes: list[tuple[int, ...]]) -> Any:
     if isinstance(value, list | tuple):
         value = jnp.asarray(value)
     if np.shape(value) not in shapes:
@@ -246,14 +251,17 @@ def _transform(
         # Each choice has a key of its own, so that turning one on leaves the others as they were.
         keys = [None] * 3 if key is None else list(jax.random.split(key, 3))
         flip = keys[1] if geometry.mirror else None
-        window = functools.partial(_view, geometry=geometry, key=keys[0], flip=flip, dtype=dtype)
-        # Cropped before the cast, while the pixels are still narrow.
+        window = functools.partial(
+            _apply_geometry, geometry=geometry, key=keys[0], flip=flip, dtype=dtype
+        )
+        # Cropping comes before the cast, so that it moves uint8 pixels and not float32 ones.
         x = window(image).astype(dtype)
         if keys[2] is not None and any((brightness, contrast, saturation, gamma)):
             x = _distort(x, keys[2], image.dtype, brightness, contrast, saturation, gamma)
         offset = mean.reshape(1, 1, -1)
         if mean.ndim == 3:
-            # Black padding has the mean of the nearest pixel taken from it.
+            # The mean image is padded with its edge, so black padding is normalized like the pixels
+            # next to it.
             mode = geometry.pad_mode.replace("constant", "edge")
             offset = window(mean, geometry=geometry._replace(pad_mode=mode))
         return (x - offset) * scale.reshape(1, 1, -1)
@@ -271,7 +279,7 @@ def _transform(
     return x.astype(result_dtype)
 
 
-def _view(
+def _apply_geometry(
     image: jax.Array,
     geometry: _Geometry,
     key: jax.Array | None,
@@ -281,17 +289,31 @@ def _view(
     """Resizes, pads, crops and mirrors one image."""
     resized_crop = geometry.area is not None and (key is not None or geometry.resize is None)
     if geometry.resize is not None and not resized_crop:
-        image = jax.image.resize(image.astype(dtype), (*geometry.resize, image.shape[2]), "linear")
+        image = image.astype(dtype)
+        resized = jax.image.resize(image, (*geometry.resize, image.shape[2]), "linear")
+        image = _clip_average(resized, image, axis=(0, 1))
     if any(geometry.pad):
         image = jnp.pad(image, [(n, n) for n in (*geometry.pad, 0)], geometry.pad_mode)
     if resized_crop:
         corner, sides = (x.astype(dtype) for x in _region(image.shape[:2], geometry, key))
         zoom = jnp.asarray(geometry.size, dtype) / sides
         shape = (*geometry.size, image.shape[2])
-        image = jax.image.scale_and_translate(
-            image.astype(dtype), shape, (0, 1), zoom, -corner * zoom, "linear"
+        image = image.astype(dtype)
+        resized = jax.image.scale_and_translate(
+            image, shape, (0, 1), zoom, -corner * zoom, "linear"
         )
-    return _window(image, geometry.size, key, flip)
+        image = _clip_average(resized, image, axis=(0, 1))
+    return _crop_and_mirror(image, geometry.size, key, flip)
+
+
+def _clip_average(average: jax.Array, values: jax.Array, axis: tuple[int, ...]) -> jax.Array:
+    """Clips a weighted average of `values` to their range, and leaves its gradient unchanged.
+
+    Rounded weights do not sum to exactly 1, so a constant image would otherwise come out with
+    noise in its last bits, which `value_range` would stretch over the whole range.
+    """
+    clipped = jnp.clip(average, values.min(axis, keepdims=True), values.max(axis, keepdims=True))
+    return average + jax.lax.stop_gradient(jnp.where(clipped == average, 0, clipped - average))
 
 
 def _region(
@@ -320,10 +342,10 @@ def _region(
     return (whole - sides) * place, sides
 
 
-def _window(
+def _crop_and_mirror(
     image: jax.Array, size: tuple[int, int], key: jax.Array | None, flip: jax.Array | None
 ) -> jax.Array:
-    """Crops at a place drawn with `key`, else centrally, and mirrors by the draw of `flip`."""
+    """Crops at random with `key`, else centrally. With the key `flip`, it mirrors at random."""
     if image.shape[:2] != size:
         room = np.subtract(image.shape[:2], size)
         top, left = (
@@ -363,13 +385,15 @@ def _distort(
     if brightness:
         x = clip(x + draw(0, brightness))
     if contrast:
-        grey = _grey(x).mean()
+        greys = _grey(x)
+        grey = _clip_average(greys.mean(keepdims=True), greys, axis=(0, 1, 2))
         x = clip(grey + (x - grey) * draw(1, contrast))
     if saturation:
         grey = _grey(x)
         x = clip(grey + (x - grey) * draw(2, saturation))
     if gamma:
-        # Odd in x, so that a negative value gives no NaN; and zero gives no infinite gradient.
+        # The power is taken of abs(x), so that a negative value gives no NaN. Zeros are replaced
+        # first, because the power's gradient there can be infinite.
         level = jnp.where(x == 0, 1, jnp.abs(x) / white)
         x = jnp.sign(x) * white * level ** draw(3, gamma)
     return x
@@ -377,5 +401,7 @@ def _distort(
 
 def _grey(x: jax.Array) -> jax.Array:
     if x.shape[-1] != 3:
-        return x.mean(-1, keepdims=True)
-    return sum((share * x[..., c : c + 1] for c, share in enumerate(_LUMA)), jnp.zeros((), x.dtype))
+        return _clip_average(x.mean(-1, keepdims=True), x, axis=(2,))
+    # The three shares sum to 1, and in this form a grey pixel keeps its value exactly.
+    red, green, blue = jnp.split(x, 3, axis=-1)
+    return green + _RED_SHARE * (red - green) + _BLUE_SHARE * (blue - green)

@@ -60,6 +60,7 @@ def test_each_image_draws_its_own_crop_and_mirror_evenly():
     assert np.abs(counts - 200).max() < 55  # Four standard deviations.
 
 
+@pytest.mark.slow
 def test_a_mean_image_is_taken_off_before_the_crop_and_mirror():
     images, mean = pixels(16, 6, 7, 3), EVERYTHING["mean"].astype(np.float32)
     np.testing.assert_array_equal(
@@ -69,6 +70,7 @@ def test_a_mean_image_is_taken_off_before_the_crop_and_mirror():
 
 
 @pytest.mark.usefixtures("unoptimized")
+@pytest.mark.slow
 def test_the_key_alone_decides_the_draws():
     images = pixels(8, 6, 7, 3)
     first = transform_images(images, KEY, **EVERYTHING)
@@ -79,6 +81,7 @@ def test_the_key_alone_decides_the_draws():
     assert not np.allclose(transform_images(images, jax.random.key(1), **EVERYTHING), first)
 
 
+@pytest.mark.slow
 def test_brightness_adds_one_value_an_image_and_clips_integers_only():
     images = np.broadcast_to(np.uint8([0, 100, 255]).reshape(3, 1, 1), (500, 3, 1, 1))
     out = np.asarray(transform_images(images, KEY, brightness=30)).squeeze()
@@ -91,6 +94,7 @@ def test_brightness_adds_one_value_an_image_and_clips_integers_only():
     np.testing.assert_allclose(np.squeeze(floats), unclipped, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_contrast_and_saturation_of_zero_give_grey():
     images = pixels(2, 4, 4, 3)
     grey = luma(images.astype(float))[..., None] * np.ones(3)
@@ -105,6 +109,7 @@ def test_contrast_and_saturation_of_zero_give_grey():
 
 @pytest.mark.parametrize("name", ["contrast", "saturation"])
 @pytest.mark.usefixtures("unoptimized")
+@pytest.mark.slow
 def test_factors_fill_their_range(name):
     images = np.broadcast_to(np.float32([0.2, 0.4, 0.7]), (500, 1, 1, 3))
     out = np.squeeze(transform_images(images, KEY, **{name: (0.5, 2.0)}))
@@ -120,11 +125,13 @@ def test_factors_fill_their_range(name):
         (np.float32([-0.5, 0, 0.2]), [-0.25, 0, 0.04]),
     ],
 )
+@pytest.mark.slow
 def test_gamma_keeps_black_and_white(values, expected):
     out = transform_images(values.reshape(1, 1, 3, 1), KEY, gamma=(2, 2))
     np.testing.assert_allclose(out.ravel(), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_gradient_is_finite_at_black():
     def total(x):
         return transform_images(x, KEY, gamma=(0.5, 0.5)).sum()
@@ -140,7 +147,36 @@ def test_value_range_stretches_the_whole_batch():
     np.testing.assert_array_equal(transform_images(images * 0 + 7, value_range=(-1, 1)), -1)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"resize": 16, "mean": np.full((37, 41, 3), 200.0)},
+        {"crop": 16, "crop_area": (0.2, 1)},
+        {"contrast": (0, 4), "saturation": (0, 4)},
+    ],
+    ids=["resize", "resized crop", "colours"],
+)
+def test_a_constant_batch_stays_constant(options):
+    images = np.full((4, 37, 41, 3), 201, np.uint8)
+    np.testing.assert_array_equal(transform_images(images, KEY, value_range=(2, 3), **options), 2)
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_resizing_a_constant_image_has_the_gradient_of_an_average():
+    grad = jax.grad(lambda x: transform_images(x, resize=2).sum())(jnp.full((1, 6, 6, 1), 0.7))
+    expected = jax.grad(lambda x: jax.image.resize(x, (2, 2), "linear").sum())(jnp.ones((6, 6)))
+    np.testing.assert_allclose(grad[0, ..., 0], expected, rtol=1e-5)
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_a_nan_stays_in_its_image_and_channel():
+    images = jnp.ones((2, 6, 6, 3)).at[1, 0, 0, 2].set(jnp.nan)
+    spoiled = np.isnan(transform_images(images, resize=3)).any((1, 2))
+    assert spoiled.tolist() == [[False] * 3, [False, False, True]]
+
+
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "bfloat16", "float16", "float32"])
+@pytest.mark.slow
 def test_floats_keep_their_dtype_and_round_once(dtype):
     images = pixels(2, 6, 7, 3).astype(jnp.dtype(dtype))
     options = {**EVERYTHING, "brightness": 0, "contrast": None, "saturation": None, "gamma": None}
@@ -151,6 +187,7 @@ def test_floats_keep_their_dtype_and_round_once(dtype):
 
 
 @pytest.mark.usefixtures("unoptimized")
+@pytest.mark.slow
 def test_x64_draws_the_same():
     images = pixels(4, 6, 7, 3)
     expected = transform_images(images, KEY, **EVERYTHING)
@@ -168,6 +205,7 @@ def test_empty_batch():
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("key", [None, KEY, jax.random.PRNGKey(0)], ids=["none", "typed", "raw"])
 @pytest.mark.usefixtures("unoptimized")
+@pytest.mark.slow
 def test_a_sharded_batch_stays_sharded_and_draws_the_same(kind, key):
     images = pixels(16, 6, 7, 3)
     sharding = jax.NamedSharding(jax.make_mesh((8,), ("data",), (kind,)), jax.P("data"))
@@ -230,6 +268,7 @@ def test_resizing_agrees_with_pillow(resize, size):
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
 @pytest.mark.usefixtures("unoptimized")
+@pytest.mark.slow
 def test_padding_comes_before_the_crop(mode):
     images = pixels(40, 4, 5, 3)
     padded = np.pad(images, [(0, 0), (2, 2), (1, 1), (0, 0)], mode)
@@ -247,6 +286,7 @@ def regions(count, height, width, **options):
     return ruler, out, (near + far - sides) / 2, sides
 
 
+@pytest.mark.slow
 def test_a_random_resized_crop_draws_area_ratio_and_place_evenly_and_agrees_with_pillow():
     ruler, out, corners, sides = regions(400, 40, 48, crop_area=(0.1, 0.3), crop_ratio=(0.5, 2))
     draws = [
@@ -263,6 +303,7 @@ def test_a_random_resized_crop_draws_area_ratio_and_place_evenly_and_agrees_with
 
 
 @pytest.mark.usefixtures("unoptimized")
+@pytest.mark.slow
 def test_a_region_that_never_fits_becomes_the_largest_central_one():
     _, _, corners, sides = regions(2, 10, 60, crop_area=(0.9, 1.0), crop_ratio=(1, 2))
     np.testing.assert_allclose([*corners[0], *sides[0]], [0, 20, 10, 20], atol=1e-3)
@@ -281,6 +322,7 @@ def test_evaluation_with_a_resized_crop_is_central():
 
 @pytest.mark.parametrize("options", [{"crop_area": (0.2, 1)}, {"resize": 9, "pad_mode": "edge"}])
 @pytest.mark.usefixtures("unoptimized")
+@pytest.mark.slow
 def test_a_mean_image_follows_the_new_geometry_on_a_mesh(options):
     image = pixels(6, 7, 3)
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,))
