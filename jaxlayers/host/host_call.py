@@ -1,4 +1,9 @@
-"""`host_call`: checks the arguments, and tells JAX the derivative of a layer on the host."""
+"""`host_call`: checks the arguments, and tells JAX the derivative of a layer on the host.
+
+The derivative is a `custom_jvp`, so that forward and reverse mode both work. With a `vjp`, the
+tangent comes from a linear host call whose transpose calls that `vjp`. With an estimator, the
+forward call also returns the Jacobian, and the tangent is a product with it in plain JAX.
+"""
 
 import functools
 import math
@@ -15,7 +20,7 @@ from jaxlayers.common.varying import vary_alike
 from jaxlayers.host import arguments
 from jaxlayers.host.callback import Callback
 from jaxlayers.host.estimators.options import Gradient, check_estimator
-from jaxlayers.host.on_host import Forward, Linearize, Pull, Push
+from jaxlayers.host.on_host import Forward, Linearize, Pullback, Pushforward
 from jaxlayers.host.runtime import placement
 from jaxlayers.host.runtime.primitive import linear_on_host, on_host
 from jaxlayers.host.trees import PyTree, leaf_name, loss_dtype
@@ -51,9 +56,12 @@ def host_call(
             result, with None for integers and booleans. It returns gradients as a `memory_loss`
             callback does: shaped like the only input, or a tuple with an entry or None for each.
         gradient: A `FiniteDifference` or an `EvolutionStrategy`, in place of `vjp`. With neither,
-            differentiating a floating result is an error.
+            differentiating a floating result is an error. The estimated Jacobian may hold up to
+            2**28 numbers. Finite differences need inputs times results, divided by the rows if
+            `independent`. An evolution strategy needs `samples` times the sum of the two.
         key: The random key of an `EvolutionStrategy`.
         user_state: Any object, passed on to `fn` and `vjp` as a keyword, as in `memory_loss`.
+            `vjp` sees it after the forward calls have changed it.
         axis_name: An axis of the enclosing `shard_map` or `vmap`, or a tuple of them. Its devices
             fail together when `fn` raises on one, and each draws its own noise. Nothing is summed.
 
@@ -140,10 +148,10 @@ def _layer_jvp(
         found = dict(zip(forward.floats, slopes, strict=True))
     elif vjp is not None:
         outputs = _outputs(forward, vjp, axis_name, *inputs)
-        pull = Pull(forward, vjp, tuple(moving))
+        pullback = Pullback(forward, vjp, tuple(moving))
         slopes = linear_on_host(
-            Push(pull),
-            pull,
+            Pushforward(pullback),
+            pullback,
             tuple(forward.types[index] for index in forward.floats),
             inputs,
             list(moving.values()),
@@ -181,14 +189,14 @@ def _estimate(
         axis_name=axis_name,
     )
     results = checkpoint_name(results, "host_call")
-    outputs, (rises, *directions) = results[: len(forward.types)], results[len(forward.types) :]
+    outputs, (changes, *directions) = results[: len(forward.types)], results[len(forward.types) :]
 
-    rows = rises.shape[1]
+    rows = changes.shape[1]
     flat = [placement.whole(t).astype(dtype).reshape(rows, -1) for t in tangents]
     weights = jnp.concatenate(flat, axis=1)
     if directions:
         weights = jnp.einsum("krc,rc->rk", directions[0], weights, precision="highest")
-    slope = jnp.einsum("kre,rk->re", rises, weights, precision="highest")
+    slope = jnp.einsum("kre,rk->re", changes, weights, precision="highest")
     types = [forward.types[index] for index in forward.floats]
     parts = jnp.split(slope, np.cumsum([like.size // rows for like in types])[:-1], axis=1)
     return outputs, [x.reshape(t.shape).astype(t.dtype) for x, t in zip(parts, types, strict=True)]

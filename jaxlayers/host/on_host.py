@@ -1,4 +1,8 @@
-"""The host's side of `host_call`: its outputs, its `vjp`, and estimates of its Jacobian."""
+"""The host's side of `host_call`: its outputs, its `vjp`, and estimates of its Jacobian.
+
+Each class is a host function: it takes a list of NumPy inputs and fills a list of NumPy outputs.
+The classes are frozen dataclasses, so that JAX's caches recognise a repeated call.
+"""
 
 import dataclasses
 import functools
@@ -17,7 +21,7 @@ from jaxlayers.host.runtime.transport import Types
 from jaxlayers.host.trees import PyTree, is_floating
 
 # Forward mode calls the vjp once for each element of the outputs.
-_MAX_PULLS = 10_000
+_MAX_VJP_CALLS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +29,10 @@ class Forward:
     """A host function from the inputs' leaves to those of the output.
 
     Attributes:
-        callback: What it calls.
+        callback: The user's function and state.
         tree: The structure of `out_like`.
-        types: Its leaves, with narrow floats widened.
-        estimator: The source of the derivative, if it is one. A seed then follows the leaves.
+        types: The shapes and dtypes of the leaves of `out_like`, with narrow floats widened.
+        estimator: The estimator, if any. An evolution strategy's seed is the last input.
     """
 
     callback: Callback
@@ -69,7 +73,7 @@ def _read_floats(
 
 
 @dataclasses.dataclass(frozen=True)
-class Pull:
+class Pullback:
     """A host function from the inputs and the floating outputs' cotangents to the gradients."""
 
     forward: Forward
@@ -96,30 +100,30 @@ class Pull:
 
 
 @dataclasses.dataclass(frozen=True)
-class Push:
-    """The transpose of `pull`, for forward mode: from inputs and tangents to the outputs' own."""
+class Pushforward:
+    """A host function for forward mode, from the inputs and their tangents to output tangents."""
 
-    pull: Pull
+    pullback: Pullback
 
     def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         """Writes the outputs' tangents, each element from one row of the Jacobian."""
-        count = self.pull.vjp.tree.num_leaves
+        count = self.pullback.vjp.tree.num_leaves
         leaves, tangents = inputs[:count], inputs[count:]
         for out in outputs:
             out[...] = 0
         if not any(tangent.any() for tangent in tangents):
             return
-        if (pulls := sum(out.size for out in outputs)) > _MAX_PULLS:
+        if (calls := sum(out.size for out in outputs)) > _MAX_VJP_CALLS:
             raise ValueError(
-                f"Forward mode calls the vjp once for each of the {pulls:,} output elements, above "
-                f"the limit of {_MAX_PULLS:,}. Use reverse mode, or an estimator as gradient."
+                f"Forward mode calls the vjp once for each of the {calls:,} output elements, above "
+                f"the limit of {_MAX_VJP_CALLS:,}. Use reverse mode, or an estimator as gradient."
             )
         for number, out in enumerate(outputs):
             for element in np.ndindex(out.shape):
                 basis = [np.zeros_like(each) for each in outputs]
                 basis[number][element] = 1
-                grads = self.pull.gradients(leaves, basis)
-                pairs = zip((grads[i] for i in self.pull.wanted), tangents, strict=True)
+                grads = self.pullback.gradients(leaves, basis)
+                pairs = zip((grads[i] for i in self.pullback.wanted), tangents, strict=True)
                 out[element] = sum(np.sum(g * t) for g, t in pairs if g is not None)
 
 
@@ -127,9 +131,9 @@ class Push:
 class Linearize:
     """A host function from the inputs to the outputs, followed by factors of their Jacobian.
 
-    The first factor is `[k, row, entry]`. Under finite differences, `k` counts the columns of the
-    `wanted` leaves, and there is no other. Under an evolution strategy it counts the samples, whose
-    directions follow as `[k, row, column]`.
+    Finite differences give one factor, the Jacobian itself, as `[column, row, entry]`. An evolution
+    strategy gives two: each sample's change of the result as `[sample, row, entry]`, and its
+    direction as `[sample, row, column]`. Their product, summed over samples, is the Jacobian.
 
     The probes run here and not in the backward pass, so that they see the state that the real call
     does, and so that every later product with the Jacobian is JAX code.
@@ -143,18 +147,18 @@ class Linearize:
         """Writes the outputs and the factors."""
         forward, count = self.forward, len(self.forward.types)
         leaves = inputs[: forward.callback.tree.num_leaves]
-        rises, *directions = outputs[count:]
+        changes, *directions = outputs[count:]
         read = functools.partial(_read_floats, forward.tree, forward.types)
         probes = Probes(
-            forward.callback, self.estimator, leaves, self.wanted, read, False, rises.shape[-1]
+            forward.callback, self.estimator, leaves, self.wanted, read, False, changes.shape[-1]
         )
         with holding_state(forward.callback):
             if isinstance(self.estimator, EvolutionStrategy):
-                _sample(self.estimator, probes, inputs[-1], rises, directions[0])
+                _sample(self.estimator, probes, inputs[-1], changes, directions[0])
             else:
                 found = finite_difference.differentiate(self.estimator, probes)
                 finite_difference.warn_of_unresolved(probes, found)
-                np.concatenate([slopes.slope for slopes in found.values()], out=rises)
+                np.concatenate([slopes.slope for slopes in found.values()], out=changes)
             forward(inputs, outputs[:count])
 
     def factor_shapes(self, shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, int, int]]:
@@ -176,12 +180,12 @@ def _sample(
     strategy: EvolutionStrategy,
     probes: Probes,
     seed: np.ndarray,
-    rises: np.ndarray,
+    changes: np.ndarray,
     directions: np.ndarray,
 ) -> None:
-    kept, start = np.empty(rises.shape[:2], bool), 0
+    kept, start = np.empty(changes.shape[:2], bool), 0
     for samples in evolution.draw(strategy, probes, seed):
         batch = slice(start, start + len(samples.kept))
-        kept[batch], rises[batch], start = samples.kept, samples.rises, batch.stop
+        kept[batch], changes[batch], start = samples.kept, samples.changes, batch.stop
         np.concatenate(list(samples.directions.values()), axis=-1, out=directions[batch])
-    rises /= evolution.count_kept(strategy, probes, kept)
+    changes /= evolution.count_kept(strategy, probes, kept)

@@ -1,4 +1,10 @@
-"""Antithetic Gaussian samples of a black box's slope."""
+"""Estimates a gradient by an evolution strategy with antithetic Gaussian samples.
+
+Each sample draws standard normal `noise` and calls the callback at `x + sigma * noise` and at
+`x - sigma * noise`. Half the difference of the two results, times `noise / sigma`, is an unbiased
+estimate of the gradient of the callback smoothed by that noise. For `f(x) = 3 * x`, a sample gives
+`3 * noise**2`, whose mean is 3.
+"""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -7,20 +13,20 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlayers.host.estimators.options import EvolutionStrategy, scales_of, too_small
-from jaxlayers.host.estimators.probes import Probes, rise
+from jaxlayers.host.estimators.probes import Probes, difference
 
 
 class Samples(NamedTuple):
-    """Some samples. The derivative is the mean of `rises` times `directions` over those kept.
+    """A batch of samples. The derivative is the mean of `changes * directions` over those kept.
 
     Attributes:
         directions: The noise over its variance, as `[sample, row, element]`, by leaf number.
-        rises: Half the change of the result, as `[sample, row, entry]`; 0 where it is left out.
-        kept: `[sample, row]`.
+        changes: Half the change of the result, as `[sample, row, entry]`; 0 where it is left out.
+        kept: False where `skip_failed` left the sample out, as `[sample, row]`.
     """
 
     directions: Mapping[int, np.ndarray]
-    rises: np.ndarray
+    changes: np.ndarray
     kept: np.ndarray
 
 
@@ -51,10 +57,10 @@ def draw(strategy: EvolutionStrategy, probes: Probes, seed: np.ndarray) -> Itera
             moved[index] = np.concatenate([x + shift, x - shift], dtype=x.dtype)
             directions[index] = (noise / sigmas[index]).reshape(count, probes.rows, -1)
         values = probes(moved, 2 * count, tolerant=skip, summed=probes.is_loss)
-        rises = rise(values[count:], values[:count], is_loss=probes.is_loss) / 2
-        kept = np.isfinite(rises).all(-1) | (not skip)
-        rises[~kept] = 0
-        yield Samples(directions, rises, kept)
+        changes = difference(values[count:], values[:count], is_loss=probes.is_loss) / 2
+        kept = np.isfinite(changes).all(-1) | (not skip)
+        changes[~kept] = 0
+        yield Samples(directions, changes, kept)
 
 
 def count_kept(strategy: EvolutionStrategy, probes: Probes, kept: np.ndarray) -> np.ndarray:
@@ -85,7 +91,7 @@ def gradients(
     for samples in draw(strategy, probes, seed):
         kept.append(samples.kept)
         for index, direction in samples.directions.items():
-            term = np.einsum("sre,sr->re", direction, samples.rises[..., 0])
+            term = np.einsum("sre,sr->re", direction, samples.changes[..., 0])
             sums[index] = sums.get(index, 0) + term
     counts = count_kept(strategy, probes, np.concatenate(kept))
     return {i: (total / counts).reshape(probes.leaves[i].shape) for i, total in sums.items()}

@@ -1,4 +1,10 @@
-"""Finite differences over whole inputs: in blocks of elements, with a warning where they fail."""
+"""Takes finite differences of a callback by whole inputs, and warns where they are unreliable.
+
+Each leaf is viewed as `[column, row]`. With `independent=True` its rows are the examples, and
+otherwise it has one row. A probe moves one column, in all rows at once: a `[32, 3]` leaf has 3
+columns with `independent=True` and 96 without. Columns are differentiated in blocks that bound the
+memory, by a central difference at the user's `step` or by the search in `richardson.py`.
+"""
 
 import functools
 import itertools
@@ -7,21 +13,22 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxlayers.host.estimators import steps
+from jaxlayers.host.estimators import richardson
 from jaxlayers.host.estimators.options import FiniteDifference, scales_of, too_small
-from jaxlayers.host.estimators.probes import Probes, rise
-from jaxlayers.host.estimators.steps import Slopes
-from jaxlayers.host.estimators.trials import Move, norm
+from jaxlayers.host.estimators.probes import Probes, difference
+from jaxlayers.host.estimators.richardson import Evaluate, Slopes
 from jaxlayers.host.trees import leaf_name
+
+# Warnings about further elements of one gradient would only fill the screen.
+_MAX_WARNINGS = 10
 
 
 def differentiate(
     estimator: FiniteDifference, probes: Probes, centre: np.ndarray | None = None
 ) -> dict[int, Slopes]:
-    """Returns the slopes of each wanted leaf, by its number.
+    """Returns the slopes by each leaf that is being differentiated, keyed by the leaf's number.
 
-    A leaf is seen as `[column, row]`, and a probe moves one column. `centre` is the table of the
-    unmoved point, if the caller has it.
+    `centre` is the result at the unmoved inputs, as `[row, entry]`, if the caller already has it.
     """
     scales = scales_of(estimator, probes.callback.tree)
     if centre is None and any(scales[index] is None for index in probes.wanted):
@@ -41,14 +48,14 @@ def differentiate(
         )
         blocks, start = [], 0
         while start < len(x):
-            # A round of the search makes two pairs of probes.
+            # The search holds the results of two pairs of probes at a time.
             block = slice(start, start + probes.pairs_at_once(x.size, 2 if searched else 1))
-            move = functools.partial(joined.move, start, tolerant=searched)
+            evaluate = functools.partial(joined.evaluate, start, tolerant=searched)
             if distance is None:
                 assert centre is not None
-                blocks.append(steps.search(move, x[block], centre, summed=probes.is_loss))
+                blocks.append(richardson.search(evaluate, x[block], centre, summed=probes.is_loss))
             else:
-                blocks.append(_central(move, x[block], distance[block], summed=probes.is_loss))
+                blocks.append(_central(evaluate, x[block], distance[block], summed=probes.is_loss))
             start = block.stop
         whole = Slopes(*map(np.concatenate, zip(*blocks, strict=True)))
         if probes.error is not None and np.isnan(whole.slope).any():
@@ -58,7 +65,7 @@ def differentiate(
 
 
 def as_leaf(columns: np.ndarray, leaf: np.ndarray) -> np.ndarray:
-    """Returns `[column, row]` in the shape of `leaf`."""
+    """Reshapes an array of `[column, row]` to the shape of `leaf`."""
     return columns.T.reshape(leaf.shape)
 
 
@@ -67,7 +74,7 @@ def _columns(leaf: np.ndarray, rows: int) -> np.ndarray:
 
 
 class _Joined:
-    """Some leaves of one dtype, as the columns of one array `x`."""
+    """Joins the columns of several leaves of one dtype into one array `x`."""
 
     def __init__(self, probes: Probes, indices: Sequence[int]) -> None:
         columns = [_columns(probes.leaves[index], probes.rows) for index in indices]
@@ -75,10 +82,10 @@ class _Joined:
         self.parts = {index: slice(*pair) for index, pair in zip(indices, edges, strict=True)}
         self.probes, self.x = probes, np.concatenate(columns)
 
-    def move(
+    def evaluate(
         self, start: int, columns: np.ndarray, values: np.ndarray, *, tolerant: bool
     ) -> np.ndarray:
-        """Is a `Move` for the columns from `start` on."""
+        """Makes one probe for each of `columns`, counted from `start`, with its new `values`."""
         count = len(columns)
         whole = self.x.T[None].repeat(count, axis=0)
         whole[np.arange(count), :, start + columns] = values
@@ -94,8 +101,8 @@ def _finite(x: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(x), x, 0)
 
 
-def _run(x: np.ndarray, distance: np.ndarray) -> np.ndarray:
-    """Returns the run that the dtype really takes, which is not quite the one asked for."""
+def _width(x: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    """Returns how far apart the two probes lie once they are rounded to the dtype of `x`."""
     return np.subtract(_finite(x) + distance, _finite(x) - distance, dtype=np.float64)
 
 
@@ -104,45 +111,36 @@ def _distance(probes: Probes, index: int, step: float | np.ndarray) -> np.ndarra
     leaf = probes.leaves[index]
     # An infinite element, such as a masked logit, stays where it is and gets no gradient.
     distance = np.asarray(step * np.maximum(np.abs(_finite(leaf)), 1), leaf.dtype)
-    if not _run(leaf, distance).all():
+    if not _width(leaf, distance).all():
         raise ValueError(too_small("step", probes.callback.tree, index, leaf))
     return _columns(distance, probes.rows)
 
 
-def _central(move: Move, x: np.ndarray, distance: np.ndarray, *, summed: bool) -> Slopes:
-    values = move(np.tile(np.arange(len(x)), 2), np.concatenate([x + distance, x - distance]))
+def _central(evaluate: Evaluate, x: np.ndarray, distance: np.ndarray, *, summed: bool) -> Slopes:
+    values = evaluate(np.tile(np.arange(len(x)), 2), np.concatenate([x + distance, x - distance]))
     # Subtracting before the sum keeps the examples that did not move out of the rounding.
-    rises = rise(values[len(x) :], values[: len(x)], is_loss=summed)
-    slope = (rises.sum(-1, keepdims=True) if summed else rises) / _run(x, distance)[..., None]
-    return Slopes(slope, np.zeros(x.shape), np.zeros(x.shape), np.zeros(x.shape, bool))
+    changes = difference(values[len(x) :], values[: len(x)], is_loss=summed)
+    slope = (changes.sum(-1, keepdims=True) if summed else changes) / _width(x, distance)[..., None]
+    return Slopes(slope, np.zeros(x.shape), np.zeros(x.shape))
 
 
 def warn_of_unresolved(probes: Probes, found: Mapping[int, Slopes]) -> None:
-    """Warns of the first derivative that may be more than 1% off, unless it is negligible.
-
-    No step gives 0 to within 1%, and an element at a minimum or with no effect is common. So an
-    error passes if, over a unit of the element, it is far below 1 and below the largest effect of
-    any element. That excuses no tiny parameter that is seen to have an effect.
-    """
-    for index, (slope, error, _, moved) in found.items():
-        poor = error > steps.RESOLVED * norm(_finite(slope))
-        if not poor.any():
-            continue
+    """Warns of each derivative that may be more than 1% off, up to `_MAX_WARNINGS` of them."""
+    largest_effect = max(slopes.effect.max() for slopes in found.values())
+    doubtful: list[tuple[int, list[int]]] = []
+    for index, slopes in found.items():
         leaf = probes.leaves[index]
         size = np.abs(_columns(_finite(leaf), probes.rows))
-        largest = min(1, max(slopes.effect.max() for slopes in found.values()))
-        negligible = error * np.maximum(size, 1) <= 1e-3 * largest
-        tiny = moved & (size > 0) & (size < 1e-4)
-        doubtful = as_leaf(poor & (tiny | ~negligible), leaf)
-        if doubtful.any():
-            # No values in the text, so that Python shows the warning once and not at each step.
-            element = np.argwhere(doubtful)[0].tolist() or ""
-            warnings.warn(
-                f"FiniteDifference cannot resolve the derivative for "
-                f"{leaf_name(probes.callback.tree, index)}{element} ({leaf.dtype}) to 1%: at each "
-                "step that it tried, rounding hides the change or the result is not smooth. "
-                "Compute in float64, return the terms of a sum and not the sum, or set step.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-            return
+        mask = as_leaf(richardson.is_doubtful(slopes, size, largest_effect), leaf)
+        doubtful += [(index, element) for element in np.argwhere(mask)[:_MAX_WARNINGS].tolist()]
+    for index, element in doubtful[:_MAX_WARNINGS]:
+        # The text holds no values, so that Python shows it once and not at every step.
+        warnings.warn(
+            f"FiniteDifference cannot resolve the derivative for "
+            f"{leaf_name(probes.callback.tree, index)}{element or ''} "
+            f"({probes.leaves[index].dtype}) to 1%: at each step that it tried, rounding hides the "
+            "change or the result is not smooth. Compute in float64, return the terms of a sum "
+            "and not the sum, or set step.",
+            RuntimeWarning,
+            stacklevel=1,
+        )

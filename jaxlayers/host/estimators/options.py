@@ -16,7 +16,7 @@ from jaxlayers.host.trees import PyTree, UserState, for_each_leaf, leaf_name
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Estimator:
-    """How an estimator makes its probes: the calls on moved inputs."""
+    """The options that all estimators share. A probe is a call of the callback on moved inputs."""
 
     vectorized: bool = False
     executor: Executor | None = None
@@ -41,11 +41,11 @@ class Estimator:
             )
 
     def __deepcopy__(self, memo: object) -> Self:
-        # It never changes, and a copy of a model cannot copy an executor's threads.
+        # An estimator is immutable, and copying a model must not try to copy an executor's threads.
         return self
 
     def _identity(self) -> Hashable:
-        # JAX and Flax hash and compare static arguments, and a field may hold dicts and arrays.
+        # JAX and Flax hash and compare static arguments, so dicts and arrays need a hashable form.
         def comparable(name: str, value: object) -> Hashable:
             if name not in ("step", "sigma"):
                 return value if isinstance(value, Hashable) else id(value)
@@ -66,7 +66,18 @@ class FiniteDifference(Estimator):
     """Finite differences, as the `gradient` of `memory_loss` or `host_call`.
 
     It calls the callback once for the value, and twice for each element being differentiated. With
-    `step=None`, a third call checks the step, and an element that it does not suit takes more.
+    `step=None`, it searches for each element's step by Richardson extrapolation. Most elements then
+    take three or four calls, and one below 1e-4, near a kink or hidden by rounding can take dozens.
+
+    In that search no probe changes an element's sign, or moves it by more than a quarter of
+    `max(abs(x), 1)`. A probe that raises an exception or is not finite counts as too long a step,
+    and on the edge of the callback's domain the element moves one way only. The exception surfaces
+    if no step avoids it. Each result of a `host_call` gets a step of its own, and the warning goes
+    by the element's largest derivative among the results.
+
+    A gradient warns of up to ten elements. A derivative near 0 cannot be had to 1%, so there is no
+    warning while the error, times `max(abs(x), 1)`, is under a thousandth of both 1 and the largest
+    effect of any element. That excuses no element below 1e-4 whose derivative is not exactly 0.
 
     Attributes:
         step: None finds each element a step that gives its derivative to 1%, and warns where there
@@ -75,6 +86,7 @@ class FiniteDifference(Estimator):
         independent: Declares that row i of the result depends on row i of the differentiated inputs
             alone. All rows then move in one call, so the cost is that of one row.
         max_calls: A gradient is refused, when it is traced, if two calls an element exceed this.
+            The further calls of the search for a step are not counted.
         vectorized: The callback takes many probes at once. In every call, each leaf of its inputs
             and of its results has one more axis in front.
         executor: Runs the probes side by side, on its threads or processes.
@@ -180,7 +192,7 @@ def scales_of(estimator: Gradient, tree: PyTreeDef) -> list[PyTree]:
 def too_small(
     name: str, tree: PyTreeDef, index: int, x: np.ndarray, element: Sequence[int] = ()
 ) -> str:
-    """Returns the message for a `step` or `sigma` that rounding swallows."""
+    """Returns the message for a `step` or `sigma` so small that adding it changes nothing."""
     return (
         f"{name} is too small to change {leaf_name(tree, index)}{element or ''} in {x.dtype}; "
         "raise it, or enable x64. It may be an array, with a value for each element."

@@ -1,4 +1,10 @@
-"""Calls a callback on moved inputs: in turn, side by side, or all at once."""
+"""Makes an estimator's probes, which are calls of the callback on moved inputs.
+
+Probes run in turn, on an executor, or in one vectorized call. Whichever way they run, the estimator
+gets each result as a float64 table `[row, entry]`. With `independent=True` the rows are the
+examples, and otherwise there is one row. For example, a layer that returns arrays of shapes
+`[32, 3]` and `[32]` gives a table of `[32, 4]` with `independent=True` and of `[1, 128]` without.
+"""
 
 import contextlib
 import dataclasses
@@ -12,8 +18,9 @@ from jaxlayers.host.estimators.options import Gradient
 from jaxlayers.host.runtime.transport import HostContext
 from jaxlayers.host.trees import PyTree
 
-# Checks what a callback returned, given the shape that is in front of each of its leaves, and picks
-# the arrays to differentiate. It goes to an executor's processes, so it can be pickled.
+# A reader checks what a callback returned, and picks the arrays to differentiate. Its second
+# argument is the shape of the leading axis of probes: `(count,)` in a vectorized call, else `()`.
+# A reader must pickle, because it is sent to an executor's processes.
 Reader = Callable[[PyTree, tuple[int, ...]], Sequence[np.ndarray]]
 
 # A batch of probes holds about this many numbers, in its inputs or in its results.
@@ -35,15 +42,15 @@ def tabulate(arrays: Sequence[np.ndarray], lead: tuple[int, ...], rows: int | No
     return table if table.size else np.zeros((*lead, rows or 1, 1))
 
 
-def rise(low: np.ndarray, high: np.ndarray, *, is_loss: bool) -> np.ndarray:
-    """Returns `high - low`, with 0 for a layer's entry that stays infinite: a masked logit."""
+def difference(low: np.ndarray, high: np.ndarray, *, is_loss: bool) -> np.ndarray:
+    """Returns `high - low`. A layer's entry that stays infinite, like a masked logit, gives 0."""
     with np.errstate(invalid="ignore"):
         return high - low if is_loss else np.where(high == low, 0, high - low)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Task:
-    """One call of the callback, on whichever thread or process."""
+    """Calls the callback once and tabulates its result. It pickles, for an executor's processes."""
 
     function: Callable[..., PyTree]
     read: Reader
@@ -71,12 +78,12 @@ class _Task:
 
 @dataclasses.dataclass
 class Probes:
-    """The callback near one point. Its results are tables: a row of entries for each example.
+    """Calls the callback at points near the real inputs, and returns the results as tables.
 
     Attributes:
-        callback: What is called.
-        estimator: How it is called.
-        leaves: The point.
+        callback: The user's function and state.
+        estimator: The options that say how probes run.
+        leaves: The leaves of the real inputs.
         wanted: The numbers of the leaves that may move, none of them empty.
         read: Picks the arrays to differentiate.
         is_loss: Whether only the sum of a row's entries matters.
@@ -99,9 +106,9 @@ class Probes:
         return len(self.leaves[self.wanted[0]]) if self.estimator.independent else 1
 
     def pairs_at_once(self, moved: int, times: int = 1) -> int:
-        """Returns how many pairs of probes, made `times` over, fill a batch.
+        """Returns how many groups of `times` pairs of probes fit in one batch.
 
-        Each probe has `moved` new numbers.
+        `moved` is the number of input values that must be stored for each probe.
         """
         if self.width is None:
             return 1
@@ -120,8 +127,8 @@ class Probes:
         Args:
             moved: Leaves to replace, by number, with an axis of probes in front.
             count: The length of that axis.
-            tolerant: Whether an exception gives NaN.
-            summed: Whether each row comes as its sum.
+            tolerant: Whether a probe that raises an exception gives a table of NaN instead.
+            summed: Whether to sum each row's entries into one.
         """
         rows = self.rows if self.estimator.independent else None
         task = functools.partial(
@@ -130,7 +137,8 @@ class Probes:
         if not self.estimator.vectorized:
             results = self._run(task(()), (self._point(moved, i) for i in range(count)))
             return self._stack(results)
-        # The callback's arithmetic fills in the axis of the inputs that did not move, too.
+        # Unmoved inputs are only broadcast, but they count toward the batch's size, because the
+        # callback's arithmetic makes full arrays of them.
         size = max(1, _BATCH_SIZE // sum(leaf.size for leaf in self.leaves))
         parts = []
         for start in range(0, count, size):
@@ -187,11 +195,11 @@ class Probes:
                 table[...] = np.nan
             elif result.shape == table.shape:
                 table[...] = result
-            else:  # A loss may have another number of terms at each point.
+            else:  # The number of a loss's terms may vary between probes. Only their sum matters.
                 table[:, 0] = result.sum(-1)
         return tables
 
 
 def holding_state(callback: Callback) -> contextlib.AbstractContextManager[object]:
-    """Keeps other calls off `user_state`, so that an estimate and its real call see one state."""
+    """Locks `user_state`, so that no other call changes it between probes and the real call."""
     return contextlib.nullcontext() if callback.state is None else STATE_LOCK

@@ -74,6 +74,7 @@ def test_independent_rows_add_no_variance():
     assert_close(errors, [np.sqrt(2 / 32), np.sqrt(401 / 32)], rtol=0.3)
 
 
+@pytest.mark.slow
 def test_the_key_alone_decides_the_noise():
     def grad(key):
         return estimated(np.sin, jl.EvolutionStrategy(2), key)(X)

@@ -1,6 +1,7 @@
 """FiniteDifference(step=None) gives a derivative to 1%, or says that it cannot."""
 
 import math
+import re
 import warnings
 
 import jax
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxlayers as jl
-from tests.host.callbacks import Counted, assert_close, loss_of
+from tests.host.callbacks import Counted, assert_close, loss_of, normal
 
 WIDE = 10.0 ** np.arange(-10, 11)
 SIGNED = np.concatenate([-WIDE, [0], WIDE])
@@ -77,14 +78,59 @@ def test_rows_and_batches_of_probes_find_the_same_steps(options):
 
 
 @settings(max_examples=40)
-@given(st.floats(-10, 3), st.floats(0, 8), st.sampled_from([0.5, 1, 2]))
-def test_never_wrong_in_silence(exponent, offset, power):
-    x = np.float32([10**exponent])
+@given(
+    st.lists(st.floats(-10, 3), min_size=3, max_size=3),
+    st.floats(0, 8),
+    st.sampled_from([0.5, 1, 2]),
+)
+def test_never_wrong_in_silence(exponents, offset, power):
+    x = np.float32(10) ** np.float32(exponents)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         grad = gradient(lambda x: 10**offset + x**power, x)
-    if not caught:
-        assert_close(grad, power * x ** (power - 1), 1e-2, 1e-3 if x >= 1e-4 else 0)
+    named = {int(re.search(r"resolve .* inputs\[0\]\[(\d)\]", str(w.message))[1]) for w in caught}
+    for index, value in enumerate(x.astype(float)):
+        slope = power * value ** (power - 1)
+        if index not in named:
+            assert_close(grad[index], slope, 1e-2, 1e-3 if value >= 1e-4 else 0)
+        # Nor may a warning be the way out where the change is 100,000 times the rounding.
+        if slope * value > 1e5 * np.spacing(np.float32(10**offset + value**power)):
+            assert index not in named
+
+
+MODELS = {
+    "least squares": lambda z, y: ((z - y) ** 2).mean(),
+    "tanh": lambda z, y: ((np.tanh(z) - y) ** 2).mean(),
+    "logistic": lambda z, y: np.log(1 + np.exp(-np.sign(y) * z)).mean(),
+}
+
+
+@pytest.mark.parametrize("mean", [0, 0.02])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_with_small_weights_takes_at_most_four_calls_an_element(name, mean):
+    features, labels = normal(64, 100), normal(64, seed=1)
+    weights = mean + (0.002 if mean else 0.02) * normal(100, seed=2)
+    callback = Counted(lambda w: MODELS[name](features @ w, labels))
+    grad = gradient(callback, weights)
+    assert len(callback.calls) <= 1 + 4 * len(weights)
+    # The complex-step derivative has no cancellation, and is exact to float64's precision.
+    exact = np.array([callback(weights + 1e-30j * e).imag * 1e30 for e in np.eye(100)])
+    assert np.linalg.norm(grad - exact) < 3e-4 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_rounding_inside_the_callback_is_not_taken_for_a_plateau(dtype):
+    x = np.array([2.1e-9, 4.9e-6, 1e-3, 0.035], dtype)
+    with jax.enable_x64(dtype == "float64"):
+        assert_close(
+            gradient(lambda x: (np.float32(360 + x) - 360).astype(float) / 3, x), 1 / 3, 1e-2
+        )
+
+
+def test_a_step_across_an_inflection_is_not_trusted():
+    x = np.float32(np.linspace(0.005, 0.07, 200))
+    grad = gradient(lambda x: np.sin(46 * x), x, independent=True)
+    assert_close(grad, 46 * np.cos(46 * x), 1e-2, 1e-3)
 
 
 def test_what_float32_hides_is_named_and_float64_resolves():
@@ -118,8 +164,7 @@ def test_a_slope_beyond_a_kink_is_not_taken_for_the_elements(scale, dtype):
 def test_a_longer_step_does_not_overrule_the_slope_between_near_ties():
     x = np.float32([9.3719e-5, 8.4989e-5, 5.8446e-5, 9.3584e-5, 9.3223e-5])
     weights = np.float32([1, 2, 3, 4, 5])
-    with pytest.warns(RuntimeWarning, match=r"cannot resolve .* inputs\[0\]\[3\]"):
-        assert_close(gradient(lambda x: np.sort(x) @ weights, x), [5, 2, 1, 4, 3], 0.05)
+    assert_close(gradient(lambda x: np.sort(x) @ weights, x), [5, 2, 1, 4, 3], 1e-2)
 
 
 def test_a_small_result_that_curves_sharply_gets_a_step_of_its_own():
