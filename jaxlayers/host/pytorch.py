@@ -1,18 +1,27 @@
-"""Turns PyTorch code into a loss or a layer."""
+"""Turns PyTorch code into a loss or a layer.
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+The code runs as it would in the middle of a PyTorch model that is being trained: autograd is on,
+and each floating input is an intermediate result that requires a gradient. So the code may change
+its inputs in place, and may itself differentiate by them, as a force field does.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import ModuleType
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from jaxlayers.host import arguments
 from jaxlayers.host.host_call import host_call
 from jaxlayers.host.result import LossResult, as_result
-from jaxlayers.host.trees import PyTree
+from jaxlayers.host.trees import PyTree, flatten_like
 
 Argnums = int | Sequence[int] | None
+# PyTorch is optional, so its types cannot be named here.
+Tensor = Any
 
 
 def torch_callback(
@@ -23,7 +32,9 @@ def torch_callback(
     Args:
         fn: Takes the inputs as pytrees of CPU tensors, with int32 widened to the int64 that
             PyTorch wants of labels. It returns a loss tensor, or a `LossResult` with no `grads`.
-            The `.grad` of any parameters that it holds is left alone.
+            The `.grad` of any parameters that it holds is left alone. Inputs in bfloat16 or
+            float16 arrive as float32. If that raises a `RuntimeError`, as a bfloat16 module does,
+            `fn` is called again with the inputs' own dtypes, unless it has a `user_state`.
         argnums: The inputs to differentiate; the others get no gradient. By default, all floating
             ones. Name them where PyTorch has no derivative for a target or a weight.
 
@@ -37,18 +48,8 @@ def torch_callback(
         >>> print(jax.grad(lambda x: jl.memory_loss(callback, x, jnp.array([1])))(jnp.ones((1, 2))))
         [[ 0.5 -0.5]]
     """
-    torch = _import_torch()
-
-    def callback(*inputs: PyTree, **state: object) -> LossResult:
-        tensors = _to_tensors(inputs, argnums)
-        gradients = _gradients_for(tensors)
-        with torch.enable_grad():
-            result = as_result(fn(*tensors, **state), may_have_grads=False)
-            has_gradient = getattr(result.loss, "requires_grad", False)
-            grads = gradients([result.loss.sum()], None) if has_gradient else None
-        return jax.tree.map(_to_numpy, result._replace(grads=grads))
-
-    return callback
+    _import_torch()
+    return TorchCallback(_TorchFunction(fn, argnums))
 
 
 def torch_call(
@@ -65,7 +66,8 @@ def torch_call(
 
     Args:
         module: A `torch.nn.Module` after `eval()`, or any function. It takes the inputs as
-            `torch_callback`'s `fn` does, and returns a pytree of tensors like `out_like`.
+            `torch_callback`'s `fn` does, and returns a pytree of tensors like `out_like`. An
+            `OrderedDict` fits a dict there, and a named result such as `x.max(1)` fits a tuple.
         *inputs: Pytrees of arrays.
         out_like: As in `host_call`.
         argnums: As in `torch_callback`.
@@ -90,31 +92,119 @@ def torch_call(
             "module.eval() first."
         )
 
-    def forward(*inputs: PyTree) -> PyTree:
-        with torch.no_grad():
-            return jax.tree.map(_to_numpy, module(*_to_tensors(inputs, ())))
-
+    function = _TorchFunction(module, argnums).for_inputs(arguments.flatten_inputs(inputs)[0])
     out_tree: PyTreeDef = jax.tree.structure(out_like)
 
+    def forward(*inputs: PyTree) -> PyTree:
+        try:
+            result, _ = function(inputs, {})
+        except RuntimeError:
+            # Code that autograd cannot follow, such as `x.numpy()`, still has a value.
+            result, _ = function(inputs, {}, autograd=False)
+        return _to_numpy(result)
+
     def vjp(cotangent: PyTree, *inputs: PyTree) -> PyTree:
-        tensors = _to_tensors(inputs, argnums)
-        gradients = _gradients_for(tensors)
-        with torch.enable_grad():
-            outputs = out_tree.flatten_up_to(module(*tensors))
+        result, sources = function(inputs, {})
+        outputs = flatten_like(result, out_tree)
         pairs = [
             (out, torch.tensor(weight, dtype=out.dtype, device=out.device))
             for out, weight in zip(outputs, out_tree.flatten_up_to(cotangent), strict=True)
             if weight is not None and getattr(out, "requires_grad", False)
         ]
-        grads = gradients(*zip(*pairs, strict=True)) if pairs else None
+        grads = _gradients(sources, *zip(*pairs, strict=True)) if pairs else None
         if grads is None:
             raise TypeError(
-                "No output of the module has a gradient in PyTorch: it detaches them, or argnums "
-                "names no floating input. Put jax.lax.stop_gradient on the inputs if that is meant."
+                "No output of the module has a gradient in PyTorch: it detaches them, calls "
+                "autograd without create_graph=True, or argnums names no floating input. Put "
+                "jax.lax.stop_gradient on the inputs if that is meant."
             )
-        return jax.tree.map(_to_numpy, grads)
+        return grads
 
     return host_call(forward, *inputs, out_like=out_like, vjp=vjp, axis_name=axis_name)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _TorchFunction:
+    """Calls the user's PyTorch code on NumPy inputs.
+
+    Attributes:
+        fn: The user's function or module.
+        argnums: The inputs to differentiate, or None for all.
+        half_dtypes: The name of the dtype, by leaf number, of each input that has a 16-bit float
+            in JAX and so reaches the host as float32.
+    """
+
+    fn: Callable[..., PyTree]
+    argnums: Argnums
+    half_dtypes: Mapping[int, str] = dataclasses.field(default_factory=dict)
+
+    def for_inputs(self, leaves: Sequence[jax.Array]) -> Self:
+        """Returns a copy that knows the dtypes that these leaves have in JAX."""
+        names = enumerate(leaf.dtype.name for leaf in leaves)
+        halves = {index: name for index, name in names if name in ("bfloat16", "float16")}
+        return dataclasses.replace(self, half_dtypes=halves)
+
+    def __call__(
+        self, inputs: tuple[PyTree, ...], state: Mapping[str, object], *, autograd: bool = True
+    ) -> tuple[PyTree, PyTree]:
+        """Returns the result, and the tensors to differentiate it by, arranged like `grads`."""
+        try:
+            return self._run(inputs, state, {}, autograd)
+        except RuntimeError as error:
+            if not self.half_dtypes:
+                raise
+            if state:  # A second call could change the state twice.
+                error.add_note("16-bit inputs arrive as float32; cast them, as in x.bfloat16().")
+                raise
+            # A function does not show the dtype of the weights that it uses, except by failing.
+            return self._run(inputs, state, self.half_dtypes, autograd)
+
+    def _run(
+        self,
+        inputs: tuple[PyTree, ...],
+        state: Mapping[str, object],
+        dtypes: Mapping[int, str],
+        autograd: bool,
+    ) -> tuple[PyTree, PyTree]:
+        torch = _import_torch()
+        chosen = np.arange(len(inputs))
+        if self.argnums is not None:
+            chosen = chosen[np.array(self.argnums, int, ndmin=1)]
+        sources, tensors = [], []
+        with torch.inference_mode(False), torch.set_grad_enabled(autograd):
+            for index, (path, array) in enumerate(jax.tree.leaves_with_path(inputs)):
+                wide = np.int64 if array.dtype == np.int32 else None
+                source = torch.from_numpy(np.array(array, wide))
+                if index in dtypes:
+                    source = source.to(getattr(torch, dtypes[index]))
+                source.requires_grad_(source.is_floating_point() and path[0].idx in chosen)
+                sources.append(source)
+                # Autograd forbids changing a leaf tensor in place, but allows it for a copy.
+                tensors.append(source.clone() if source.requires_grad else source)
+            tree: PyTreeDef = jax.tree.structure(inputs)
+            result = self.fn(*tree.unflatten(tensors), **state)
+        arranged = tree.unflatten(sources)
+        return result, arranged[0] if len(inputs) == 1 else arranged
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TorchCallback:
+    """The callback that `torch_callback` returns."""
+
+    function: _TorchFunction
+
+    def for_inputs(self, leaves: Sequence[jax.Array]) -> Self:
+        """Returns a copy that knows the inputs' dtypes. `memory_loss` calls it before widening."""
+        return type(self)(self.function.for_inputs(leaves))
+
+    def __call__(self, *inputs: PyTree, **state: object) -> LossResult:
+        """Returns the loss, with its gradient if autograd has one."""
+        returned, sources = self.function(inputs, state)
+        loss, _, aux, count = as_result(returned, may_have_grads=False)
+        grads = None
+        if getattr(loss, "requires_grad", False):
+            grads = _gradients(sources, [loss], [loss.new_ones(loss.shape)])
+        return LossResult(_to_numpy(loss), grads, _to_numpy(aux), _to_numpy(count))
 
 
 def _import_torch() -> ModuleType:
@@ -125,40 +215,27 @@ def _import_torch() -> ModuleType:
     return torch
 
 
-def _to_tensors(inputs: Sequence[PyTree], argnums: Argnums) -> tuple[PyTree, ...]:
+def _to_numpy(tree: PyTree) -> PyTree:
+    """Replaces each tensor by a dense NumPy array, also in containers that JAX does not know."""
     torch = _import_torch()
 
-    def to_tensor(array: np.ndarray, differentiate: bool) -> object:
-        tensor = torch.from_numpy(np.array(array, np.int64 if array.dtype == np.int32 else None))
-        return tensor.requires_grad_(differentiate and tensor.is_floating_point())
+    def convert(value: Any) -> PyTree:
+        if isinstance(value, Mapping):  # Such as a subclass of OrderedDict.
+            return _to_numpy(dict(value))
+        if type(value).__module__ == "torch.return_types":
+            return type(value)(_to_numpy(tuple(value)))
+        if not isinstance(value, torch.Tensor):
+            return value
+        dense = value.detach().to_dense()
+        return (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy(force=True)
 
-    chosen = np.arange(len(inputs))
-    if argnums is not None:
-        chosen = chosen[np.array(argnums, int, ndmin=1)]
-    return tuple(
-        jax.tree.map(functools.partial(to_tensor, differentiate=number in chosen), tree)
-        for number, tree in enumerate(inputs)
-    )
-
-
-def _to_numpy(value: object) -> object:
-    torch = _import_torch()
-    if not isinstance(value, torch.Tensor):
-        return value
-    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return jax.tree.map(convert, tree)
 
 
-def _gradients_for(tensors: tuple[PyTree, ...]) -> Callable[..., PyTree]:
-    """Returns a function from outputs and their cotangents to the `grads` of `tensors`, or None."""
-    # Flattened now, because the user's code may change the containers that it is given.
-    leaves, tree = jax.tree.flatten(tensors[0] if len(tensors) == 1 else tensors)
-    sources = [leaf for leaf in leaves if leaf.requires_grad]
-
-    def gradients(outputs: Sequence[object], cotangents: Sequence[object] | None) -> PyTree:
-        if not sources:
-            return None
-        found = iter(_import_torch().autograd.grad(outputs, sources, cotangents, allow_unused=True))
-        each = [next(found) if leaf.requires_grad else None for leaf in leaves]
-        return jax.tree.unflatten(tree, each)
-
-    return gradients
+def _gradients(sources: PyTree, outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> PyTree:
+    """Returns a NumPy gradient or None for each tensor in `sources`, or None if none needs one."""
+    wanted = [source for source in jax.tree.leaves(sources) if source.requires_grad]
+    if not wanted:
+        return None
+    grads = iter(_import_torch().autograd.grad(outputs, wanted, cotangents, allow_unused=True))
+    return jax.tree.map(lambda x: _to_numpy(next(grads)) if x.requires_grad else None, sources)

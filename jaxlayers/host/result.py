@@ -11,7 +11,7 @@ from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlayers.host.runtime.transport import Types
-from jaxlayers.host.trees import PyTree, for_each_leaf, is_floating, leaf_name
+from jaxlayers.host.trees import PyTree, flatten_like, for_each_leaf, is_floating, leaf_name
 
 
 class LossResult(NamedTuple):
@@ -24,6 +24,7 @@ class LossResult(NamedTuple):
             for each of several. An entry of `None` gives that input or subtree no gradient.
         aux: Further results, shaped like `memory_loss`'s `aux_like`.
         count: What `normalization="valid"` divides by, such as the number of unmasked labels.
+            It must not be negative, so sum the absolute values of signed weights.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -61,7 +62,7 @@ def as_result(returned: PyTree, *, may_have_grads: bool) -> LossResult:
 
 
 def host_result(returned: PyTree, *, may_have_grads: bool) -> LossResult:
-    """Is `as_result` with the loss as a NumPy array, in which masked values count for nothing."""
+    """Like `as_result`, but makes the loss a NumPy array and leaves masked values out of it."""
     loss, grads, aux, count = as_result(returned, may_have_grads=may_have_grads)
     array = real_array(loss, "loss")
     if count is None and _has_mask(loss):
@@ -70,7 +71,7 @@ def host_result(returned: PyTree, *, may_have_grads: bool) -> LossResult:
 
 
 def read_loss(returned: PyTree, lead: tuple[int, ...]) -> list[np.ndarray]:
-    """Returns the loss of a probe, or of as many as `lead` says."""
+    """Returns the loss of one probe, or of a vectorized call whose leading shape is `lead`."""
     loss = real_array(as_result(returned, may_have_grads=False).loss, "loss")
     if loss.shape[: len(lead)] != lead:
         raise ValueError(
@@ -87,14 +88,14 @@ def _has_mask(value: object) -> bool:
 
 
 def _masked(value: PyTree) -> np.ma.MaskedArray:
-    """Is `np.ma.asarray`, which loses the masks that lie deeper than one list."""
+    """Like `np.ma.asarray`, but also keeps the masks of arrays inside nested lists."""
     if isinstance(value, list | tuple) and _has_mask(value):
         return np.ma.stack([_masked(item) for item in value])
     return np.ma.asarray(value)
 
 
 def unmasked(value: PyTree, name: str) -> PyTree:
-    """Returns a result that goes to JAX as it is, and so must hide nothing."""
+    """Returns `value` unchanged, but refuses masked values, which JAX cannot represent."""
     if _has_mask(value) and np.ma.is_masked(_masked(value)):
         raise ValueError(
             f"The callback's {name} has masked values, and JAX has no masks. Return x.filled(0), "
@@ -118,7 +119,7 @@ def real_array(value: object, what: str) -> np.ndarray:
 
 
 def check_count_shape(shape: tuple[int, ...]) -> None:
-    """Refuses a count that is no scalar."""
+    """Refuses a count that is not a scalar."""
     if shape:
         raise ValueError(f"The callback's count must be a scalar, but has shape {shape}; sum it.")
 
@@ -192,9 +193,13 @@ def declared_leaves(
     name: str,
     lead: tuple[int, ...] = (),
 ) -> list[Any]:
-    """Returns the leaves of `value` as arrays of `xp` that fit `types`, with `lead` in front."""
+    """Returns the leaves of `value`, checked against the `tree` and `types` that were declared.
+
+    `xp` is NumPy on the host and `jax.numpy` while tracing. `name` is "out" or "aux", for messages.
+    `lead` is the shape of the axis of probes that a vectorized call puts in front of each leaf.
+    """
     try:
-        entries = tree.flatten_up_to(value)
+        entries = flatten_like(value, tree)
     except ValueError:
         raise ValueError(
             f"The callback's {name} has the structure {jax.tree.structure(value)}, but {name}_like "

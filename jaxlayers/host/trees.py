@@ -1,7 +1,7 @@
 """Lines up the pytrees that describe a callback's inputs, and names their leaves."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, TypeAlias
 
 import jax
@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-# The user's own values, whose types only the user knows.
+# These stand for the user's own values, which may have any type.
 PyTree: TypeAlias = Any
 UserState: TypeAlias = Any
 
 
 class HasDtype(Protocol):
-    """An array of NumPy or JAX, or the description of one."""
+    """A NumPy array, a JAX array or a `jax.ShapeDtypeStruct`."""
 
     @property
     def dtype(self) -> np.dtype: ...  # noqa: D102
@@ -23,7 +23,7 @@ class HasDtype(Protocol):
 
 def is_floating(array: HasDtype) -> bool:
     """Whether `array` holds real floats, bfloat16 included."""
-    # The first test is the quick one, and this runs at each call of a callback.
+    # `issubdtype` is slow and this runs at each call of a callback, so `kind` is tested first.
     return getattr(array.dtype, "kind", None) == "f" or jnp.issubdtype(array.dtype, jnp.floating)
 
 
@@ -36,6 +36,30 @@ def leaf_name(tree: PyTreeDef, index: int, root: str = "inputs") -> str:
     """Returns a leaf as the user would index it, such as `inputs[0]['mass']`."""
     paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
     return root + jax.tree_util.keystr(paths[index][0])
+
+
+def flatten_like(value: PyTree, tree: PyTreeDef) -> list[PyTree]:
+    """Returns the part of `value` at each leaf of `tree`, or raises `ValueError` if they differ.
+
+    Containers need only match in their keys. Any mapping fits a dict, and the named result of
+    `torch.max` or `scipy.stats.mode` fits a tuple, a list or a named tuple with the same fields.
+    """
+    with contextlib.suppress(ValueError):
+        return tree.flatten_up_to(value)
+    outline = tree.unflatten(range(tree.num_leaves))
+    children = jax.tree.leaves_with_path(outline, is_leaf=lambda node: node is not outline)
+    if isinstance(value, Mapping | tuple | list) and len(value) == len(children):
+        with contextlib.suppress(LookupError, AttributeError, TypeError):
+            parts = [_child(value, key) for (key,), _ in children]
+            pairs = zip(parts, tree.children(), strict=True)
+            return [leaf for part, subtree in pairs for leaf in flatten_like(part, subtree)]
+    raise ValueError(f"Expected the structure {tree}, got {jax.tree.structure(value)}.")
+
+
+def _child(container: PyTree, key: Any) -> PyTree:
+    if isinstance(key, jax.tree_util.GetAttrKey):
+        return getattr(container, key.name)
+    return container[key.idx if isinstance(key, jax.tree_util.SequenceKey) else key.key]
 
 
 def for_each_leaf(values: PyTree, inputs: PyTreeDef, what: str, *, repeat: bool) -> list[PyTree]:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxlayers.host import arguments
 from jaxlayers.host.callback import Callback
 from jaxlayers.host.estimators.options import Gradient
+from jaxlayers.host.pytorch import TorchCallback
 from jaxlayers.host.result import as_result, aux_leaves, check_count_shape
 from jaxlayers.host.runtime.transport import Types
 from jaxlayers.host.trees import PyTree, loss_dtype
@@ -85,6 +86,8 @@ def memory_loss(
         total, count, aux = _trace(callback, tree, leaves, normalizer, aux_tree, aux_types)
         loss = normalize(total, count, normalization, axis_name)
     else:
+        if isinstance(callback, TorchCallback):
+            callback = callback.for_inputs(leaves)
         leaves = arguments.for_host(leaves, tree)
         evaluation = Evaluation(
             callback=Callback(callback, user_state, tree),
