@@ -1,11 +1,16 @@
-"""The ways in which a compiled computation reaches a function on the host."""
+"""Transports: the ways in which a compiled program calls a function on the host.
+
+A host function takes a list of NumPy inputs and fills a list of NumPy outputs. A transport takes
+such a function, its output types, JAX inputs and whether the call is an effect, and returns JAX
+outputs. `in_place` is the fast one for a CPU, and `portable` works on every platform.
+"""
 
 import atexit
 import contextlib
 import dataclasses
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,24 +33,34 @@ class CallbackError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class HostContext:
-    """What JAX code in a callback needs of its thread: the caller's precision, and no mesh."""
+    """The thread-local JAX settings that a callback needs, in a form that can be pickled.
+
+    Attributes:
+        x64: Whether the caller has enabled 64-bit types.
+        device: The default device for JAX code in the callback, which must not be one that is
+            waiting for the callback. "spare" is `device_for_callbacks()`, and None changes nothing.
+    """
 
     x64: bool
-    own_device: bool
+    device: Literal["spare", "cpu"] | None
 
     @classmethod
     def current(cls) -> Self:
-        """Returns the context of this thread, for another that works on its behalf."""
-        device = jax.default_device.value
-        return cls(jax.enable_x64.value, device is not None and device is device_for_callbacks())
+        """Returns the context of this thread, for an executor's threads or processes to adopt."""
+        x64, device = jax.enable_x64.value, jax.default_device.value
+        if getattr(device, "platform", device) != "cpu":
+            return cls(x64, None)
+        # JAX makes the CPU the default inside a callback from an accelerator, on that thread alone.
+        return cls(x64, "spare" if device is device_for_callbacks() else "cpu")
 
     def run(self, function: Callable[..., T], *arguments: object) -> T:
-        """Calls `function` in this context."""
+        """Calls `function` with these settings, and with no mesh."""
         has_mesh = not jax.sharding.get_abstract_mesh().empty
+        device = device_for_callbacks() if self.device == "spare" else self.device
         with (
             jax.enable_x64(self.x64),
             jax.set_mesh(None) if has_mesh else _NOTHING,
-            jax.default_device(device_for_callbacks()) if self.own_device else _NOTHING,
+            _NOTHING if device is None else jax.default_device(device),
         ):
             return function(*arguments)
 
@@ -54,8 +69,10 @@ _NOTHING = contextlib.nullcontext()
 
 
 def with_context(function: HostFunction, *, on_cpu: bool) -> HostFunction:
-    """Returns `function` made ready to be called by XLA, on whichever thread."""
-    context = HostContext(jax.enable_x64.value, on_cpu and device_for_callbacks() is not None)
+    """Wraps `function` for XLA's threads: it gets the caller's settings, and fails with text."""
+    context = HostContext(
+        jax.enable_x64.value, "spare" if on_cpu and device_for_callbacks() else None
+    )
 
     def run(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         try:
@@ -64,7 +81,7 @@ def with_context(function: HostFunction, *, on_cpu: bool) -> HostFunction:
             report = traceback.format_exc()
         else:
             return
-        # Raised out here to let go of the frames, which hold views of XLA's output buffers.
+        # Raising outside the `except` block frees the frames, which hold views of XLA's buffers.
         raise failure(f"A host callback failed.\n{report}")
 
     return run
@@ -72,7 +89,7 @@ def with_context(function: HostFunction, *, on_cpu: bool) -> HostFunction:
 
 def failure(report: str) -> CallbackError:
     """Returns the exception to raise into XLA, and sees that it is not reported twice."""
-    # Exit handlers run in reverse, so this one precedes JAX's.
+    # Exit handlers run in reverse, so registering again puts this one before JAX's.
     atexit.unregister(forget_failure)
     atexit.register(forget_failure)
     return CallbackError(report)
@@ -91,10 +108,10 @@ def forget_failure() -> None:
 def in_place(
     function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
 ) -> Sequence[jax.Array]:
-    """Writes straight into XLA's buffers. It needs a CPU, and runs on every device."""
+    """Lets `function` write straight into XLA's buffers. Every device, a CPU, calls it."""
 
     def run(_: object, outputs: Sequence[Buffer], *buffers: Buffer) -> None:
-        # Copies, since a callback may keep its inputs, and native code ignores the read-only flag.
+        # Inputs are copied, since a callback may keep them and native code ignores read-only flags.
         function([np.asarray(x).copy() for x in buffers], [np.asarray(out) for out in outputs])
 
     return buffer_callback(run, types, has_side_effect=effectful)(*inputs)
@@ -103,10 +120,10 @@ def in_place(
 def portable(
     function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
 ) -> Sequence[jax.Array]:
-    """Works on any platform. Outside `shard_map` it runs once, however many devices there are."""
-    # JAX narrows 64-bit values on a thread that has not enabled x64, so they travel as words.
-    # Inside shard_map, an empty array crashes the compiler of JAX 0.11.2, so none travels; and a
-    # TPU's results must all have the rank of the first, so they travel flat.
+    """Calls `function` on any platform. Outside `shard_map`, it is called once for all devices."""
+    # JAX narrows 64-bit values on a thread that has not enabled x64, so each is sent as uint32s.
+    # Empty arrays are not sent, because inside shard_map they crash the compiler of JAX 0.11.2.
+    # Results come back flat, because on a TPU they must all have the same rank.
     given = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
 
     def run(*arrays: jax.Array) -> list[np.ndarray]:

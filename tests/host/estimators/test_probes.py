@@ -51,6 +51,7 @@ def test_the_result_does_not_depend_on_how_probes_run(kind, independent, differe
     np.testing.assert_array_equal(others, [first, first])
 
 
+@pytest.mark.slow
 def test_processes():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
         for differentiate, fn in [(gradient, np.subtract), (layer_gradient, np.vecdot)]:
@@ -72,6 +73,24 @@ def test_threads_run_side_by_side_in_the_callers_precision(threads):
     estimator = jl.EvolutionStrategy(2, executor=threads, probe_state=lambda _: None)
     grad = jax.jit(lambda x: gradient(callback, estimator, x, user_state=[]))(np.ones(3))
     assert_close(grad, gradient(lambda x: x, jl.EvolutionStrategy(2), np.ones(3)))
+
+
+def test_threads_keep_the_cpu_as_default_device_in_a_callback_from_an_accelerator(
+    threads, monkeypatch
+):
+    # Lowering for any other platform takes the route on which JAX sets the default device.
+    monkeypatch.setattr("jaxlayers.compat.platforms", lambda _: ("cuda",))
+    seen = []
+
+    def callback(x):
+        device = jax.default_device.value
+        seen.append((threading.current_thread(), getattr(device, "platform", device)))
+        return np.square(x)
+
+    estimator = jl.FiniteDifference(executor=threads)
+    assert_close(jax.jit(lambda x: gradient(callback, estimator, x))(X), 2 * X, 1e-3)
+    assert len({thread for thread, _ in seen}) > 1
+    assert {platform for _, platform in seen} == {"cpu"}
 
 
 def test_a_vectorized_callback_gets_a_leading_axis_in_every_call(run):
@@ -96,6 +115,7 @@ def test_large_inputs_go_in_several_batches(kind, monkeypatch):
 
 
 @ESTIMATORS
+@pytest.mark.slow
 def test_inputs_that_stay_still_count_toward_a_vectorized_batch(kind):
     data = np.ones(2**21, np.float32)
     callback = Counted(lambda x, data: x * data[..., :3])
