@@ -1,4 +1,4 @@
-"""Any Python code as a layer of a jitted model, and what `loss/` builds on."""
+"""Runs any Python code as a layer of a jitted model. `loss/` builds on this package."""
 
 from jaxlayers.host.estimators.options import EvolutionStrategy, FiniteDifference
 from jaxlayers.host.host_call import host_call

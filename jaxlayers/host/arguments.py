@@ -21,7 +21,7 @@ def flatten_inputs(inputs: tuple[PyTree, ...]) -> tuple[list[jax.Array], PyTreeD
 
 
 def refuse_masked(leaf: object, tree: PyTreeDef, index: int) -> None:
-    """Refuses an input whose mask would be lost."""
+    """Refuses a NumPy masked array, whose mask JAX would silently drop."""
     if isinstance(leaf, np.ma.MaskedArray):
         raise TypeError(
             f"{leaf_name(tree, index)} is a masked array, and JAX has no masks. Pass x.filled(0) "
@@ -70,7 +70,7 @@ def for_host(leaves: Sequence[jax.Array], tree: PyTreeDef) -> list[jax.Array]:
 
 
 def host_dtype(like: jax.Array | jax.ShapeDtypeStruct) -> np.dtype:
-    """Widens narrow floats, which NumPy sums in their own precision and SciPy may refuse."""
+    """Returns float32 for narrower floats, which NumPy sums inaccurately and SciPy may refuse."""
     return np.dtype("float32") if is_floating(like) and like.dtype.itemsize < 4 else like.dtype
 
 

@@ -9,7 +9,8 @@ from jax.tree_util import PyTreeDef
 
 from jaxlayers.host.trees import PyTree
 
-# Devices call back from threads of their own, and a user's state need not be thread-safe.
+# Calls with `user_state` hold this lock, because devices call back from threads of their own and
+# the state need not be thread-safe.
 STATE_LOCK = threading.RLock()
 
 
@@ -34,7 +35,7 @@ class Callback:
     tree: PyTreeDef
 
     def __call__(self, leaves: Sequence[np.ndarray], *before: PyTree) -> PyTree:
-        """Returns what the function does for the arguments `before` and then the inputs."""
+        """Calls the function with the arguments `before`, then the inputs, then any state."""
         arguments = before + self.inputs(leaves)
         if self.state is None:
             return invoke(self.function, arguments, {})
@@ -48,7 +49,7 @@ class Callback:
         return self.tree.unflatten(leaves)
 
     def _identity(self) -> Hashable:
-        # Each access to a method makes a new object, so that is known by its two parts.
+        # Each access to a bound method makes a new object, so its function and owner identify it.
         function = getattr(self.function, "__func__", self.function)
         owner = getattr(self.function, "__self__", None)
         return id(function), id(owner), id(self.state), self.tree

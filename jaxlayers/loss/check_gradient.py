@@ -15,7 +15,7 @@ from jaxlayers.host.estimators.probes import Probes, Reader
 from jaxlayers.host.result import gradient_leaves, host_result, unmasked
 from jaxlayers.host.trees import PyTree, UserState, is_floating, leaf_name
 
-# After the search for each element's own step, fixed ones for a callback too noisy for it.
+# The search for each element's step is tried first. Fixed steps follow, for a noisy callback.
 _STEPS = (None, 1e-6, 5e-3)
 
 
@@ -91,7 +91,7 @@ def check_gradient(
             index: _compare([probes(index, step) for step in _STEPS], grad, rtol, atol, size)
             for index, grad in grads.items()
         }
-    _judge(compared, grads, tree, source)
+    _raise_if_wrong(compared, grads, tree, source)
 
 
 def _read_loss(returned: PyTree, _: tuple[int, ...]) -> list[np.ndarray]:
@@ -99,7 +99,7 @@ def _read_loss(returned: PyTree, _: tuple[int, ...]) -> list[np.ndarray]:
 
 
 def _random_cotangent(output: PyTree) -> tuple[PyTree, list[np.ndarray | None]]:
-    """Returns a cotangent and its leaves. No element is near 0, where it would hide a fault."""
+    """Returns a cotangent and its leaves. No element is near 0, which would hide a fault."""
     rng = np.random.default_rng(0)
     leaves, tree = jax.tree.flatten(output)
     weights = [
@@ -147,7 +147,7 @@ def _compare(
     return min(attempts, key=lambda attempt: np.count_nonzero(attempt[0] > 1))
 
 
-def _judge(
+def _raise_if_wrong(
     compared: dict[int, tuple[np.ndarray, np.ndarray]],
     grads: dict[int, np.ndarray],
     tree: PyTreeDef,

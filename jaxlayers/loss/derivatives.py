@@ -1,7 +1,8 @@
 """Tells JAX the derivative of a loss that was computed on the host.
 
-The rules are `custom_jvp`s, linear in the tangents, so reverse and forward mode both follow from
-one call. A second derivative reaches the primitive itself, which refuses it.
+One host call returns both the loss and its gradient. The rules are `custom_jvp`s whose tangent is
+`sum(gradient * input_tangent)`. That sum is plain JAX, so forward and reverse mode both follow
+with no further call. A second derivative reaches the host primitive, which refuses it.
 """
 
 import dataclasses
@@ -94,8 +95,8 @@ def _scaled_input_jvp(
 
 
 def _sum_over_shards(term: jax.Array, axis_name: Hashable) -> jax.Array:
-    """Is `psum`, but an input that several devices hold whole counts once."""
-    # No type says that a value varies under vmap or check_vma=False; there all are summed.
+    """Like `psum`, but a term that is replicated along an axis is counted once."""
+    # Under vmap or check_vma=False, types do not show replication, so every axis is summed.
     tracked = jax.typeof(jax.lax.axis_index(axis_name)).manual_axis_type.varying
     alike = tracked - jax.typeof(term).manual_axis_type.varying
     axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)

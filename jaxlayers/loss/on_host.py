@@ -30,14 +30,14 @@ class Evaluation:
     """A host function from the inputs' leaves to `(loss, normalizer, *aux, *grads)`.
 
     Attributes:
-        callback: What it calls.
+        callback: The user's function and state.
         may_have_grads: Whether the callback is the source of the gradient.
-        estimator: The source otherwise, if any. An evolution strategy's seed follows the leaves.
+        estimator: The estimator, if any. An evolution strategy's seed is the last input.
         normalizer: A fixed normalizer, or None for the callback's count.
         divide: Whether loss and gradients come divided by the normalizer. The host has to copy
             them anyway, so this saves the device a pass over the gradients.
         aux_tree: The structure of `aux_like`, or None.
-        aux_types: Its leaves.
+        aux_types: The shapes and dtypes of the leaves of `aux_like`.
         wanted: The numbers of the leaves whose gradient is returned.
     """
 
@@ -76,7 +76,7 @@ class Evaluation:
     def _evaluate(
         self, leaves: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
     ) -> tuple[LossResult, float]:
-        """Makes the real call and writes all but the gradients, whose divisor it also returns."""
+        """Makes the real call, writes loss, normalizer and aux, and returns result and divisor."""
         if self.estimator is not None and self.estimator.vectorized:
             result = _only_probe(self.callback([leaf[None] for leaf in leaves]), self.aux_tree)
         else:
@@ -119,7 +119,7 @@ def _only_probe(returned: object, aux_tree: PyTreeDef | None) -> LossResult:
     """Reads the result of a vectorized callback whose leading axis has length 1."""
     result = host_result(returned, may_have_grads=False)
     (loss,) = read_loss(result, (1,))
-    # What has no such axis, or another structure, is left for the usual checks to judge.
+    # An aux that lacks that axis, or has the wrong structure, is left for `aux_leaves` to check.
     aux = result.aux
     if aux is not None and aux_tree is not None:
         with contextlib.suppress(ValueError):
@@ -135,9 +135,14 @@ def _count(result: LossResult) -> float:
     if result.count is None:
         return result.loss.size
     if np.ma.is_masked(result.count):
-        return 0  # The sum of an array that is masked throughout.
+        return 0  # NumPy's sum of a fully masked array is itself masked.
     count = real_array(result.count, "count")
     check_count_shape(count.shape)
     if not 0 <= count < math.inf:
-        raise ValueError(f"The callback's count must be finite and not negative, got {count}.")
+        raise ValueError(
+            f"The callback's count must be finite and not negative, got {count}. With signed "
+            "weights, a batch's sum can be negative or near 0, and dividing by it would flip or "
+            "blow up the gradient. Return count=abs(weights).sum(), or the batch size times the "
+            "whole data set's mean weight."
+        )
     return float(count)

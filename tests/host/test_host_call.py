@@ -49,6 +49,7 @@ def test_transformations(source, name):
 
 @settings(max_examples=8)
 @given(array_shapes(min_dims=0, min_side=0, max_side=3), st.sampled_from(["vjp", "differences"]))
+@pytest.mark.slow
 def test_any_shape_outside_jit(shape, source):
     x, w = np.asarray(normal(*shape)), np.float32(0.7)
     actual, expected = (TRANSFORMS["grad"](f)(x, w) for f in (on_host(source), reference))
@@ -104,6 +105,7 @@ def test_a_step_calls_each_function_once_unless_checkpoint_repeats_it(saved, cal
     ],
     ids=["independent", "fixed step", "independent evolution", "evolution"],
 )
+@pytest.mark.slow
 def test_estimators_over_several_inputs_and_outputs(estimator, atol):
     def fn(x, y, xp=np):
         return xp.sin(x) * y[..., None], x.argmax(-1), x.sum(-1) + y

@@ -63,7 +63,7 @@ def test_bad_arguments(arguments, options, error, message):
         ((1.0, ({"x": X * 1j}, None)), "gradient must be real numbers.*complex64"),
         ((1.0, ({"x": X}, X[:, 0])), r"gradient for inputs\[1\], whose dtype int32 can take none"),
         ((1.0, ({"x": X}, None), None, X > 0), r"count must be a scalar, but has shape \(4, 3\)"),
-        ((1.0, ({"x": X}, None), None, -1), "count must be finite and not negative"),
+        ((1.0, ({"x": X}, None), None, -1), r"not negative.*signed weights.*abs\(weights\)"),
     ],
 )
 def test_bad_results(returned, message):
@@ -104,6 +104,7 @@ def test_an_eager_exception_is_the_callbacks_own():
 
 
 @pytest.mark.parametrize("stateful", [False, True])
+@pytest.mark.slow
 def test_an_exception_reaches_the_caller_once_and_the_next_step_works(stateful):
     # In a process of its own: a device left waiting for a failed one would abort it.
     done = run_python(

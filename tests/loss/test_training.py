@@ -12,7 +12,7 @@ from scipy.special import softmax
 
 import jaxlayers as jl
 
-pytestmark = pytest.mark.usefixtures("default_promotion")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("default_promotion")]
 
 
 def train(loss, params, batches, learning_rate):

@@ -11,6 +11,9 @@ import jaxlayers as jl
 from tests.host.callbacks import Counted, assert_close, loss_of, normal, square
 
 X = normal(4, 3)
+SLOW_PLACES = [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("constant", "jit", "inner scan", "vmap")
+]
 
 
 def product(x, y):
@@ -43,6 +46,7 @@ def test_forward_mode(run):
 
 
 @pytest.mark.parametrize("in_axes", [0, (1, 1), (0, None), (None, 0)], ids=str)
+@pytest.mark.slow
 def test_vmap_inside_and_outside_grad(run, in_axes):
     def results(loss):
         inner = jax.vmap(jax.value_and_grad(loss, (0, 1)), in_axes)
@@ -69,6 +73,7 @@ def test_axis_name_of_vmap(run):
     assert_close(run(jax.value_and_grad(mapped))(X), (X[X > 0].mean(), (X > 0) / (X > 0).sum()))
 
 
+@pytest.mark.slow
 def test_scan_calls_back_once_an_iteration():
     def unrolled(loss, x):
         return jax.lax.scan(lambda carry, row: (carry * loss(row * carry), None), 1.5, x)[0]
@@ -129,6 +134,36 @@ def test_user_state_in_a_differentiated_scan(invariant):
     assert_close(seen, [X] * len(X) if invariant else list(X))
 
 
+@pytest.mark.parametrize("call", ["memory_loss", "host_call"])
+@pytest.mark.parametrize("place", ["plain", "cond", *SLOW_PLACES])
+@pytest.mark.usefixtures("unoptimized")
+def test_user_state_in_a_differentiated_scan_that_ignores_the_result(call, place):
+    seen = []
+
+    def note(x):
+        if call == "memory_loss":
+            return jl.memory_loss(record, x, user_state=seen)
+        options = {"out_like": (x, x), "vjp": lambda *_, **__: 0.0, "user_state": seen}
+        return jl.host_call(record, x, **options)[0]
+
+    placed = {
+        "plain": note,
+        "constant": lambda x: note(jax.lax.stop_gradient(x)),
+        "jit": jax.jit(note),
+        "inner scan": lambda x: jax.lax.map(note, x[None]),
+        "vmap": lambda x: jax.vmap(note)(x[None]),
+        "cond": lambda x: jax.lax.cond(x > 0, note, jnp.sin, x),
+    }[place]
+
+    def body(carry, _):
+        placed(carry)
+        return 2 * carry, None
+
+    assert jax.jit(jax.grad(lambda x: jax.lax.scan(body, x, length=4)[0]))(1.0) == 16
+    jax.effects_barrier()
+    assert seen == [1, 2, 4, 8]
+
+
 def test_the_iteration_number_keeps_an_invariant_call_in_the_scan():
     seen = []
 
@@ -173,6 +208,7 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.slow
 def test_a_thousand_steps_compile_once_and_keep_nothing(run, compilations):
     held = weakref.WeakValueDictionary()
 

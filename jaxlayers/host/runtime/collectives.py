@@ -1,4 +1,4 @@
-"""Transports that keep several devices in step."""
+"""Transports for programs on several devices, which must all fail if a callback fails on one."""
 
 from collections.abc import Hashable, Sequence
 
@@ -20,8 +20,8 @@ def failing_together(send: Transport, alarm: Transport, axes: tuple[Hashable, ..
     """Returns `send`, changed to raise an exception on every device of `axes` instead of on one.
 
     A device that fails alone leaves the others waiting for it in their next collective, until XLA
-    aborts the process. So the exception becomes a flag that all of them see, and each then raises
-    it by way of `alarm`.
+    aborts the process. So the exception becomes a flag that is summed over the devices. If the flag
+    is set, each device makes a second host call, through `alarm`, that raises the exception.
     """
 
     def call(
@@ -55,8 +55,9 @@ def failing_together(send: Transport, alarm: Transport, axes: tuple[Hashable, ..
 def from_first_device(devices: int) -> Transport:
     """Returns a transport that calls once, with whole arrays, for a computation on many CPUs.
 
-    `pure_callback` would do that, but it hangs the other devices when it raises. In JAX 0.10 it
-    also deadlocks on large inputs, which it copies on the thread pool that those devices fill.
+    `pure_callback` also calls once, but the other devices hang if the callback raises. In JAX 0.10
+    it also deadlocks on large inputs, because it copies them on a thread pool whose threads are all
+    taken by the waiting devices.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:

@@ -1,4 +1,4 @@
-"""Gives results their place on a mesh. The host sees whole arrays, and returns whole arrays."""
+"""Shards the results of host calls, since the host takes and returns unsharded arrays."""
 
 import jax
 
@@ -17,7 +17,7 @@ def like(result: jax.Array, example: object) -> jax.Array:
 
 
 def reshard(result: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
-    """Shards a whole result. Outside `jit` and `set_mesh` it is on no mesh, and stays so."""
+    """Shards `result`, unless it is on no mesh, as happens outside `jit` and `set_mesh`."""
     if not any(sharding.spec) or jax.typeof(result).sharding.mesh.empty:
         return result
     return jax.sharding.reshard(result, sharding)

@@ -1,7 +1,15 @@
 """A primitive that runs a NumPy function on the host, under any of JAX's transformations.
 
-JAX's own callbacks each suit one situation, and which one applies is known only when the
-computation is lowered. The primitive defers the choice until then; see `transport`.
+Which of JAX's own callbacks is best depends on the platform and the number of devices, and those
+are known only when the program is lowered. So this primitive stands for the call until then, and
+`_lower` picks a transport. Outside `jit` the function is called directly, and under `vmap` it is
+called for each row. For example, this doubles `x` on the host:
+
+    def double(inputs, outputs):
+        outputs[0][...] = 2 * inputs[0]
+
+    types = (jax.ShapeDtypeStruct(x.shape, x.dtype),)
+    (y,) = on_host(double, types, [x], effectful=False, axis_name=None)
 """
 
 import dataclasses
@@ -77,10 +85,10 @@ def linear_on_host(
     effectful: bool,
     axis_name: Hashable | None,
 ) -> list[jax.Array]:
-    """Is `on_host` for a function of `(*inputs, *tangents)` that is linear in the tangents.
+    """Like `on_host`, for a function of `(*inputs, *tangents)` that is linear in the tangents.
 
-    Reverse mode calls `transpose` instead, on the inputs and the cotangents, and it is that call
-    which `effectful` describes.
+    Reverse mode calls `transpose` instead, on the inputs and the cotangents. `effectful` applies to
+    the call of `transpose` alone.
     """
     return _host_call_p.bind(
         *inputs,
@@ -103,7 +111,7 @@ def _run_eagerly(
 ) -> list[jax.Array]:
     if not all(getattr(x, "is_fully_addressable", True) for x in inputs):
         return run_compiled(_host_call_p, *inputs, function=function, types=types, **params)
-    # Nothing is compiled, so a new lambda at each step is free and exceptions stay themselves.
+    # Nothing is compiled, so a new lambda at each step is cheap and exceptions keep their type.
     outputs = [np.empty(like.shape, like.dtype) for like in types]
     function([np.array(x) for x in inputs], outputs)
     return [jnp.asarray(out) for out in outputs]
@@ -201,7 +209,8 @@ def _batch(
         )
         return outputs, [None] * len(outputs)
     fixed = len(inputs) if transpose is None else transpose.fixed
-    # Each row gives a shared tangent a gradient of its own; the broadcast's transpose sums them.
+    # An unmapped tangent is broadcast too, because each row contributes to its gradient. The
+    # transpose of the broadcast then sums those contributions.
     mapped = tuple(dim is not None or i >= fixed for i, dim in enumerate(dims))
     inputs = [
         batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if is_mapped else x
@@ -241,7 +250,7 @@ def _lower(
     if isinstance(context, mlir.SPMDAxisContext):
         whole_mesh = context.manual_axes == frozenset(context.mesh.axis_names)
         send = transport.in_place if on_cpu and whole_mesh else transport.portable
-        # An axis of vmap has no devices to warn.
+        # Only mesh axes have other devices that must fail too. An axis of vmap has none.
         axes = tuple(axis for axis in axes if axis in context.manual_axes)
         call = failing_together(send, send, axes) if axes else send
     elif not on_cpu:
@@ -250,7 +259,7 @@ def _lower(
         call = transport.in_place
     else:
         call = from_first_device(context.num_devices)
-        # It may bring a mesh of its own, so the types must not name another.
+        # That transport may use a mesh of its own, so the input types must not name another mesh.
         avals = cast(Sequence[jax.core.ShapedArray], ctx.avals_in)
         ctx = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in avals])
     guarded = transport.with_context(function, on_cpu=on_cpu)

@@ -1,7 +1,5 @@
-"""What is lowered for a GPU or a TPU, checked without one."""
+"""The route to the host that a GPU or a TPU takes. tests/test_lowering.py lowers all its uses."""
 
-import contextlib
-import re
 from unittest import mock
 
 import jax
@@ -10,37 +8,19 @@ import pytest
 from jax import P
 from jax.interpreters import mlir
 
-import jaxlayers as jl
 from jaxlayers.host.runtime.transport import portable
-from tests.host.callbacks import loss_of, make_mesh, normal, on_host, shard, square
+from tests.host.callbacks import loss_of, make_mesh, normal, square
 
 X = normal(8, 4)
-# Marks for the partitioner, which every platform's compiler removes.
-SHARDING = {"Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape"}
-# A TPU reaches the host with send and recv. A buffer callback would give device memory on a GPU.
-CUSTOM_CALLS = {"cuda": {"xla_ffi_python_gpu_callback"}, "tpu": set()}
 
 
-@pytest.mark.parametrize("platform", CUSTOM_CALLS)
-@pytest.mark.parametrize("kind", ["one device", "Auto", "Explicit", "shard_map"])
-def test_only_the_platforms_own_custom_calls(platform, kind, monkeypatch):
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_each_platform_reaches_the_host_in_its_own_way(platform, monkeypatch):
     # JAX lowers a callback only for a platform that is present, though the text needs none.
     monkeypatch.setattr(mlir.ModuleContext, "get_backend", lambda *_, **__: mock.Mock())
-    axis = {"axis_name": "data"} if kind == "shard_map" else {}
-
-    def loss(x):
-        x = on_host("vjp", **axis)(x, X[0]) + jax.vmap(on_host("differences", **axis))(x, x)
-        stateful = loss_of(lambda x, user_state: square(x), user_state=[], **axis)
-        evolved = loss_of(np.sum, gradient=jl.EvolutionStrategy(), key=jax.random.key(0), **axis)
-        return stateful(x) + evolved(x)
-
-    mesh = make_mesh("Explicit" if kind == "Explicit" else "Auto")
-    x = X if kind == "one device" else shard(X, mesh, "data")
-    step = jax.shard_map(loss, in_specs=P("data"), out_specs=P()) if axis else loss
-    with contextlib.nullcontext() if kind == "one device" else jax.set_mesh(mesh):
-        traced = jax.jit(jax.value_and_grad(step)).trace(x)
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert set(re.findall(r"custom_call @([\w.]+)", text)) - SHARDING == CUSTOM_CALLS[platform]
+    traced = jax.jit(jax.grad(loss_of(square))).trace(X)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert ("xla_ffi_python_gpu_callback" in text) == (platform == "cuda")
     assert ("stablehlo.send" in text) == (platform == "tpu")
 
 

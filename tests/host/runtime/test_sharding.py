@@ -45,6 +45,7 @@ def test_the_callback_sees_the_whole_batch_once(run, kind, stateful):
 
 @KINDS
 @pytest.mark.parametrize("in_context", [True, False])
+@pytest.mark.slow
 def test_vmap_over_a_sharded_axis_stays_sharded(kind, in_context):
     mesh = make_mesh(kind)
     x = shard(X, mesh, "data")
@@ -88,6 +89,7 @@ def test_axis_name_sums_loss_and_count_but_not_aux(check_vma):
 @pytest.mark.parametrize(
     "gradient", ["scaled_input", "autodiff", jl.FiniteDifference(0.1)], ids=str
 )
+@pytest.mark.slow
 def test_gradient_inside_shard_map_over_two_axes_matches_one_device(gradient):
     def gradients(x, shared, **options):
         loss = loss_of(lambda x, w: (x @ w) ** 2, gradient=gradient, **options)
@@ -158,6 +160,7 @@ def test_host_call_and_its_gradient_are_sharded_like_the_batch(kind, source, map
 
 @pytest.mark.parametrize("source", ["vjp", "differences"])
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.slow
 def test_host_call_in_shard_map_sums_the_gradient_of_a_shared_input(source, check_vma):
     def gradients(layer):
         return jax.jit(jax.grad(lambda *xs: (layer(*xs) ** 2).sum(), (0, 1)))(X, X[0])
