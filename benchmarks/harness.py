@@ -17,6 +17,7 @@ from typing import Any
 import jax
 
 PACKAGES = {"jax", "flax", "numpy", "torch", "grain", "jax-dataloader", "pyarrow", "uproot"}
+PACKAGES |= {"fbgemm-gpu-cpu", "torch-geometric"}
 
 
 def interleave(

@@ -109,8 +109,18 @@ def reindexing(name, **options):
         if name == "batch_reindex":
             return function(table, bags), jax.vmap(function, (None, 0))(table, bags)
         if name.startswith("segment_"):
-            return function(data, ids, ROWS)
+            return function(data, ids, ROWS).astype(np.float32)
         edges = jl.Edges(ids, bags[:, 0], ROWS, ROWS)
+        if name == "gather_max":
+            return (
+                function(table, ids, bags[:, 0], ROWS),
+                function(table, edges, empty=0),
+                function(table, bags),
+            )
+        if name == "message_sum":
+            return function(
+                lambda x, y, w: jnp.sin(x * y) * w[..., None], edges, table, table, data
+            )
         if name == "gather_dot":
             return function(table, ids, table, bags[:, 0]), function(table, edges, table)
         return (
@@ -122,8 +132,8 @@ def reindexing(name, **options):
     return run
 
 
-REINDEXING = ["batch_reindex", "gather_dot", "gather_sum"] + [
-    f"segment_{name}" for name in ("max", "mean", "min", "softmax", "sum")
+REINDEXING = ["batch_reindex", "gather_dot", "gather_max", "gather_sum", "message_sum"] + [
+    f"segment_{name}" for name in ("argmax", "logsumexp", "max", "mean", "min", "softmax", "sum")
 ]
 
 
@@ -218,7 +228,12 @@ def test_a_sparse_step(name, kind, platform):
             options = {"rounding_key": jax.random.key(0)}
         _, gradient = jl.sparse_value_and_grad(loss, True)(table)
         updates, state = optimizer.update(gradient, optimizer.init(table), table, **options)
-        return jl.apply_updates(table, updates), state, gradient.to_dense()
+        return (
+            jl.apply_updates(table, updates),
+            state,
+            gradient.to_dense(),
+            jl.global_norm(gradient),
+        )
 
     assert_lowers(step, kind, platform)
 
@@ -244,6 +259,7 @@ def test_every_public_name_is_lowered_here_or_stays_on_the_host():
     lowered = {*REINDEXING, "Edges", "transform_images"}
     lowered |= {"memory_loss", "host_call", "EvolutionStrategy", "FiniteDifference"}
     lowered |= {"sparse_value_and_grad", "RowGrad", "lazy", "rowwise_adagrad", "apply_updates"}
+    lowered |= {"global_norm"}
     on_the_host = {"LossResult", "available_implementations", "check_gradient", "torch_callback"}
     on_the_host |= {"torch_call"}  # All that it lowers is a host_call.
     rest = set(jl.__all__) - lowered - on_the_host
