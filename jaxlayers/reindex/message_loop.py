@@ -6,7 +6,7 @@ and are rounded once after the loop.
 
 The body was traced before the platform was known, for a batch that suits a CPU's cache. On an
 accelerator, each step therefore runs a group of batches side by side under `vmap`. With batches of
-4,096 and groups of 200, four million edges take five steps.
+8,192 and groups of 100, four million edges take five steps.
 
 On an Explicit mesh, each device reads the batches from its own share of the edges and keeps totals
 of its own, which are added across devices after the loop. The body sees a sharded batch.

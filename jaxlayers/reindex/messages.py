@@ -22,7 +22,7 @@ from jaxlayers.reindex.message_primitive import bind_body, trace_body, widened
 from jaxlayers.reindex.segments import segment_sum
 
 # With rows of 64 to 128 floats, the intermediate values of this many edges fit a CPU's cache.
-_EDGES_PER_DEVICE = 4096
+_EDGES_PER_DEVICE = 8192
 
 
 def message_sum(

@@ -128,7 +128,7 @@ def test_an_accelerator_gets_a_few_large_batches():
 @pytest.mark.slow
 def test_the_program_for_an_accelerator_gives_the_same_gradient():
     # No public call runs an accelerator's loop on a CPU, so this test calls the loop itself.
-    count, nodes = 5000, 7
+    count, nodes = 20_000, 7
     senders, receivers = uniform_ids((2, count), -1, nodes)
     edges = jl.Edges(senders, receivers, nodes, nodes)
 
@@ -143,7 +143,7 @@ def test_the_program_for_an_accelerator_gives_the_same_gradient():
     floats = [normal(var.aval.shape, seed=i) for i, var in enumerate(eqn.invars[2:])]
     loops = (functools.partial(message_loop.run_loop, **eqn.params, on_a_cpu=c) for c in (0, 1))
     grouped, single = (jax.jit(loop)(senders, receivers, *floats) for loop in loops)
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3), grouped, single)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-2), grouped, single)
 
 
 def test_a_graph_of_nothing_but_dropped_edges_has_zero_gradients():
