@@ -205,9 +205,11 @@ def main():
     atoms, layers = scaled(ATOMS, scale), time_layers(first, rounds)
     mean = statistics.geometric_mean(row["over plain JAX, times"] for row in layers)
     tables = {
-        "Forward plus backward": layers + [r for size in others for r in time_layers(size, rounds)],
+        "Forward plus backward": layers + [r for size in others for r in time_layers(size, 3)],
         "The three layers at the main size": [{"over plain JAX, geometric mean": mean}],
-        "A step that trains on forces": [compare(force_program, force_step_inputs(*atoms), rounds)],
+        "A step that trains on forces": [
+            compare(force_program, force_step_inputs(*atoms), min(rounds, 3))
+        ],
         "Ten times the edges": [
             growth("filter", functools.partial(layer_program, "filter"), layer_inputs, first),
             growth("force step", force_program, force_step_inputs, atoms),

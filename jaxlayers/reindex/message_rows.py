@@ -16,6 +16,7 @@ from jax.export import is_symbolic_dim
 
 from jaxlayers.reindex.backends import Implementation
 from jaxlayers.reindex.backends.entries import in_range
+from jaxlayers.reindex.gather_max import gather_max
 from jaxlayers.reindex.gather_sum import gather_sum
 from jaxlayers.reindex.indices import index_dtype
 from jaxlayers.reindex.mesh_axes import Axes
@@ -23,8 +24,8 @@ from jaxlayers.reindex.message_plan import Arrays, Plan, Role, without_shared
 from jaxlayers.reindex.primitives import order_p
 from jaxlayers.reindex.segments import segment_sum
 
-# A table of at most this size stays in the cache of a CPU core.
-_CACHE_BYTES = 1 << 20
+# Prefetching pays on a CPU for a table larger than the cache whose rows fill a cache line.
+_CACHE_BYTES, _CACHE_LINE_BYTES = 4 << 20, 64
 # A batch is summed into a whole table only if that table has at most this many rows for each edge
 # of the batch. For a longer table, sorting the batch costs less than a pass over the table.
 _MOST_ROWS_PER_EDGE = 2
@@ -61,12 +62,12 @@ class DeviceEdges:
         """Reads a batch of rows in the way that is quickest on the platform."""
         flat, implementation = self._flat(table), self.plan.implementation
         native = self.on_a_cpu and implementation in (None, "cpu")
-        if not native or role is Role.EDGE or not _is_large_float_table(flat):
+        if not native or role is Role.EDGE or not _is_worth_prefetching(flat):
             return self._take(table, rows)
         # XLA's gather waits for each row that is not in the cache, where the native kernel
-        # prefetches. The sum of a bag of one row is that row.
+        # prefetches. The maximum of a bag of one row is that row, where a sum would lose -0.0.
         bags = rows.clip(0, flat.shape[0] - 1)[..., None]
-        return gather_sum(flat, bags, mode="fill", implementation=implementation)
+        return gather_max(flat, bags, mode="fill", implementation=implementation)
 
     def _locate(self, positions: jax.Array) -> tuple[dict[Role, jax.Array], jax.Array, jax.Array]:
         """Looks up the edges at `positions[..., *graphs, count]`.
@@ -171,10 +172,11 @@ def _add_rows(
     return _distinct_rows(table, jnp.where(is_first, ids, -1)).add(sums, **_DISTINCT)
 
 
-def _is_large_float_table(table: jax.Array) -> bool:
+def _is_worth_prefetching(table: jax.Array) -> bool:
     if is_symbolic_dim(table.size) or not jnp.issubdtype(table.dtype, jnp.floating):
         return False
-    return table.size * table.dtype.itemsize > _CACHE_BYTES
+    size = table.size * table.dtype.itemsize
+    return size > _CACHE_BYTES and size >= _CACHE_LINE_BYTES * table.shape[0]
 
 
 def _where(condition: jax.Array, rows: jax.Array, other: jax.Array | np.ndarray) -> jax.Array:

@@ -167,7 +167,10 @@ class _Inputs:
         data = (a for a, role in zip(self.arrays, self.roles, strict=True) if role is Role.EDGE)
         for aval in map(jax.typeof, (*ids, *data)):
             if axes := axes_of(aval)[0]:
-                return jax.reshard(ids, jax.NamedSharding(aval.sharding.mesh, to_spec([axes])))
+                split = jax.NamedSharding(aval.sharding.mesh, to_spec([axes]))
+                return [
+                    x if axes_of(jax.typeof(x)) == (axes,) else jax.reshard(x, split) for x in ids
+                ]
         return ids
 
     def unflatten(self, rows: Sequence[jax.Array]) -> tuple[Tree, Tree, Tree]:

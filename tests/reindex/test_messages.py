@@ -73,6 +73,17 @@ def test_half_precision_is_rounded_once_across_batches(nodes):
     reference.assert_is_sum(gradient, x[ids[1]], ids[0], nodes)
 
 
+def test_rows_of_a_large_table_reach_fn_bit_for_bit():
+    x = np.zeros((20_000, 64), np.float32)
+    x[:NODES, :3], x[:NODES, 3:7] = X, [-0.0, np.nan, -np.inf, 0.0]
+
+    def bits(sender, *_):
+        return jax.lax.bitcast_convert_type(sender, np.int32)
+
+    edges = jl.Edges(SENDERS, np.arange(COUNT), len(x), COUNT)
+    np.testing.assert_array_equal(jl.message_sum(bits, edges, x), x[SENDERS].view(np.int32))
+
+
 @pytest.mark.slow
 def test_a_third_derivative_with_custom_rules_and_loops_in_fn(edges):
     @jax.custom_vjp

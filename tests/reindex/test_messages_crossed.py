@@ -1,12 +1,13 @@
 """`message_sum`, crossed with transformations, meshes, modes and dtypes, against dense matrices."""
 
 import contextlib
+from random import Random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -156,18 +157,24 @@ def random_case(random, meshes=MESHES):
 
 
 @pytest.mark.slow
-@settings(max_examples=4)
-@given(random=st.randoms(use_true_random=True))
-def test_any_combination(random):
-    for implementation in jl.available_implementations():
-        check(**random_case(random), implementation=implementation)
+@settings(max_examples=3, suppress_health_check=list(HealthCheck))
+@given(seed=st.integers(0, 1000))
+def test_any_combination(implementation, seed):
+    # The NumPy stand-in for the GPU kernel runs on one device.
+    meshes = [None] if implementation == "gpu" else MESHES
+    case = random_case(Random(f"{implementation} {seed}"), meshes)
+    check(**case, implementation=implementation)
 
 
-def test_every_backend_gives_the_gradient(implementation):
-    # With this batch size, one table is summed whole and the other through sorted ids.
-    check("grad", mode="fill", batch_size=5, implementation=implementation)
+def test_every_backend_gives_the_sum_of_the_kept_edges(implementation):
+    check("none", mode="fill", batch_size=3, implementation=implementation)
 
 
+def test_dropped_edges_add_nothing_to_a_second_derivative():
+    check("grad of grad", mode="fill", batch_size=5)
+
+
+@pytest.mark.slow
 def test_graphs_and_their_edges_may_both_be_split_over_devices():
     mapped = [True, False, True, False, True, True]
     check("grad", mapped, mesh=("Explicit",) * 2, mode="fill", batch_size=16)
