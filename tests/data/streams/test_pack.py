@@ -231,12 +231,16 @@ def test_a_state_of_other_bins_is_refused():
 
 def test_saved_states_stand_for_these_orders():
     mixed = jl.mix([np.arange(5), np.arange(10, 13), np.arange(20, 24)], [0.5, 0.3, 0.2])
+    mixed = iter(jl.DataLoader(mixed, 12))
+    start = {"version": 1, "epoch": 0, "batch": 0, "end_epoch": 1, "rows": 12, "batch_size": 12}
+    options = {"seed": 0, "shuffle": True, "last_batch": "drop", "sampling_weights": None}
+    mixed.set_state(start | options | {"layout": "mix-b8b0dc1fda7952af"})  # As ff1fd97 saved it.
     grouped = jl.DataLoader(np.arange(12), 4, groups=np.arange(12) % 3, group_size=2)
     packed = list(jl.pack(rows_of(), 16, 2))[5]["x"]
     drawn = jl.DataLoader(
         np.arange(2), 2, row_transform=lambda row, rng: rng.bit_generator.random_raw() % 1000
     )
-    found = [joined(jl.DataLoader(mixed, 12)), joined(grouped), np.unique(packed), drawn.peek()]
+    found = [joined(mixed), joined(grouped), np.unique(packed), drawn.peek()]
     assert [x.tolist() for x in found] == [
         [1, 11, 2, 22, 4, 10, 3, 21, 0, 12, 3, 12],
         [6, 0, 10, 4, 9, 3, 5, 8, 11, 2, 7, 1],
