@@ -3,6 +3,7 @@ import functools
 import jax
 import numpy as np
 import optax
+import pytest
 
 import jaxlayers as jl
 
@@ -13,6 +14,11 @@ def normal(seed, *shape, dtype=np.float32):
 
 def integers(seed, low, high, *shape):
     return jax.numpy.asarray(np.random.default_rng(seed).integers(low, high, shape), np.int32)
+
+
+def slow(*values):
+    """Returns parameters that are tested only with `--all`."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def is_row_grad(x):

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlayers as jl
-from tests.sparse.helpers import assert_close, integers, normal
+from jaxlayers.sparse import global_norm
+from tests.sparse.helpers import assert_close, integers, normal, slow
 
 INT32 = np.iinfo(np.int32)
 
@@ -37,7 +38,8 @@ def expected_sums(ids, rows, length):
 
 
 # One, two and three passes of the native sort.
-@pytest.mark.parametrize("length", [1, 5, 70_000, 2**31 - 2**20])
+@pytest.mark.usefixtures("unoptimized")
+@pytest.mark.parametrize("length", [5, *slow(1, 70_000, 2**31 - 2**20)])
 @pytest.mark.parametrize("native", [True, False])
 def test_distinct_ids_and_their_sums(length, native):
     rows = np.asarray(normal(0, 12, 43))
@@ -53,7 +55,7 @@ def test_distinct_ids_and_their_sums(length, native):
     check()
 
 
-@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("native", [True, *slow(False)])
 def test_a_hot_row_stays_accurate_and_a_nan_in_its_own(native):
     ids = np.where(np.arange(200_000) % 1000, 3, np.arange(200_000) // 1000).astype(np.int32)
     rows = np.full((200_000, 2), 0.1, np.float32)
@@ -63,35 +65,164 @@ def test_a_hot_row_stays_accurate_and_a_nan_in_its_own(native):
     assert_close(function(ids, rows), expected_sums(ids, rows, 150))
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_arithmetic():
-    a, b = (jl.RowGrad(integers(n, -1, 9, n, 2), normal(n, n, 2, 3), 8) for n in (2, 5))
-    update, _ = jl.lazy(optax.identity()).update(b, optax.EmptyState())
-    actual = jax.jit(lambda a, b, c: (np.float32(2) * a + b / 4 + c * 3).to_dense())(a, b, update)
-    assert_close(actual, 2 * a.to_dense() + 3.25 * b.to_dense())
+    @jax.jit
+    def both():
+        a, b = (jl.RowGrad(integers(n, -1, 9, n, 2), normal(n, n, 2, 3), 8) for n in (2, 5))
+        update, _ = jl.lazy(optax.identity()).update(b, optax.EmptyState())
+        actual = np.float32(2) * a + b / 4 + update * 3
+        return actual.to_dense(), 2 * a.to_dense() + 3.25 * b.to_dense()
+
+    assert_close(*both())
+
+
+def bag_gradient():
+    """Returns a weighted bag's gradient, which is stored as weights and cotangents, and its value."""
+
+    def loss(table):
+        weights = jnp.array([[2.0, 3.0, -1.0], [0.5, 1.0, 1.0]])
+        return jnp.sin(
+            jl.gather_sum(table, jnp.array([[3, 1, 3], [1, 5, 1]]), weights=weights)
+        ).sum()
+
+    return jl.sparse_value_and_grad(loss, True)(normal(0, 8, 2))[1], jax.grad(loss)(normal(0, 8, 2))
+
+
+def on_floats(function):
+    return lambda x: function(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_a_map_over_its_leaves_acts_on_the_true_rows():
+    maps = [
+        on_floats(lambda x: x / 8),
+        on_floats(lambda x: jnp.clip(x, -0.5, 0.5)),
+        on_floats(lambda x: x.astype(jnp.bfloat16)),
+        lambda x: jnp.where(True, x, jnp.zeros_like(x)),
+        jnp.zeros_like,
+    ]
+
+    @jax.jit
+    def both():
+        grad, dense = bag_gradient()
+        twice = jax.tree.map(lambda x: jnp.concatenate([x, x]), grad)
+        floats = [x for x in jax.tree.leaves(grad) if jnp.issubdtype(x.dtype, jnp.floating)]
+        mapped = [jax.tree.map(f, grad).to_dense() for f in maps]
+        return (
+            [*mapped, twice.to_dense(), optax.tree.norm(floats)],
+            [*(f(dense).astype(np.float32) for f in maps), 2 * dense, jnp.linalg.norm(dense)],
+        )
+
+    assert_close(*both())
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_a_zeroed_gradient_touches_no_row():
+    optimizer, table = jl.lazy(optax.adamw(0.1, weight_decay=0.1)), jnp.ones((8, 2))
+
+    @jax.jit
+    def changed(ok):
+        grad = jl.RowGrad([3, 1, 3], jnp.ones((3, 2)), 8)
+        grad = jax.tree.map(lambda g: jnp.where(ok, g, jnp.zeros_like(g)), grad)
+        updates, _ = optimizer.update(grad, optimizer.init(table), table)
+        return (jl.apply_updates(table, updates) != table).any(1)
+
+    assert np.flatnonzero(changed(True)).tolist() == [1, 3]
+    assert not changed(False).any()
+
+
+MISUSES = {
+    "scale": lambda g: 2 * g,
+    "add": lambda g: g + g,
+    "square": lambda g: g**2,
+    "abs": jnp.abs,
+    "clip": lambda g: jnp.clip(g, -1, 1),
+    "where": lambda g: jnp.where(True, g, 0),
+    "astype": lambda g: g.astype(np.float32),
+    "sum": lambda g: g.sum(0),
+    "jnp.sum": jnp.sum,
+    "mean": lambda g: g.mean(),
+    "max": lambda g: g.max(),
+    "vdot": lambda g: jnp.vdot(g, g),
+    "norm": jnp.linalg.norm,
+    "optax's norm": optax.tree.norm,
+    "optax": lambda g: optax.sgd(0.1).update(g, optax.sgd(0.1).init(None)),
+}
+
+
+@pytest.mark.parametrize("name", MISUSES)
+def test_its_ids_are_never_taken_for_numbers(name):
+    def misuse(grad):
+        return jax.tree.map(MISUSES[name], grad)
+
+    for run in (misuse, jax.jit(misuse)):
+        with pytest.raises(Exception, match=r"(?s)RowGrad.*jl\.global_norm"):
+            run(jl.RowGrad([0, 1], jnp.ones(2), 5))
+
+
+@pytest.mark.parametrize("value", [1.0, np.inf])
+def test_its_leaves_may_be_tested_for_finiteness(value):
+    leaves = jax.tree.leaves(jl.RowGrad([0, 1], jnp.array([1.0, value]), 5))
+    assert all(jnp.isfinite(leaf).all() for leaf in leaves) == np.isfinite(value)
+
+
+def test_other_keys_keep_their_errors():
+    jax.tree.leaves(jl.RowGrad([0, 1], jnp.ones(2), 5))
+    with pytest.raises(NotImplementedError, match="abstract method sum"):
+        jax.random.key(0).sum()
 
 
 @pytest.mark.parametrize(
-    "misuse",
+    ("function", "message"),
     [
-        lambda grad: jax.tree.map(lambda x: 2 * x, grad),
-        lambda grad: jax.tree.map(jnp.add, grad, grad),
-        lambda grad: optax.sgd(0.1).update(grad, optax.sgd(0.1).init(None)),
+        (on_floats(jnp.sum), "a map over its leaves left"),
+        (on_floats(jnp.isfinite), "a map over its leaves left"),
+        (lambda x: x if x.dtype == np.float32 else None, "a map over its leaves left None"),
+        (lambda x: jnp.stack([x, x]), "got a stack"),
     ],
 )
-def test_its_ids_are_never_taken_for_numbers(misuse):
-    with pytest.raises((TypeError, ValueError), match="ids of a RowGrad"):
-        misuse(jl.RowGrad([0, 1], jnp.ones(2), 5))
+def test_leaves_that_are_no_gradient_are_refused(function, message):
+    grad = jax.tree.map(function, jl.RowGrad([0, 1], jnp.ones(2), 5))
+    assert repr(grad).startswith("RowGrad(float32[5], ")
+    with pytest.raises((TypeError, ValueError), match=message):
+        grad.to_dense()
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_global_norm_and_sum():
+    @jax.jit
+    def both():
+        grad, dense = bag_gradient()
+        others = [jnp.full(3, 300, jnp.float16), jnp.array([3j]), None]
+        expected = jnp.sqrt(jnp.square(2 * dense).sum() + 3 * 300**2 + 9)
+        actual = global_norm([sum([grad, grad]), others]), global_norm(grad)
+        return actual, (expected, jnp.linalg.norm(dense))
+
+    assert_close(*both(), 1e-6)
+
+
+def test_repr():
+    assert repr(jl.RowGrad([1, 1], jnp.ones(2), 5)) == "RowGrad(float32[5], 1 row touched: [1])"
+    traced = []
+    jax.eval_shape(
+        lambda ids: traced.append(repr(jl.RowGrad(ids, jnp.ones(2), 5))), np.ones(2, int)
+    )
+    assert traced == ["RowGrad(float32[5], at most 2 rows touched)"]
+
+
+def test_a_traced_gradient_is_not_kept_alive():
+    with jax.checking_leaks():
+        identity = jax.jit(lambda grad: grad)
+        jax.eval_shape(lambda rows: identity(jl.RowGrad([0, 1], rows, 5)), jnp.ones(2))
+    first, second = (jl.RowGrad(ids, jnp.ones(2), 5) for ids in ([0, 1], [2, 3]))
+    assert jax.tree.structure(first) == jax.tree.structure(second)
 
 
 @pytest.mark.parametrize("apply", [optax.apply_updates, jax.jit(optax.apply_updates)])
 def test_optaxs_apply_updates_names_ours(apply):
     with pytest.raises(TypeError, match=r"use jl\.apply_updates"):
         apply(jnp.ones(5), jl.RowGrad([0, 1], jnp.ones(2), 5))
-
-
-def test_a_norm_of_its_leaves_is_refused():
-    with pytest.raises((TypeError, NotImplementedError)):
-        optax.tree.norm(jl.RowGrad([0, 1], jnp.ones(2), 5))
 
 
 def test_bad_arguments():

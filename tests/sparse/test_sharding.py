@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 import jaxlayers as jl
 from tests.sparse import meshes
-from tests.sparse.helpers import assert_as_dense, integers, normal
+from tests.sparse.helpers import assert_as_dense, integers, normal, slow
 from tests.subprocesses import run_python
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
@@ -30,11 +30,12 @@ def make_mesh(kind):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*slow("replicated", "by row", "by column"), "by both"])
 def test_only_the_batch_crosses_between_devices(layout, kind):
     meshes.check(make_mesh(kind), *LAYOUTS[layout])
 
 
+@pytest.mark.slow
 def test_a_dense_gradient_would_fail_that_check():
     def step(params, state, ids):
         return jax.grad(meshes.loss)(params, ids), state, 0.0
@@ -43,6 +44,7 @@ def test_a_dense_gradient_would_fail_that_check():
         meshes.check(make_mesh(AxisType.Auto), *LAYOUTS["replicated"], step)
 
 
+@pytest.mark.slow
 def test_two_processes():
     code = """
         import sys, jax
@@ -64,6 +66,7 @@ def test_two_processes():
             assert "checked on 2 of 4" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_whole_step_inside_shard_map():
     def loss(params, ids):
         return lax.pmean(meshes.loss(params, ids), ("x", "y"))
@@ -77,9 +80,9 @@ def test_the_whole_step_inside_shard_map():
 @pytest.mark.parametrize(
     ("spec", "kind", "check_vma"),
     [
-        (P(), AxisType.Auto, True),
-        (P(), AxisType.Auto, False),
-        (P("y"), AxisType.Explicit, True),
+        pytest.param(P(), AxisType.Auto, True, marks=pytest.mark.slow),
+        pytest.param(P(), AxisType.Auto, False, marks=pytest.mark.slow),
+        pytest.param(P("y"), AxisType.Explicit, True, marks=pytest.mark.slow),
         (P("x", "y"), AxisType.Auto, True),
     ],
     ids=str,

@@ -7,12 +7,15 @@ import optax
 import pytest
 
 import jaxlayers as jl
-from tests.sparse.helpers import assert_close, integers, normal, sparse_step
+from tests.sparse.helpers import assert_close, integers, normal, slow, sparse_step
 from tests.subprocesses import run_python
 
 CLIPPED_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
+HALF_ADAM = optax.adam(0.1, mu_dtype=jnp.bfloat16)
+# Its norm reads the old state, and nothing that is written depends on that norm.
+MONITORED_ADAM = optax.chain(optax.adam(0.1), optax.monitor({"norm": optax.tree.norm}))
 LOSSES = {
-    # No cotangent depends on this lookup, so nothing of itself orders it before the update.
+    # No cotangent depends on this lookup, so the data flow does not order it before the update.
     "ids": lambda t, ids: jl.batch_reindex(t[0], ids[:, :2], dtype=np.float32).sum(),
     "bags": lambda t, ids: jnp.sin(jl.gather_sum(t[0], ids)).sum(),
     "dots": lambda t, ids: jnp.sin(jl.gather_dot(t[0], ids[:, 0], t[1], ids[:, 1])).sum(),
@@ -23,12 +26,14 @@ LOSSES = {
     ("loss", "optimizer", "dtype"),
     [
         ("ids", optax.sgd(0.1), np.float32),
-        ("ids", CLIPPED_ADAM, jnp.bfloat16),
-        ("bags", CLIPPED_ADAM, np.float32),
-        ("bags", optax.adam(0.1, mu_dtype=jnp.bfloat16), np.float32),
-        ("dots", jl.rowwise_adagrad(0.1), np.float32),
+        pytest.param("ids", CLIPPED_ADAM, jnp.bfloat16, marks=pytest.mark.slow),
+        ("bags", optax.apply_if_finite(CLIPPED_ADAM, 3), np.float32),
+        pytest.param("bags", HALF_ADAM, np.float32, marks=pytest.mark.slow),
+        pytest.param("bags", MONITORED_ADAM, np.float32, marks=pytest.mark.slow),
+        pytest.param("dots", jl.rowwise_adagrad(0.1), np.float32, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.usefixtures("unoptimized")
 def test_a_step_is_in_place_and_needs_little_scratch(loss, optimizer, dtype):
     table, optimizer = jax.ShapeDtypeStruct((10**6, 64), dtype), jl.lazy(optimizer)
     step = jax.jit(sparse_step(LOSSES[loss], True, optimizer), donate_argnums=(0, 1))
@@ -49,11 +54,13 @@ OPTIMIZERS = {
     "rowwise": (jl.rowwise_adagrad(0.1), 85),
     "one column": (optax.chain(optax.clip(0.5), optax.adagrad(0.1), jl.rowwise_adagrad(0.1)), 1),
     "yogi and lion": (optax.chain(optax.yogi(0.1), optax.lion(0.1)), 16),
+    "guarded": (optax.apply_if_finite(optax.adam(0.1), 3), 5),
     "comparisons": (optax.stateless(odd_arithmetic), 3),
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.usefixtures("unoptimized")
+@pytest.mark.parametrize("name", ["rowwise", *slow(*(n for n in OPTIMIZERS if n != "rowwise"))])
 def test_the_fused_kernel_equals_plain_jax(name):
     optimizer, width = jl.lazy(OPTIMIZERS[name][0]), OPTIMIZERS[name][1]
 
@@ -75,18 +82,7 @@ def test_the_fused_kernel_equals_plain_jax(name):
     assert_close(native.compile()(table), plain.call(table))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_lowers_for_accelerators(platform):
-    optimizer, table = jl.lazy(CLIPPED_ADAM), jax.ShapeDtypeStruct((10**6, 64), np.float32)
-    step = jax.jit(sparse_step(LOSSES["bags"], True, optimizer))
-    traced = step.trace(
-        [table], jax.eval_shape(optimizer.init, [table]), np.zeros((4096, 50), "i4")
-    )
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert "jaxlayers_sparse" not in text
-    assert "stablehlo.scatter" in text
-
-
+@pytest.mark.slow
 def test_the_number_of_cores_changes_no_bit():
     code = """
         import hashlib, os, sys

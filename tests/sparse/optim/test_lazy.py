@@ -15,9 +15,12 @@ from tests.sparse.helpers import (
     dense_step,
     integers,
     normal,
+    slow,
     sparse_step,
     train,
 )
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 # The wide table's rows take several chunks, and the dense leaf is as long as it.
 PARAMS = {"wide": normal(0, 100, 4096), "thin": normal(1, 7), "dense": normal(2, 100)}
@@ -42,8 +45,8 @@ def assert_follows_dense(optimizer, batches):
 
 
 def test_the_wide_table_takes_several_chunks():
-    grad = jl.sparse_value_and_grad(loss, TABLES)(PARAMS, BATCHES[0])[1]["wide"]
-    assert chunk_size(sorted_form(grad)) < len(np.unique(BATCHES[0])) / 1.5
+    grad = jax.eval_shape(lambda: sorted_form(jl.RowGrad(BATCHES[0], PARAMS["wide"][:90], 100)))
+    assert chunk_size(grad) < len(np.unique(BATCHES[0])) / 1.5
 
 
 SAME_AS_DENSE = {
@@ -58,17 +61,18 @@ SAME_AS_DENSE = {
         {"a": jl.rowwise_adagrad(0.1, 1e-4), "b": optax.adafactor(0.1), "c": optax.set_to_zero()},
         {"wide": "a", "dense": "b", "thin": "c"},
     ),
-    "not row by row": optax.apply_if_finite(
+    "guarded": optax.apply_if_finite(
         optax.chain(optax.clip_by_global_norm(1), optax.adagrad(1.0)), 1
     ),
 }
 
 
-@pytest.mark.parametrize("name", SAME_AS_DENSE)
+@pytest.mark.parametrize("name", ["guarded", *slow(*(n for n in SAME_AS_DENSE if n != "guarded"))])
 def test_optimizers_that_ignore_zeros_equal_the_dense_ones(name):
     assert_follows_dense(SAME_AS_DENSE[name], BATCHES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [optax.adamw, optax.lamb, optax.novograd])
 def test_any_optimizer_equals_the_dense_one_when_every_row_is_touched(make):
     assert_follows_dense(make(0.1, eps=1e-3, weight_decay=0.1), EVERY_ROW)
@@ -95,6 +99,7 @@ def steps_with(optimizer, table, ids, rows, keys=None):
     return jax.lax.scan(step, (table, optimizer.init(table)), (ids, rows, keys))[0]
 
 
+@pytest.mark.slow
 def test_adam_follows_sparse_adam():
     torch = pytest.importorskip("torch")
     table, ids, rows = normal(0, 50, 8), integers(1, 0, 50, 300, 12), normal(2, 300, 12, 8)
@@ -122,7 +127,7 @@ def test_rowwise_adagrad_is_its_formula():
     assert_close((actual, state[0].sum_of_squares), (expected.astype("f4"), total.astype("f4")))
 
 
-@pytest.mark.parametrize("rounded", [False, True])
+@pytest.mark.parametrize("rounded", [False, *slow(True)])
 def test_updates_are_ordinary_values(rounded):
     optimizer, table = (
         jl.lazy(optax.adamw(0.1)),
@@ -151,7 +156,7 @@ def test_update_without_params():
         optimizer.update(grad, (), rounding_key=jax.random.key(0))
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, *slow(jnp.float16)])
 def test_stochastic_rounding_keeps_small_updates(dtype):
     table = jnp.array([[1.0], [-1.0], [1.0], [np.inf]], dtype).repeat(2048, 1)
     ids, rows = jnp.tile(jnp.array([0, 1, 3]), (500, 1)), jnp.ones((500, 3, 2048))
@@ -186,6 +191,86 @@ def test_optimizers_that_cannot_work_by_the_row(optimizer, shape, message):
     table, lazy = jnp.ones(shape), jl.lazy(optimizer)
     with pytest.raises(ValueError, match=message):
         lazy.update(jl.RowGrad([0, 1], table[:2], len(table)), lazy.init(table), table)
+
+
+def one_row(value=1.0, dtype=np.float32):
+    return jl.RowGrad([1], jnp.full((1, 2), value, dtype), 3)
+
+
+def test_float16_state_warns_and_float32_state_cures_it():
+    table = jnp.ones((3, 2), jnp.float16)
+    ids, rows = jnp.ones((2, 1), int), jnp.array([[[2e-3] * 2], [[0.0] * 2]], jnp.float16)
+    with pytest.warns(UserWarning, match=r"\.(mu|nu) is float16.*state_dtype"):
+        jax.eval_shape(lambda: steps_with(jl.lazy(optax.adam(1e-2)), table, ids, rows))
+    new, _ = steps_with(jl.lazy(optax.adam(1e-2), state_dtype=jnp.float32), table, ids, rows)
+    np.testing.assert_allclose(new[1], 1 - 0.01 - 0.0067, atol=1e-3)
+
+
+def test_a_state_may_gain_leaves_and_change_dtype():
+    def count(grad, total, params=None):
+        return grad, total + optax.tree.norm(grad) / 100
+
+    optimizer = optax.chain(
+        optax.monitor({"norm": optax.tree.norm}),
+        optax.GradientTransformation(lambda params: 0, count),
+        optax.adagrad(optax.linear_schedule(1.0, 0.1, 4)),
+    )
+
+    def two_steps(optimizer, grad):
+        state = optimizer.init(jnp.zeros((3, 2)))
+        return optimizer.update(grad, optimizer.update(grad, state)[1])[1]
+
+    grad = one_row()
+    assert_close(
+        *jax.jit(
+            lambda: (two_steps(jl.lazy(optimizer), grad), two_steps(optimizer, grad.to_dense()))
+        )()
+    )
+
+
+def test_a_state_may_not_gain_a_leaf_with_rows():
+    optimizer = jl.lazy(optax.monitor({"squares": jnp.square}))
+    with pytest.raises(ValueError, match=r"state.measurements\['squares'\], where init made no"):
+        optimizer.update(one_row(), optimizer.init(jnp.zeros((3, 2))))
+
+
+def test_every_call_sees_the_current_python_values_and_equal_calls_compile_once(caplog):
+    def update(grad, state, params=None, *, sign):
+        return {"minus": -1, "plus": 1}[sign] * rate * grad, state
+
+    optimizer, grad = (
+        jl.lazy(optax.GradientTransformationExtraArgs(lambda _: (), update)),
+        one_row(),
+    )
+    for rate, sign, expected in [(1.0, "minus", -1), (0.125, "plus", 0.125)]:  # noqa: B007
+        assert np.asarray(optimizer.update(grad, (), sign=sign)[0].rows)[0, 0] == expected
+    with jax.log_compiles():
+        optimizer.update(grad, (), sign="plus")
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.slow
+def test_lbfgs_may_train_the_dense_leaves():
+    optimizer = jl.lazy(optax.partition({0: optax.sgd(0.5), 1: optax.lbfgs()}, [0, 1]))
+
+    @jax.jit
+    def step(params):
+        extra = {"value": 3.0, "value_fn": lambda p: jnp.square(p[1]).sum()}
+        grads, dense = [one_row(), 2 * params[1]], [optax.MaskedNode(), 2 * params[1]]
+        updates, _ = optimizer.update(grads, optimizer.init(params), params, grad=dense, **extra)
+        return jl.apply_updates(params, updates)
+
+    table, weights = step([jnp.zeros((3, 2)), jnp.ones(3)])
+    assert table[:, 0].tolist() == [0, -0.5, 0]
+    assert np.square(weights).sum() < 1
+
+
+def test_an_update_of_none_leaves_its_parameter():
+    params = {"table": jnp.ones((3, 2)), "activation": jnp.tanh, "frozen": [1.0], "bias": None}
+    updates = {"table": one_row(), "activation": None, "frozen": None, "bias": None}
+    new = jl.apply_updates(params, updates)
+    assert new.pop("table")[:, 0].tolist() == [1, 2, 1]
+    assert new == {"activation": jnp.tanh, "frozen": [1.0], "bias": None}
 
 
 def test_a_gradient_of_another_table_is_refused():
