@@ -13,6 +13,7 @@ Scratch is the compiler's peak of temporary memory. With `--h100`, XLA also comp
 without one being present, and nothing is timed; JAX's CUDA plugin must be installed.
 """
 
+import functools
 import itertools
 
 import jax
@@ -46,7 +47,7 @@ class Problem:
         return round(np.mean([len(np.unique(ids)) for ids in self.batches]))
 
 
-def sparse_step(optimizer):
+def sparse_step(optimizer, guard=lambda grad, value: grad):
     optimizer = jl.lazy(optimizer)
 
     def loss(table, ids, wanted):
@@ -55,7 +56,7 @@ def sparse_step(optimizer):
 
     def step(table, state, ids, wanted):
         value, grad = jl.sparse_value_and_grad(loss, True)(table, ids, wanted)
-        updates, state = optimizer.update(grad, state, table)
+        updates, state = optimizer.update(guard(grad, value), state, table)
         return jl.apply_updates(table, updates), state, value
 
     return jax.jit(step, donate_argnums=(0, 1))
@@ -174,6 +175,21 @@ def with_more_rows(workload, problems, optimizer, rounds):
     }
 
 
+def zero_unless_finite(grad, value):
+    return jax.tree.map(lambda x: jnp.where(jnp.isfinite(value), x, jnp.zeros_like(x)), grad)
+
+
+def with_guards(workload, problem, rounds):
+    optimizer = OPTIMIZERS["row-wise Adagrad"]
+    mapped = functools.partial(sparse_step, guard=zero_unless_finite)
+    contenders = {
+        "no guard, ms": Jax(problem, optimizer),
+        "apply_if_finite, ms": Jax(problem, optax.apply_if_finite(optimizer, 5)),
+        "jax.tree.map, ms": Jax(problem, optimizer, mapped),
+    }
+    return {"workload": workload} | milliseconds(contenders, rounds, problem.steps)
+
+
 def scratch(device, rows, shapes):
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
     clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
@@ -215,6 +231,9 @@ def main():
             ],
             "A step of Adam, against a dense gradient and optimizer": [
                 against_dense(w, problems[w][0], min(rounds, 3)) for w in problems
+            ],
+            "A step of row-wise Adagrad, with a guard against NaN": [
+                with_guards(w, problems[w][0], min(rounds, 3)) for w in problems
             ],
             "Ten times the rows": [
                 with_more_rows(w, problems[w], optimizer, rounds) for w, optimizer in cases

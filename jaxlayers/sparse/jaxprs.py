@@ -1,4 +1,4 @@
-"""What the two interpreters of jaxprs share."""
+"""Helpers for running a jaxpr's equations one by one, and for naming their lines in errors."""
 
 import os
 from collections.abc import Callable, Sequence

@@ -154,7 +154,7 @@ def _native_take(target: str, table: jax.Array, ids: jax.Array) -> _Arrays:
 
 
 def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> _Arrays:
-    # Each dropped row aims at an index of its own, so that none repeats.
+    # Each dropped row gets a negative index of its own, so that all indices are unique.
     ids = jnp.where((ids >= 0) & (ids < table.shape[0]), ids, ~lax.iota(_INT, ids.size))
     return [table.at[ids].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)]
 

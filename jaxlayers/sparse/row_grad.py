@@ -71,6 +71,9 @@ class RowGrad:
     floating leaf is the summed rows, so a map over floating leaves acts on the touched rows. Its
     other leaf, the ids, refuses arithmetic, and `jnp.zeros_like` makes it touch no row.
 
+    Within one jitted function, a bag's gradient takes one row for the bag and a few integers for
+    each entry. Reading `rows`, changing its leaves or returning it stores a row for each entry.
+
     Args:
         ids: Integers of any shape. The rows of equal ids are summed, and ids outside
             `[0, num_rows)` are dropped.
@@ -114,7 +117,8 @@ class RowGrad:
     @property
     def ids(self) -> jax.Array:
         """The distinct ids, ascending, padded to a static size with the table's length."""
-        return sorted_form(self).ids
+        is_stack = sealed_ids.is_sealed(self._ids) and self._ids.ndim > 1
+        return sealed_ids.unseal(self._ids) if is_stack else sorted_form(self).ids
 
     @property
     def rows(self) -> jax.Array:

@@ -1,8 +1,8 @@
-"""Keeps a table where it is, and moves the batch instead.
+"""Reads and writes rows of a sharded table without moving the table.
 
 Every device gets all of a gradient's ids and cotangents, and computes the same new rows. It reads
 and writes those that its part of the table holds. So what crosses between devices grows with the
-batch, and replicas of a table stay equal to the bit.
+batch, and the replicas of a table stay equal wherever XLA compiles the same reductions for them.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ def mesh_of(tree: object) -> contextlib.AbstractContextManager[object]:
 
 
 def replicate(x: jax.Array) -> jax.Array:
-    """Gives all of `x` to each device."""
+    """Returns `x` replicated on every device of its mesh."""
     mesh = jax.typeof(x).sharding.mesh
     if mesh.explicit_axes:
         x = jax.reshard(x, jax.NamedSharding(mesh, jax.P()))
@@ -94,4 +94,5 @@ def put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _local(ids: jax.Array, part: jax.Array, row_axes: Hashable) -> jax.Array:
+    """Counts `ids` from this device's first row, which puts other devices' ids out of range."""
     return ids - lax.axis_index(row_axes) * part.shape[0] if row_axes else ids

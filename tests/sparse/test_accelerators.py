@@ -1,13 +1,12 @@
 """The sparse programs that accelerators get: their loops, and their results when run on a CPU."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 import jaxlayers as jl
 from jaxlayers.sparse import sorted_grad
@@ -38,7 +37,7 @@ def loops_of_unknown_length(lowered):
             limit = compare.operands[1]
             if isinstance(limit.owner, ir.Block):
                 limit = operation.operands[ir.BlockArgument(limit).arg_number]
-            limits.append(bool(re.match(r"Value\(%\S+ = \"?stablehlo.constant", str(limit))))
+            limits.append(isinstance(limit.owner, stablehlo.ConstantOp))
         return ir.WalkResult.ADVANCE
 
     lowered.compiler_ir().operation.walk(visit)
@@ -68,5 +67,6 @@ def test_an_accelerators_program_gives_the_same_result(rows, values_in_a_chunk, 
     def leaves(*operands):
         return jax.tree.leaves(step(*operands))
 
-    program = jax.export.export(jax.jit(leaves), platforms=["cuda"], disabled_checks=anywhere)
+    # A TPU gets the same steps as a GPU, whose `cumsum` the compiler for CPUs cannot take.
+    program = jax.export.export(jax.jit(leaves), platforms=["tpu"], disabled_checks=anywhere)
     assert_close(program(*operands).call(*operands), jax.jit(leaves)(*operands))

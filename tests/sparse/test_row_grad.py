@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlayers as jl
-from jaxlayers.sparse import global_norm
 from tests.sparse.helpers import assert_close, integers, normal, slow
 
 INT32 = np.iinfo(np.int32)
@@ -196,10 +195,17 @@ def test_global_norm_and_sum():
         grad, dense = bag_gradient()
         others = [jnp.full(3, 300, jnp.float16), jnp.array([3j]), None]
         expected = jnp.sqrt(jnp.square(2 * dense).sum() + 3 * 300**2 + 9)
-        actual = global_norm([sum([grad, grad]), others]), global_norm(grad)
+        actual = jl.global_norm([sum([grad, grad]), others]), jl.global_norm(grad)
         return actual, (expected, jnp.linalg.norm(dense))
 
     assert_close(*both(), 1e-6)
+
+
+def test_a_stack_of_gradients_shows_its_ids():
+    stack = jax.jit(jax.vmap(lambda ids: jl.RowGrad(ids, jnp.ones(2), 5)))(
+        np.array([[1, 1], [3, 2]])
+    )
+    assert stack.ids.tolist() == [[1, 5], [2, 3]]
 
 
 def test_repr():

@@ -1,4 +1,4 @@
-// The four steps of a sparse update. Each is safe for any ids and positions that it is given.
+// The four steps of a sparse update. None reads or writes out of bounds, whatever the ids are.
 #pragma once
 
 #include <cstdint>

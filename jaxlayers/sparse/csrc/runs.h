@@ -4,7 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
-// Compiles a function, with all that it calls, for each instruction set. The bits do not differ.
+// Compiles a function, with all that it calls, once for each instruction set. All versions give
+// the same bits.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define JAXLAYERS_VECTORIZED __attribute__((flatten, target_clones("avx512f", "avx2", "default")))
 #else
@@ -38,7 +39,8 @@ struct Runs {
   }
 
  private:
-  // A long run is summed in blocks, so that a hot row's total does not swallow its late entries.
+  // A long run is summed in blocks, whose sums are added in float64. A float32 total would grow
+  // so large that rounding lost the later entries.
   template <int kColumns>
   void SumColumns(int64_t begin, int64_t end, int64_t head, int64_t column, T* out) const {
     constexpr int64_t kBlock = 256;

@@ -8,7 +8,8 @@
 namespace jaxlayers::sparse {
 namespace {
 
-// The rows in a register: enough to spread an instruction's cost, and few enough for the L1 cache.
+// A register holds this many rows: enough to amortize decoding an instruction, and few enough for
+// the L1 cache.
 constexpr int64_t kRows = 16;
 constexpr int64_t kRowsPerTask = 8 * kRows;
 constexpr int32_t kMostRegisters = 1 << 16;
@@ -19,7 +20,7 @@ class Machine {
   Machine(const Update& update, float* memory)
       : update_(update), width_(update.gradient.heads * update.gradient.width), memory_(memory) {}
 
-  // The extra line keeps the registers from sharing the cache's sets.
+  // One cache line of padding keeps the registers from mapping to the same cache sets.
   static int64_t RegisterSize(int64_t width) { return kRows * (width + 1); }
 
   float* Register(int64_t number) const { return memory_ + number * RegisterSize(width_); }
@@ -66,7 +67,7 @@ class Machine {
     for (const Array& array : update_.arrays) {
       const int64_t width = array.wide ? width_ : 1;
       const float* row = array.rows + update_.ids[position] * width;
-      // The processor follows a longer row by itself.
+      // The hardware prefetcher fetches the rest of a longer row.
       for (int64_t c = 0; c < std::min<int64_t>(width, 128); c += 16) {
         __builtin_prefetch(row + c, 1, 2);
       }
@@ -130,7 +131,7 @@ JAXLAYERS_VECTORIZED void RunRows(const Update& update, float* memory, int64_t f
   for (size_t s = 0; s < update.scalars.size(); ++s) {
     std::fill_n(machine.Register(s), kRows, update.scalars[s]);
   }
-  // The next block's rows are asked for a few at a time, so that waiting and computing overlap.
+  // A later block's rows are prefetched a few per instruction, so that loads overlap arithmetic.
   const int64_t share = 1 + kRows / (1 + update.program.size());
   for (; first < last; first += kRows) {
     int64_t asked = 0;
@@ -165,11 +166,11 @@ bool Run(const Update& update, const Threads& threads) {
   if (update.updates) {
     std::fill(update.updates + rows * width, update.updates + gradient.runs * width, 0);
   }
-  // Rows scattered over a table cost several times what their bytes would in one piece.
+  // A row of a table counts four times, since random access is much slower than streaming.
   const Threads workers = threads.For((gradient.count + 4 * rows * arrays) * width * 4);
   const int64_t size = registers * Machine::RegisterSize(width);
   const Scratch memory(workers.count * size * sizeof(float));
-  // A block's last rows may be missing, and are computed from what their places hold.
+  // The last block may be partial. Its unused rows are computed too, so they must be initialized.
   std::fill_n(memory.get<float>(), workers.count * size, 0);
   ParallelFor(workers, (rows + kRowsPerTask - 1) / kRowsPerTask, [&](int64_t task, int64_t worker) {
     RunRows(update, memory.get<float>() + worker * size, task * kRowsPerTask,

@@ -43,7 +43,7 @@ def rowwise_adagrad(
 
     def init(params: optax.Params) -> RowwiseAdagradState:
         def accumulators(x: jax.Array) -> jax.Array:
-            # Computed from the leaf, so that they are sharded as its rows are.
+            # The sum gives only its shape and sharding, so accumulators lie with their rows.
             return jnp.full_like(
                 jnp.sum(x, range(1, x.ndim)), initial_accumulator_value, sum_dtype(x.dtype)
             )

@@ -28,7 +28,8 @@ def lazy(
 
     Its `update(grads, state, params, *, rounding_key=None)` takes `RowGrad` leaves and returns
     them, for `apply_updates`. Rows are computed in float32 or wider. Those that a step did not
-    touch keep their bits, in the table and in the state, which is the optimizer's own.
+    touch keep their bits, in the table and in the state, which is the optimizer's own. Step counts,
+    and so Adam's bias correction, are global. Other keywords go to the optimizer as they are.
 
     Give `update` the parameters even if the optimizer does not need them, so that it need not store
     the updates. With a new `rounding_key` for each step, tables narrower than float32 are rounded

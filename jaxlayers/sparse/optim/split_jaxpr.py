@@ -174,7 +174,7 @@ class Program:
             if position is None:
                 raise refusal(
                     f"combines them{_at(reader)} with an array that is as long as the table. Such "
-                    "an array must be part of its state"
+                    "an array must be part of its state, and made by init from the table's shape"
                 )
             eqn = self._eqns[position]
             eqns[position] = eqn, self._flags(eqn, length)
