@@ -77,7 +77,7 @@ def test_arithmetic():
 
 
 def bag_gradient():
-    """Returns a weighted bag's gradient, which is stored as weights and cotangents, and its value."""
+    """Returns the RowGrad of a weighted bag, and the dense gradient that it stands for."""
 
     def loss(table):
         weights = jnp.array([[2.0, 3.0, -1.0], [0.5, 1.0, 1.0]])

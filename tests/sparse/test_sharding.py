@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax import P, lax
 from jax.sharding import AxisType
 
 import jaxlayers as jl
 from tests.sparse import meshes
-from tests.sparse.helpers import assert_as_dense, integers, normal, slow
+from tests.sparse.helpers import assert_as_dense, assert_close, integers, normal, slow
 from tests.subprocesses import run_python
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
@@ -105,3 +106,31 @@ def test_shard_map_inside_the_loss(spec, kind, check_vma):
     with jax.set_mesh(make_mesh(kind)):
         operands = jax.device_put((normal(0, 16, 4), integers(1, -1, 10, 8, 3)), (spec, P("x")))
         assert_as_dense(loss, *operands)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("manual", [False, True])
+def test_guards_and_norms_on_a_mesh(manual):
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1))
+    optimizer, axes = jl.lazy(optax.apply_if_finite(clipped, 3)), ("x", "y")
+
+    def step(table, ids, average=lambda x: x):
+        def loss(table):
+            return average(jnp.sin(jl.gather_sum(table, ids, mode="fill")).mean())
+
+        value, grad = jl.sparse_value_and_grad(loss, True)(table)
+        grad = jax.tree.map(lambda g: jnp.where(jnp.isfinite(value), g, jnp.zeros_like(g)), grad)
+        updates, _ = optimizer.update(grad, optimizer.init(table), table)
+        return jl.apply_updates(table, updates), jl.global_norm([grad, table])
+
+    def on_each_device(table, ids):
+        return step(table, ids, lambda x: lax.pmean(x, axes))
+
+    operands = normal(0, 16, 4), integers(1, -1, 10, 8, 3)
+    expected = jax.jit(step)(*operands)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        operands = jax.device_put(operands, (P() if manual else P("x"), P(axes)))
+        program = jax.jit(jax.shard_map(on_each_device, out_specs=P()) if manual else step)
+        assert_close(program(*operands), expected)
+        for_gpus = program.trace(*operands).lower(lowering_platforms=("cuda",))
+        assert "jaxlayers_sparse" not in for_gpus.as_text()
