@@ -6,27 +6,12 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - index.md
-  - reindexing.md
-  - fused.md
-  - sparse.md
-  - loss.md
-  - host_call.md
-  - estimators.md
-  - images.md
-  - modules.md
-  - loading.md
-  - rows.md
-  - files.md
-  - recipes.md
-  - rebatching.md
-  - prefetching.md
-  - hosts.md
-  - gpu.md
-  - migrating.md
-  - benchmarks.md
-  - api.md
-  - architecture.md
+  - Start: [index.md, migrating.md]
+  - Layers: [reindexing.md, fused.md, messages.md, sparse.md, recommender.md, modules.md, images.md]
+  - Host code: [loss.md, host_call.md, estimators.md]
+  - Data: [loading.md, files.md, rows.md, rebatching.md, prefetching.md, recipes.md]
+  - Scaling up: [hosts.md, gpu.md]
+  - Reference: [benchmarks.md, api.md, architecture.md]
 plugins:
   - search
   - mkdocstrings:

@@ -8,7 +8,7 @@ def span(rows, column):
 
 
 def steps(rows):
-    return f"A step is {span(rows, 'over the best peer, times')} times as fast as the best peer's."
+    return f"A step is {span(rows, 'over that peer, times')} times as fast as the best peer's."
 
 
 def fused(rows, *_):

@@ -6,12 +6,20 @@
 | bag | a table of 100,000 x 64: sum, linear | 4,096 bags of 50 Zipf(1.1) ids |
 | sparse Adam | a table of 1,000,000 x 64 | 8,192 Zipf(1.1) ids |
 | Embed | a table of 32,000 x 256 | 32,768 Zipf(1.2) ids |
+| graph attention | 50,000 x 64 nodes: dot-product attention with 4 heads | 500,000 fixed edges |
+| maximum | the same nodes: linear, maximum over neighbours, ReLU, linear | 500,000 fixed edges |
+| forces | 20,000 x 64 atoms: two message layers, trained on forces | 400,000 fixed edges |
+| recommender | 26 tables of 3 to 1,000,000 x 16, and a network | 4 x 1,024 rows of Zipf(1.1) ids |
 
 The JAX steps are jitted, with parameters and state donated. PyTorch runs eagerly, with its fused
 Adam; it has a CSR matrix and its transpose, built beforehand as `Edges` are, and `EmbeddingBag`. In
 the sparse step, jaxlayers and PyTorch's `SparseAdam` update only the rows touched, and plain JAX
 the whole table. All start from the same parameters, and their first updates must lower the loss
 alike. Each step follows a pause of 20 ms, in which the threads of the last contender stop spinning.
+
+Attention and the maximum run in PyTorch Geometric. The recommender is the manual's, with clipping,
+row-wise Adagrad and AdamW; `benchmarks/recommender.py` says how each peer trains it. Scratch is the
+compiler's peak of temporary memory.
 """
 
 import functools
@@ -23,8 +31,10 @@ import optax
 import torch
 
 import jaxlayers as jl
-from benchmarks import harness
+from benchmarks import graph_steps, harness
 from benchmarks.fused import PAUSE, csr, draw_edges, normal, tensor
+from benchmarks.messages import force_steps
+from benchmarks.recommender import recommender
 
 RATE = 1e-3
 F = torch.nn.functional
@@ -45,12 +55,14 @@ def jax_step(model, params, batch, target, sparse=False):
 
     params = jax.tree.map(jnp.copy, params)
     state = optimizer.init(params)
+    compiled = step.lower(params, state, batch, target).compile()
 
     def call():
         nonlocal params, state
-        params, state, value = jax.block_until_ready(step(params, state, batch, target))
+        params, state, value = jax.block_until_ready(compiled(params, state, batch, target))
         return value
 
+    call.scratch = compiled.memory_analysis().temp_size_in_bytes / 1e6
     return call
 
 
@@ -136,30 +148,57 @@ def lookup(rows, width, count, exponent, sparse, scale):
     )
 
 
+def in_pytorch_geometric(name, scale):
+    step = graph_steps.STEPS[name](scale)
+    (ours, our_batch), (plain, plain_batch) = step.ours, step.plain
+    return {
+        "jaxlayers": jax_step(ours, step.params, our_batch, step.target),
+        "plain JAX": jax_step(plain, step.params, plain_batch, step.target),
+        "PyTorch Geometric": torch_step(step.theirs, step.params, step.target),
+    }
+
+
+def named(make_steps, *arguments):
+    names = "jaxlayers", "plain JAX", "PyTorch"
+    return lambda scale: dict(zip(names, make_steps(*arguments, scale), strict=True))
+
+
+# Each takes the scale, and returns for each contender a call that steps and returns the loss.
 STEPS = {
-    "graph layer": graph_layer,
-    "bag": bag,
-    "sparse Adam": functools.partial(lookup, 1_000_000, 64, 8192, 1.1, True),
-    "Embed": functools.partial(lookup, 32_000, 256, 32_768, 1.2, False),
+    "graph layer": named(graph_layer),
+    "graph attention": functools.partial(in_pytorch_geometric, "graph attention"),
+    "maximum": functools.partial(in_pytorch_geometric, "maximum"),
+    "forces": named(force_steps, jax_step, torch_step),
+    "Embed": named(lookup, 32_000, 256, 32_768, 1.2, False),
+    "bag": named(bag),
+    "sparse Adam": named(lookup, 1_000_000, 64, 8192, 1.1, True),
+    "recommender": recommender,
 }
+# A round of these takes seconds, so they get a third as many rounds.
+LONG_STEPS = {"forces", "graph attention"}
 
 
 def time_step(name, scale, rounds):
-    steps = dict(zip(("jaxlayers", "plain JAX", "PyTorch"), STEPS[name](scale), strict=True))
+    steps = STEPS[name](scale)
     first, second = (np.array([float(step()) for step in steps.values()]) for _ in range(2))
     np.testing.assert_allclose(first - second, first[0] - second[0], rtol=0.1)
-    seconds = harness.interleave(steps, rounds, PAUSE)
-    peers = seconds["plain JAX"], seconds["PyTorch"]
+    seconds = harness.interleave(steps, rounds // 3 if name in LONG_STEPS else rounds, PAUSE)
+    ours = seconds.pop("jaxlayers")
+    strongest = min(seconds, key=seconds.get)
     return {
         "step": name,
-        **{f"{who}, ms": value * 1e3 for who, value in seconds.items()},
-        "over the best peer, times": min(peers) / seconds["jaxlayers"],
+        "jaxlayers, ms": ours * 1e3,
+        "plain JAX, ms": seconds["plain JAX"] * 1e3,
+        "PyTorch, ms": seconds.get("PyTorch", seconds.get("PyTorch Geometric")) * 1e3,
+        "strongest peer": strongest,
+        "over that peer, times": seconds[strongest] / ours,
+        **{f"{who} scratch, MB": getattr(steps[who], "scratch", "") for who in list(steps)[:2]},
     }
 
 
 def main():
     args = harness.argument_parser(__doc__).parse_args()
-    scale, rounds = (0.01, 2) if args.small else (1, 21)
+    scale, rounds = (0.01, 3) if args.small else (1, 21)
     harness.report({"One step": [time_step(name, scale, rounds) for name in STEPS]}, args.json)
 
 
