@@ -69,6 +69,16 @@ def test_nnx_differentiates_only_wrt():
     assert_close(densified(grads), expected)
 
 
+def test_a_maximum_bag_gets_a_row_gradient():
+    def loss(model):
+        return jnp.sin(model(jnp.array([[3, 7, 7], [9, -1, 3], [-1, -1, -1]]))).sum()
+
+    model = jl_nnx.EmbedBag(30, 4, max=True, mode="fill", rngs=nnx.Rngs(0))
+    _, grads = nnx.jit(jl_nnx.sparse_value_and_grad(loss, TABLES))(model)
+    assert grads["embedding"].get_value().ids[:4].tolist() == [3, 7, 9, 30]
+    assert_close(densified(grads), nnx.jit(nnx.grad(loss))(model))
+
+
 class TwoTablesInOneParam(nnx.Module):
     def __init__(self):
         self.embedding = nnx.Param({"item": jnp.ones((4, 2)), "user": jnp.full((4, 2), 10.0)})

@@ -37,22 +37,22 @@ class TableTrace(jax.core.Trace):
 
     Args:
         seed: Any scalar that JAX is differentiating with respect to.
+        cotangents: Receives the cotangent of each lookup's result, by site, in the backward pass.
+        read_late: Receives the tables that may still be read after their gradients are known.
 
     Attributes:
         taps: A record of each lookup so far, by its site.
-        cotangents: The cotangent of each lookup's result, by its site. The backward pass fills it.
-        read_late: The tables that may still be read after their gradients are known.
     """
 
-    def __init__(self, seed: jax.Array) -> None:
+    def __init__(
+        self, seed: jax.Array, cotangents: dict[Site, jax.Array], read_late: set[Table]
+    ) -> None:
         super().__init__()
         with take_current_trace() as parent:
             self.parent_trace: Any = parent
         self.requires_low = self.parent_trace.requires_low
         self.taps: Taps = {}
-        self.cotangents: dict[Site, jax.Array] = {}
-        self.read_late: set[Table] = set()
-        self._seed = seed
+        self._seed, self._cotangents, self._read_late = seed, cotangents, read_late
         # By the id of a stand-in: its table, the array that it stands for, and the stand-in itself,
         # which is kept so that Python cannot give its id to another object.
         self._stand_ins: dict[int, tuple[Table, jax.Array, jax.Array]] = {}
@@ -126,7 +126,7 @@ class TableTrace(jax.core.Trace):
                 return list(apply(trace))
 
         self._operations += 1
-        scope = Scope((self._operations,), (), self.read_late)
+        scope = Scope((self._operations,), (), self._read_late)
         with set_current_trace(self.parent_trace):
             # The function takes no arguments, so the operands become the jaxpr's constants.
             jaxpr = jax.make_jaxpr(operation)()
@@ -137,16 +137,18 @@ class TableTrace(jax.core.Trace):
                 types = types_of(lambda: evaluate(None).taps)
                 # Adding -0.0 changes no bit, where 0.0 would change those of -0.0.
                 probes = {site: sharding.full(tap.result, -0.0) for site, tap in types.items()}
-                self.cotangents |= probes  # These zeros stay if the loss ignores a lookup.
-                result = evaluate(_report_cotangent(probes, self._seed, self._keep_cotangents))
+                self._cotangents |= probes  # These zeros stay if the loss ignores a lookup.
+                keep = functools.partial(_keep_nonzero, self._cotangents)
+                result = evaluate(_report_cotangent(probes, self._seed, keep))
             self.taps |= result.taps
             return [
                 self.stand_in(table, x) if table else x
                 for x, table in zip(result.values, result.tables, strict=True)
             ]
 
-    def _keep_cotangents(self, cotangents: dict[Site, Any]) -> None:
-        self.cotangents |= {k: x for k, x in cotangents.items() if not isinstance(x, SymbolicZero)}
+
+def _keep_nonzero(kept: dict[Site, jax.Array], cotangents: dict[Site, Any]) -> None:
+    kept.update({site: x for site, x in cotangents.items() if not isinstance(x, SymbolicZero)})
 
 
 def _report_cotangent(tree: Tree, seed: jax.Array, report: Callable[[Any], None]) -> Tree:

@@ -29,6 +29,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxlayers import compat
 from jaxlayers.common.varying import vary, varying_axes
+from jaxlayers.reindex.primitives import extreme_p
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.grad import lookups
 from jaxlayers.sparse.grad.lookups import Table, Tap
@@ -54,6 +55,7 @@ _IDENTITIES = {
 _HINTS = {
     "convert_element_type": " To look up rows in another dtype, pass dtype= to the lookup.",
     "broadcast_in_dim": " A `cond` under `vmap` copies its operands; use jnp.where on its results.",
+    "message_sum": " Look up the rows of the batch's nodes first, and give message_sum those.",
 }
 
 
@@ -144,6 +146,10 @@ def _rule(call: _Call) -> Callable[[_Call], Result]:
     name, params = compat.operation_of(eqn)
     if lookups.is_lookup(eqn):
         return _lookup
+    if eqn.primitive is extreme_p:
+        return _maximum
+    if _wraps_maximum(eqn):
+        return _inline_custom_jvp
     same_dtype = (
         name == "convert_element_type" and params["new_dtype"] == type_of(eqn.invars[0]).dtype
     )
@@ -159,8 +165,8 @@ def _refusal(call: _Call, tables: Tables, what: str, hint: str = "") -> ValueErr
     table = next(filter(None, tables))
     return ValueError(
         f"The table {table.name} {what} at {line_of(*call.scope.eqns)}, so its gradient is "
-        "not sparse. Read it only through batch_reindex, gather_sum, gather_dot, Embed or "
-        f"EmbedBag, or after jax.lax.stop_gradient; or else leave it out of `tables`.{hint}"
+        "not sparse. Read it only through batch_reindex, gather_sum, gather_max, gather_dot, Embed "
+        f"or EmbedBag, or after jax.lax.stop_gradient; or else leave it out of `tables`.{hint}"
     )
 
 
@@ -177,16 +183,46 @@ def _reuse_operands(call: _Call, result: Result) -> Result:
     return result._replace(values=values)
 
 
-def _lookup(call: _Call) -> Result:
+def _check_reads_rows(call: _Call) -> None:
     for position, table in enumerate(call.tables):
         if table and (reason := lookups.why_dense(call.eqn, position)):
             raise _refusal(call, [table], reason)
+
+
+def _lookup(call: _Call) -> Result:
+    _check_reads_rows(call)
     result = lookups.forward(call.eqn, call.operands)
     found = lookups.taps(call.eqn, call.operands, call.tables, result)
     taps = {(*call.scope.site, position): tap for position, tap in found.items()}
     for probe in (call.probes or {}).values():
         result += probe
     return Result([result], [None], taps)
+
+
+def _maximum(call: _Call) -> Result:
+    _check_reads_rows(call)
+    unfused = jax.make_jaxpr(functools.partial(lookups.unfused_maximum, call.eqn))(call.operands)
+    return _evaluate_body(unfused, call.operands, call.tables, call.scope, call.probes)
+
+
+def _custom_jvp_body(eqn: JaxprEqn) -> Any:
+    """Returns the jaxpr of a function that has a `custom_jvp`, or None for any other equation."""
+    name, params = compat.operation_of(eqn)
+    if name == "CustomJVPTraced":
+        return params["traced"].jaxpr
+    return params["call_jaxpr"] if name == "custom_jvp_call" else None
+
+
+def _wraps_maximum(eqn: JaxprEqn) -> bool:
+    """Returns whether `eqn` is the `custom_jvp` that `gather_max` puts around its primitive."""
+    body = _custom_jvp_body(eqn)
+    return body is not None and any(inner.primitive is extreme_p for inner in body.eqns)
+
+
+def _inline_custom_jvp(call: _Call) -> Result:
+    # This drops the custom derivative of a maximum, and `_maximum` applies the same one again.
+    body = _custom_jvp_body(call.eqn)
+    return _evaluate_body(body, call.operands, call.tables, call.scope, call.probes)
 
 
 def _stop_gradient(call: _Call) -> Result:

@@ -22,6 +22,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxlayers.reindex import batch_reindex, reductions
 from jaxlayers.reindex.backends.entries import in_range
 from jaxlayers.reindex.indices import narrow
 from jaxlayers.reindex.layout import IDS, Layout, indexed, reverse
@@ -104,6 +105,33 @@ def forward(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
     found = lax.broadcast_in_dim(in_range(ids, len(table)), rows.shape, range(ids.ndim))
     rows = jnp.where(found, rows, np.nan if fill is None else fill)
     return rows.astype(eqn.params["out_dtype"])
+
+
+def unfused_maximum(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
+    """Computes `gather_max` as a gather, followed by a maximum that reads only the gathered rows.
+
+    Each column of a maximum may come from another entry, so the gradient needs a row for each entry
+    in any case. The gathered rows form a small table, in which entry `e` reads row `e`.
+    """
+    params = eqn.params
+    layout: Layout = params["layout"]
+    arrays = layout.by_role(operands, "target")
+    table, ids = arrays["source"], arrays["source_ids"]
+    found = in_range(ids, len(table))
+    if "target_ids" in arrays:  # An entry that has no segment must not count as touching its row.
+        ids = jnp.where(in_range(arrays["target_ids"], params["num_segments"]), ids, -1)
+    rows = batch_reindex(table, ids.ravel(), mode="fill", forward_mode=True)
+    positions = jnp.where(found, lax.iota(np.int32, ids.size).reshape(ids.shape), -1)
+    own_ids = {role: arrays[role] for role in IDS if role in arrays} | {"source_ids": positions}
+    segments = reductions.Segments(
+        layout._replace(presorted=False),
+        params["num_segments"],
+        params["segment_axes"],
+        params["implementation"],
+        params["poison"],
+    )
+    reduce = reductions.segment_max if params["largest"] else reductions.segment_min
+    return reduce(segments, rows, own_ids, params["out_dtype"])
 
 
 def taps(

@@ -1,4 +1,9 @@
-"""`jax.value_and_grad` that gives each table a `RowGrad`."""
+"""`jax.value_and_grad` that gives each table a `RowGrad`.
+
+JAX differentiates only the dense parameters. While it does, `intercept.py` and `interpreter.py`
+record the ids and the cotangent of each lookup of a table. `lookups.py` turns each such record into
+a term of the table's gradient, and this module joins each table's terms into a `RowGrad`.
+"""
 
 import contextlib
 import dataclasses
@@ -18,7 +23,7 @@ from jaxlayers.common.varying import varying_axes
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.grad import lookups
 from jaxlayers.sparse.grad.intercept import TableTrace
-from jaxlayers.sparse.grad.interpreter import Arrays, Taps
+from jaxlayers.sparse.grad.interpreter import Arrays, Site, Taps
 from jaxlayers.sparse.grad.lookups import Table, Tap
 from jaxlayers.sparse.row_grad import RowGrad, check_table, from_terms
 
@@ -39,9 +44,10 @@ def sparse_value_and_grad(
 ) -> Callable[..., tuple[PyTree, PyTree]]:
     """`jax.value_and_grad` for the first argument, with a `RowGrad` for each table in it.
 
-    `fun` may read a table through `batch_reindex`, `gather_sum`, `gather_dot`, `Embed` and
-    `EmbedBag`, along its first axis, any number of times and inside `jit`, `remat`, `scan`, `cond`,
-    `vmap` and `shard_map`.
+    `fun` may read a table through `batch_reindex`, `gather_sum`, `gather_max`, `gather_dot`,
+    `Embed` and `EmbedBag`, along its first axis, any number of times and inside `jit`, `remat`,
+    `scan`, `cond`, `vmap` and `shard_map`. The gradient of a sum holds one row for each bag, and
+    that of a maximum one for each id. After `jax.lax.stop_gradient`, any use is allowed.
 
     Args:
         fun: A function of the parameters and any other arguments, which returns a scalar.
@@ -119,11 +125,11 @@ def differentiate(
     for table, array in arrays.items():
         check_table(table.name, array.shape, array.dtype)
     dense = [None if table else leaf for table, leaf in zip(tables, leaves, strict=True)]
-    traces: list[TableTrace] = []
+    cotangents: dict[Site, jax.Array] = {}
+    read_late: set[Table] = set()
 
     def traced(dense: PyTree, seed: jax.Array) -> tuple[jax.Array, tuple[PyTree, Taps]]:
-        trace = TableTrace(seed)
-        traces.append(trace)
+        trace = TableTrace(seed, cotangents, read_late)
         inputs = [
             trace.stand_in(table, arrays[table]) if table else leaf
             for table, leaf in zip(tables, dense, strict=True)
@@ -138,16 +144,15 @@ def differentiate(
     with compat.without_scan3():
         value_and_grad = jax.value_and_grad(traced, (0, 1), has_aux=True)
         (value, (aux, taps)), (grads, _) = value_and_grad(dense, np.float32(0))
-    (trace,) = traces
 
     with sharding.mesh_of(leaves):
-        taps = {k: dataclasses.replace(tap, result=trace.cotangents[k]) for k, tap in taps.items()}
+        taps = {k: dataclasses.replace(tap, result=cotangents[k]) for k, tap in taps.items()}
         # Whatever reads a table ends up in one of these results.
         results = value, aux, grads, [(tap.result, tap.arrays) for tap in taps.values()]
-        end = [_sample_of_all(results, arrays.values())] if trace.read_late else []
+        end = [_sample_of_all(results, arrays.values())] if read_late else []
         for table, array in arrays.items():
             own = [tap for tap in taps.values() if tap.table == table]
-            reads = end if table in trace.read_late else [tap.sample for tap in own]
+            reads = end if table in read_late else [tap.sample for tap in own]
             grads[table.position] = _row_grad(array, own, reads)
     return (value, aux) if has_aux else value, jax.tree.unflatten(tree, grads)
 

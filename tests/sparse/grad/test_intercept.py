@@ -51,6 +51,12 @@ def test_the_loss_runs_once_and_sees_values_outside_jit():
     assert (signs, value, grad.to_dense().tolist()) == ([-1], 2, [[0, 0], [-1, -1], [0, 0]])
 
 
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        value, _ = jax.eval_shape(jl.sparse_value_and_grad(scanned, True), TABLE, IDS)
+    assert value.shape == ()
+
+
 def test_one_array_may_be_two_tables():
     def loss(params):
         return look_up(params[0], IDS[0]) * look_up(params[1], IDS[1])
@@ -144,6 +150,7 @@ def named(table, ids):
 
 UPGRADED = PLACES | {
     "named": named,
+    "maximum": lambda table, ids: jnp.sin(jl.gather_max(table, ids, mode="fill")).sum(),
     "custom_vjp": reversal,
     "custom_jvp": straight_through,
     "scan in remat": jax.checkpoint(scanned),

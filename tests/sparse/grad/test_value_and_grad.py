@@ -86,13 +86,37 @@ HEADS = {"a": normal(0, ROWS, 2, 3), "b": normal(1, 40, 2, 3), "w": normal(2, 3,
 OTHER = integers(2, -1, 42, 3, 5)
 fused_sum = functools.partial(jl.gather_sum, mode="fill")
 fused_dot = functools.partial(jl.gather_dot, mode="fill")
+fused_max = functools.partial(jl.gather_max, mode="fill", empty=0)
+
+
+def edges():
+    return jl.Edges(IDS.ravel() % ROWS, OTHER.ravel() % 4, ROWS, 4)
+
 
 FUSED = {
     "bags": lambda a, b, w: fused_sum(a, IDS, mean=True),
     "weighted bags": lambda a, b, w: fused_sum(a, IDS, weights=w[..., 0] ** 2, mean=True),
     "segments with heads": lambda a, b, w: fused_sum(a, IDS, OTHER % 6 - 1, 4, weights=w),
-    "edges": lambda a, b, w: jl.gather_sum(
-        a, jl.Edges(IDS.ravel() % ROWS, OTHER.ravel() % 4, ROWS, 4), weights=w.reshape(15, 2)
+    "edges": lambda a, b, w: jl.gather_sum(a, edges(), weights=w.reshape(15, 2)),
+    "gather by edges": lambda a, b, w: jl.batch_reindex(a, edges()),
+    "weights for each column": lambda a, b, w: fused_sum(
+        a, IDS, weights=jnp.tile(w[..., None, :1], (1, 1, 1, 3))
+    ),
+    "maximum bags": lambda a, b, w: fused_max(a, IDS),
+    "maximum with ties": lambda a, b, w: fused_max(a, IDS % 3, OTHER % 7 - 1, 5),
+    "maximum over edges": lambda a, b, w: fused_max(a, edges()),
+    "maximum of no ids": lambda a, b, w: fused_max(a, IDS[:, :0]) + fused_max(a, IDS),
+    "vmap of a maximum": lambda a, b, w: jax.vmap(lambda s: fused_max(a, IDS[0], s, 4))(OTHER % 5),
+    "vmap over columns of a maximum": lambda a, b, w: jax.vmap(lambda a: fused_max(a, IDS), 2)(a),
+    "maximum in a checkpointed scan": lambda a, b, w: lax.map(
+        jax.checkpoint(lambda ids: fused_max(a, ids) * fused_max(b, ids)), IDS
+    ),
+    "messages between rows": lambda a, b, w: jl.message_sum(
+        lambda x, y, _: jnp.tanh(x * y * w.sum()),
+        edges(),
+        jl.batch_reindex(b, np.arange(ROWS)[::-1]),
+        jl.batch_reindex(a, [3, 3, 1, 9]),
+        batch_size=4,
     ),
     "dot of two tables": lambda a, b, w: fused_dot(a, IDS, b, OTHER),
     "dot with itself": lambda a, b, w: fused_dot(a, IDS, a, OTHER),
@@ -124,7 +148,9 @@ FUSED = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(FUSED, "weighted bags", "edges", "dot of two tables"))
+@pytest.mark.parametrize(
+    "name", slow_except(FUSED, "weighted bags", "maximum bags", "dot of two tables")
+)
 def test_fused_lookups(name):
     def loss(params):
         return jnp.sin(FUSED[name](**params)).sum()
@@ -144,6 +170,28 @@ def test_a_scan_in_shard_map_reads_a_part_of_the_table():
         return total(table)
 
     assert_as_dense(loss, TABLE[:22], IDS)
+
+
+def test_a_maximum_touches_the_rows_of_its_segments_and_marks_a_bad_id():
+    @jax.jit
+    def differentiate(ids):
+        def loss(table):
+            maxima = jl.gather_max(table, ids, jnp.array([0, 0, -1, 1]), 2, mode=None)
+            return maxima[0], maxima
+
+        return jl.sparse_value_and_grad(loss, True, has_aux=True)(jnp.arange(8.0))
+
+    (_, maxima), grad = differentiate(jnp.array([2, 5, 7, 99]))
+    np.testing.assert_array_equal(maxima, [5, np.nan])
+    assert (grad.ids.tolist(), grad.rows.tolist()) == ([2, 5, 8, 8], [0, 1, 0, 0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_maximum_bags_on_a_mesh(kind):
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,))):
+        table, ids = jax.device_put((TABLE[:22], IDS[:2]), jax.P("x"))
+        assert_as_dense(lambda t, ids: jnp.sin(fused_max(t, ids)).sum(), table, ids)
 
 
 def test_a_bag_keeps_one_row_for_all_its_entries():
@@ -252,6 +300,9 @@ MISUSES = {
     "another axis": lambda t: jl.batch_reindex(t, [0], axis=1).sum(),
     "use jnp.where": lambda t: jax.vmap(functools.partial(branched, t))(IDS).sum(),
     "read whole": lambda t: jl.segment_sum(t, np.zeros(ROWS, int), 1).sum(),
+    "read whole by `segment_extreme`": lambda t: jl.segment_max(t, np.zeros(ROWS, int), 1).sum(),
+    "used by `custom_jvp_call`": lambda t: jax.nn.relu(t).sum(),
+    "nodes first": lambda t: jl.message_sum(lambda x, *_: x, edges(), t).sum(),
     "sliced by `scan`": lambda t: lax.map(jnp.sum, t).sum(),
     "stacked or replaced": lambda t: lax.scan(lambda *_: (t, None), TABLE, length=2)[0].sum(),
     "chosen by `cond`": lambda t: look_up(lax.cond(IDS[0, 0] > 2, lambda: t, lambda: TABLE), IDS),
