@@ -12,7 +12,9 @@ from jaxlayers.sparse.optim.lazy import apply_updates, lazy
 
 
 class TrainState(train_state.TrainState):
-    """Flax's `TrainState`, which here also takes `RowGrad` leaves. Checkpoints move either way.
+    """Flax's `TrainState`, extended to take gradients with `RowGrad` leaves.
+
+    Its fields are those of Flax's class, so either class can restore a checkpoint of the other.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax, jaxlayers as jl
@@ -41,7 +43,8 @@ class TrainState(train_state.TrainState):
         self, *, grads: Any, rounding_key: jax.Array | None = None, **kwargs: object
     ) -> Self:
         """Returns the next state. `rounding_key` is as in `lazy`; other keywords replace fields."""
-        # Flax's float8 layers keep scales in a collection that their gradients replace.
+        # Flax's float8 layers keep their scales in a collection of their own. The scales are not
+        # optimized: their "gradients" are their new values.
         scaled = isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads
         trained, gradients = (
             (self.params["params"], grads["params"]) if scaled else (self.params, grads)

@@ -24,7 +24,8 @@ def sparse_value_and_grad(
 ) -> Callable[..., tuple[Any, nnx.State]]:
     """`nnx.value_and_grad` for the first argument, with a `RowGrad` for each table in it.
 
-    What `fun` changes in its arguments, such as batch statistics and random streams, stays changed.
+    Changes that `fun` makes to its arguments, such as to batch statistics and random streams, are
+    written back to them, as in Flax.
 
     Args:
         fun: A function of a model and any other arguments, as in `jl.sparse_value_and_grad`.
@@ -48,12 +49,13 @@ def sparse_value_and_grad(
     is_table, is_wanted = map(nnx.filterlib.to_predicate, (tables, wrt))
 
     def is_param(path: tuple[Any, ...], variable: nnx.Variable) -> bool:
+        # The path starts with a position in `nodes` below, where the model comes first.
         return path[0] == 0 and is_wanted(path[1:], variable)
 
     @functools.wraps(fun)
     def differentiated(model: object, /, *args: object, **kwargs: object) -> tuple[Any, nnx.State]:
         given, structure = jax.tree.flatten((args, kwargs), is_leaf=_holds_variables)
-        # One graph for all, so that what the arguments share stays shared.
+        # The arguments are split as one graph, so that a variable that two of them share stays one.
         nodes = [model, *filter(_holds_variables, given)]
         graph, params, *rest = nnx.split(nodes, is_param, ...)
         leaves = [
@@ -77,6 +79,7 @@ def sparse_value_and_grad(
                 structure, (next(others) if _holds_variables(x) else x for x in given)
             )
             value, aux = split_aux(fun(copies[0], *args, **kwargs), has_aux)
+            # Only the variables that `fun` assigned to are returned, and then written back.
             changed = [
                 (path, x)
                 for path, x in nnx.to_flat_state(nnx.state(copies))
@@ -103,7 +106,9 @@ def _holds_variables(x: object) -> bool:
 
 
 class Optimizer(nnx.Optimizer):
-    """Flax's `Optimizer`, which here also takes `RowGrad` leaves. Checkpoints move either way.
+    """Flax's `Optimizer`, extended to take gradients with `RowGrad` leaves.
+
+    Its state is that of Flax's class, so either class can restore a checkpoint of the other.
 
     Args:
         model: The model to train.

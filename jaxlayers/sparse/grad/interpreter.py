@@ -231,6 +231,8 @@ def _stop_gradient(call: _Call) -> Result:
 
 
 def _jit(call: _Call) -> Result:
+    """Inlines a jitted function, and keeps its shardings as constraints."""
+
     def constrain(x: jax.Array, to: object) -> jax.Array:
         if not isinstance(to, jax.NamedSharding):
             return x
@@ -254,7 +256,7 @@ def _checkpoint(call: _Call) -> Result:
         tables[:] = result.tables
         return result.values, result.taps
 
-    # `prevent_cse` may hold a flag for each operand, but it has none for the probes.
+    # `prevent_cse` may hold a flag for each operand. The probes have none, so one flag serves all.
     prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
     checkpointed = jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])
     values, taps = checkpointed(call.operands, call.probes)
@@ -334,6 +336,7 @@ def _cond(call: _Call) -> Result:
 
 
 def _shard_map(call: _Call) -> Result:
+    """Rebuilds a `shard_map`. A tap says where its device's part of the table starts."""
     params = call.eqn.params
     mesh, checked = params["mesh"], params["check_vma"]
     axes = tuple(axis for axis in mesh.axis_names if axis in params["newly_manual_axes"])

@@ -93,7 +93,7 @@ def _check_takes_parameters(tables: Callable[..., PyTree]) -> None:
 
 
 def _names(params: PyTree, mask: PyTree) -> list[str | None]:
-    """Returns, for each leaf of `params`, its name if it is a table."""
+    """Returns, for each leaf of `params`, its name if `mask` selects it, or else None."""
     for path, flag in jax.tree.leaves_with_path(mask):
         if not isinstance(flag, bool | np.bool_):
             raise TypeError(
@@ -105,7 +105,7 @@ def _names(params: PyTree, mask: PyTree) -> list[str | None]:
     except ValueError as error:
         raise ValueError(
             "tables must be a pytree prefix of the parameters, with False for the keys that are "
-            f"no tables. {_BY_PATH}\n{error}"
+            f"not tables. {_BY_PATH}\n{error}"
         ) from None
     paths = (f"params{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(params))
     return [path if flag else None for path, flag in zip(paths, flags, strict=True)]
@@ -114,7 +114,11 @@ def _names(params: PyTree, mask: PyTree) -> list[str | None]:
 def differentiate(
     fun: Callable[[PyTree], PyTree], params: PyTree, names: list[str | None], has_aux: bool
 ) -> tuple[PyTree, PyTree]:
-    """Returns the result of `fun` and its gradient. The leaves that have `names` are tables."""
+    """Returns the result of `fun` and its gradient.
+
+    `names` has an item for each leaf of `params`: the name that errors give to a table, or None for
+    a dense leaf.
+    """
     leaves, tree = jax.tree.flatten(params)
     if not any(names):
         raise ValueError(
@@ -147,7 +151,8 @@ def differentiate(
 
     with sharding.mesh_of(leaves):
         taps = {k: dataclasses.replace(tap, result=cotangents[k]) for k, tap in taps.items()}
-        # Whatever reads a table ends up in one of these results.
+        # Every read of a table contributes to one of these results, so a table that may be read
+        # late is updated only after all of them. Any other waits only for its own lookups.
         results = value, aux, grads, [(tap.result, tap.arrays) for tap in taps.values()]
         end = [_sample_of_all(results, arrays.values())] if read_late else []
         for table, array in arrays.items():
@@ -190,7 +195,8 @@ def _row_grad(table: jax.Array, taps: list[Tap], reads: Arrays) -> RowGrad:
     """
 
     def on_every_device(tree: Tree) -> Tree:
-        # Inside shard_map, devices that share a table share its gradient, as with jax.grad.
+        # Inside shard_map, jax.grad sums the gradient over the devices that hold the same table.
+        # Here each of those devices gets the lookups of all of them.
         if shared := varying_axes(tree) - varying_axes(table):
             tree = sharding.collect(tree, shared)
         return jax.tree.map(sharding.replicate, tree)

@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxlayers as jl
 from tests.sparse.grad.helpers import slow_except
-from tests.sparse.helpers import assert_as_dense, assert_close, integers, normal
+from tests.sparse.helpers import assert_as_dense, assert_close, densified, integers, normal
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -192,6 +192,26 @@ def test_maximum_bags_on_a_mesh(kind):
     with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,))):
         table, ids = jax.device_put((TABLE[:22], IDS[:2]), jax.P("x"))
         assert_as_dense(lambda t, ids: jnp.sin(fused_max(t, ids)).sum(), table, ids)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
+def test_micro_batches_in_a_checkpoint_on_a_mesh(kind):
+    def loss(params, ids):
+        micro_loss = jax.checkpoint(lambda ids: look_up(params[0], ids) * params[1].sum())
+        total = lax.map(micro_loss, ids).sum()
+        return lax.psum(total, "x") if kind == "shard_map" else total
+
+    def both(params, ids):
+        value, grads = jl.sparse_value_and_grad(loss, (True, False))(params, ids)
+        return (value, densified(grads)), jax.value_and_grad(loss)(params, ids)
+
+    axis_type = jax.sharding.AxisType.Auto if kind == "Auto" else jax.sharding.AxisType.Explicit
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (axis_type,))):
+        spec = jax.P() if kind == "shard_map" else jax.P("x")
+        params = jax.device_put((TABLE[:22], TABLE[0]), spec)
+        run = jax.shard_map(both, out_specs=jax.P()) if kind == "shard_map" else both
+        assert_close(*jax.jit(run)(params, jax.device_put(IDS[:, :4], jax.P(None, "x"))))
 
 
 def test_a_bag_keeps_one_row_for_all_its_entries():
