@@ -60,6 +60,8 @@ LOSSES = {
     "name", slow_except(LOSSES, "carried by a checkpointed scan", "its maximum logged")
 )
 def test_scratch_is_under_a_tenth_of_the_table(name):
+    if name == "some rows logged" and jax.__version_info__ < (0, 11):
+        pytest.skip("JAX 0.10 fuses through an optimization_barrier, and reads the rows twice.")
     optimizer = jl.lazy(optax.sgd(0.1))
 
     def step(params, ids):

@@ -216,9 +216,9 @@ def test_micro_batches_in_a_checkpoint_on_a_mesh(kind):
 
 def test_a_bag_keeps_one_row_for_all_its_entries():
     differentiate = jl.sparse_value_and_grad(lambda t, ids: fused_sum(t, ids).sum(), True)
-    table, ids = jax.ShapeDtypeStruct((10**6, 64), np.float32), np.zeros((100, 50), np.int32)
-    _, grad = jax.eval_shape(differentiate, table, ids)
-    assert sum(x.size for x in jax.tree.leaves(grad)) < ids.size * 64 / 10
+    table, ids = jax.ShapeDtypeStruct((10**6, 256), np.float32), np.zeros((1000, 50), np.int32)
+    norm = jax.jit(lambda *args: jl.global_norm(differentiate(*args)[1])).lower(table, ids)
+    assert norm.compile().memory_analysis().temp_size_in_bytes < ids.size * 256 * 4 / 10
 
 
 @pytest.mark.slow
