@@ -21,6 +21,7 @@ from jaxlayers import compat
 from jaxlayers.common import native
 from jaxlayers.common.eager import run_compiled
 from jaxlayers.reindex.backends import xla_sorted_sum
+from jaxlayers.reindex.gather_sum import gather_sum
 
 _Arrays = Sequence[jax.Array]
 _Types = Sequence[tuple[tuple[int, ...], np.dtype]]
@@ -65,10 +66,24 @@ def group(ids: jax.Array, rows: int) -> _Arrays:
     return _group_p.bind(ids, rows=rows)
 
 
+@jax.custom_jvp
 def sum_runs(runs: Runs) -> jax.Array:
     """Returns the sum of each run."""
     [sums] = _sum_runs_p.bind(runs.starts, runs.owners, *runs.operands())
     return sums.reshape(len(sums), *runs.values.shape[1:])
+
+
+@sum_runs.defjvp
+def _sum_runs_jvp(primals: tuple[Runs], tangents: tuple[Runs]) -> tuple[jax.Array, jax.Array]:
+    """Lets an outer `jax.grad` pass through a sparse gradient, as in meta-learning."""
+    [runs], [change] = primals, tangents
+
+    def sums(values: jax.Array, weights: jax.Array | None) -> jax.Array:
+        count = runs.starts.size - 1
+        return gather_sum(values, runs.sources, runs.owners, count, weights=weights, mode="fill")
+
+    _, tangent = jax.jvp(sums, (runs.values, runs.weights), (change.values, change.weights))
+    return sum_runs(runs), tangent
 
 
 def some_sums(sums: jax.Array, runs: Runs, positions: jax.Array) -> jax.Array:

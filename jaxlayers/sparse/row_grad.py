@@ -67,7 +67,7 @@ class _Static:
 class RowGrad:
     """A table's gradient or update, which is zero outside a few rows.
 
-    Use `+` or `sum` to add gradients, and `*` or `/` with a scalar. It is a pytree whose only
+    Use `+`, `-` or `sum` between gradients, and `*` or `/` with a scalar. It is a pytree whose only
     floating leaf is the summed rows, so a map over floating leaves acts on the touched rows. Its
     other leaf, the ids, refuses arithmetic, and `jnp.zeros_like` makes it touch no row.
 
@@ -171,6 +171,12 @@ class RowGrad:
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # A NumPy scalar on the left leaves the product to `__rmul__`.
+
+    def __neg__(self) -> "RowGrad":
+        return self * -1
+
+    def __sub__(self, other: "RowGrad") -> "RowGrad":
+        return self + -other
 
     def __truediv__(self, divisor: ArrayLike) -> "RowGrad":
         return self * (1 / jnp.asarray(divisor, sum_dtype(self.dtype)))

@@ -92,7 +92,7 @@ def for_chunks(grad: SortedGrad, body: Callable[[Chunk, Carry], Carry], carry: C
 
     def loop(count: jax.Array | np.int32, size: int, runs: Runs | None, carry: Carry) -> Carry:
         def step(number: jax.Array, carry: Carry) -> Carry:
-            first = number.astype(np.int32) * size
+            first = jnp.asarray(number, np.int32) * size
             positions = first + lax.iota(np.int32, size)
             ids = grad.ids.at[positions].get(mode="fill", fill_value=length)
             if runs is None:

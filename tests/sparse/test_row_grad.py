@@ -70,8 +70,8 @@ def test_arithmetic():
     def both():
         a, b = (jl.RowGrad(integers(n, -1, 9, n, 2), normal(n, n, 2, 3), 8) for n in (2, 5))
         update, _ = jl.lazy(optax.identity()).update(b, optax.EmptyState())
-        actual = np.float32(2) * a + b / 4 + update * 3
-        return actual.to_dense(), 2 * a.to_dense() + 3.25 * b.to_dense()
+        actual = np.float32(2) * a - b / 4 + update * 3
+        return actual.to_dense(), 2 * a.to_dense() + 2.75 * b.to_dense()
 
     assert_close(*both())
 
@@ -199,6 +199,22 @@ def test_global_norm_and_sum():
         return actual, (expected, jnp.linalg.norm(dense))
 
     assert_close(*both(), 1e-6)
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_its_rows_can_be_differentiated():
+    def loss(table, weights):
+        ids = jnp.array([[3, 1, 3], [1, -1, 1]])
+        return jnp.sin(jl.gather_sum(table, ids, weights=weights, mode="fill")).sum()
+
+    def sparse(*operands):
+        return jnp.square(jl.sparse_value_and_grad(loss, True)(*operands)[1].rows).sum()
+
+    def dense(*operands):
+        return jnp.square(jax.grad(loss)(*operands)).sum()
+
+    both = jax.jit(lambda *xs: [jax.grad(f, 1)(*xs) for f in (sparse, dense)])
+    assert_close(*both(normal(0, 5, 2), normal(1, 2, 3)))
 
 
 def test_a_stack_of_gradients_shows_its_ids():

@@ -265,6 +265,14 @@ def test_lbfgs_may_train_the_dense_leaves():
     assert np.square(weights).sum() < 1
 
 
+@pytest.mark.slow
+def test_runs_without_jit():
+    optimizer = jl.lazy(optax.chain(optax.clip_by_global_norm(2**0.5), optax.sgd(1.0)))
+    with jax.disable_jit():
+        updates, _ = optimizer.update(one_row(3.0), optimizer.init(None))
+    np.testing.assert_allclose(updates.rows, [[-1, -1]], rtol=1e-6)
+
+
 def test_an_update_of_none_leaves_its_parameter():
     params = {"table": jnp.ones((3, 2)), "activation": jnp.tanh, "frozen": [1.0], "bias": None}
     updates = {"table": one_row(), "activation": None, "frozen": None, "bias": None}
