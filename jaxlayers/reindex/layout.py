@@ -43,6 +43,8 @@ KEYS = ("source_keys", "target_keys")
 # ids of the other end, the ids of that end, and the original position of each entry.
 BY_TARGET = ("source_ids_by_target", "target_ids_by_target", "order_by_target")
 BY_SOURCE = ("target_ids_by_source", "source_ids_by_source", "order_by_source")
+# The dimensions of those arrays. A mesh never splits them.
+SORTED_DIMS = ("sorted",)
 
 _PAIRS = (TABLES, IDS, KEYS, *zip(BY_TARGET, BY_SOURCE, strict=True))
 _OPPOSITE = {role: other for pair in _PAIRS for role, other in (pair, pair[::-1])}

@@ -52,11 +52,16 @@ def choose(
     # A gather's slots and short table must take at most half of the memory of the whole table. A
     # slot of four bytes counts twice, for the time that it takes to write and to look up.
     may_gather = 2 * (count * row_bytes + size * 8) <= size * row_bytes
+    is_plain = entries.sources is None and entries.weights is None
+    if not backend.deterministic:
+        # Such a backend's own sum is a scatter, but for half precision into a whole float32 table.
+        if sum_dtype(dtype) != dtype:
+            return "gather" if may_gather else "whole"
+        return "scatter rows" if is_plain and x.dtype == dtype else "whole"
     # A gather passes over the whole table for each lookup, so the smallest lookups scatter.
     if may_gather and 32 * count >= size:
         return "gather"
 
-    is_plain = entries.sources is None and entries.weights is None
     if backend.merge_repeats and is_plain and x.dtype == dtype and dtype in ("float32", "float64"):
         return "scatter rows" if 2 * count < size else "whole"
     # XLA's scatter on a CPU widens a whole table of half precision, once for each lookup.

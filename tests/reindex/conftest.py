@@ -4,7 +4,7 @@ import pytest
 from tests.reindex.backends import interpreter
 
 
-@pytest.fixture(params=["cpu", "xla", "gpu"])
+@pytest.fixture(params=["cpu", "xla", "gpu", "atomic"])
 def implementation(request):
     """Runs a test once for each implementation. On a CPU, "gpu" runs its kernel in NumPy."""
     if request.param == "cpu" and jax.default_backend() != "cpu":

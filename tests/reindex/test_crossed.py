@@ -225,7 +225,7 @@ def check_a_random_combination(name, random):
         layout=random.choice(LAYOUTS),
         mode=random.choice([None, "raise", "fill", "clip", "wrap"]),
         dtype=random.choice([np.float32, np.float32, jnp.bfloat16]),
-        implementation=random.choice(["cpu", "cpu", "xla"]),
+        implementation=random.choice(["cpu", "cpu", "xla", "atomic"]),
         seed=random.randrange(100),
     )
 

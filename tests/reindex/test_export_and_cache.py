@@ -27,7 +27,7 @@ def lowered(implementation, platform):
 
 @on_a_cpu
 def test_the_native_kernel_is_the_default_on_a_cpu():
-    assert jl.available_implementations() == ("cpu", "xla")
+    assert jl.available_implementations() == ("cpu", "xla", "atomic")
     assert "jaxlayers_segment_sum" in lowered(None, "cpu")
 
 
@@ -57,7 +57,7 @@ def test_without_the_kernel_it_warns_once_and_works():
         """,
         env={"JAX_PLATFORMS": "cpu"},
     )
-    assert done.stdout.splitlines() == ["[0. 2.]", "[0. 2. 0.]", "('xla',)"]
+    assert done.stdout.splitlines() == ["[0. 2.]", "[0. 2. 0.]", "('xla', 'atomic')"]
     assert done.stderr.count('slower "xla"') == 1
     assert "<string>:7" in done.stderr
     assert "Install GCC or Clang" in done.stderr

@@ -119,7 +119,7 @@ def test_dots_of_integers_and_of_indices_that_broadcast():
 
 
 @pytest.mark.parametrize("presorted", [False, True])
-def test_gradients_are_the_family_itself(add, dot, presorted):
+def test_gradients_are_the_family_itself(add, dot, presorted, implementation):
     entries = (jl.Edges(IDS, SEGMENTS, 7, 5),) if presorted else (IDS, SEGMENTS, 5)
     others = () if presorted else (SEGMENTS,)
     of_sum = jax.jit(jax.grad(lambda x, w: (add(x, *entries, weights=w) * Y).sum(), (0, 1)))
@@ -130,7 +130,8 @@ def test_gradients_are_the_family_itself(add, dot, presorted):
         reference.gather_sum(X, IDS, SEGMENTS, 5, W),
     )
     jax.tree.map(assert_close, (of_sum(X, W), of_dot(X, Y)), ((for_x, for_w), (for_x, for_y)))
-    assert "unique_indices = false" not in of_sum.lower(X, W).as_text()
+    races = "unique_indices = false" in of_sum.lower(X, W).as_text()
+    assert races == (implementation == "atomic")
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])

@@ -46,11 +46,11 @@ def test_hessian(take, wrap):
     np.testing.assert_allclose(hessian.reshape(15, 15), np.diag((6 * COUNTS * X).ravel()), 1e-5)
 
 
-def test_gradient_of_gradient_has_no_racing_scatter(take):
+def test_gradient_of_gradient_has_no_racing_scatter(take, implementation):
     second = jax.jit(jax.grad(lambda x: jax.grad(cubes(take))(x).sum()))
     np.testing.assert_allclose(second(X), 6 * COUNTS * X, 1e-5)
     racing = "unique_indices = false"
-    assert racing not in second.lower(X).as_text()
+    assert (racing in second.lower(X).as_text()) == (implementation == "atomic")
     assert racing in jax.jit(jax.grad(lambda x: x[IDS].sum())).lower(X).as_text()
 
 

@@ -12,10 +12,10 @@ from typing import Literal, NamedTuple
 
 import jax
 
-from jaxlayers.reindex.backends import cpu, gpu, xla
+from jaxlayers.reindex.backends import atomic, cpu, gpu, xla
 from jaxlayers.reindex.backends.entries import Entries, GatherSum, Keys
 
-Implementation = Literal["cpu", "gpu", "xla"]
+Implementation = Literal["atomic", "cpu", "gpu", "xla"]
 
 
 def _sort_order(keys: jax.Array, size: int) -> jax.Array:
@@ -40,7 +40,8 @@ class Backend(NamedTuple):
         sorts: Whether `gather_sum` sorts entries that come with no order, even if their ids
             ascend. For such a backend, `indices_are_sorted=True` is turned into an order.
         merge_repeats: Prepares rows for XLA's scatter, as `cpu.merge_repeats` describes. It is None
-            on platforms where that scatter adds in no fixed order.
+            if the backend needs a fixed order, and that scatter has none on its platforms.
+        deterministic: Whether a sum has the same bits in every run.
     """
 
     platform: str | None
@@ -53,9 +54,11 @@ class Backend(NamedTuple):
     wants_order: Callable[[int, int, int], bool] = lambda *_: True
     sorts: bool = True
     merge_repeats: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+    deterministic: bool = True
 
 
-# In order of preference. "gpu" stays behind "xla" until it has passed its tests on real hardware.
+# In order of preference. "xla" runs everywhere, so the rows after it are never a default: "gpu"
+# until it has passed its tests on real hardware, and "atomic" because it is not deterministic.
 BACKENDS: dict[str, Backend] = {
     "cpu": Backend(
         "cpu",
@@ -71,6 +74,17 @@ BACKENDS: dict[str, Backend] = {
     ),
     "xla": Backend(None, lambda: None, xla.gather_sum),
     "gpu": Backend("cuda", gpu.unavailable, gpu.gather_sum),
+    "atomic": Backend(
+        None,
+        lambda: None,
+        atomic.gather_sum,
+        atomic.gather_dot,
+        sum_ties=atomic.sum_ties,
+        wants_order=lambda *_: False,
+        sorts=False,
+        merge_repeats=lambda rows, _: rows,
+        deterministic=False,
+    ),
 }
 
 

@@ -221,7 +221,7 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
         `[count, heads]` in the dtype of sums, in the entries' own order.
     """
     count, dtype = entries.length(x), sum_dtype(x.dtype)
-    ids = _explicit_ids(entries, count, y.shape[0])
+    ids = explicit_ids(entries, count, y.shape[0])
 
     def dots(sources: jax.Array, targets: jax.Array) -> jax.Array:
         products = take(x, sources).astype(dtype) * take(y, targets).astype(dtype)
@@ -276,7 +276,7 @@ def gather_extreme(
         `[outer, num_segments, heads, width]` in the dtype of `x`, with `identity` where a segment
         is empty.
     """
-    ids = _explicit_ids(entries, entries.length(x), num_segments)
+    ids = explicit_ids(entries, entries.length(x), num_segments)
     shape = (x.shape[0], num_segments, *x.shape[2:])
     nothing = identity(x.dtype, largest)
 
@@ -303,7 +303,7 @@ def gather_extreme(
     return _with_platform_batch(in_batches)
 
 
-def _explicit_ids(entries: Entries, count: int, num_targets: int) -> tuple[jax.Array, ...]:
+def explicit_ids(entries: Entries, count: int, num_targets: int) -> tuple[jax.Array, ...]:
     """Returns the source and the target at each position, even if the entries only imply them."""
     sources, targets, _ = _by_position(entries._replace(weights=None))
     if sources is None:
