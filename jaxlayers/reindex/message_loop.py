@@ -74,6 +74,7 @@ class _Loop:
         self.group = 1 if on_a_cpu or not plan.may_group else self._batches_in_a_large_step()
 
     def _batches_in_a_large_step(self) -> int:
+        """Estimates a batch's memory as its inputs, its outputs and its largest array."""
         inner = types_of([var for eqn in self.body.eqns for var in eqn.outvars])
         rows = without_shared(self.operand_types, self.plan.operands)
         sizes = [_bytes(x) for x in (self.mask, *rows, *self.result_types, *inner)]
@@ -86,20 +87,22 @@ class _Loop:
         return _ceil_div(batches, _ceil_div(batches, most))
 
     def run(self, sources: jax.Array, targets: jax.Array, operands: Sequence[jax.Array]) -> Arrays:
+        """Returns the results, summed over all steps and devices."""
         plan = self.plan
         results = self._whole_types(self.result_types, plan.results)
         if 0 in (*self.ids_shape, plan.num_rows, plan.num_segments):
             return [self._zeros(aval) for aval in results]
-        ids = [self._as(x, self.mask) for x in (sources, targets)]
+        ids = [self._sharded_as(x, self.mask) for x in (sources, targets)]
         operands = list(
-            map(self._as, operands, self._whole_types(self.operand_types, plan.operands))
+            map(self._sharded_as, operands, self._whole_types(self.operand_types, plan.operands))
         )
         tables = without_shared(operands, plan.operands)
         row_types = without_shared(self.operand_types, plan.operands)
         total_types = list(map(self._total_type, self.result_types, plan.results))
         row_total_types = without_shared(total_types, plan.results)
 
-        # Only a shared result mixes the rows of a batch, so only then can a dropped edge do harm.
+        # The body adds a batch's rows together only for a shared result. Without one, a NaN in
+        # the row of a dropped edge is discarded with that row, and needs no stand-in.
         stand_ins, any_kept = None, None
         if Role.SHARED in plan.results:
             stand_ins, any_kept = self._find_stand_ins(ids, tables, row_types)
@@ -149,7 +152,8 @@ class _Loop:
     def _find_stand_ins(
         self, ids: Arrays, tables: Arrays, row_types: Sequence[ShapedArray]
     ) -> tuple[Arrays, jax.Array]:
-        # These are the mesh axes over which the body adds up a shared result.
+        """Returns the rows that dropped edges are given, and whether any edge is kept."""
+        # A NaN on one device would spread along the mesh axes that a shared result is summed over.
         summed = {axis for axes in axes_of(self.mask) for axis in axes}
         for aval, role in zip(self.result_types, self.plan.results, strict=True):
             if role is Role.SHARED:
@@ -172,11 +176,11 @@ class _Loop:
             aval = resized(aval, axis, self.devices * aval.shape[axis], self.edge_axes)
         return aval if role is Role.EDGE else aval.update(dtype=sum_dtype(aval.dtype))
 
-    def _as(self, x: jax.Array, aval: ShapedArray) -> jax.Array:
+    def _sharded_as(self, x: jax.Array, aval: ShapedArray) -> jax.Array:
         return jax.reshard(x, aval.sharding.spec) if self.mesh.explicit_axes else x
 
     def _zeros(self, aval: ShapedArray) -> jax.Array:
-        return vary(self._as(jnp.zeros(aval.shape, aval.dtype), aval), _varying(aval))
+        return vary(self._sharded_as(jnp.zeros(aval.shape, aval.dtype), aval), _varying(aval))
 
     def _on_devices(
         self, method: Callable[..., Arrays], types: Sequence[ShapedArray], leading_axes: int = 0

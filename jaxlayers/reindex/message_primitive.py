@@ -237,6 +237,7 @@ def _batch(
     out_axes: list[int | None] = [0 if role is Role.SHARED else row_axis for role in plan.results]
 
     def one_example(*inputs: jax.Array) -> Arrays:
+        # The rows of a table that was widened above return to their own dtype here.
         pairs = zip(inputs, types_of(body.invars), strict=True)
         narrowed = (x if x.dtype == aval.dtype else x.astype(aval.dtype) for x, aval in pairs)
         return jax.core.eval_jaxpr(body, (), *narrowed)

@@ -74,6 +74,7 @@ def check_body(body: Jaxpr, num_constants: int) -> None:
 
 
 def _repeats_a_draw(jaxpr: Jaxpr, depends_on_edges: Sequence[bool]) -> bool:
+    """Returns whether some random draw has a key that no input from the edges reaches."""
     # The inputs of an inner jaxpr are the last operands of its equation: `cond` has an index first.
     pairs = zip(reversed(jaxpr.invars), reversed(depends_on_edges), strict=False)
     dependent = {var for var, depends in pairs if depends}

@@ -21,7 +21,8 @@ from jaxlayers.reindex.message_plan import Arrays, Plan, Role, mesh_of
 from jaxlayers.reindex.message_primitive import bind_body, trace_body, widened
 from jaxlayers.reindex.segments import segment_sum
 
-# With rows of 64 to 128 floats, the intermediate values of this many edges fit a CPU's cache.
+# With rows of 64 floats, each intermediate value of this many edges takes 2 MB, which fits a CPU's
+# cache. Smaller batches spend more of their time on waking XLA's threads.
 _EDGES_PER_DEVICE = 8192
 
 
@@ -186,6 +187,7 @@ def _is_key(dtype: Any) -> bool:
 
 
 def _choose_batch_size(wanted: int | None, ids: jax.Array) -> int:
+    """Returns a size that the devices divide, and that is no larger than the graph."""
     aval = jax.typeof(ids)
     devices = math.prod(mesh_of([aval]).shape[axis] for axis in axes_of(aval)[0])
     each = _EDGES_PER_DEVICE if wanted is None else -(-int(wanted) // devices)
@@ -228,7 +230,7 @@ def _all_at_once(
     mode: Mode | None,
     implementation: Implementation | None,
 ) -> Tree:
-    """Calls `fn` on all edges outside any trace of ours, where Linen can create its parameters."""
+    """Calls `fn` directly on all edges, so that Linen can keep the parameters that it creates."""
     (sources, targets), poison = ids, marks_bad_rows(mode)
     ends = {Role.SOURCE: sources, Role.TARGET: targets}
     rows = [

@@ -1,6 +1,7 @@
 """`message_sum`: its values, its memory, its errors, and Flax modules as the message function."""
 
 import functools
+import os
 import re
 
 import flax.linen as nn
@@ -14,6 +15,7 @@ import jaxlayers as jl
 from jaxlayers.reindex import message_loop, message_primitive
 from tests import reference
 from tests.reference import normal, uniform_ids
+from tests.subprocesses import run_python
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -155,6 +157,24 @@ def test_the_program_for_an_accelerator_gives_the_same_gradient():
     loops = (functools.partial(message_loop.run_loop, **eqn.params, on_a_cpu=c) for c in (0, 1))
     grouped, single = (jax.jit(loop)(senders, receivers, *floats) for loop in loops)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-2), grouped, single)
+
+
+@pytest.mark.slow
+@pytest.mark.one_stack
+def test_the_result_and_gradients_do_not_depend_on_the_number_of_cores():
+    if not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores and CPU affinity")
+    code = """
+        import os, sys, zlib
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+        import jax, jaxlayers as jl
+        from benchmarks.messages import layer_inputs, layer_program
+        results = layer_program("both ends", jl.message_sum)(*layer_inputs(20_000, 64, 30_000))
+        print(*(zlib.crc32(x.tobytes()) for x in jax.tree.leaves(results)))
+    """
+    checksums = run_python(code, 1).stdout.split()
+    assert len(checksums) == 4
+    assert run_python(code, 2).stdout.split() == checksums
 
 
 def test_a_graph_of_nothing_but_dropped_edges_has_zero_gradients():
