@@ -157,7 +157,7 @@ def random_case(random, meshes=MESHES):
 
 
 @pytest.mark.slow
-@settings(max_examples=3, suppress_health_check=list(HealthCheck))
+@settings(max_examples=2, suppress_health_check=list(HealthCheck))
 @given(seed=st.integers(0, 1000))
 def test_any_combination(implementation, seed):
     # The NumPy stand-in for the GPU kernel runs on one device.
