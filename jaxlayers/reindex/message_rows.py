@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
-from jaxlayers.reindex.backends import Implementation
+from jaxlayers.reindex.backends import BACKENDS, Implementation
 from jaxlayers.reindex.backends.entries import in_range
 from jaxlayers.reindex.gather_max import gather_max
 from jaxlayers.reindex.gather_sum import gather_sum
@@ -156,7 +156,10 @@ def _distinct_rows(table: jax.Array, ids: jax.Array) -> Any:
 def _add_rows(
     table: jax.Array, ids: jax.Array, rows: jax.Array, implementation: Implementation | None
 ) -> jax.Array:
-    """Adds each row to `table[id]` in a fixed order, and drops those whose id is -1."""
+    """Adds each row to `table[id]`, and drops those whose id is -1."""
+    if implementation is not None and not BACKENDS[implementation].deterministic:
+        # A backend that promises no order of additions can scatter straight into the total.
+        return table.at[ids].add(rows.astype(table.dtype), mode="drop", wrap_negative_indices=False)
     size, count = table.shape[0], ids.shape[0]
     dtype = table.dtype if jnp.issubdtype(table.dtype, jnp.floating) else None
     options: dict[str, Any] = {"mode": "fill", "implementation": implementation, "dtype": dtype}
