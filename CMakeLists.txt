@@ -27,7 +27,7 @@ set(CSRC jaxlayers/reindex/backends/csrc)
 
 add_library(kernel STATIC
   ${CSRC}/dispatch.cc ${CSRC}/gather_dot.cc ${CSRC}/gather_sum.cc ${CSRC}/merge_repeats.cc
-  ${CSRC}/sort_order.cc)
+  ${CSRC}/softmax.cc ${CSRC}/sort_order.cc)
 
 # The arithmetic is compiled once for each instruction set, and dispatch.cc picks one at run time.
 function(add_instruction_set name)

@@ -18,7 +18,7 @@ NNX `Embed`, a squared error and an SGD update. "Ten times" multiplies both the 
 indices, and gives the growth of the time per byte. Extra memory is the rise in peak resident memory
 during one call, less the result. Several lookups read one table of 1,000,000 rows, whose gradient
 is either returned or subtracted from the donated table. An eager call reads 256 rows of a table of
-1,000 x 64.
+1,000 x 64, or 5 rows of one of 10 x 4. The graph of width 48 is also run at 40,000 rows.
 
 In float32 the peers are themselves near the floor on `hot`, and on `narrow` the sums wait for the
 cache, so the lead is small there. The time per byte grows most for `narrow`, whose partial tables
@@ -87,7 +87,7 @@ class Cell:
         rows, usual_width, count = WORKLOADS[name]
         self.width = width or usual_width
         self.rows, count = max(int(rows * scale), 8), int(count * scale)
-        self.label = {"workload": name, "width": self.width, "dtype": dtype}
+        self.label = {"workload": name, "rows": self.rows, "width": self.width, "dtype": dtype}
         self.ids = jnp.asarray(draw_indices(name, self.rows, count))
         values = np.random.default_rng(1).standard_normal((min(count, 50_021), self.width))
         self.cotangent = jnp.array(np.resize(values.astype(jnp.dtype(dtype)), (count, self.width)))
@@ -232,12 +232,13 @@ def time_lookups(count, length, width, scale):
     }
 
 
-def time_eager_call(kind, convert):
-    table, ids = jnp.ones((1000, 64)), convert(np.arange(256))
+def time_eager_call(kind, convert, shape, count):
+    table, ids = jnp.ones(shape), convert(np.arange(count))
     calls = {f: functools.partial(f, table, ids) for f in (jl.batch_reindex, take)}
     ours, theirs = harness.interleave(calls, 2001).values()
     return {
         "indices": kind,
+        "rows read": count,
         "jaxlayers, µs": ours * 1e6,
         "take, µs": theirs * 1e6,
         "as long, times": ours / theirs,
@@ -265,6 +266,7 @@ def main():
     lookups = LOOKUPS[:2] if args.small else LOOKUPS
     usual = [time_backward(Cell(*cell, scale)) for cell in cells]
     other = [time_backward(Cell(*cell, scale, OTHER_WIDTHS[cell[0]])) for cell in cells]
+    other.append(time_backward(Cell("graph", "float32", 0.8 * scale, 48)))
     tables = {
         "Backward: speed-up": summarise(usual, other),
         "Backward": usual + other,
@@ -272,8 +274,9 @@ def main():
         "Backward at ten times the size": [time_growth(*cell, scale) for cell in cells],
         "Several lookups into a large table": [time_lookups(*case, scale) for case in lookups],
         "An eager call": [
-            time_eager_call("JAX", jnp.asarray),
-            time_eager_call("NumPy", np.asarray),
+            time_eager_call(kind, convert, *size)
+            for size in (((1000, 64), 256), ((10, 4), 5))
+            for kind, convert in (("JAX", jnp.asarray), ("NumPy", np.asarray))
         ],
     }
     harness.report(tables, args.json)

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxlayers.reindex import arguments
+from jaxlayers.reindex import arguments, softmax_kernel
 from jaxlayers.reindex.backends import Implementation
 from jaxlayers.reindex.backends.entries import identity, in_range, sum_dtype
 from jaxlayers.reindex.indices import index_dtype
@@ -222,6 +222,10 @@ def _exponentials(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _softmax(segments: Segments, logits: jax.Array, ids: Arrays) -> jax.Array:
+    return softmax_kernel.apply(_general_softmax, segments, logits, ids)
+
+
+def _general_softmax(segments: Segments, logits: jax.Array, ids: Arrays) -> jax.Array:
     _, counted, terms = _exponentials(segments, logits, ids)
     totals = segments.spread(segments.sum(terms, ids, terms.dtype), ids, logits)
     return terms / jnp.where(counted, totals, 1)
@@ -236,10 +240,16 @@ def _weighted(shares: jax.Array, tangent: jax.Array) -> jax.Array:
 def _softmax_jvp(segments: Segments, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (logits, ids), (tangent, _) = primals, tangents
     shares = _softmax(segments, logits, ids)
+    return shares, softmax_kernel.apply(_general_softmax_tangent, segments, tangent, ids, shares)
+
+
+def _general_softmax_tangent(
+    segments: Segments, tangent: jax.Array, ids: Arrays, shares: jax.Array
+) -> jax.Array:
     weighted = _weighted(shares, tangent)
-    mean = segments.spread(segments.sum(weighted, ids, shares.dtype), ids, logits)
+    mean = segments.spread(segments.sum(weighted, ids, shares.dtype), ids, shares)
     # This second mask does for a masked row's cotangent what `_weighted` does for its tangent.
-    return shares, jnp.where(shares != 0, weighted - shares * mean, 0)
+    return jnp.where(shares != 0, weighted - shares * mean, 0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "softmax.h"
 
 namespace jaxlayers {
 namespace {
@@ -262,6 +263,50 @@ void StressExtreme(const Shape& s, Form form, const List<Id>& list, Numbers x, D
   Check(close, "wrong sums of ties", s);
 }
 
+void StressSoftmax(const Shape& s) {
+  const List<int32_t> list(s, Form::kRowsInTurn);
+  const int64_t size = s.count * s.width;
+  std::vector<float> logits(size), tangent(size);
+  for (float& x : logits) x = generator() % 9 ? generator() % 9000 / 97.f : -INFINITY;
+  for (float& x : tangent) x = generator() % 200 / 97.f - 1;
+  const auto run = [&](const float* values, const float* shares) {
+    const auto kernel = [](auto p, InstructionSet set, Threads threads) {
+      Softmax({p.entries, p.values, p.shares, reinterpret_cast<float*>(p.out), p.width}, set,
+              threads);
+    };
+    const struct {
+      Entries entries;
+      const float *values, *shares;
+      char* out;
+      int64_t width;
+    } p{list.entries, values, shares, nullptr, s.width};
+    const Bytes out = Run(kernel, p, size * 4, baseline::ArithmeticFor, 1);
+    for (const auto set : InstructionSets()) {
+      Check(Run(kernel, p, size * 4, set, 5) == out, "other shares' bits", s);
+    }
+    return out;
+  };
+  const Bytes shares = run(logits.data(), nullptr);
+  const Bytes slopes = run(tangent.data(), reinterpret_cast<const float*>(shares.data()));
+
+  const auto slot = [&](int64_t i) { return list.targets[i / s.width] * s.width + i % s.width; };
+  const auto counts = [&](int64_t i) { return list.HasTarget(i / s.width) && logits[i] >= 0; };
+  std::vector<double> totals(s.segments * s.width), moments(totals.size());
+  for (int64_t i = 0; i < size; ++i) {
+    if (!counts(i)) continue;
+    totals[slot(i)] += std::exp(double{logits[i]});
+    moments[slot(i)] += std::exp(double{logits[i]}) * tangent[i];
+  }
+  bool close = true;
+  for (int64_t i = 0; i < size; ++i) {
+    const double share = counts(i) ? std::exp(double{logits[i]}) / totals[slot(i)] : 0;
+    const double slope = counts(i) ? share * (tangent[i] - moments[slot(i)] / totals[slot(i)]) : 0;
+    close &= std::abs(At<float>(shares, i) - share) <= 2e-5 * share + 1e-37;
+    close &= std::abs(At<float>(slopes, i) - slope) <= 5e-5 * share + 1e-37;
+  }
+  Check(close, "wrong softmax", s);
+}
+
 // Merging keeps the sum of each id, and leaves no id with enough rows to make a sum drift.
 template <typename Id, typename Value>
 void StressRepeats(int64_t count, int64_t size, int64_t width) {
@@ -372,6 +417,11 @@ int main() {
     StressRepeats<int32_t, float>(count, 50, 1);
     StressRepeats<int64_t, double>(count, 5000, 3);
   }
+
+  for (const int64_t width : {1, 2, 3, 4, 8, 64}) {
+    for (const int64_t segments : {0, 1, 300}) StressSoftmax({1, 2501, 2501, segments, 1, width});
+  }
+  StressSoftmax({1, 150000, 150000, 9000, 1, 4});
 
   // outer, count, rows, segments, heads, width
   std::vector<Shape> shapes = {{0, 5, 4, 3, 1, 2},  // empty

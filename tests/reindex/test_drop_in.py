@@ -86,6 +86,7 @@ def test_the_error_of_forward_mode_names_the_remedy(wrap):
             derivative(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", [None, "xla"])
 @pytest.mark.parametrize(("segments", "width"), [(1, 1), (100_000, 1), (2_000_000, 1), (9000, 17)])
 def test_a_hot_index_does_not_drift(implementation, segments, width):

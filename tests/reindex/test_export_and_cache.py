@@ -44,6 +44,7 @@ def test_a_named_implementation_that_cannot_run_raises():
         jl.batch_reindex(X, IDS, implementation="gpu")
 
 
+@pytest.mark.slow
 def test_without_the_kernel_it_warns_once_and_works():
     done = run_python(
         """
@@ -86,6 +87,7 @@ def test_export_on_a_mesh(kind):
         np.testing.assert_allclose(exported.call(*args), GRADIENT, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["none", "Explicit", "Auto"])
 def test_persistent_compilation_cache(mesh, tmp_path):
     code = """

@@ -50,6 +50,7 @@ def test_segments_edges_and_bags(implementation, dtype):
     check_each_form(X.astype(dtype), IDS, SEGMENTS, implementation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", [None, "xla"])
 @given(st.lists(st.tuples(st.integers(-1, 7), st.integers(-1, 5)), min_size=20, max_size=20))
 def test_any_entries(implementation, entries):
@@ -64,6 +65,7 @@ def test_other_dtypes(dtype):
     np.testing.assert_array_equal(maxima, expected, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", [None, "xla"])
 @pytest.mark.parametrize("mode", [None, "clip", "wrap"])
 def test_bad_indices_behave_as_in_the_unfused_functions(implementation, mode):

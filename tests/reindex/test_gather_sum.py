@@ -134,6 +134,7 @@ def test_gradients_are_the_family_itself(add, dot, presorted, implementation):
     assert races == (implementation == "atomic")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_against_finite_differences(dtype, x64):
     x, y, w = (jnp.asarray(normal(a.shape, dtype, seed)) for seed, a in enumerate((X, Y, W)))
@@ -149,6 +150,7 @@ def test_against_finite_differences(dtype, x64):
     check_grads(layers, (x, y, w), order=2 if dtype == np.float64 else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [None, "fill", "clip", "wrap", "promise_in_bounds"])
 def test_bad_indices_behave_as_in_the_unfused_functions(implementation, mode):
     options = {"mode": mode, "implementation": implementation}
@@ -194,6 +196,7 @@ def test_a_nan_stays_in_its_segment_and_a_dropped_one_nowhere(add):
     np.testing.assert_array_equal(sums, [np.nan, 6, 0])
 
 
+@pytest.mark.slow
 def test_half_precision_is_rounded_once(add):
     x, ids = jnp.ones((2, 4), jnp.bfloat16), np.zeros((1, 771), np.int32)
     assert float(add(x, ids)[0, 0]) == 772
@@ -203,6 +206,7 @@ def test_half_precision_is_rounded_once(add):
     assert (gradient.dtype, float(gradient[0, 0])) == (np.float32, 771)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "width", "shape"), [(0, 2, (3, 2)), (4, 0, (3, 2)), (4, 2, (0, 2)), (4, 2, (3, 0))]
 )
@@ -255,6 +259,7 @@ def test_nothing_holds_the_gathered_rows(implementation):
     assert step.compile().memory_analysis().temp_size_in_bytes < 2**16 * 512 * 4 / 2
 
 
+@pytest.mark.slow
 def test_export_with_symbolic_sizes():
     def layer(x, ids):
         return jl.gather_sum(x, ids, weights=jl.gather_dot(x, ids, x, ids), mean=True)

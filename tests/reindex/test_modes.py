@@ -111,6 +111,7 @@ def test_raise_under_vmap_only_for_a_bad_index():
         mapped(X, IDS).block_until_ready()
 
 
+@pytest.mark.slow
 def test_raise_on_a_mesh_hangs_no_device():
     done = run_python("""
         import jax, jax.numpy as jnp, jaxlayers as jl
@@ -133,6 +134,7 @@ def test_raise_on_a_mesh_hangs_no_device():
     assert done.stdout.splitlines() == ["True 28.0"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [-1, 3])
 @pytest.mark.parametrize(("mode", "flagged"), [(None, True), ("fill", False), ("clip", False)])
 def test_checkify(mode, flagged, bad):

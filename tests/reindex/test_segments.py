@@ -44,6 +44,7 @@ def test_against_jraph(implementation, name):
     jax.tree.map(assert_close, actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["segment_max", "segment_min"])
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8, np.uint32, np.bool_])
 def test_extremes_agree_with_jax_on_ties_and_empty_segments(name, dtype):
@@ -71,12 +72,14 @@ def test_a_nan_reaches_only_its_segment(name):
     assert not np.isnan(result[segments != 0]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_against_finite_differences(name, x64):
     function = jax.jit(lambda x: getattr(jl, name)(x, IDS, 4, mode="fill") ** 2)
     check_grads(function, (jnp.asarray(DATA, np.float64),), order=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_axes_pytrees_and_dtype(name):
     function = functools.partial(getattr(jl, name), mode="fill")
@@ -111,6 +114,21 @@ def test_softmax_is_stable(dtype):
     for segment in range(4):
         expected[segment == IDS] = scipy.special.softmax(widen(logits)[segment == IDS], axis=0)
     assert_close(jl.segment_softmax(logits, IDS, 5, mode="fill"), expected, dtype)
+
+
+def test_the_softmax_kernel_under_further_transformations(unoptimized):
+    softmax = functools.partial(jl.segment_softmax, segment_ids=IDS, num_segments=5, mode="fill")
+    hessian = jax.jit(jax.hessian(lambda x: (softmax(x) ** 3).sum()))(DATA[:, 0])
+    columns = jax.jit(jax.vmap(softmax, 1, 1))(DATA)
+    same = (IDS[:, None] == IDS[None]) & np.isin(IDS, range(5))[None]
+
+    def dense(x):
+        return jnp.where(
+            same.any(0), jnp.exp(x) / jnp.maximum(same.astype("f4") @ jnp.exp(x), 1e-9), 0
+        )
+
+    assert_close(hessian, jax.jit(jax.hessian(lambda x: (dense(x) ** 3).sum()))(DATA[:, 0]))
+    assert_close(columns, jax.jit(jax.vmap(dense, 1, 1))(DATA))
 
 
 def test_softmax_passes_float_checks():

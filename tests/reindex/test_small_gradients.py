@@ -48,6 +48,7 @@ def test_lookups_share_one_gradient(name, row, count, dtype, implementation):
     assert_is_sum(compiled(x, list(lookups)), np.ones((3, count, *row), dtype), lookups, len(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "width", "count", "rows_dtype"),
     [(np.complex64, 16, 64, None), (np.complex64, 16, 700, None), (np.float32, 8, 3000, "float16")],
@@ -81,6 +82,7 @@ def test_beside_jax_s_own_lookups_and_to_second_order(rows):
     np.testing.assert_allclose(run(jl.batch_reindex, x, ids), run(operator.getitem, x, ids), 1e-4)
 
 
+@pytest.mark.slow
 def test_many_lookups_take_no_more_room():
     x, lookups = jnp.zeros((20_000, 8)), list(uniform_ids((24, 8), 0, 20_000))
     for implementation in (None, "xla"):
@@ -113,6 +115,7 @@ def test_a_loop_adds_to_the_gradient_in_place():
     assert_close(compiled(x, steps), reference.segment_sum(2 * x[steps], steps, len(x)))
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("mapped", [None, 0, 1, 3])
 def test_any_axis_and_tables_of_their_own(mapped, implementation):
@@ -136,6 +139,7 @@ def weighted_gradient(rows, prepared, implementation):
     return functools.partial(jax.jit(jax.grad(loss)), jnp.zeros((rows, 2, 8)))
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize(("rows", "prepared"), [(150, False), (5000, False), (5000, True)])
 @settings(max_examples=20)

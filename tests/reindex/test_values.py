@@ -25,6 +25,7 @@ def gradient(x, ids, cotangent, **options):
     return jax.jit(pull_back)(x, ids, cotangent)
 
 
+@pytest.mark.slow
 @with_fixtures
 @given(
     shape=array_shapes(min_dims=1, max_dims=3, min_side=0, max_side=19),

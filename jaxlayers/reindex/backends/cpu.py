@@ -12,7 +12,10 @@ from jaxlayers.reindex.backends.entries import Entries, Keys, identity, sum_dtyp
 
 _SUM, _DOT, _ORDER = "jaxlayers_segment_sum", "jaxlayers_gather_dot", "jaxlayers_sort_order"
 _EXTREME, _TIES = "jaxlayers_gather_extreme", "jaxlayers_sum_ties"
-_REPEATS = "jaxlayers_merge_repeats"
+_REPEATS, _SOFTMAX = "jaxlayers_merge_repeats", "jaxlayers_softmax"
+
+# The most columns that `softmax` takes.
+WIDEST_SOFTMAX = 64
 
 # Several rows of up to this size share a cache line.
 _NARROW_BYTES = 32
@@ -25,7 +28,7 @@ _SHORT_SUM = 1024
 @functools.cache
 def unavailable() -> str | None:
     """Registers the kernels with XLA, or returns why they cannot run."""
-    if not all(map(native.register, (_SUM, _DOT, _ORDER, _EXTREME, _TIES, _REPEATS))):
+    if not all(map(native.register, (_SUM, _DOT, _ORDER, _EXTREME, _TIES, _REPEATS, _SOFTMAX))):
         return (
             "jaxlayers was installed without its native CPU kernel. Install GCC or Clang, then "
             "repeat the `pip install` with `--force-reinstall --no-deps --no-cache-dir`"
@@ -104,6 +107,18 @@ def merge_repeats(rows: jax.Array, ids: jax.Array) -> jax.Array:
         return rows
     result = jax.ShapeDtypeStruct(rows.shape, rows.dtype)
     return jax.ffi.ffi_call(_REPEATS, result, input_output_aliases={0: 0})(rows, ids)
+
+
+def softmax(
+    values: jax.Array, ids: jax.Array, num_segments: int, shares: jax.Array | None = None
+) -> jax.Array:
+    """Returns the segment softmax of float32 logits, whose shape starts with that of the ids.
+
+    Given that softmax as `shares`, it takes a tangent of the logits and returns the softmax's.
+    """
+    call = jax.ffi.ffi_call(_SOFTMAX, jax.ShapeDtypeStruct(values.shape, values.dtype))
+    absent = jax.lax.iota(np.int32, 0)
+    return call(values, absent if shares is None else shares, ids, segments=np.int64(num_segments))
 
 
 def sort_order(keys: jax.Array, size: int) -> jax.Array:

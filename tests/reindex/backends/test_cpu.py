@@ -50,6 +50,7 @@ def test_subnormals_survive_on_every_thread():
     np.testing.assert_array_equal(np.asarray(sums).view(np.int32), 2**14)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs CPU affinity")
 def test_one_core_and_two_give_the_same_bits():
     if len(os.sched_getaffinity(0)) < 2:
@@ -57,16 +58,23 @@ def test_one_core_and_two_give_the_same_bits():
     code = """
         import hashlib, os, sys
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
-        import jaxlayers as jl
+        import jax, jaxlayers as jl
         from tests.reindex.backends.test_cpu import SHAPES, skewed
         for name in SHAPES:
             args = skewed(name, "float32")
             for implementation in ("cpu", "xla"):
                 sums = jl.segment_sum(*args, mode="fill", implementation=implementation)
                 print(hashlib.sha256(sums.tobytes()).hexdigest())
+        data, ids, segments = skewed("narrow", "float32")
+        shares = jl.segment_softmax(data, ids, segments, mode="fill")
+        # A small lookup's gradient is left to XLA's scatter, which must add in a fixed order.
+        table = jax.numpy.zeros((3 * len(ids), 4))
+        _, pull_back = jax.vjp(lambda x: jl.batch_reindex(x, ids, mode="fill"), table)
+        for result in (shares, *pull_back(data)):
+            print(hashlib.sha256(result.tobytes()).hexdigest())
     """
     one, two = (run_python(code, cores).stdout.split() for cores in (1, 2))
-    assert len(one) == 2 * len(SHAPES)
+    assert len(one) == 2 * len(SHAPES) + 2
     assert one == two
 
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "kernels.h"
+#include "softmax.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxlayers {
@@ -164,6 +165,24 @@ ffi::Error Order(ffi::ThreadPool pool, Buffer keys, ffi::Result<Buffer> out, int
   });
 }
 
+ffi::Error Shares(ffi::ThreadPool pool, Buffer values, Buffer shares, Buffer ids,
+                  ffi::Result<Buffer> out, int64_t segments) {
+  const int64_t count = ids.element_count(), size = values.element_count();
+  if (ids.element_type() != ffi::S32 || count == 0 || size == 0 || size % count || segments < 0 ||
+      size / count > kMaxSoftmaxWidth || !Holds(values, ffi::F32, size) ||
+      !Holds(*out, ffi::F32, size) || (Optional(shares) && !Holds(shares, ffi::F32, size))) {
+    return ffi::Error::InvalidArgument(
+        "expected float32 arrays [count, width] of 1 to 64 columns, and int32 ids [count]");
+  }
+  const SoftmaxProblem problem{
+      {nullptr, ids.untyped_data(), nullptr, false, count, count, segments},
+      values.typed_data<float>(),
+      static_cast<const float*>(Optional(shares)),
+      out->typed_data<float>(),
+      size / count};
+  return Run(pool, [&](Threads threads) { Softmax(problem, BestArithmeticFor, threads); });
+}
+
 // The result shares its buffer with `rows`.
 ffi::Error Repeats(ffi::ThreadPool pool, Buffer rows, Buffer ids, ffi::Result<Buffer> out) {
   const int64_t count = ids.element_count(), size = rows.element_count();
@@ -218,3 +237,5 @@ EXPORT_HANDLER(jaxlayers_gather_dot, Dot, WithRows<5>());
 EXPORT_HANDLER(jaxlayers_sort_order, Order,
                WithArrays<1>().Ret<xla::ffi::AnyBuffer>().Attr<int64_t>("size"));
 EXPORT_HANDLER(jaxlayers_merge_repeats, Repeats, WithArrays<2>().Ret<xla::ffi::AnyBuffer>());
+EXPORT_HANDLER(jaxlayers_softmax, Shares,
+               WithArrays<3>().Ret<xla::ffi::AnyBuffer>().Attr<int64_t>("segments"));

@@ -14,6 +14,7 @@
 #include "hot_rows.h"
 #include "kernels.h"
 #include "memory.h"
+#include "narrow_rows.h"
 
 namespace jaxlayers {
 namespace {
@@ -260,6 +261,8 @@ class Summation {
     };
     if (sort_) {
       sort_->ForMoves(piece.block, piece.begin, piece.end, add);
+    } else if (HasNarrowRows()) {
+      AddNarrowRows(piece, tile, hot);
     } else if (sorted_ || e_.sources || e_.wide || p_.weights || p_.operation != Operation::kSum) {
       ForMoves(e_, piece.begin, piece.end, piece.block * block_rows_, rows, add);
     } else {
@@ -272,6 +275,36 @@ class Summation {
       }
     }
     hot.Finish();
+  }
+
+  // Whether a streamed piece can use the loops of narrow_rows.h. A plain sum into a table that
+  // outgrows a core's own cache is better served by add_by_id, which prefetches.
+  bool HasNarrowRows() const {
+    const bool prefetches = p_.operation == Operation::kSum && !e_.sources && !p_.weights &&
+                            e_.segments * columns_ * math_.sum_bytes > 2 * kStreamedBytes;
+    return !sorted_ && !e_.wide && heads_ == 1 && !prefetches &&
+           p_.operation != Operation::kSumTies && HasNarrowLoop(p_.x_dtype, columns_);
+  }
+
+  void AddNarrowRows(const Piece& piece, const Tile& tile, HotRows& hot) const {
+    const auto* targets = static_cast<const int32_t*>(e_.targets);
+    const auto* weights = static_cast<const float*>(p_.weights);
+    const auto run = [&](auto combine) {
+      for (int64_t begin = piece.begin; begin < piece.end; begin += kBatch) {
+        const int64_t end = std::min(begin + kBatch, piece.end);
+        CombineNarrowRows(p_.x_dtype, e_, tile, begin, end, combine);
+        hot.Count(end - begin, [=](int64_t i) { return targets[begin + i]; });
+      }
+    };
+    if (p_.operation == Operation::kMax) {
+      run([](auto held, auto row, int64_t) { return row != row ? row : row > held ? row : held; });
+    } else if (p_.operation == Operation::kMin) {
+      run([](auto held, auto row, int64_t) { return row != row ? row : row < held ? row : held; });
+    } else if (weights) {
+      run([=](auto held, auto row, int64_t entry) { return held + row * weights[entry]; });
+    } else {
+      run([](auto held, auto row, int64_t) { return held + row; });
+    }
   }
 
   void MergePieces() const {
