@@ -97,7 +97,7 @@ class Segments(NamedTuple):
         # A mask of the ties would have a row for each entry, so the primitive compares as it sums.
         data, extremes = lax.stop_gradient((data, extremes))
         arrays = {"source_keys": data, "target_keys": extremes, **ids}
-        params = self.params | {"out_dtype": dtype}
+        params: dict[str, Any] = self.params | {"out_dtype": dtype}
         counts = bind_tie_sum(self.layout, {"source": data, **arrays}, count=True, **params)
         return counts, bind_tie_sum(self.layout, {"source": terms, **arrays}, **params)
 
