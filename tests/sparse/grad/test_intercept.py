@@ -57,6 +57,18 @@ def test_no_tracer_leaks():
     assert value.shape == ()
 
 
+@pytest.mark.slow
+def test_the_gradient_can_be_differentiated_again():
+    def loss(params):
+        return jnp.sin(params[1] * jl.gather_sum(params[0], IDS, mode="fill")).sum()
+
+    def through(differentiate):
+        return jax.jit(jax.grad(lambda params: differentiate(params)[1][1] ** 2))((TABLE, 0.1))
+
+    actual = through(jl.sparse_value_and_grad(loss, (True, False)))
+    assert_close(actual, through(jax.value_and_grad(loss)), 1e-4)
+
+
 def test_one_array_may_be_two_tables():
     def loss(params):
         return look_up(params[0], IDS[0]) * look_up(params[1], IDS[1])
