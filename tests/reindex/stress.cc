@@ -182,7 +182,9 @@ void StressSum(const Shape& s, Form form, const List<Id>& list, const Numbers& x
         sums[to] += list.HasSource(e)
                         ? weight * x.values[(outer * s.rows + list.sources[e]) * columns + i]
                         : NAN;
-        bounds[to] += 1e-6;
+        // An addition may lose half a unit in the last place of the sum so far. Hot rows are moved
+        // to float64 every few hundred terms, so that sum stays below about 1,000.
+        bounds[to] += 1e-6 + 0x1p-24 * std::min(std::abs(sums[to]), 1000.0);
       }
     }
   }

@@ -34,7 +34,7 @@ void AddById(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, i
   auto* sums = static_cast<typename Format::Sum*>(tile.sums);
   const auto loop = [=](auto width, auto data_stride, auto sums_stride) {
     const auto add = [=](int64_t i) INLINE {
-      // The processor follows a stream by itself only to the end of each page.
+      // The hardware prefetcher stops at the end of each page, so the data is prefetched here.
       const uintptr_t ahead = reinterpret_cast<uintptr_t>(data + i * data_stride) + kStreamAhead;
       for (uintptr_t byte = 0; byte < width * sizeof(*data); byte += kLineBytes) {
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
@@ -49,7 +49,7 @@ void AddById(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, i
     if (num_rows * sums_stride * sizeof(*sums) > kCacheBytes) {
       for (const int64_t stop = end < last - kIdsAhead ? end : last - kIdsAhead; i < stop; ++i) {
         const uint32_t id = ids[i + kIdsAhead];
-        // The few short rows that cross a line are not worth a second prefetch for each.
+        // Few short rows cross a cache line, so only the start of such a row is prefetched.
         if (id < num_rows)
           PrefetchRow(sums + id * sums_stride, width > 4 ? width * sizeof(*sums) : 0);
         add(i);

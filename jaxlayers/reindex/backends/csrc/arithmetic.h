@@ -62,9 +62,9 @@ struct Arithmetic {
   // [0, rows). It takes no weights, and reads ahead as far as ids[last - 1].
   void (*add_by_id)(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, int64_t last,
                     uint32_t rows);
-  // Carries out the moves in order.
+  // For each move in order, adds the data row `from`, times the entry's weights, to the row `to`.
   void (*add_by_move)(const Tile& tile, const Move* moves, int64_t count);
-  // Gives the same bits, and sooner if moves to one row mostly follow each other.
+  // Gives the same bits as add_by_move, and is faster if the moves to a row are consecutive.
   void (*add_by_run)(const Tile& tile, const Move* moves, int64_t count);
   // Takes x of this dtype, and is indexed by the dtype of y. float64 goes only with itself.
   void (*dot_by_move[4])(const Factors& factors, const Move* moves, int64_t count);
@@ -90,7 +90,7 @@ Arithmetic ArithmeticFor(Dtype dtype);
 Comparisons ComparisonsFor(Dtype dtype);
 }  // namespace avx512
 
-// The widest that this processor runs.
+// Returns the loops of the widest instruction set that this processor has.
 Arithmetic BestArithmeticFor(Dtype dtype);
 
 }  // namespace jaxlayers

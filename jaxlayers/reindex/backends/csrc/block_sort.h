@@ -95,12 +95,14 @@ class BlockSort {
     Id* sorted_sources = sources ? sources_.get<Id>() + first : nullptr;
     uint32_t* bounds = Bounds(chunk);
 
-    // Counts go two places up and cursors one, so the cursors end as the bounds of the runs.
+    // Block b is counted in bounds[b + 2], so after the prefix sum bounds[b + 1] is where it
+    // starts. Placing its entries advances that value to its end, and its run is bounds[b] to
+    // bounds[b + 1].
     std::fill_n(bounds, blocks_ + 2, 0);
     for (int64_t i = 0; i < size; ++i) {
       const uint64_t id = copy[i] = targets[first + i];
       if (id < segments) ++bounds[(id >> shift) + 2];
-      // The second pass writes these in no order, and would wait for each line.
+      // The second pass writes the records at random, and would otherwise miss the cache.
       if (i % kRecordsInALine == 0) __builtin_prefetch(records + i, 1);
     }
     for (int64_t block = 2; block < blocks_ + 2; ++block) bounds[block] += bounds[block - 1];

@@ -4,6 +4,10 @@
 // order, into the sums of one block. A block with much to add has several pieces, each with partial
 // sums of its own, so that a hot row spreads over the cores.
 //
+// For example, a million entries into 8 rows are one block, cut into up to 64 pieces of consecutive
+// entries. A million entries into a million wide rows are many blocks of one piece each, and the
+// entries are first sorted by block.
+//
 // Maxima, minima and sums over ties are planned in the same way, with other inner loops.
 #include <algorithm>
 #include <cstring>
@@ -102,11 +106,12 @@ class Summation {
         [&](auto*, auto* targets, auto*) { return std::is_sorted(targets, targets + e_.count); });
   }
 
-  // One block, no sort: each piece is a stretch of the entries.
+  // Plans one block with no sort, in which each piece is a range of consecutive entries.
   void PlanStreamed() {
     block_rows_ = e_.segments;
-    // Partial sums cost a pass to clear and a pass to merge, so each must take many rows for each
-    // of its own. The first split gains most, and is made sooner.
+    // Each piece has a table of partial sums to clear and to merge, which pays only if the piece
+    // adds about 32 entries to each row. Going from one piece to two gains the most, so that split
+    // is made from 8 entries a row.
     const int64_t repeats = e_.count / e_.segments;
     const int64_t worthwhile =
         std::min({std::max<int64_t>(repeats / 32, repeats >= 8 ? 2 : 1),
@@ -116,7 +121,7 @@ class Summation {
     AddStretch(0, 0, e_.count, CeilDiv(e_.count, pieces));
   }
 
-  // The entries of a block already lie side by side.
+  // Plans for entries that are sorted by target, so that each block's entries are consecutive.
   void PlanSorted() {
     sorted_ = true;
     const int64_t fit = kSortedBytes / (tile_width_ * math_.sum_bytes);
@@ -128,7 +133,8 @@ class Summation {
     }
   }
 
-  // Where the sorted entries reach `target`. Whatever they hold, it lies in [begin, count].
+  // Returns the first position whose target is at least `target`. Even if the targets are not
+  // sorted, the result lies in [begin, count].
   int64_t FirstPosition(int64_t target, int64_t begin) const {
     if (!e_.targets) return target * (e_.count / e_.segments);
     return e_.Typed([&](auto*, auto* targets, auto*) -> int64_t {
@@ -139,7 +145,8 @@ class Summation {
     });
   }
 
-  // Blocks that fit the cache: each piece gathers its entries from all over the list.
+  // Plans blocks that fit the cache, and sorts the entries by block so that each piece finds its
+  // own.
   void PlanUnsorted() {
     int shift = 0;
     while (shift < BlockSort::kBits &&
@@ -178,8 +185,8 @@ class Summation {
     EndBlock(first);
   }
 
-  // Gives the pieces from `first` on partial sums, if there are several. The first needs none if
-  // the output has the type of the sums.
+  // Ends the block whose pieces start at `first`. If it has several, each gets a slot of partial
+  // sums. The first piece writes straight into the output, unless the output has to be rounded.
   void EndBlock(size_t first) {
     const int64_t count = pieces_.size() - first;
     if (count == 1) return;
@@ -228,7 +235,7 @@ class Summation {
                     heads,
                     width / heads};
 
-    // Rows as wide as the output's lie end to end, and pass as one.
+    // If the tile is as wide as the output, its rows are contiguous and are handled as one span.
     const int64_t spans = width == columns_ ? 1 : rows;
     const int64_t span = rows * width / spans;
     const int64_t sums_step = tile.sums_stride * math_.sum_bytes;
@@ -332,7 +339,7 @@ class Summation {
       using Unsigned = std::make_unsigned_t<std::decay_t<decltype(*sources)>>;
       for (int64_t begin = 0; begin < e_.count; begin += kScanLength) {
         const int64_t end = std::min(begin + kScanLength, e_.count);
-        // This loop has no branch, so good indices pass a vector at a time.
+        // This loop has no branch, so the compiler checks a vector of indices at a time.
         Unsigned bad = 0;
         for (int64_t k = begin; k < end; ++k) bad |= Unsigned(sources[k]) >= Unsigned(e_.rows);
         for (int64_t k = begin; bad && k < end; ++k) {

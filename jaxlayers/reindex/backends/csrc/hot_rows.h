@@ -35,7 +35,8 @@ class HotRows {
     std::memset(counts_, 0, rows);
   }
 
-  // Takes note of the next `count` terms, of which term i went to row_of(i) if that is in range.
+  // Samples the `count` terms that were just added, and moves any row that has become hot. Term i
+  // went to row_of(i), if that is in range.
   template <typename RowOf>
   void Count(int64_t count, RowOf row_of) {
     if (!counts_) return;
@@ -49,7 +50,7 @@ class HotRows {
     next_ -= count;
   }
 
-  // Puts the totals back.
+  // Adds the float64 totals back into the rows of sums.
   void Finish() const {
     for (uint32_t slot = 0; slot < used_; ++slot) {
       ForColumns(hot_[slot], [](double& total, auto& sum) { sum = total + sum; });

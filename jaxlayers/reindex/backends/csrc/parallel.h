@@ -1,4 +1,4 @@
-// A parallel loop on somebody else's thread pool.
+// A parallel loop on a thread pool that the caller provides, which is XLA's.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ struct Threads {
   int64_t count;
   std::function<void(std::function<void()>)> schedule;
 
-  // As many as are worth waking to pass over this much memory.
+  // Returns only as many of the threads as are worth waking to pass over this much memory.
   Threads For(int64_t bytes) const {
     constexpr int64_t kBytesPerThread = 1 << 20;
     return {std::max<int64_t>(1, std::min(count, bytes / kBytesPerThread)), schedule};
