@@ -61,17 +61,18 @@ def report(seconds: Mapping[Activity, float]) -> None:
 class timed:
     """A context manager that adds its duration, less that of nested ones, to an activity."""
 
-    __slots__ = ("_activity", "_outer", "_start")
+    __slots__ = ("_activity", "_outer", "_start", "_timings")
 
     def __init__(self, activity: Activity) -> None:
-        self._activity = activity
+        self._activity, self._timings = activity, _timings.get()
 
     def __enter__(self) -> None:
-        self._outer, _this_thread.nested = _this_thread.nested, 0.0
-        self._start = time.perf_counter()
+        if self._timings is not None:
+            self._outer, _this_thread.nested = _this_thread.nested, 0.0
+            self._start = time.perf_counter()
 
-    def __exit__(self, *exception: object) -> None:
-        elapsed = time.perf_counter() - self._start
-        if (timings := _timings.get()) is not None:
-            timings.add(self._activity, elapsed - _this_thread.nested)
-        _this_thread.nested = self._outer + elapsed
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._timings is not None:
+            elapsed = time.perf_counter() - self._start
+            self._timings.add(self._activity, elapsed - _this_thread.nested)
+            _this_thread.nested = self._outer + elapsed

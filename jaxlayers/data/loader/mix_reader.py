@@ -6,7 +6,7 @@ Each source has an order and epochs of its own, which are independent of the mix
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from jaxlayers.data.loader.ordered_source import (
     order_plain,
     row_reader,
 )
-from jaxlayers.data.order.mix_order import MixOrder, Stagger
+from jaxlayers.data.order.mix_order import MixOrder, Span, Stagger
 from jaxlayers.data.order.permutation import make_key
 from jaxlayers.data.order.row_order import WINDOW_ROWS, Positions
 from jaxlayers.data.sources.mix import Mix
@@ -56,15 +56,17 @@ def _reader(
     if len(numbers) == len(parts) and not context.as_rows and mix.can_gather:
         # All sources are read by row, so they can write straight into the batch. The rows are
         # looked up for many batches at once, as each short NumPy call makes threads swap the GIL.
-        size = max(WINDOW_ROWS // order.batch_size, 1) * order.batch_size
+        size = max(WINDOW_ROWS // order.span_rows, 1) * order.span_rows
         window = partial(_sources_and_rows, mix, order, numbers, size)
         return row_reader(lambda table: mix.gather(*table.T), window, size)
     readers = {i: part.reader(context) for i, part in parts.items()}
+    span_at = lru_cache(1)(order.span)
 
     def plan(epoch: int, positions: Positions) -> Callable[[], Batch]:
+        span = span_at(epoch, order.around(positions))
         reads = [
             (source, places, readers[source](its_epoch, its_positions))
-            for source, places, its_epoch, its_positions in _locate(mix, order, epoch, positions)
+            for source, places, its_epoch, its_positions in _locate(mix, span, positions)
         ]
         return partial(mix.join_rows if context.as_rows else mix.join, reads, len(positions))
 
@@ -77,13 +79,15 @@ def _sources_and_rows(
     """Returns a source and a row number for each position of one window of `size` positions."""
     positions = range(len(mix))[index * size :][:size]
     table = np.empty((2, len(positions)), np.int64)
-    for source, places, its_epoch, its_positions in _locate(mix, order, epoch, positions):
-        table[0][places], table[1][places] = source, numbers[source](its_epoch, its_positions)()
+    span = order.span(epoch, positions)
+    table[0] = span.owners
+    for source, places, its_epoch, its_positions in _locate(mix, span, positions):
+        table[1][places] = numbers[source](its_epoch, its_positions)()
     return table.T
 
 
 def _locate(
-    mix: Mix, order: MixOrder, epoch: int, positions: Positions
+    mix: Mix, span: Span, positions: Positions
 ) -> Iterator[tuple[int, np.ndarray, int, Positions]]:
     """Translates positions in an epoch of the mix into positions in the epochs of its sources.
 
@@ -91,12 +95,12 @@ def _locate(
         A source, the indices into `positions` that it fills from one of its own epochs, the number
         of that epoch, and the positions in it.
     """
-    for source, places, first, offsets in order.draws(epoch, positions):
+    for source, places, first, offsets in span.draws(positions):
         rows = len(mix.parts[source])
         first_epoch, first = divmod(first, rows)
-        if isinstance(positions, range):
+        if isinstance(offsets, range):
             # Consecutive positions of the mix take consecutive rows of each source's order.
-            first, done = first + int(offsets[0]), 0
+            first, done = first + offsets.start, 0
             while done < len(places):
                 later, start = divmod(first + done, rows)
                 count = min(rows - start, len(places) - done)

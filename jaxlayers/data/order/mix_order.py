@@ -17,6 +17,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxlayers.data.order.permutation import make_key, random_bits
 from jaxlayers.data.order.row_order import Positions
@@ -25,6 +26,7 @@ from jaxlayers.data.order.row_order import Positions
 _TOTAL = 1 << 32
 # The multiples of their square roots are spread evenly modulo 1, and independently of each other.
 _PRIMES = (2, 5, 3, 13, 7, 29, 11, 17)
+_SPAN_ROWS = 1 << 12
 
 
 class Draws(NamedTuple):
@@ -34,13 +36,14 @@ class Draws(NamedTuple):
         source: The source's index in the mix.
         places: The indices, among the positions asked for, of those that it fills.
         first: A Python integer to add to `offsets`. The sum may be too large for int64.
-        offsets: With `first`, how many rows the source has given before each of these.
+        offsets: With `first`, how many rows the source has given before each of these. It is a
+            range if the positions are.
     """
 
     source: int
     places: np.ndarray
     first: int
-    offsets: np.ndarray
+    offsets: range | np.ndarray
 
 
 class Stagger(NamedTuple):
@@ -77,39 +80,75 @@ def to_shares(weights: Sequence[float]) -> list[int]:
     return [max(round(Fraction(w) / total * _TOTAL), int(w > 0)) for w in weights]
 
 
-def pattern(
-    shares: Sequence[int], start: int, offsets: np.ndarray, stagger: Stagger
-) -> Iterator[Draws]:
-    """Shares out the positions `start + offsets`, which count on through all epochs.
+def _halve(
+    shares: Sequence[int], sources: list[int], start: int, steps: np.ndarray, stagger: Stagger
+) -> tuple[list[int], list[int], int, np.ndarray]:
+    """Cuts `sources` into two halves, and counts the positions that the first half fills.
 
-    Each halving of the sources rounds once, so over any range of positions a source is off its
-    share by less than one row for each halving.
+    Each halving rounds once, so over any range of positions a source is off its share by less than
+    one row for each halving.
+
+    Returns:
+        The two halves, how many positions before `start` the first half has filled, and how many
+        more it has filled before each of `start + steps`.
     """
+    first, second = sources[: len(sources) // 2], sources[len(sources) // 2 :]
+    share, total = (sum(shares[i] for i in half) for half in (first, sources))
+    given, rest = divmod(start * share + stagger.offset(total), total)
+    return first, second, given, (steps * share + rest) // total
+
+
+def pattern(shares: Sequence[int], start: int, offsets: np.ndarray) -> Iterator[Draws]:
+    """Shares out the positions `start + offsets`, in any order, as indexing a mix needs."""
 
     def share_out(
-        sources: list[int], places: np.ndarray | None, start: int, offsets: np.ndarray, depth: int
+        sources: list[int], places: np.ndarray, start: int, offsets: np.ndarray
     ) -> Iterator[Draws]:
         if len(sources) == 1:
-            places = np.arange(len(offsets)) if places is None else places
             yield Draws(sources[0], places, start, offsets)
             return
-        first, second = sources[: len(sources) // 2], sources[len(sources) // 2 :]
-        share, total = (sum(shares[i] for i in half) for half in (first, sources))
-        # The first half has filled `given` positions before `start`, and `before` more since.
-        given, rest = divmod(start * share + stagger.deeper(depth).offset(total), total)
-        due = offsets * share + rest
-        before = due // total
-        is_first = due - before * total >= total - share
+        steps = np.stack([offsets, offsets + 1])
+        first, second, given, (before, after) = _halve(shares, sources, start, steps, Stagger())
         for half, mask, its_start, its_offsets in (
-            (first, is_first, given, before),
-            (second, ~is_first, start - given, offsets - before),
+            (first, after > before, given, before),
+            (second, after == before, start - given, offsets - before),
         ):
             if (at := np.flatnonzero(mask)).size:
-                its_places = at if places is None else places.take(at)
-                yield from share_out(half, its_places, its_start, its_offsets.take(at), depth + 1)
+                yield from share_out(half, places.take(at), its_start, its_offsets.take(at))
 
     if len(offsets):
-        yield from share_out([i for i, x in enumerate(shares) if x], None, start, offsets, 0)
+        sources = [i for i, share in enumerate(shares) if share]
+        yield from share_out(sources, np.arange(len(offsets)), start, offsets)
+
+
+class Span(NamedTuple):
+    """The pattern over consecutive positions of an epoch.
+
+    Attributes:
+        start: The first position.
+        owners: The source that fills each position.
+        sources: For each source, its index, the offsets from `start` that it fills, and how many
+            rows it has given before `start`.
+    """
+
+    start: int
+    owners: np.ndarray
+    sources: list[tuple[int, np.ndarray, int]]
+
+    def draws(self, positions: Positions) -> Iterator[Draws]:
+        """Yields the draws of each source that fills some of these positions."""
+        if isinstance(positions, range):
+            ends = positions.start - self.start, positions.stop - self.start
+            for source, filled, given in self.sources:
+                low, high = filled.searchsorted(ends).tolist()
+                if low < high:
+                    yield Draws(source, filled[low:high] - ends[0], given, range(low, high))
+            return
+        wanted = positions - self.start
+        owners = self.owners.take(wanted)
+        for source, filled, given in self.sources:
+            if (places := np.flatnonzero(owners == source)).size:
+                yield Draws(source, places, given, filled.searchsorted(wanted.take(places)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,47 +169,56 @@ class MixOrder:
     batch_size: int
     stagger: Stagger
 
-    def draws(self, epoch: int, positions: Positions) -> Iterator[Draws]:
-        """Yields the draws of each source that fills some of these positions."""
-        size = self.batch_size
+    def around(self, positions: Positions) -> range:
+        """Returns a range of whole batches that holds these positions, to pass to `span`."""
         if isinstance(positions, range):
             low, high = positions.start, positions.stop
         else:
             low, high = int(positions.min()), int(positions.max()) + 1
-        whole = range(low - low % size, min(high + -high % size, self.rows))
-        found = list(self._whole_batches(epoch, whole))
-        if isinstance(positions, range) and positions == whole:
-            yield from found
-            return
-        sources, offsets = np.empty((2, len(whole)), np.int64)
-        for each in found:
-            sources[each.places], offsets[each.places] = each.source, each.offsets
-        wanted = np.asarray(positions) - whole.start
-        sources, offsets = sources.take(wanted), offsets.take(wanted)
-        for each in found:
-            if (places := np.flatnonzero(sources == each.source)).size:
-                yield Draws(each.source, places, each.first, offsets.take(places))
+        size = self.span_rows
+        return range(low - low % size, min(high + -high % size, self.rows))
 
-    def _whole_batches(self, epoch: int, positions: range) -> Iterator[Draws]:
-        """Yields the draws for a range that starts and ends at the edges of batches."""
-        start, size = epoch * self.rows + positions.start, self.batch_size
-        found = pattern(self.shares, start, np.arange(len(positions)), self.stagger)
-        if size == 1:
-            yield from found
-            return
-        starts = np.arange(0, len(positions), size)
-        sizes = np.minimum(size, len(positions) - starts)
-        first = positions.start // size
-        bits = random_bits(make_key(self.seed, "rotation", epoch), first, first + len(starts))
-        shifts = (bits >> np.uint64(1)).astype(np.int64) % sizes
-        # In each batch, the last `shift` positions wrap around to the front.
-        moves = np.stack([shifts, shifts - sizes], axis=1).ravel()
-        moves = np.repeat(moves, np.stack([sizes - shifts, shifts], axis=1).ravel())
-        # Only the pattern moves: each source fills its new places with its rows in their own order.
-        *smaller, largest = sorted(found, key=lambda each: len(each.places))
-        is_free = np.ones(len(positions), bool)
-        for each in smaller:
-            places = np.sort(each.places + moves.take(each.places))
-            is_free[places] = False
-            yield each._replace(places=places)
-        yield largest._replace(places=np.flatnonzero(is_free))
+    @property
+    def span_rows(self) -> int:
+        """A span's length is a multiple of this, so that small batches share the cost of one."""
+        return max(_SPAN_ROWS // self.batch_size, 1) * self.batch_size
+
+    def span(self, epoch: int, positions: range) -> Span:
+        """Computes the pattern over a range that `around` has returned."""
+        given: dict[int, int] = {}
+        dtype = np.min_scalar_type(len(self.shares))
+
+        def share_out(sources: list[int], start: int, count: int, stagger: Stagger) -> np.ndarray:
+            if len(sources) == 1:
+                given[sources[0]] = start
+                return np.full(count, sources[0], dtype)
+            steps = np.arange(count + 1)
+            first, second, done, before = _halve(self.shares, sources, start, steps, stagger)
+            is_first, taken, stagger = before[1:] > before[:-1], int(before[-1]), stagger.deeper(1)
+            owners = np.empty(count, dtype)
+            owners[is_first.nonzero()] = share_out(first, done, taken, stagger)
+            owners[(~is_first).nonzero()] = share_out(second, start - done, count - taken, stagger)
+            return owners
+
+        sources = [i for i, share in enumerate(self.shares) if share]
+        start = epoch * self.rows + positions.start
+        owners = share_out(sources, start, len(positions), self.stagger)
+        if self.batch_size > 1:
+            # Only the pattern moves: each source fills its new places with its rows in their order.
+            self._rotate(owners, epoch, positions.start // self.batch_size)
+        found = [(i, np.flatnonzero(owners == i), given[i]) for i in sources]
+        return Span(positions.start, owners, found)
+
+    def _rotate(self, owners: np.ndarray, epoch: int, first: int) -> None:
+        """Rotates each batch's part of the pattern in place. `owners` starts with batch `first`."""
+        full, short = divmod(len(owners), self.batch_size)
+        bits = random_bits(make_key(self.seed, "rotation", epoch), first, first + full + 1)
+        shifts = (bits >> np.uint64(1)).astype(np.int64)
+        if short:
+            owners[-short:] = np.roll(owners[-short:], shifts[full] % short)
+        if full:
+            # Every rotation of a batch is a window of that batch written twice.
+            size = self.batch_size
+            batches = owners[: full * size].reshape(full, size)
+            windows = sliding_window_view(np.concatenate([batches, batches], 1), size, 1)
+            batches[:] = windows[np.arange(full), size - shifts[:full] % size]

@@ -14,6 +14,8 @@ from jaxlayers.data.sources.loadable import Loadable, check_same_length, name_of
 
 # How many rows are read to find a leaf's dtype, when the rows of one batch do not show it.
 _SAMPLED_ROWS = 64
+# Most rows hold nothing but these, which are never null and need no checks.
+_PLAIN = frozenset([np.ndarray, int, float, np.int32, np.int64, np.float32, np.float64])
 
 
 class Items(Loadable):
@@ -132,9 +134,11 @@ def _is_leaf(value: Leaf) -> bool:
 
 def arrays_of(row: Row, name: str) -> tuple[list[np.ndarray | None], Structure]:
     """Flattens a row into arrays. A null becomes None."""
-    if isinstance(row, Mapping) and not isinstance(row, dict):
+    if not isinstance(row, (dict, tuple)) and isinstance(row, Mapping):
         row = dict(row)
     leaves, structure = trees.flatten(row, _is_leaf, name)
+    if _PLAIN.issuperset(map(type, leaves)):
+        return list(map(np.asarray, leaves)), structure
     arrays = trees.to_arrays(leaves, structure, name)
     return [None if trees.is_null(x) else y for x, y in zip(leaves, arrays, strict=True)], structure
 

@@ -110,9 +110,9 @@ class Mix(Joined):
         starts = rows >> 30 << 30
         for start in np.unique(starts).tolist():
             near = np.flatnonzero(starts == start)
-            draws = mix_order.pattern(self.shares, start, rows[near] - start, mix_order.Stagger())
+            draws = mix_order.pattern(self.shares, start, rows[near] - start)
             for i, places, first, offsets in draws:
-                yield i, near[places], (first + offsets) % len(self.parts[i])
+                yield i, near[places], np.add(first, offsets) % len(self.parts[i])
 
     @property
     def can_gather(self) -> bool:
