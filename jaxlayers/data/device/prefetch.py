@@ -94,6 +94,9 @@ class Stats(_Waiting):
     transform_seconds = 0.0
     transfer_seconds = 0.0
 
+    def _asdict(self) -> dict[str, float]:
+        return super()._asdict() | vars(self)
+
     def __repr__(self) -> str:
         times = "".join(f", {name}={seconds:.3g}" for name, seconds in vars(self).items())
         return (

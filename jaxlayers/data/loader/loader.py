@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,7 @@ from jaxlayers.data.loader.grouping import group_order
 from jaxlayers.data.loader.iterator import LoaderIterator, NextStart
 from jaxlayers.data.loader.ordering import order_source
 from jaxlayers.data.loader.schedule import Schedule
+from jaxlayers.data.loader.shard_warning import starved_shard
 from jaxlayers.data.loader.workers import LoaderWorkers
 from jaxlayers.data.order.partitions import Partitions
 from jaxlayers.data.sources.adapt import as_source
@@ -71,7 +74,8 @@ class DataLoader:
             Python. They live as long as the loader, and each `iter` sends them the dataset anew.
             Before each batch, a process seeds the global generators of Python, NumPy and PyTorch,
             and those that the dataset holds, from the seed, the epoch, the batch and the shard.
-            A generator that the dataset creates while it is read is not seeded.
+            If the dataset creates a generator while it is read, and keeps it in an attribute or a
+            global variable, the process seeds that one too and makes the batch again.
 
             Arrays, lists and files are read in this process, which hands each batch's rows on. A
             dataset or a subclass of `Source` is read in the workers. They share one copy of its
@@ -192,7 +196,6 @@ class DataLoader:
         self._schedule = Schedule(epoch_rows, batch_size, last_batch, seed, slices, by_label)
         ordered = order_source(self._source, self._schedule, shuffle, weights, shuffle_memory)
         self._next_start = NextStart(ordered)
-        self._shard = None if shard is None else self._sharded(shard)
         self._settings: dict[str, object] = {
             "rows": rows,
             "batch_size": batch_size,
@@ -201,10 +204,11 @@ class DataLoader:
             "last_batch": last_batch,
             "sampling_weights": None if weights is None else _digest(weights),
         }
+        self._shard = None if shard is None else self._sharded(shard)
 
     def __setattr__(self, name: str, value: object) -> None:
-        # A subclass may have public attributes of its own, which its own methods read.
-        if type(self) is DataLoader and not name.startswith("_"):
+        # A subclass may keep an attribute such as `batch_size` for its own methods to read.
+        if type(self) is DataLoader and name in _OPTIONS:
             raise AttributeError(
                 f"A DataLoader's options are fixed when it is made, so assigning {name} would have "
                 "no effect. Make a new loader, and call its set_epoch to go on from a later epoch."
@@ -228,8 +232,11 @@ class DataLoader:
         if options.processes is None:
             options = options._replace(workers=0)
         start = dataclasses.replace(self._next_start)
-        with LoaderIterator(start, maker, options, self._settings, 1) as batches:
-            return next(batches)
+        try:
+            with LoaderIterator(start, maker, options, self._settings, 1) as batches:
+                return next(batches)
+        finally:
+            del self  # A notebook keeps the last traceback, which must not keep the workers alive.
 
     def close(self) -> None:
         """Ends the worker processes, and every iterator whose workers are running.
@@ -275,7 +282,13 @@ class DataLoader:
 
     def _sharded(self, shard: tuple[int, int]) -> Schedule:
         index, count = checks.shard(shard)
-        return dataclasses.replace(self._schedule, index=index, count=count)
+        schedule = dataclasses.replace(self._schedule, index=index, count=count)
+        if not self._settings["shuffle"] and (message := starved_shard(self._source, schedule)):
+            warnings.warn(message, stacklevel=3)
+        return schedule
+
+
+_OPTIONS = frozenset(inspect.signature(DataLoader).parameters)
 
 
 def _weights(values: ArrayLike, rows: int, shuffle: bool) -> np.ndarray:

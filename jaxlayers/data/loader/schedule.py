@@ -94,10 +94,10 @@ class Schedule:
         seeds = np.random.SeedSequence(self.seed, spawn_key=place)
         return np.random.Generator(np.random.PCG64(seeds))
 
-    def worker_seeds(self, number: int) -> ISpawnableSeedSequence:
-        """Returns the seeds for the generators of the worker process that makes a batch."""
+    def worker_seeds(self, number: int, name: str) -> ISpawnableSeedSequence:
+        """Returns the seeds for a named generator in the worker process that makes a batch."""
         epoch, batch = divmod(number, self.per_epoch)
-        return _NamedSeeds(f"worker/{self.seed}/{epoch}/{batch}/{self.index}/{self.count}")
+        return _NamedSeeds(f"worker/{self.seed}/{epoch}/{batch}/{self.index}/{self.count}/{name}")
 
     def row_rngs(self, number: int) -> list[np.random.Generator]:
         """Returns the random numbers for each row of a batch. They do not depend on the shard."""

@@ -41,6 +41,7 @@ class WorkerOptions(NamedTuple):
         read_ahead: The most batches that are made ahead.
         chunk: The most batches in a chunk.
         processes: The loader's pool, or None if the workers are threads.
+        worker_init: What each of those processes runs once.
         running: Where the iterator lists its threads, for `DataLoader.close` to find.
     """
 
@@ -48,6 +49,7 @@ class WorkerOptions(NamedTuple):
     read_ahead: int
     chunk: int
     processes: ProcessPool | None
+    worker_init: Callable[[], object] | None
     running: "weakref.WeakSet[Threads]"
 
 
@@ -65,7 +67,7 @@ class LoaderWorkers:
         self._running: weakref.WeakSet[Threads] = weakref.WeakSet()
         self._pool = self._pending_init = None
         if self.processes and self.workers != 0:
-            self._pool = ProcessPool(self.worker_init)
+            self._pool = ProcessPool()
             weakref.finalize(self, self._pool.release)
         else:
             self._pending_init = self.worker_init
@@ -104,7 +106,9 @@ class LoaderWorkers:
         # Processes finish out of order, and must not sit idle until the oldest batch is taken.
         read_ahead = self.read_ahead or chunks * chunk * (2 if self.processes else 1)
         chunk = min(chunk, max(read_ahead // chunks, 1))
-        return WorkerOptions(workers, read_ahead, chunk, self._pool, self._running)
+        return WorkerOptions(
+            workers, read_ahead, chunk, self._pool, self.worker_init, self._running
+        )
 
     def close(self) -> None:
         """Stops the threads of all iterators, and ends the processes."""
@@ -131,7 +135,9 @@ class ReadAhead:
         self._maker: Callable[[int, int, Callable[[], Batch]], list[Batch]] = maker
         size = options.workers
         if options.processes is not None:
-            self._maker = ProcessBatchMaker(options.processes, size, threads, maker, ordered)
+            self._maker = ProcessBatchMaker(
+                options.processes, size, threads, maker, ordered, options.worker_init
+            )
             size *= 2  # With two threads for each process, it finds its next request waiting.
         self._schedule = maker.schedule
         self._options = options

@@ -234,7 +234,7 @@ def test_tqdm_knows_the_total(wrap, epochs, total):
         assert len(first(10, bar)) == 10
 
 
-@pytest.mark.parametrize("name", ["batch_size", "shuffle", "dataset"])
+@pytest.mark.parametrize("name", ["batch_size", "shuffle", "transform"])
 def test_an_option_cannot_be_assigned(name):
     class Named(jl.DataLoader):
         def __init__(self, value):
@@ -244,6 +244,12 @@ def test_an_option_cannot_be_assigned(name):
     with pytest.raises(AttributeError, match=f"assigning {name} would have no effect"):
         setattr(jl.DataLoader(np.arange(4), 2), name, 10)
     assert getattr(Named(10), name) == 10
+
+
+def test_a_loader_takes_attributes_that_are_not_options():
+    loader = jl.DataLoader(np.arange(4), 2)
+    loader.name, loader.dataset = "train", [1]
+    assert (loader.name, loader.dataset, len(list(loader))) == ("train", [1], 2)
 
 
 @pytest.mark.parametrize("wrap", [iter, jl.prefetch_to_device])

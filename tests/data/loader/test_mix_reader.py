@@ -57,6 +57,19 @@ def test_an_unshuffled_mix_comes_as_indexing_shows_it():
     assert_same(joined(jl.DataLoader(source, 16, shuffle=False, last_batch="keep")), source[:])
 
 
+def test_an_unshuffled_mix_warns_if_it_keeps_a_source_from_a_shard():
+    source, options = labelled([7, 1]), {"shuffle": False, "workers": 0}
+    with pytest.warns(UserWarning, match=r"shard 0 of 8 gets no row of the mix's sources\[1\]"):
+        starved = jl.DataLoader(source, 32, shard=(0, 8), **options)
+    assert not counts(starved, 2)[:, 1].any()
+    nested = jl.mix([jl.mix([np.arange(99)] * 2, [3, 1]), np.arange(99)], [1, 1])
+    with pytest.warns(UserWarning, match=r"shard 2 of 4 .* sources\[0\].sources\[0\]"):
+        jl.DataLoader(nested, 8, shard=(3, 4), **options)
+    # Any warning from these would be an error.
+    for more in ({"shard": (0, 4)}, {"shard": (0, 8), "partitions": 8}):
+        assert counts(jl.DataLoader(source, 32, **options, **more), 2)[:, 1].any()
+
+
 class Counted:
     """A column like HDF5's of 512 MiB, which notes the slices that are read from it."""
 

@@ -17,6 +17,7 @@ import sys
 import textwrap
 import threading
 import time
+import weakref
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
@@ -185,6 +186,59 @@ def test_generators_are_seeded_from_the_epoch_and_the_batch(shared, tmp_path, mo
     assert shared.loader.peek().tolist() == epochs[1][:2]
 
 
+def test_generators_that_a_dataset_creates_are_seeded_too(shared, tmp_path, monkeypatch):
+    (tmp_path / "lazy_noise.py").write_text(
+        "import numpy as np\n"
+        "rng = None\n"
+        "def draw():\n"
+        "    global rng\n"
+        "    return (rng := rng or np.random.default_rng(0)).random()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    from lazy_noise import draw
+
+    class Lazy:
+        rng = None
+
+        def __call__(self, row):
+            if self.rng is None:
+                self.rng, self.nested = np.random.default_rng(0), {"a": [random.Random(0)]}
+                self.dead = weakref.proxy(set())
+            self.own = np.random.default_rng(row)
+            return [self.rng.random(), self.nested["a"][0].random(), draw(), self.own.random()]
+
+    epochs = np.array([shared.rows(Lazy(), epoch) for epoch in (0, 1, 0)])
+    assert_same(epochs[0], epochs[2])
+    assert len(np.unique(epochs[:2, :, :3])) == 2 * 4 * 3
+    # A generator that is seeded anew for each row keeps the user's seed.
+    assert epochs[1, :, 3].tolist() == [np.random.default_rng(row).random() for row in range(4)]
+
+
+@pytest.mark.slow
+@pytest.mark.one_stack
+def test_an_object_that_holds_its_own_loader_is_collected_with_the_workers():
+    class Module:
+        rng = None
+
+        def __init__(self):
+            options = {"shuffle": False, "processes": True, "workers": 1, "worker_init": self.open}
+            self.loader = jl.DataLoader(np.zeros((1, 4096)), 1, transform=self.add, **options)
+
+        def open(self):
+            self.held = [[np.random.default_rng(0)]]
+
+        def add(self, batch, rng):
+            self.rng = self.rng or np.random.default_rng(0)  # So the batch is made twice.
+            batch += 1
+            return batch.max(), self.held[0][0].random()
+
+    before, module = workers(), Module()
+    (ones, noise), again = module.loader.peek(), list(module.loader)
+    assert [(1, noise)] == [(ones, noise)] == again != list(module.loader)
+    del module
+    until(lambda: gc.collect() >= 0 and workers() == before)
+
+
 def test_pytorch_is_seeded_and_its_tensors_stay_views_and_shared(shared):
     torch = pytest.importorskip("torch")
     held = torch.Generator().manual_seed(0)
@@ -343,7 +397,7 @@ def test_stats_count_the_time_in_the_workers(shared):
     with jl.prefetch_to_device(shared.reading(lambda row: time.sleep(0.01) or row)) as batches:
         assert len(list(batches)) == 2
     assert batches.stats.read_seconds >= 0.04
-    assert batches.stats.startup_seconds >= 0.02
+    assert batches.stats._asdict()["startup_seconds"] == batches.stats.startup_seconds >= 0.02
     assert batches.stats.transfer_seconds > 0 == batches.stats.transform_seconds
 
 
@@ -399,8 +453,12 @@ def test_worker_init_runs_once_and_what_it_assigns_stays(tmp_path, monkeypatch, 
         assert next(iter(loader)).tolist() == [source.offset, source.offset + 1]
     assert (tmp_path / "calls").read_text() == "x"
     assert len(workers() - before) == processes
+    source.offset = None
+    with pytest.raises(TypeError) as kept_as_in_a_notebook:
+        loader.peek()
     del loader
     until(lambda: workers() == before)  # With no help from the garbage collector.
+    assert "NoneType" in str(kept_as_in_a_notebook.value)
 
 
 @pytest.mark.usefixtures("in_blocks", "x64")

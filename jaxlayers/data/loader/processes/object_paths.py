@@ -1,8 +1,9 @@
 """Walks through the attributes, items and variables that an object refers to.
 
 A path is the steps from one object to another, such as "the variable `dataset` of this function,
-then its attribute `file`". Paths serve two ends: to name the part of a dataset that cannot be
-pickled, and to repeat on each new copy of a dataset what `worker_init` assigned to the first copy.
+then its attribute `file`". Paths name the part of a dataset that cannot be pickled, and the random
+generators that it creates. They also serve to repeat, on each new copy of a dataset, what
+`worker_init` assigned to the first copy.
 """
 
 import contextlib
@@ -44,7 +45,7 @@ def can_import(value: Any) -> bool:
 
 def name_of(target: object, root: object) -> str | None:
     """Returns what the user calls `target`, such as `Lines.files[0]`, if `root` leads to it."""
-    path = next((path for path, value in _walk(root) if value is target), ())
+    path = next((path for path, value in walk(root) if value is target), ())
     name, holder = "", root
     for step in path:
         kind = holder if isinstance(holder, type) else type(holder)
@@ -63,7 +64,7 @@ def name_of(target: object, root: object) -> str | None:
 def call_and_record(function: Callable[[], object]) -> list[Assignment]:
     """Calls `function`, and returns what it assigned in the objects that it refers to."""
     before = [
-        (path, value, _children(value)) for path, value in _walk(function) if not _is_data(value)
+        (path, value, _children(value)) for path, value in walk(function) if not _is_data(value)
     ]
     function()
     return [
@@ -110,21 +111,24 @@ def _contents(cell: types.CellType) -> object:
         return _MISSING
 
 
-def _walk(root: object) -> Iterator[tuple[Path, object]]:
-    """Yields each object that `root` leads to, once, with a shortest path to it."""
+def walk(root: object, most_items: int = _MOST_ITEMS) -> Iterator[tuple[Path, object]]:
+    """Yields each object that `root` leads to, once, with a shortest path to it.
+
+    It does not enter a list, tuple or dict that has more than `most_items` items.
+    """
     seen = {id(root): root}
     queue: deque[tuple[Path, object]] = deque([((), root)])
     while queue:
         path, value = queue.popleft()
         yield path, value
-        for step, child in ({} if _is_data(value) else _children(value)).items():
-            if id(child) not in seen and not isinstance(child, str | bytes | int | float):
+        for step, child in ({} if _is_data(value, most_items) else _children(value)).items():
+            if id(child) not in seen and not issubclass(type(child), str | bytes | int | float):
                 seen[id(child)] = child
                 queue.append(((*path, step), child))
 
 
-def _is_data(value: object) -> bool:
-    return isinstance(value, dict | list | tuple) and len(value) > _MOST_ITEMS
+def _is_data(value: Any, most_items: int = _MOST_ITEMS) -> bool:
+    return issubclass(type(value), dict | list | tuple) and len(value) > most_items
 
 
 def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
@@ -132,20 +136,26 @@ def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
 
 
 def _children(value: Any) -> dict[Step, object]:
-    is_code = isinstance(value, type | types.FunctionType)
-    if isinstance(value, types.ModuleType) or (is_code and can_import(value)):
+    kind = type(value)  # `isinstance` would ask a proxy for its class, which can raise.
+    is_code = issubclass(kind, type | types.FunctionType)
+    if issubclass(kind, types.ModuleType) or (is_code and can_import(value)):
         return {}  # Each process has its own, and pickling copies nothing out of it.
-    if isinstance(value, dict | list | tuple):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
+    if issubclass(kind, dict | list | tuple):
+        # Copied in one call, since a thread of the user's may be changing the container.
+        items = list(value.items() if isinstance(value, dict) else enumerate(value))
         return {Step("item", key): child for key, child in items}
-    if isinstance(value, types.FunctionType):
-        variables = {key: x for key, x in value.__globals__.items() if not key.startswith("__")}
+    if kind is types.FunctionType:
+        variables = {
+            key: x for key, x in list(value.__globals__.items()) if not key.startswith("__")
+        }
         variables |= {key: _contents(cell) for key, cell in _cells(value).items()}
         return {Step("variable", key): child for key, child in variables.items()}
-    if type(value) in _WRAPPERS:
-        attributes = {key: getattr(value, key) for key in _WRAPPERS[type(value)]}
+    attributes: dict[str, object] = {"__class__": kind}
+    if kind in _WRAPPERS:
+        attributes = {key: getattr(value, key) for key in _WRAPPERS[kind]}
     else:
-        attributes = {**getattr(value, "__dict__", {}), "__class__": type(value)}
+        with contextlib.suppress(Exception):  # It has no `__dict__`, or is a proxy for nothing.
+            attributes = {**vars(value), **attributes}
     return {Step("attribute", key): child for key, child in attributes.items()}
 
 

@@ -75,11 +75,12 @@ class _Process:
 class ProcessPool:
     """The worker processes of one loader. They start with the first job.
 
-    They end on `close`, or once the loader is gone and no iterator is using them.
+    They end on `close`, or once the loader is gone and no iterator is using them. The loader's
+    finalizer holds the pool, so the pool must hold none of the user's objects: one of them might
+    refer to the loader, which would then never be collected.
     """
 
-    def __init__(self, worker_init: Callable[[], object] | None) -> None:
-        self.worker_init = worker_init
+    def __init__(self) -> None:
         # Reentrant, because the garbage collector may call `release` in a thread that holds it.
         self._lock = threading.RLock()
         self._processes: list[_Process] = []
@@ -179,6 +180,7 @@ class ProcessBatchMaker:
         threads: Threads,
         maker: BatchMaker,
         ordered: OrderedSource,
+        worker_init: Callable[[], object] | None,
     ) -> None:
         self._pool = pool
         # Arrays, lists and files are read in this process, so that no worker needs a copy of them.
@@ -186,7 +188,7 @@ class ProcessBatchMaker:
         self._reading = threading.Lock() if ordered.source.opaque else contextlib.nullcontext()
         # The job's number, its file, and the classes that it holds by value.
         self._job: Future[tuple[int, IO[bytes], list[type]]] = Future()
-        contents = job.Job(ordered if self._sends_source else None, maker, pool.worker_init)
+        contents = job.Job(ordered if self._sends_source else None, maker, worker_init)
         threads.start("job", partial(self._hold_job, contents, size, threads))
 
     def _hold_job(self, contents: job.Job, size: int, threads: Threads) -> None:

@@ -1,21 +1,33 @@
-"""Seeds the random generators of a worker process, so that a batch is the same in any worker."""
+"""Seeds the random generators of a worker process, so that a batch is the same in any worker.
 
+Every epoch brings a new copy of the dataset, so a generator left alone would repeat its draws in
+every epoch and every worker. Each generator has a name that is the same in all workers, such as
+`augment.rng` for a variable of a module. Its seed comes from that name and the batch.
+"""
+
+import itertools
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
-from jaxlayers.data.core.trees import is_instance
+from jaxlayers.data.loader.processes import object_paths
 
+# The search for generators is repeated, so it skips longer lists and dicts, which hold data.
+_MOST_ITEMS_SEARCHED = 32
+# It goes from near to far, and stops before it has been through a whole library's objects.
+_MOST_OBJECTS_SEARCHED = 5000
 _GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
 
 
 def is_generator(value: object) -> bool:
     """Whether this is a random generator of Python, NumPy or PyTorch."""
-    return issubclass(type(value), _GENERATORS) or is_instance(value, "torch", "Generator")
+    # `isinstance` would ask a proxy for its class, which can raise or start an import.
+    torch = getattr(sys.modules.get("torch"), "Generator", ())
+    return issubclass(type(value), (_GENERATORS, torch))
 
 
 def global_generators() -> list[Any]:
@@ -32,12 +44,53 @@ def global_generator(index: int) -> Any:
     return global_generators()[index]
 
 
-def reseed(held: Sequence[Any], seeds: ISpawnableSeedSequence) -> None:
-    """Gives each global generator, and each of `held`, a seed of its own."""
-    generators = [*global_generators(), *held]
-    for generator, seed in zip(generators, seeds.spawn(len(generators)), strict=True):
-        if generator is not None:
-            _seed(generator, seed)
+class Generators:
+    """The generators that one job can draw from.
+
+    Args:
+        job: The unpickled job.
+        sent: The generators that came in its pickle.
+        modules: The names of the modules that it refers to.
+    """
+
+    def __init__(self, job: object, sent: Sequence[Any], modules: Sequence[str]) -> None:
+        self._job, self._sent, self._modules = job, sent, modules
+        self._by_name: dict[str, Any] = {}
+
+    def search(self) -> bool:
+        """Looks for the generators anew, and returns whether one has appeared in a new place."""
+        found: dict[int, tuple[str, Any]] = {}
+        for name, generator in self._named():
+            found.setdefault(id(generator), (name, generator))
+        before, self._by_name = self._by_name, dict(found.values())
+        return not self._by_name.keys() <= before.keys()
+
+    def reseed(self, seeds: Callable[[str], ISpawnableSeedSequence]) -> None:
+        """Gives each generator that `search` found the seeds for its name."""
+        for name, generator in self._by_name.items():
+            _seed(generator, seeds(name))
+
+    def _named(self) -> Iterator[tuple[str, Any]]:
+        for index, generator in enumerate([*global_generators(), *self._sent]):
+            if generator is not None:
+                yield str(index), generator
+        # Imported modules and their classes are in no pickle.
+        for module in self._modules:
+            for name, value in _variables(sys.modules.get(module)):
+                if is_generator(value):
+                    yield f"{module}.{name}", value
+                elif issubclass(type(value), type) and vars(value).get("__module__") == module:
+                    found = ((key, x) for key, x in _variables(value) if is_generator(x))
+                    yield from ((f"{module}.{name}.{key}", x) for key, x in found)
+        # Nor is what `worker_init` or the dataset has created in this process.
+        reachable = object_paths.walk(self._job, _MOST_ITEMS_SEARCHED)
+        for path, value in itertools.islice(reachable, _MOST_OBJECTS_SEARCHED):
+            if is_generator(value):
+                yield str([step.key for step in path]), value
+
+
+def _variables(holder: object) -> list[tuple[str, object]]:
+    return list(getattr(holder, "__dict__", {}).items())
 
 
 def _seed(generator: Any, seed: Any) -> None:

@@ -18,7 +18,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -91,21 +92,11 @@ class _LoadedJob:
         self.job: Job
         with self.settings():
             contents, self.classes = shared_memory.unpack(packed)
-        self.job, self._generators, self.closures = contents
+        self.job, sent, self.closures = contents
         ordered, context = self.job.ordered, ReadContext(Threads(), 0, self.job.maker.as_rows)
         self._reader = None if ordered is None else ordered.reader(context)
-        # Imported modules and classes are in no pickle, but their generators would repeat likewise.
-        for name in environment.modules:
-            variables = list(getattr(sys.modules.get(name), "__dict__", {}).values())
-            self.add_generators(variables)
-            for value in variables:
-                if issubclass(type(value), type) and vars(value).get("__module__") == name:
-                    self.add_generators(vars(value).values())
-
-    def add_generators(self, values: Iterable[object]) -> None:
-        """Adds the random generators among `values` to those that are seeded for each batch."""
-        found = filter(seeding.is_generator, values)
-        self._generators += [x for x in found if x not in seeding.global_generators()]
+        self.generators = seeding.Generators(self.job, sent, environment.modules)
+        self._made = 0
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
@@ -114,12 +105,20 @@ class _LoadedJob:
 
     def make(self, request: Request, rows: Batch) -> list[Batch]:
         maker, number = self.job.maker, request.number
-        seeding.reseed(self._generators, maker.schedule.worker_seeds(number))
+        self.generators.reseed(partial(maker.schedule.worker_seeds, number))
         if self._reader is None:
             return maker(number, request.batches, lambda: rows)
         positions = maker.schedule.positions(number, request.batches)
         read = self._reader(number // maker.schedule.per_epoch, positions)
         return maker(number, request.batches, read)
+
+    def created_a_generator(self) -> bool:
+        """Whether the last `make` stored a new generator, whose draws were then not seeded.
+
+        A dataset nearly always does so on its first row, so only calls 1, 2, 4, 8... search.
+        """
+        self._made += 1
+        return self._made.bit_count() == 1 and self.generators.search()
 
 
 class _Worker:
@@ -153,12 +152,18 @@ class _Worker:
             known = job.classes
             if request.job not in self._jobs:
                 self._initialize(job)
+                job.generators.search()
                 self._jobs[request.job] = job
             self._making = reply
             with job.settings(), timing.collected(timings), timing.timed("transfer"):
                 rows, classes = shared_memory.unpack(packed, job.classes)
                 known = job.classes + classes
-                packed = shared_memory.Pickler(known).pack(job.make(request, rows))
+                batches = job.make(request, rows)
+                if job.created_a_generator():
+                    # The rows are unpacked anew, since a transform may have changed them in place.
+                    rows, _ = shared_memory.unpack(shared_memory.read_copy(message)[1], job.classes)
+                    batches = job.make(request, rows)
+                packed = shared_memory.Pickler(known).pack(batches)
             shared_memory.write(message, timings.seconds, packed)
         except BaseException as error:
             shared_memory.write(message, timings.seconds, _pack_failure(error, known))
@@ -195,7 +200,6 @@ class _Worker:
                 self._assignments = object_paths.call_and_record(worker_init)
             else:
                 object_paths.repeat(self._assignments, worker_init)
-        loaded.add_generators(value for _, _, value in self._assignments)
 
     def _import(self, modules: list[str]) -> None:
         """Imports modules, and hides what they hold from the garbage collector.
