@@ -78,9 +78,10 @@ class DataLoader:
             global variable, the process seeds that one too and makes the batch again.
 
             Arrays, lists and files are read in this process, which hands each batch's rows on. A
-            dataset or a subclass of `Source` is read in the workers. They share one copy of its
-            arrays and tensors, open its memmaps by name, and each copy its other objects. On Linux
-            they also see changes to its arrays in shared memory, which is refused elsewhere.
+            dataset or a subclass of `Source` is read in the workers, unless it is joined with a
+            file that is read in blocks. The workers share one copy of its arrays and tensors, open
+            its memmaps by name, and each copy its other objects. On Linux they also see changes to
+            its arrays in shared memory; on other systems such arrays are refused.
             A script's pytree nodes must be dataclasses or have `tree_flatten`.
 
             Workers see no GPU, and have `OMP_NUM_THREADS=1` unless it is set. Python's `hash` of a

@@ -58,7 +58,7 @@ class Stagger(NamedTuple):
     depth: int = 0
 
     def offset(self, total: int) -> int:
-        """Returns this partition's rounding offset, in units of `1 / total`."""
+        """Returns `total` times the fraction that this partition adds before it rounds down."""
         rank = _ranks(self.partitions, self.depth)[self.partition]
         return total * (2 * rank + 1) // (2 * self.partitions)
 
