@@ -1,9 +1,21 @@
-"""The sums for NVIDIA GPUs from Hopper on, around the kernel in `gpu_kernel`.
+"""The backend for NVIDIA GPUs: the plain JAX that runs before and after `gpu_kernel`.
 
-The entries are sorted by segment, and a marker is put behind each segment's. That list is cut into
-chunks of one length, so all blocks have equal work, however hot one segment is and however many are
-empty, and the result needs no zeroing. The kernel writes the segments that lie inside a chunk.
-Those that cross an edge are finished here, from the chunks' partial sums.
+The entries are sorted by segment, and a *marker* is put after the last entry of each segment. This
+list is cut into chunks of equal length, one for each thread block. All blocks then have the same
+work, however long one segment is and however many are empty. An empty segment has a marker too, so
+every row of the result is written and the result needs no zeroing.
+
+For example, take the segments `[a b]`, `[c]`, `[]` and `[d e f]`, with `|` for a marker, in chunks
+of four:
+
+    chunk           a b | c      | | d e      f | | |
+    leading sum     a + b        0            f
+    trailing sum    c            d + e        0
+
+A chunk's first marker ends a segment that may have begun in an earlier chunk. So the kernel returns
+the sum before that marker (leading) and the sum after the chunk's last marker (trailing), and this
+module adds them up: `a + b`, then `c + 0`, then `d + e + f`. The kernel itself writes the segment
+of every other marker, here the empty one. The last two markers only pad the list.
 """
 
 from collections.abc import Sequence
@@ -13,22 +25,24 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxlayers.reindex.backends import xla, xla_sorted_sum
+from jaxlayers.reindex.backends import gpu_tiles, xla, xla_sorted_sum
 from jaxlayers.reindex.backends.entries import Entries, sum_dtype
 
 CAN_BE_LOWERED = jax.__version_info__ >= (0, 11, 2)
 
+# A T4's. The kernel uses only plain loads, stores and arithmetic. On a GPU that has no bfloat16
+# instructions, such as a T4, LLVM converts that dtype with integer ones.
+_OLDEST_COMPUTE_CAPABILITY = (7, 5)
+
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
-# Long chunks have few edges, but a small input needs short ones to occupy the chip. The shape alone
-# decides, so the model of GPU cannot change the order of a sum.
+# Long chunks leave few partial sums to add afterwards, but a small input needs short chunks to keep
+# the whole GPU busy. The length depends on the shape alone, so that every model of GPU cuts the
+# same chunks.
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 256
 _BLOCKS_TO_FILL_A_GPU = 4096
 
-# A block reads a weight for each head among its columns, so it takes only so many heads.
-MOST_HEADS_IN_A_TILE = 8
-
-# Narrow rows are padded in a copy, which only pays while it is small.
+# Narrow rows are padded in a copy of the table. A copy of more bytes than this is refused.
 _LARGEST_PADDED_COPY = 256 << 20
 
 
@@ -39,11 +53,11 @@ def unavailable() -> str | None:
     device = jax.default_device.value
     if not isinstance(device, jax.Device):
         device = jax.local_devices(backend=device)[0]
-    # AMD's GPUs give a name here, such as "gfx942".
-    major = getattr(device, "compute_capability", "").partition(".")[0]
-    if not major.isdigit() or int(major) < 9:
+    # An NVIDIA GPU reports a version such as "8.9", and an AMD GPU a name such as "gfx942".
+    version = getattr(device, "compute_capability", "").split(".")
+    if not all(map(str.isdigit, version)) or tuple(map(int, version)) < _OLDEST_COMPUTE_CAPABILITY:
         return (
-            "it needs an NVIDIA GPU of compute capability 9.0 (Hopper) or later, "
+            "it needs an NVIDIA GPU of compute capability 7.5 (a T4) or later, "
             f"and the default device is {device.device_kind!r}"
         )
     return None
@@ -52,7 +66,7 @@ def unavailable() -> str | None:
 def why_declined(
     shape: Sequence[int], dtype: DTypeLike, count: int, num_segments: int, weighted: bool = False
 ) -> str | None:
-    """Returns why the kernel does not take `count` entries into such a table, or None."""
+    """Returns why the kernel cannot sum `count` entries from a table of `shape`, or None."""
     if jnp.dtype(dtype).name not in _DTYPES:
         return f"it sums {', '.join(_DTYPES)}, not {jnp.dtype(dtype).name}"
     if any(map(jax.export.is_symbolic_dim, (*shape, count, num_segments))):
@@ -63,7 +77,7 @@ def why_declined(
             f"it counts in 32 bits, so it takes {limit:,} rows, "
             "and as many entries and segments in all"
         )
-    padded = _padded_width(heads, width, dtype)
+    padded = gpu_tiles.padded_width(heads, width, dtype)
     copy = max(rows, num_segments) * heads * padded * jnp.dtype(dtype).itemsize
     if padded > width + 1 and copy > _LARGEST_PADDED_COPY:
         return (
@@ -74,21 +88,9 @@ def why_declined(
 
 
 def _by_head(shape: Sequence[int], weighted: bool) -> tuple[int, int, int]:
-    """Returns the table's shape with all columns that share a weight side by side."""
+    """Returns `(rows, heads, width)`, where a head is all the columns that share a weight."""
     outer, rows, heads, width = shape
     return (rows, heads, outer * width) if weighted else (rows, 1, heads * outer * width)
-
-
-def _padded_width(heads: int, width: int, dtype: DTypeLike) -> int:
-    """Returns the least width of a head, from `width` on, that the kernel takes."""
-    if heads > MOST_HEADS_IN_A_TILE:
-        return max(width, 128 // MOST_HEADS_IN_A_TILE)
-    if heads * width >= 128:
-        return width
-    # A row has to give each of a warp's 32 threads a whole 4-byte word.
-    word = max(4 // jnp.dtype(dtype).itemsize, 1)
-    width = max(width, -(-32 * word // heads))
-    return width + heads * width % word
 
 
 def gather_sum(
@@ -109,11 +111,11 @@ def gather_sum(
     from jaxlayers.reindex.backends import gpu_kernel  # Pallas is slow to import.
 
     rows, heads, width = _by_head(x.shape, weighted)
-    padded = _padded_width(heads, width, x.dtype)
+    padded = gpu_tiles.padded_width(heads, width, x.dtype)
     table = x.transpose(1, 2, 0, 3).reshape(rows, heads, width)
     table = jnp.pad(table, ((0, 0), (0, 0), (0, padded - width))).reshape(rows, heads * padded)
 
-    tiles = -(-heads * padded // gpu_kernel.column_tile(heads, padded, x.dtype))
+    tiles = -(-heads * padded // gpu_tiles.column_tile(heads, padded, x.dtype))
     length = _chunk_length((count + num_segments) * tiles)
     in_order = xla.in_sorted_order(entries, rows, num_segments)
     chunked, first_ids, *weights = _cut_into_chunks(in_order, count, rows, num_segments, length)
@@ -126,12 +128,13 @@ def gather_sum(
         out_dtype=x.dtype if out_dtype == x.dtype else sum_dtype(x.dtype),
         missing=None if entries.sources is None else jnp.nan if poison else 0.0,
     )
-    sums = _finish_edges(*partial_sums, first_ids).astype(out_dtype)
+    sums = _add_partial_sums(*partial_sums, first_ids).astype(out_dtype)
     sums = sums.reshape(num_segments, heads, padded)[..., :width]
     return sums.reshape(num_segments, x.shape[2], x.shape[0], x.shape[3]).transpose(2, 0, 1, 3)
 
 
 def _chunk_length(work: int) -> int:
+    """Returns the longest chunk that still fills a GPU, given the list's length times the tiles."""
     length = _SHORTEST_CHUNK
     while length < _LONGEST_CHUNK and work >= 2 * length * _BLOCKS_TO_FILL_A_GPU:
         length *= 2
@@ -141,14 +144,15 @@ def _chunk_length(work: int) -> int:
 def _cut_into_chunks(
     entries: Entries, count: int, rows: int, num_segments: int, length: int
 ) -> tuple[jax.Array, ...]:
-    """Returns what the kernel takes after the table, given the entries in sorted order."""
-    sources, targets, weights, _ = entries
+    """Returns the kernel's `entries`, `first_ids` and any `weights`, given sorted entries."""
+    sources, targets, weights = entries.sources, entries.targets, entries.weights
     position = lax.iota(jnp.int32, count)
     sources = position if sources is None else jnp.where(sources < 0, rows, sources)
     targets = (
         xla_sorted_sum.bag_ids(num_segments, count // num_segments) if targets is None else targets
     )
-    # An entry moves back by one place for each segment before its own. The gaps are the markers.
+    # Each earlier segment has one marker, so an entry's place is its position plus its segment's
+    # id. The places that no entry takes are the markers.
     places = position + targets.astype(jnp.int32)
     chunks = -(-(count + num_segments) // length)
 
@@ -163,16 +167,21 @@ def _cut_into_chunks(
     return (chunked, first_ids) if weights is None else (chunked, first_ids, spread(weights, 0))
 
 
-def _finish_edges(
-    sums: jax.Array, heads: jax.Array, tails: jax.Array, first_ids: jax.Array
+def _add_partial_sums(
+    sums: jax.Array, leading: jax.Array, trailing: jax.Array, first_ids: jax.Array
 ) -> jax.Array:
-    """Writes the segment of each chunk's first marker: the earlier chunks' tails plus the head."""
+    """Fills in the rows of `sums` that the kernel left out: those of each chunk's first marker.
+
+    Such a row is the chunk's leading sum plus the trailing sums of the chunks before it, back to
+    and including the previous chunk that has a marker.
+    """
     chunks, num_segments = len(first_ids), len(sums)
-    # A marker ends its segment, so a chunk has one if the next starts in another segment.
+    # A chunk has a marker exactly if the next chunk starts in another segment.
     has_marker = first_ids != jnp.pad(first_ids[1:], (0, 1), constant_values=num_segments)
-    # A tail belongs to the next chunk that has a marker. Behind the last, it is dropped.
-    chunk = lax.iota(jnp.int32, chunks)
-    marked = jnp.where(has_marker, chunk, chunks)
+    # A trailing sum belongs to the next chunk that has a marker. If there is no such chunk, the
+    # owner is out of range and the sum is dropped.
+    marked = jnp.where(has_marker, lax.iota(jnp.int32, chunks), chunks)
     owners = lax.cummin(jnp.pad(marked[1:], (0, 1), constant_values=chunks), reverse=True)
-    edges = xla_sorted_sum.sum_sorted(xla_sorted_sum.load_from(tails), owners, chunks) + heads
-    return xla_sorted_sum.set_where(sums, has_marker, first_ids, edges.astype(sums.dtype))
+    carried = xla_sorted_sum.sum_sorted(xla_sorted_sum.load_from(trailing), owners, chunks)
+    totals = (carried + leading).astype(sums.dtype)
+    return xla_sorted_sum.set_where(sums, has_marker, first_ids, totals)

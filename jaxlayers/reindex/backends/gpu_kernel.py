@@ -1,12 +1,14 @@
-"""The Mosaic GPU kernel, which sums fixed chunks of a list of entries.
+"""The Mosaic GPU kernel, which sums the chunks of a list of entries.
 
-An entry is a row to scale and add, or -1, a marker that ends a segment: the running sum is
-written out and starts again at zero. One block takes one chunk and one tile of columns. Its threads
-each keep a few columns in registers and never talk to one another, so the kernel has no shared
-memory, barrier or atomic.
+An entry is either the index of a row to scale and add, or -1, a *marker* that ends a segment. At a
+marker, the running sum is written out and starts again from zero. For example, the chunk
+`[4, -1, 0, 2, -1, 7]` gives `data[4]` as its leading sum, `data[0] + data[2]` as a complete
+segment, and `data[7]` as its trailing sum. `gpu.py` builds the list and joins the partial sums.
+
+One thread block takes one chunk and one tile of columns (see `gpu_tiles.py`). Each thread keeps the
+sums of its own columns in registers, so the kernel needs no shared memory and no atomics.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -17,39 +19,25 @@ from jax.experimental.pallas import mosaic_gpu
 from jax.typing import DTypeLike
 
 from jaxlayers.reindex.backends.entries import sum_dtype
-from jaxlayers.reindex.backends.gpu import MOST_HEADS_IN_A_TILE
+from jaxlayers.reindex.backends.gpu_tiles import THREADS, WARP_SIZE, WARPS, column_tile
 
 # Type checkers may see JAX 0.10's older API, with which this module is never used.
 plgpu: Any = mosaic_gpu
 
-_WARPS, _LANES = 4, 32
-_THREADS = _WARPS * _LANES
-_LOAD_BYTES = 16
-
-# How many markers a block has passed, and its sum since the last. Neither starts as a loaded value:
-# inside `shard_map`, JAX 0.11 types those as varying and what is computed from them as not.
+# The state of a block's loop: the number of markers so far, and the sum since the last marker.
+# Both start as constants and not as loaded values. Inside `shard_map`, JAX 0.11 types a loaded
+# value as varying but the result of arithmetic on it as not, and a loop's state must keep its type.
 _State = tuple[jax.Array, jax.Array]
 
 
-def column_tile(heads: int, head_width: int, dtype: DTypeLike) -> int:
-    """Returns the columns that one block sums: a power of two, and one load for each thread."""
-    width = heads * head_width
-    # A load must be aligned in every row, so its length has to divide the width.
-    vector = math.gcd(width, _LOAD_BYTES // jnp.dtype(dtype).itemsize)
-    threads = _THREADS if width >= _THREADS else _LANES
-    most = min(min(heads, MOST_HEADS_IN_A_TILE) * head_width, threads * vector)
-    tile = 1 << (most.bit_length() - 1)
-    return math.gcd(width, tile) if width % _THREADS == 0 else tile
-
-
 def _layout(tile: int) -> Any:
-    """Returns which thread holds which columns."""
-    if tile >= _THREADS:
-        return plgpu.Layout.WG_STRIDED((tile,), vec_size=tile // _THREADS)
-    # One warp covers the tile. Mosaic runs four, so the others repeat it.
+    """Returns the layout that says which thread holds which columns of a tile."""
+    if tile >= THREADS:
+        return plgpu.Layout.WG_STRIDED((tile,), vec_size=tile // THREADS)
+    # One warp covers the tile. Mosaic always runs four warps, so all four do the same work.
     return plgpu.Layout.TILED(
-        plgpu.Tiling(((tile,), (tile // _LANES,))),
-        warp_dims=(plgpu.Replicated(_WARPS),),
+        plgpu.Tiling(((tile,), (tile // WARP_SIZE,))),
+        warp_dims=(plgpu.Replicated(WARPS),),
         lane_dims=(-2,),
         vector_dim=-1,
     )
@@ -70,17 +58,19 @@ def sum_chunks(
     Args:
         data: `[rows, heads * width]`, padded as `gpu.gather_sum` pads it.
         entries: `[chunks, length]`, where the length is a multiple of 16.
-        first_ids: The segment of each chunk's first entry. Chunks behind the last segment, for
-            which it is `num_segments`, are skipped.
+        first_ids: The segment of each chunk's first entry. It is `num_segments` for a chunk that
+            comes after the last segment, and such a chunk is skipped.
         weights: `[chunks, length, heads]` in the dtype of the sums, or None for ones.
-        num_segments: The number of markers that count.
+        num_segments: The number of segments. Any further markers are padding.
         out_dtype: The dtype of the complete sums.
-        missing: What an entry adds if it equals `rows`, or None if no entry does.
+        missing: The value that an entry adds if it equals `rows`, which stands for any index out
+            of range. None means that there is no such entry.
 
     Returns:
-        `(sums, heads, tails)`. A chunk's head is its sum up to its first marker, and its tail is
-        its sum after the last one; both are float32 or wider. `sums` has a row for each other
-        marker. Whatever no chunk has a value for is left uninitialised.
+        `(sums, leading, trailing)`. `leading` has each chunk's sum up to its first marker, and
+        `trailing` its sum after its last marker, or its whole sum if it has no marker. Both are
+        float32 or wider. `sums` has a row for each segment, which is written unless the segment's
+        marker is the first of a chunk. Rows that are not written hold arbitrary values.
     """
     chunks, length = entries.shape
     rows, width = data.shape
@@ -91,19 +81,21 @@ def sum_chunks(
     layout = _layout(tile)
     wide = sum_dtype(data.dtype)
     starts = [min(column, width - tile) for column in range(0, width, tile)]
+    # The largest number of heads that any one tile overlaps.
     span = max((start + tile - 1) // head_width - start // head_width + 1 for start in starts)
-    # Loads that start before the first is awaited. To hide the latency of its memory, each of an
-    # H100's multiprocessors needs about 20 KB on the way, and about eight blocks fit on one.
-    # The weights of several heads need the registers of half those loads.
+    # A block starts this many loads before it waits for the first. To hide the latency of memory,
+    # each multiprocessor of an H100 needs about 20 KB in flight, and runs about eight blocks. Wide
+    # tiles, and the weights of several heads, leave registers for only half as many loads.
     in_flight = 16 if tile * data.itemsize <= 512 and span == 1 else 8
 
     def gather_sum_kernel(*refs: Any) -> None:
-        data, entries, first_ids, *scaling, sums, heads, tails = refs
+        data, entries, first_ids, *scaling, sums, leading, trailing = refs
         block = lax.axis_index("block")
         chunk = lax.div(block, jnp.int32(tiles))
         first_column = (block - chunk * tiles) * tile
         columns = pl.ds(first_column, tile)
-        # Loads cannot be masked, so the last tile moves left until it ends with the row.
+        # A load cannot be masked, so a last tile that would pass the end of the row is read from
+        # further left. The columns that it repeats are cut from the results afterwards.
         first_loaded = jnp.minimum(first_column, width - tile)
         first_id = first_ids[chunk]
 
@@ -126,7 +118,8 @@ def sum_chunks(
             return weight
 
         def term(position: jax.Array, entry: jax.Array) -> jax.Array:
-            # A marker or a missing row loads row 0 in vain, which keeps the loads free of branches.
+            # For a marker or a missing row, row 0 is loaded and then ignored. A branch around the
+            # load would keep the loads of a batch from overlapping.
             row = load(data, jnp.where((entry < 0) | (entry == rows), 0, entry))
             return row.astype(wide) * weight_of_each_column(position) if scaling else row
 
@@ -139,7 +132,7 @@ def sum_chunks(
 
                 @pl.when(markers == 0)
                 def _() -> None:
-                    heads[chunk, columns] = total
+                    leading[chunk, columns] = total
 
                 @pl.when((markers != 0) & (segment < num_segments))
                 def _() -> None:
@@ -162,20 +155,21 @@ def sum_chunks(
         @pl.when(first_id < num_segments)
         def _() -> None:
             zero, batches = jnp.int32(0), jnp.int32(length // in_flight)
-            _, tail = lax.fori_loop(zero, batches, add_batch, (zero, full(0)))
-            tails[chunk, columns] = tail
+            _, total = lax.fori_loop(zero, batches, add_batch, (zero, full(0)))
+            trailing[chunk, columns] = total
 
     scaling = [] if weights is None else [weights]
     if span > 1:
         scaling.append(lax.iota(jnp.int32, width) // head_width)
-    edges = jax.ShapeDtypeStruct((chunks, tiles * tile), wide)
+    sums = jax.ShapeDtypeStruct((num_segments, tiles * tile), out_dtype)
+    partial_sums = jax.ShapeDtypeStruct((chunks, tiles * tile), wide)
     results = plgpu.kernel(
         gather_sum_kernel,
-        out_type=(jax.ShapeDtypeStruct((num_segments, tiles * tile), out_dtype), edges, edges),
-        # One dimension, because CUDA limits the others to 65,535.
+        out_type=(sums, partial_sums, partial_sums),
+        # The grid has one dimension, because CUDA limits the second and third to 65,535 blocks.
         grid=(chunks * tiles,),
         grid_names=("block",),
-        # Safe, because the kernel never reads memory that it writes.
+        # The kernel never reads memory that it writes, so it needs no barriers around its stores.
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
     )(data, entries, first_ids, *scaling)
     if width % tile == 0:
