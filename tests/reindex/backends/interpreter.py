@@ -1,9 +1,9 @@
 """Lets tests run the GPU kernel on a CPU, through the public API.
 
-Pallas's own `force_gpu_interpret_mode` does not serve around a whole test. The interpreter's
-callbacks are ordered effects, which a lowering rule cannot add to a program, and which rule out
-several devices. So the interpreted kernel runs as a program of its own, inside one pure callback.
-That leaves out Auto meshes, because a callback inside `custom_partitioning` crashes the process.
+Pallas's own `force_gpu_interpret_mode` cannot be wrapped around a whole test. Its callbacks are
+ordered effects, which a lowering rule cannot add to a program, and which JAX allows on one device
+only. So the interpreted kernel runs as a program of its own, inside one pure callback. This does
+not work on an Auto mesh, where a callback inside `custom_partitioning` crashes the process.
 """
 
 import contextlib
@@ -17,9 +17,10 @@ import numpy as np
 from jaxlayers.reindex.backends import BACKENDS, gpu
 from tests.reindex.backends import simulator
 
-# Unlike a plain flag, this is part of the key of JAX's caches.
+# A user context is part of the key of JAX's caches, so a program that was traced with the real
+# kernel is never reused with the interpreted one.
 _interpreting = jax.make_user_context(default_value=None)
-# Both interpreters keep state in globals.
+# Pallas's interpreter and the simulator both keep global state, so one thread runs them at a time.
 _lock = threading.Lock()
 
 
@@ -35,7 +36,7 @@ def interpreted(by="pallas"):
     run = {"pallas": functools.partial(_interpret, kernel), "numpy": simulator.sum_chunks}[by]
 
     def sum_chunks(*operands, **options):
-        # Pallas traces the kernel either way, with the types that it has in this program.
+        # Pallas traces the kernel even for the simulator, to check it against this program's types.
         results = kernel.eval_shape(*operands, **options)
         return _call_back(functools.partial(run, **options), results, operands)
 
@@ -54,7 +55,7 @@ def is_interpreted():
 
 @contextlib.contextmanager
 def running(implementation, by="pallas"):
-    """Interprets `"gpu"` on a CPU. Gives why the implementation still cannot run, or None."""
+    """Interprets `"gpu"` on a CPU. Yields why the implementation still cannot run, or None."""
     needed = implementation == "gpu" and jax.default_backend() == "cpu"
     with interpreted(by) if needed else contextlib.nullcontext():
         yield BACKENDS[implementation].unavailable()
@@ -86,7 +87,7 @@ def _interpret(kernel, *arrays, **options):
 def _call_back(function, results, operands):
     dtypes = [x.dtype for x in operands]
 
-    # Arrays cross as bytes, or XLA's threads would narrow float64.
+    # Arrays are passed as bytes, because on XLA's threads JAX would turn float64 into float32.
     def run(*buffers):
         arrays = [np.asarray(x).view(dtype) for x, dtype in zip(buffers, dtypes, strict=True)]
         with _lock:

@@ -1,8 +1,8 @@
 """Runs the GPU kernel's own source on NumPy arrays, one block after another.
 
-Pallas's interpreter compiles each shape for seconds and calls back for each load. This compiles
-nothing, and fails on the same faults: an access out of bounds, or an element written twice, which
-between blocks is a race. What is never written is NaN.
+Pallas's interpreter takes seconds to compile each shape, and calls back into Python for each load.
+This simulator compiles nothing, and fails on the same faults: an access out of bounds, or an
+element that is written twice, which would be a race between blocks. Unwritten elements are NaN.
 """
 
 import functools
@@ -14,7 +14,7 @@ import numpy as np
 
 
 def _checked(index, shape):
-    """NumPy would count a negative index from the end, and cut a slice short."""
+    """Returns `index` if it is in bounds. NumPy alone would wrap it, or cut a slice short."""
     index = index if isinstance(index, tuple) else (index,)
     for i, size in zip(index, shape, strict=True):
         start, stop = (i.start, i.stop) if isinstance(i, slice) else (i, i + 1)
@@ -50,7 +50,10 @@ def _fori_loop(start, stop, body, state):
 
 @functools.cache
 def _copy_of_the_module():
-    """A copy, because one thread may trace the real kernel while another runs this."""
+    """Returns a copy of `gpu_kernel` in which NumPy stands in for JAX and Pallas.
+
+    The real module cannot be patched, because another thread may be tracing it.
+    """
     spec = importlib.util.find_spec("jaxlayers.reindex.backends.gpu_kernel")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
