@@ -144,9 +144,17 @@ class _Function:
         self.last_bit = np.tile(_last_bit(centre), (len(x), 1, 1))
 
     def pair(self, step: np.ndarray) -> list[np.ndarray]:
-        """Returns two signed steps: one each way, or both the same way near an edge or near 0."""
-        side = np.where(step > self.scale / 2, np.sign(self.x), self.side)
-        return [np.where(side, side, 1) * step, np.where(side, side / _RATIO**0.5, -1) * step]
+        """Returns two signed steps, on both sides of `x` if they can be. Neither reaches 0."""
+        outward, is_long = np.where(self.x < 0, -1, 1), step > self.scale / 2
+        # A long step toward 0 is cut short, smoothly, so that successive steps still differ.
+        limit = 0.95 * self.scale
+        inward = np.where(is_long, limit * np.tanh(step / limit), step)
+        # Two probes on one side multiply the rounding error by 4 or more. That is the better
+        # choice only once the step toward 0 is under a quarter of the other.
+        one_sided = (self.side != 0) | (step > 4 * self.scale)
+        side = np.where(is_long | ~one_sided, outward, self.side)
+        # On one side, the second probe falls between this step and the next.
+        return [side * step, side * np.where(one_sided, step / _RATIO**0.5, -inward)]
 
     def probe(self, steps: Sequence[np.ndarray], active: np.ndarray) -> list[_Probe]:
         """Moves the `active` elements by each of `steps`, in one batch of calls."""
@@ -204,14 +212,17 @@ def _shrink(function: _Function, step: np.ndarray, active: np.ndarray) -> tuple[
     step = step / _RATIO
     for _ in range(_ROUNDS):
         new = _extrapolate(probes, function.noise(), previous)
-        # The next estimate also checks the best one, though it has up to _RATIO times the noise.
+        # The estimate that follows the best one checks it. Their gap is divided by _RATIO, because
+        # the shorter step has that much more rounding error.
         gap = np.abs(new.slope - slope)
         error = np.where(searching & (slope == previous), np.fmax(error, gap / _RATIO), error)
-        # The shorter step wins a contradiction, unless rounding fooled it. Noisy probes seldom
-        # agree to a thirtieth of their noise. A step across a kink errs by up to 8 times its
-        # estimated error, so a smaller gap is no contradiction, though a plateau still wins it.
+        # Two estimates contradict each other if neither one's error explains their gap. The factors
+        # are margins: noisy probes seldom agree to a thirtieth of their noise, and a step across a
+        # kink errs by up to 8 times its estimated error. The shorter step is then believed, unless
+        # rounding inside the callback produced its slope.
         contradicts = searching & (gap > 30 * new.disagreement + 2 * new.rounding + 8 * error)
         fooled = _is_staircase(function, new.slope, gap, step, best_step, contradicts)
+        # Probes that all give exactly the same value show a flat stretch, as beside a maximum.
         plateau = (new.disagreement == 0) & (new.slope == 0) & (gap < 8 * error)
         better = searching & ~fooled & (contradicts | plateau | (new.error < error))
         slope, error = np.where(better, new.slope, slope), np.where(better, new.error, error)
@@ -222,7 +233,8 @@ def _shrink(function: _Function, step: np.ndarray, active: np.ndarray) -> tuple[
         if len(probes) == 3:
             steps = function.pair(step)[1:]
         else:
-            # Far above the element's own scale, every other step is skipped.
+            # A tiny element has many steps to go, so every other one is skipped while they are
+            # over 100 times its size.
             step = step / np.where(step > 100 * np.abs(function.x), _RATIO**2, _RATIO)
             steps = function.pair(step)
         probes, previous = [*probes, *function.probe(steps, searching.any(-1))][-4:], new.slope
@@ -239,7 +251,8 @@ def _is_final(
     excess = np.maximum(_RATIO * step / function.scale, 1)[..., None]
     error = new.error * excess
     converged = error <= goal * magnitude
-    # A slope that passes through 0 is measured against its curvature and the other entries' slopes.
+    # A slope near 0 has no small relative error. It is accepted once its error is small beside the
+    # slopes of the other entries, and under a twentieth of its own change over one step.
     largest = magnitude.max(-1, keepdims=True)
     converged |= error <= np.minimum(new.curvature / 20, goal * largest)
     # Three probes agree by chance wherever the third derivative passes through 0. So a step over

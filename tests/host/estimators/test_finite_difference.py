@@ -118,6 +118,24 @@ def test_a_model_with_small_weights_takes_at_most_four_calls_an_element(name, me
     assert np.linalg.norm(grad - exact) < 3e-4 * np.linalg.norm(exact)
 
 
+# Of weights drawn around 0, a few are so near it that float32 leaves their derivatives in doubt.
+MAY_WARN = pytest.mark.filterwarnings("ignore:FiniteDifference cannot resolve")
+
+
+@pytest.mark.parametrize("mean", [pytest.param(0, marks=MAY_WARN), 0.02])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_network_with_small_weights_takes_at_most_four_calls_an_element(seed, mean):
+    features, labels = normal(64, 9, seed=seed), normal(64, seed=seed + 10)
+    weights = mean + (0.002 if mean else 0.02) * normal(100, seed=seed + 20)
+    callback = Counted(
+        lambda w: ((np.tanh(features @ w[:90].reshape(9, 10)) @ w[90:] - labels) ** 2).mean()
+    )
+    grad = gradient(callback, weights)
+    assert len(callback.calls) <= 1 + 4 * len(weights)
+    exact = np.array([callback(weights + 1e-30j * e).imag * 1e30 for e in np.eye(100)])
+    assert np.linalg.norm(grad - exact) < 2e-3 * np.linalg.norm(exact)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_rounding_inside_the_callback_is_not_taken_for_a_plateau(dtype):
     x = np.array([2.1e-9, 4.9e-6, 1e-3, 0.035], dtype)
@@ -147,7 +165,7 @@ def test_an_ordinary_element_takes_three_calls():
     assert len(callback.calls) == 10
 
 
-@pytest.mark.filterwarnings("ignore:FiniteDifference cannot resolve")
+@MAY_WARN
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("scale", [1e-10, 1e-7, 1e-5, 1e-3])
 def test_a_slope_beyond_a_kink_is_not_taken_for_the_elements(scale, dtype):
@@ -182,7 +200,7 @@ def test_a_point_with_no_finite_neighbour_is_named():
 
 def test_no_probe_changes_a_sign():
     callback = Counted(lambda x: 1 + x.sum())
-    x = np.float32([1e-10, -1e-4, 0.1])
+    x = np.float32([1e-10, -1e-4, 0.01, -0.02, 0.1])
     assert_close(gradient(callback, x), 1, 1e-2)
     assert all(np.array_equal(np.sign(seen), np.sign(x)) for (seen,) in callback.calls)
 
