@@ -5,8 +5,10 @@ and each floating input is an intermediate result that requires a gradient. So t
 its inputs in place, and may itself differentiate by them, as a force field does.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Self
 
@@ -33,8 +35,8 @@ def torch_callback(
         fn: Takes the inputs as pytrees of CPU tensors, with int32 widened to the int64 that
             PyTorch wants of labels. It returns a loss tensor, or a `LossResult` with no `grads`.
             The `.grad` of any parameters that it holds is left alone. Inputs in bfloat16 or
-            float16 arrive as float32. If that raises a `RuntimeError`, as a bfloat16 module does,
-            `fn` is called again with the inputs' own dtypes, unless it has a `user_state`.
+            float16 arrive as float32, and are cast back when they are passed to a module whose
+            parameters all have that dtype. To use them with a bare 16-bit tensor, cast them.
         argnums: The inputs to differentiate; the others get no gradient. By default, all floating
             ones. Name them where PyTorch has no derivative for a target or a weight.
 
@@ -99,7 +101,8 @@ def torch_call(
         try:
             result, _ = function(inputs, {})
         except RuntimeError:
-            # Code that autograd cannot follow, such as `x.numpy()`, still has a value.
+            # Code that autograd cannot follow, such as `x.numpy()`, still has a value. The module
+            # is frozen, so running it again changes nothing, and any other error comes again.
             result, _ = function(inputs, {}, autograd=False)
         return _to_numpy(result)
 
@@ -130,59 +133,39 @@ class _TorchFunction:
     Attributes:
         fn: The user's function or module.
         argnums: The inputs to differentiate, or None for all.
-        half_dtypes: The name of the dtype, by leaf number, of each input that has a 16-bit float
-            in JAX and so reaches the host as float32.
+        half_dtypes: The names of the 16-bit float dtypes that the inputs have in JAX. Such inputs
+            reach the host as float32.
     """
 
     fn: Callable[..., PyTree]
     argnums: Argnums
-    half_dtypes: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    half_dtypes: frozenset[str] = frozenset()
 
     def for_inputs(self, leaves: Sequence[jax.Array]) -> Self:
         """Returns a copy that knows the dtypes that these leaves have in JAX."""
-        names = enumerate(leaf.dtype.name for leaf in leaves)
-        halves = {index: name for index, name in names if name in ("bfloat16", "float16")}
+        halves = frozenset(leaf.dtype.name for leaf in leaves) & {"bfloat16", "float16"}
         return dataclasses.replace(self, half_dtypes=halves)
 
     def __call__(
         self, inputs: tuple[PyTree, ...], state: Mapping[str, object], *, autograd: bool = True
     ) -> tuple[PyTree, PyTree]:
         """Returns the result, and the tensors to differentiate it by, arranged like `grads`."""
-        try:
-            return self._run(inputs, state, {}, autograd)
-        except RuntimeError as error:
-            if not self.half_dtypes:
-                raise
-            if state:  # A second call could change the state twice.
-                error.add_note("16-bit inputs arrive as float32; cast them, as in x.bfloat16().")
-                raise
-            # A function does not show the dtype of the weights that it uses, except by failing.
-            return self._run(inputs, state, self.half_dtypes, autograd)
-
-    def _run(
-        self,
-        inputs: tuple[PyTree, ...],
-        state: Mapping[str, object],
-        dtypes: Mapping[int, str],
-        autograd: bool,
-    ) -> tuple[PyTree, PyTree]:
         torch = _import_torch()
         chosen = np.arange(len(inputs))
         if self.argnums is not None:
             chosen = chosen[np.array(self.argnums, int, ndmin=1)]
         sources, tensors = [], []
         with torch.inference_mode(False), torch.set_grad_enabled(autograd):
-            for index, (path, array) in enumerate(jax.tree.leaves_with_path(inputs)):
+            for path, array in jax.tree.leaves_with_path(inputs):
                 wide = np.int64 if array.dtype == np.int32 else None
                 source = torch.from_numpy(np.array(array, wide))
-                if index in dtypes:
-                    source = source.to(getattr(torch, dtypes[index]))
                 source.requires_grad_(source.is_floating_point() and path[0].idx in chosen)
                 sources.append(source)
                 # Autograd forbids changing a leaf tensor in place, but allows it for a copy.
                 tensors.append(source.clone() if source.requires_grad else source)
             tree: PyTreeDef = jax.tree.structure(inputs)
-            result = self.fn(*tree.unflatten(tensors), **state)
+            with _casting_for_modules(self.half_dtypes):
+                result = self.fn(*tree.unflatten(tensors), **state)
         arranged = tree.unflatten(sources)
         return result, arranged[0] if len(inputs) == 1 else arranged
 
@@ -205,6 +188,41 @@ class TorchCallback:
         if getattr(loss, "requires_grad", False):
             grads = _gradients(sources, [loss], [loss.new_ones(loss.shape)])
         return LossResult(_to_numpy(loss), grads, _to_numpy(aux), _to_numpy(count))
+
+
+@contextlib.contextmanager
+def _casting_for_modules(half_dtypes: frozenset[str]) -> Iterator[None]:
+    """Casts the float32 arguments of each module whose parameters all have one of `half_dtypes`.
+
+    A function does not show which modules it calls, so a hook looks at each module as it is called.
+    """
+    if not half_dtypes:
+        yield
+        return
+    torch, thread = _import_torch(), threading.get_ident()
+    halves = {getattr(torch, name) for name in half_dtypes}
+
+    def is_wide(value: object) -> bool:
+        return getattr(value, "dtype", None) is torch.float32
+
+    def cast(module: Any, args: tuple[Any, ...]) -> PyTree:
+        # PyTorch runs this hook on every thread, and other threads' modules must not change.
+        if threading.get_ident() != thread or not any(map(is_wide, args)):
+            return None
+        dtypes = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
+        if len(dtypes) != 1 or (dtype := dtypes.pop()) not in halves:
+            return None
+        return tuple(x.to(dtype) if is_wide(x) else x for x in args)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(cast):
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            error.add_note(
+                "16-bit inputs arrive as float32, and are cast back only as positional arguments "
+                "of a 16-bit module. If that is the cause, cast them, as in x.bfloat16()."
+            )
+            raise
 
 
 def _import_torch() -> ModuleType:

@@ -1,5 +1,6 @@
 import collections
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -124,6 +125,7 @@ def modules(torch):
         "sparse gather": lambda: Apply(sparse_table),
         "named result": lambda: Apply(lambda _, x: x.max(1)),
         "bfloat16": lambda: nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 2)).bfloat16(),
+        "bfloat16 LSTM": lambda: nn.LSTM(6, 3).bfloat16(),
         "float16": lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 2)).half(),
     }
 
@@ -148,7 +150,7 @@ def test_modules_agree_with_pytorchs_own_values_and_gradients(torch, subtests):
     for name, make in modules(torch).items():
         with subtests.test(name):
             torch.manual_seed(0)
-            module, dtype = make().eval(), name if "float" in name else "float32"
+            module, dtype = make().eval(), name.split()[0] if "float" in name else "float32"
             leaf = torch.tensor(normal(2, 4, 6), dtype=getattr(torch, dtype), requires_grad=True)
             result = module(leaf.clone())
             (grad,) = torch.autograd.grad(squares(result), leaf)
@@ -202,16 +204,27 @@ def test_a_float32_module_takes_16_bit_inputs(torch):
     assert_close(jl.torch_call(module, x, out_like=X), expected)
 
 
-def test_a_call_with_state_is_not_repeated_in_another_dtype(torch):
-    module, calls = torch.nn.Linear(3, 3).bfloat16(), []
+def test_a_16_bit_module_in_training_mode_runs_once(torch):
+    norm, calls = torch.nn.BatchNorm1d(3).bfloat16(), []
 
     def fn(x, user_state):
         user_state.append(x.dtype)
-        return module(x)
+        return norm(x)
 
-    with pytest.raises(RuntimeError, match=r"x\.bfloat16\(\)"):
-        jl.memory_loss(jl.torch_callback(fn), jnp.asarray(X, jnp.bfloat16), user_state=calls)
+    jl.memory_loss(jl.torch_callback(fn), jnp.asarray(X, jnp.bfloat16), user_state=calls)
     assert calls == [torch.float32]
+    assert norm.num_batches_tracked == 1
+    assert_close(plain(norm.running_mean), 0.1 * X.mean(0), 2e-2, 1e-3)
+
+
+def test_only_the_callbacks_own_modules_get_16_bit_arguments(torch):
+    module, x = torch.nn.Linear(3, 3).bfloat16(), jnp.asarray(X, jnp.bfloat16)
+    with pytest.raises(RuntimeError, match=r"x\.bfloat16\(\)"):
+        jl.memory_loss(jl.torch_callback(lambda x: x @ module.weight), x)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="dtype"):
+        jl.memory_loss(jl.torch_callback(lambda x: pool.submit(module, x).result()), x)
+    with pytest.raises(RuntimeError, match="dtype"):
+        module(torch.tensor(X))
 
 
 def test_code_that_autograd_cannot_follow_has_a_value(torch):
