@@ -44,7 +44,8 @@ def host_call(
     """Runs any Python function as a differentiable layer, also inside `jax.jit`.
 
     JAX may drop a call whose result is unused, or repeat it under `jax.checkpoint`, unless the
-    policy saves the name `"host_call"`.
+    policy saves the name `"host_call"`. Under `jax_remat3`, no policy saves a call with an
+    estimator.
 
     Args:
         fn: Called on the host as `fn(*inputs)`, with read-only NumPy arrays; floats narrower than
@@ -86,7 +87,8 @@ def host_call(
     forward = Forward(Callback(fn, user_state, tree), out_tree, types, gradient)
     backward = None if vjp is None else Callback(vjp, user_state, tree)
     operands = vary_alike([*arguments.for_host(leaves, tree), *seed])
-    outputs = _layer(forward, backward, axis_name, *operands)
+    # Under `jax_remat3`, a checkpoint policy cannot see the names inside a `custom_jvp`.
+    outputs = checkpoint_name(_layer(forward, backward, axis_name, *operands), "host_call")
     return out_tree.unflatten(
         placement.like(out.astype(wanted.dtype), like)
         for out, wanted, like in zip(outputs, declared, jax.tree.leaves(out_like), strict=True)
@@ -114,8 +116,7 @@ def _outputs(
     forward: Forward, vjp: Callback | None, axis_name: Hashable | None, *inputs: jax.Array
 ) -> Arrays:
     effectful = forward.callback.state is not None
-    outputs = on_host(forward, forward.types, inputs, effectful=effectful, axis_name=axis_name)
-    return checkpoint_name(outputs, "host_call")
+    return on_host(forward, forward.types, inputs, effectful=effectful, axis_name=axis_name)
 
 
 _layer = jax.custom_jvp(_outputs, nondiff_argnums=(0, 1, 2))

@@ -85,6 +85,15 @@ def test_x64(source):
     assert_close(actual, expected, 1e-13 if source == "vjp" else 1e-7, 0)
 
 
+@pytest.fixture(params=[False, True], ids=["remat2", "remat3"])
+def either_remat(request):
+    before = jax.config.jax_remat3
+    jax.config.update("jax_remat3", request.param)
+    yield
+    jax.config.update("jax_remat3", before)
+
+
+@pytest.mark.usefixtures("either_remat")
 @pytest.mark.parametrize(("saved", "calls"), [("host_call", 1), ("other", 2)])
 def test_a_step_calls_each_function_once_unless_checkpoint_repeats_it(saved, calls):
     fn, vjp = Counted(np.sin), Counted(lambda dy, x: dy * np.cos(x))
