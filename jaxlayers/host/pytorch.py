@@ -202,17 +202,29 @@ def _casting_for_modules(half_dtypes: frozenset[str]) -> Iterator[None]:
     torch, thread = _import_torch(), threading.get_ident()
     halves = {getattr(torch, name) for name in half_dtypes}
 
-    def is_wide(value: object) -> bool:
-        return getattr(value, "dtype", None) is torch.float32
+    def has_float32(value: Any) -> bool:
+        if type(value) in (tuple, list, dict):
+            return any(map(has_float32, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, torch.Tensor) and value.dtype == torch.float32
+
+    def narrow(value: Any, dtype: object) -> PyTree:
+        # `jax.tree.map` would sort a dict's keys, and copy a container that the module may fill.
+        if not has_float32(value):
+            return value
+        if isinstance(value, dict):
+            return {key: narrow(x, dtype) for key, x in value.items()}
+        if isinstance(value, tuple | list):
+            return type(value)(narrow(x, dtype) for x in value)
+        return value.to(dtype)
 
     def cast(module: Any, args: tuple[Any, ...]) -> PyTree:
         # PyTorch runs this hook on every thread, and other threads' modules must not change.
-        if threading.get_ident() != thread or not any(map(is_wide, args)):
+        if threading.get_ident() != thread or not has_float32(args):
             return None
         dtypes = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
         if len(dtypes) != 1 or (dtype := dtypes.pop()) not in halves:
             return None
-        return tuple(x.to(dtype) if is_wide(x) else x for x in args)
+        return narrow(args, dtype)
 
     with torch.nn.modules.module.register_module_forward_pre_hook(cast):
         try:

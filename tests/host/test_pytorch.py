@@ -217,6 +217,17 @@ def test_a_16_bit_module_in_training_mode_runs_once(torch):
     assert_close(plain(norm.running_mean), 0.1 * X.mean(0), 2e-2, 1e-3)
 
 
+def test_a_16_bit_module_takes_a_dict_of_inputs(torch):
+    class Model(torch.nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["x"][0])[batch["rows"]]
+
+    module, rows = Model(3, 3).bfloat16().eval(), np.array([3, 2, 1, 0])
+    expected = module({"x": [torch.tensor(X).bfloat16()], "rows": rows})
+    batch = {"x": [jnp.asarray(X, jnp.bfloat16)], "rows": rows}
+    assert_close(jl.torch_call(module, batch, out_like=X), plain(expected))
+
+
 def test_only_the_callbacks_own_modules_get_16_bit_arguments(torch):
     module, x = torch.nn.Linear(3, 3).bfloat16(), jnp.asarray(X, jnp.bfloat16)
     with pytest.raises(RuntimeError, match=r"x\.bfloat16\(\)"):
