@@ -1,6 +1,7 @@
-"""Whole steps on an accelerator, for `benchmarks.gpu`, which gives the method.
+"""Times whole steps on a GPU. `benchmarks.gpu` describes the method.
 
-Each function returns its contenders, plain JAX first, as calls that give the same arrays.
+Each function in `STEPS` takes a `Setting` and returns its contenders by name, plain JAX first. A
+contender is a call with no arguments, and all contenders of a step return the same array.
 """
 
 import functools
@@ -22,20 +23,32 @@ class Setting(NamedTuple):
     implementations: tuple[str, ...]
     torch: ModuleType | None
     small: bool
+    divisor: int = 1
 
     def size(self, full, small=8):
         return small if self.small else full
 
+    def large_size(self, full, small=8):
+        """Returns a size that memory grows with, and that `--fit-15gb` therefore divides."""
+        return self.size(full // self.divisor, small)
+
     def floats(self, *shape, seed=0):
-        return jax.random.normal(jax.random.key(seed), shape, self.dtype)
+        values = np.random.default_rng(seed).standard_normal(shape, np.float32)
+        return jax.device_put(values.astype(jnp.dtype(self.dtype)))
 
     def tensors(self, *arrays):
-        """Copies on the same device, with ids in 64 bits, as PyTorch prefers them."""
+        """Returns PyTorch copies on the same device, with ids as int64, which PyTorch prefers."""
         copies = (self.torch.from_dlpack(x).clone() for x in arrays)
         return [x if x.is_floating_point() else x.long() for x in copies]
 
     def contenders(self, plain, ours, theirs):
-        """`ours` maps names to functions of an implementation; `theirs` makes PyTorch's call."""
+        """Returns all the calls of a step by name.
+
+        Args:
+            plain: Plain JAX's call.
+            ours: Functions that make a call for an implementation. `{}` in a key is its name.
+            theirs: A function that makes PyTorch's call.
+        """
         calls = {"plain JAX": plain}
         for implementation in self.implementations:
             calls |= {name.format(implementation): f(implementation) for name, f in ours.items()}
@@ -43,7 +56,7 @@ class Setting(NamedTuple):
 
 
 def uniform_ids(high, *shape, seed=0):
-    return jax.random.randint(jax.random.key(seed), shape, 0, high)
+    return jax.device_put(np.random.default_rng(seed).integers(0, high, shape, np.int32))
 
 
 def zipf_ids(high, *shape):
@@ -73,7 +86,7 @@ def torch_gradient_step(setting, layer, *arrays):
 
 
 def random_graph(setting):
-    nodes = setting.size(400_000)
+    nodes = setting.large_size(400_000)
     senders, receivers = (uniform_ids(nodes, setting.size(10 * nodes, 16), seed=i) for i in (1, 2))
     return nodes, senders, receivers, jl.Edges(senders, receivers, nodes, nodes)
 
@@ -136,9 +149,57 @@ def attention(setting):
     )
 
 
+def messages(setting):
+    nodes, senders, receivers, edges = random_graph(setting)
+    x, scale = setting.floats(nodes, 64), setting.floats(1, 64, seed=3)
+
+    # It has no matrix product, whose precision on a GPU differs between JAX and PyTorch.
+    def message(tanh, scale, sender, receiver, _=None):
+        return tanh(scale * (sender - receiver)) * sender
+
+    def plain(x, scale, senders, receivers):
+        sent = message(jnp.tanh, scale, x[senders], x[receivers])
+        return jax.ops.segment_sum(sent, receivers, nodes)
+
+    def batched(x, scale, edges, **options):
+        return jl.message_sum(functools.partial(message, jnp.tanh, scale), edges, x, x, **options)
+
+    def eager(x, scale, senders, receivers):
+        ends = x.index_select(0, senders), x.index_select(0, receivers)
+        sent = message(setting.torch.tanh, scale, *ends)
+        return x.new_zeros(x.shape).index_add(0, receivers, sent)
+
+    return setting.contenders(
+        gradient_step(plain, x, scale, senders, receivers),
+        {"{}, Edges": lambda i: gradient_step(batched, x, scale, edges, implementation=i)},
+        lambda: torch_gradient_step(setting, eager, x, scale, senders, receivers),
+    )
+
+
+def maximum(setting):
+    nodes, senders, receivers, edges = random_graph(setting)
+    x = setting.floats(nodes, 64)
+
+    # In all three, a node that no edge leads to gets 0.
+    def plain(x, senders, receivers):
+        maxima = jax.ops.segment_max(x[senders], receivers, nodes)
+        return jnp.where(maxima == -jnp.inf, 0, maxima)
+
+    def eager(x, senders, receivers):
+        sent = x.index_select(0, senders)
+        spread = receivers[:, None].expand_as(sent)
+        return x.new_zeros(x.shape).scatter_reduce(0, spread, sent, "amax", include_self=False)
+
+    return setting.contenders(
+        gradient_step(plain, x, senders, receivers),
+        {"{}, Edges": lambda i: gradient_step(jl.gather_max, x, edges, empty=0, implementation=i)},
+        lambda: torch_gradient_step(setting, eager, x, senders, receivers),
+    )
+
+
 def bag(setting):
-    x = setting.floats(setting.size(1_000_000), 64)
-    ids = zipf_ids(len(x), setting.size(32_768, 4), setting.size(50, 3))
+    x = setting.floats(setting.large_size(1_000_000), 64)
+    ids = zipf_ids(len(x), setting.large_size(32_768, 4), setting.size(50, 3))
 
     def embedding_bag(x, ids):
         return setting.torch.nn.functional.embedding_bag(ids, x, mode="sum")
@@ -163,7 +224,7 @@ def checked_lookup(setting):
     def embedding(x, ids):
         return setting.torch.nn.functional.embedding(ids, x)
 
-    # The check does not depend on the implementation.
+    # The bounds check is the same in every implementation, so one is enough.
     return setting._replace(implementations=("xla",)).contenders(
         gradient_step(lambda x, ids: x[ids], x, ids),
         {f"{{}}, mode={mode!r}": functools.partial(step, mode) for mode in (None, "raise")},
@@ -205,8 +266,8 @@ def host_layer(setting):
 
 
 def sparse_adam(setting):
-    shape, torch = (setting.size(2_000_000), 64), setting.torch
-    ids = zipf_ids(shape[0], setting.size(65_536))
+    shape, torch = (setting.large_size(2_000_000), 64), setting.torch
+    ids = zipf_ids(shape[0], setting.large_size(65_536))
 
     def training(lookup, differentiate, optimizer, apply):
         @functools.partial(jax.jit, donate_argnums=0)
@@ -254,6 +315,8 @@ STEPS = {
     "graph": (graph, ("float32", "bfloat16")),
     "bag": (bag, ("float32", "bfloat16")),
     "attention": (attention, ("float32",)),
+    "message_sum": (messages, ("float32",)),
+    "gather_max": (maximum, ("float32",)),
     "sparse Adam": (sparse_adam, ("float32",)),
     "checked lookup": (checked_lookup, ("float32",)),
     "host layer": (host_layer, ("float32",)),
@@ -279,7 +342,7 @@ def measure(name, setting):
         }
         for who in calls
     ]
-    # In bfloat16 plain JAX itself is far off, since it sums in bfloat16.
+    # Plain JAX sums bfloat16 in bfloat16, so it is a reference only in float32.
     wrong = [row for row in rows if not row["relative distance from plain JAX"] < 1e-2]
     if wrong and setting.dtype == "float32":
         raise AssertionError(f"The contenders compute different things: {wrong}")

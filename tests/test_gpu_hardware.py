@@ -1,12 +1,15 @@
-"""What only a real GPU can show. `python -m benchmarks.gpu` runs these tests.
+"""Tests that need a real GPU. `python -m benchmarks.gpu` runs them.
 
-With JAXLAYERS_SMALL_GPU_TESTS=1 they use small sizes and few cases, and also run on a CPU, with the
-kernel in Pallas's interpreter, so that the tests themselves are known to work.
+JAXLAYERS_GPU_TEST_SIZES is "full" (the default), "15gb" or "small". With "small" there are few
+cases and they also run on a CPU, with the kernel in Pallas's interpreter. That checks the tests
+themselves.
 """
 
 import functools
+import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +19,28 @@ import pytest
 
 import jaxlayers as jl
 from benchmarks import workloads
-from benchmarks.gpu_reindex import workload
-from jaxlayers.reindex.backends import gpu
-from tests import reference
+from benchmarks.gpu_reindex import DIVISOR_FOR_15_GB, workload
+from jaxlayers.reindex.backends import BACKENDS, gpu
+from tests import gpu_digests, reference
 from tests.reindex.backends import interpreter
+from tests.subprocesses import run_python
 
-SMALL = bool(os.environ.get("JAXLAYERS_SMALL_GPU_TESTS"))
+SIZES = os.environ.get("JAXLAYERS_GPU_TEST_SIZES", "full")
+SMALL, DIVISOR = SIZES == "small", DIVISOR_FOR_15_GB if SIZES == "15gb" else 1
 ON_GPU = jax.default_backend() == "gpu"
 
-pytestmark = pytest.mark.skipif(not (ON_GPU or SMALL), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not (ON_GPU or SMALL), reason="needs a GPU"),
+    # These tests must also run from a checkout whose C++ has not been built.
+    pytest.mark.filterwarnings("ignore:Running the slower:RuntimeWarning"),
+]
 
 
 def cases(*values):
     return values[:1] if SMALL else values
 
 
-# Batches of up to 2 MiB are sent in groups, once their shape has proved regular.
+# The prefetcher sends batches of up to 2 MiB in groups, and larger ones singly. These cover both.
 @pytest.mark.parametrize("size", cases(64, 2**16, 2**22))
 def test_prefetched_batches_arrive_intact_behind_a_slow_step(size):
     count, delay = (40, 2) if SMALL else (60, 50)
@@ -47,7 +56,7 @@ def test_prefetched_batches_arrive_intact_behind_a_slow_step(size):
     @jax.jit
     def step(x, batch):
         x = jax.lax.fori_loop(0, delay, lambda _, x: jnp.tanh(x @ x), x)
-        # The batch is read last, when the transfers behind it have had time to do harm.
+        # The batch is read last, so that a later transfer has had time to overwrite it.
         x, batch = jax.lax.optimization_barrier((x, batch))
         return x, batch.sum()
 
@@ -139,13 +148,23 @@ def test_the_demo_learns_the_digits(capsys):
     assert float(re.search(r"([\d.]+)% after", capsys.readouterr().out)[1]) >= 96
 
 
-# The kernel comes last: a fault in it would fail every later test of this process.
-@pytest.fixture(scope="module", params=["xla", "gpu"])
+# The kernel comes last, because a bad memory access in it would fail every later test too.
+@pytest.fixture(scope="module", params=["xla", "atomic", "gpu"])
 def implementation(request):
     with interpreter.running(request.param) as why_not:
         if why_not:
             pytest.skip(f"no GPU kernel: {why_not}")
         yield request.param
+
+
+def skip_if_small(implementation):
+    if SMALL and implementation != "xla":
+        pytest.skip("at small sizes, one implementation is enough to check this test")
+
+
+def skip_unless_deterministic(implementation):
+    if not BACKENDS[implementation].deterministic:
+        pytest.skip(f"{implementation!r} does not promise the same bits")
 
 
 def backward(implementation, size):
@@ -154,20 +173,25 @@ def backward(implementation, size):
 
 
 def assert_exact(implementation, size, width, ids, dtype):
-    """Small whole numbers sum exactly, and XLA's integer scatter gives the answer in any order."""
+    """Sums small whole numbers, which is exact in any order, and compares with an integer sum."""
     why = gpu.why_declined((1, len(ids), 1, width), dtype, len(ids), size)
     if implementation == "gpu" and why:
         pytest.skip(f"the kernel declines: {why}")
-    values = jax.random.randint(jax.random.key(0), (len(ids), width), -7, 9, jnp.int8)
-    kept = (ids >= 0)[:, None]
-    expected = jax.ops.segment_sum(values.astype(jnp.int32), ids, size).astype(dtype)
-    cotangent = jnp.where(kept, values.astype(dtype), jnp.nan)
-    assert jnp.array_equal(backward(implementation, size)(cotangent, ids), expected)
+
+    @jax.jit
+    def problem(ids):
+        values = jax.random.randint(jax.random.key(0), (len(ids), width), -7, 9, jnp.int8)
+        expected = jax.ops.segment_sum(values.astype(jnp.int32), ids, size).astype(dtype)
+        return jnp.where((ids >= 0)[:, None], values.astype(dtype), jnp.nan), expected
+
+    cotangent, expected = problem(ids)
+    sums = backward(implementation, size)(cotangent, ids)
+    assert jnp.array_equal(sums, expected)
 
 
 @pytest.mark.parametrize("name", cases(*workloads.WORKLOADS))
 def test_every_row_is_summed_once(implementation, name):
-    assert_exact(implementation, *workload(name, SMALL), jnp.bfloat16)
+    assert_exact(implementation, *workload(name, SMALL, DIVISOR), jnp.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -175,13 +199,14 @@ def test_every_row_is_summed_once(implementation, name):
     cases((3, "float32"), (67, "float16"), (1000, "bfloat16"), (512, "float32"), (40, "float64")),
 )
 def test_other_widths_and_dtypes_with_padding_and_empty_segments(implementation, width, dtype):
+    skip_if_small(implementation)
     count, size = (40, 9) if SMALL else (30_001, 9_000)
     ids = np.random.default_rng(0).zipf(1.2, count) % size - 2
     with jax.enable_x64(dtype == "float64"):
         assert_exact(implementation, size, width, ids.astype(np.int32), dtype)
 
 
-@pytest.mark.skipif(SMALL, reason="takes several GB")
+@pytest.mark.skipif(SIZES != "full", reason="needs more memory than these sizes allow")
 def test_more_than_2_to_the_31_elements(implementation):
     count, width = 2**21 + 8, 1024
     # Only the rows beyond 2**31 elements are not zero.
@@ -192,14 +217,16 @@ def test_more_than_2_to_the_31_elements(implementation):
 
 @pytest.mark.parametrize("dtype", cases("bfloat16", "float32"))
 def test_100_runs_give_the_same_accurate_bits(implementation, dtype):
-    size, width, ids = workload("tokens", SMALL)
+    skip_unless_deterministic(implementation)
+    skip_if_small(implementation)
+    size, width, ids = workload("tokens", SMALL, DIVISOR)
     ids = jnp.asarray(ids)
     cotangent = jax.random.normal(jax.random.key(0), (len(ids), width), dtype)
     function = backward(implementation, size)
     first = function(cotangent, ids)
     for _ in range(2 if SMALL else 99):
         assert jnp.array_equal(function(cotangent, ids).view(jnp.uint16), first.view(jnp.uint16))
-    # A few columns are enough for NumPy, which is slow at this.
+    # NumPy's sum is slow, so it checks only every 32nd column.
     exact = reference.segment_sum(cotangent[:, ::32], ids, size)
     error = np.linalg.norm(reference.widen(first[:, ::32]) - exact) / np.linalg.norm(exact)
     assert error < (4e-3 if dtype == "bfloat16" else 1e-6)
@@ -217,7 +244,7 @@ def test_100_runs_give_the_same_accurate_bits(implementation, dtype):
 def test_fused_sums_and_their_gradients_are_exact(implementation, form, heads, width, dtype):
     rows, segments, each = (5, 4, 3) if SMALL else (3_000, 2_000, 50)
     rng = np.random.default_rng(0)
-    # Both ends are skewed, and -1 pads.
+    # Sources and targets are both skewed, and -1 marks padding.
     sources, targets = (rng.zipf(1.2, (segments, each)) % n - 1 for n in (rows, segments))
     if form == "bags":
         targets = np.indices(targets.shape)[0]
@@ -250,8 +277,8 @@ def test_fused_sums_and_their_gradients_are_exact(implementation, form, heads, w
 
 
 def test_attention_gives_the_same_accurate_bits_in_every_run(implementation):
-    if SMALL and implementation == "gpu":
-        pytest.skip("its many kernels are slow to interpret")
+    skip_unless_deterministic(implementation)
+    skip_if_small(implementation)
     nodes, count = (5, 12) if SMALL else (5_000, 200_000)
     senders, receivers = np.random.default_rng(0).zipf(1.2, (2, count)) % nodes
     x = reference.normal((nodes, 4, 16)) / 2
@@ -272,10 +299,76 @@ def test_attention_gives_the_same_accurate_bits_in_every_run(implementation):
     np.testing.assert_allclose(first, exact, atol=1e-4)
 
 
+def test_messages_and_maxima_and_their_gradients_are_exact(implementation):
+    skip_if_small(implementation)
+    # At full size, message_sum needs many batches, of which the last is padded.
+    nodes, count, width = (5, 12, 2) if SMALL else (5_000, 200_001, 32)
+    rng = np.random.default_rng(0)
+    senders, receivers = (rng.zipf(1.2, (2, count)) % nodes).astype(np.int32)
+    x, cotangent = rng.integers(-3, 4, (2, nodes, width)).astype(np.float32)
+
+    @jax.jit
+    def ours(x, cotangent, senders, receivers):
+        edges, options = (
+            jl.Edges(senders, receivers, nodes, nodes),
+            {"implementation": implementation},
+        )
+        layers = (
+            lambda x: jl.message_sum(lambda a, b, _: a * b, edges, x, x, **options),
+            lambda x: jl.gather_max(x, edges, **options),
+        )
+        return [(out, *pull(cotangent)) for out, pull in (jax.vjp(f, x) for f in layers)]
+
+    (sums, sum_gradient), (maxima, max_gradient) = ours(x, cotangent, senders, receivers)
+    add = functools.partial(reference.segment_sum, num_segments=nodes)
+    sent, received, returned = x[senders], x[receivers], cotangent[receivers]
+    np.testing.assert_array_equal(sums, add(sent * received, receivers))
+    exact = add(returned * received, senders) + add(returned * sent, receivers)
+    np.testing.assert_array_equal(sum_gradient, exact)
+
+    exact = np.full_like(x, -np.inf)
+    np.maximum.at(exact, receivers, sent)
+    np.testing.assert_array_equal(maxima, exact)
+    # Ties share the gradient. The shares are fractions, so their sum is rounded.
+    ties = sent == exact[receivers]
+    shares = ties * returned / add(1.0 * ties, receivers)[receivers]
+    assert (
+        abs(np.asarray(max_gradient) - add(shares, senders)) <= 1e-3 * add(abs(shares), senders)
+    ).all()
+
+
+@pytest.fixture(scope="module")
+def digests_of_two_processes(implementation):
+    skip_unless_deterministic(implementation)
+    skip_if_small(implementation)
+    code = f"""
+        import json
+        from tests.gpu_digests import digests
+        print(json.dumps(digests({implementation!r}, {SMALL})))
+    """
+    # With a persistent cache, one process would reuse the choices of the other's autotuning.
+    env = {"JAX_ENABLE_COMPILATION_CACHE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    # Optax relies on implicit promotion.
+    promotion = jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow")
+    with ThreadPoolExecutor(1) as pool, promotion[0], promotion[1]:
+        other = pool.submit(run_python, code, env=env, timeout=280)
+        own = gpu_digests.digests(implementation, SMALL)
+        return own, json.loads(other.result().stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    "name", ["segment_sum", "gather_sum", "gather_dot", "message_sum", "norms"]
+)
+def test_two_processes_give_the_same_bits(digests_of_two_processes, name):
+    own, other = digests_of_two_processes
+    if ON_GPU and name == "norms" and own[name] != other[name]:
+        pytest.xfail("the norms differ between two processes, which docs/sparse.md allows on a GPU")
+    assert own[name] == other[name]
+
+
 @pytest.mark.usefixtures("default_promotion")
 def test_sparse_steps_equal_dense_ones_and_leave_other_rows_alone(implementation):
-    if SMALL and implementation == "gpu":
-        pytest.skip("the interpreter has run the same sums above")
+    skip_if_small(implementation)
     rows, shape = (20, (3, 2)) if SMALL else (100_000, (512, 20))
     ids = np.random.default_rng(0).zipf(1.1, shape) % rows
     start = reference.normal((rows, 64))

@@ -1,4 +1,4 @@
-"""PyTorch's steps in `benchmarks.gpu`, which its `--small` form skips where PyTorch is missing."""
+"""Tests PyTorch's steps in `benchmarks.gpu`. CI runs that command on a stack without PyTorch."""
 
 import numpy as np
 import pytest
