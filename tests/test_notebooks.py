@@ -1,15 +1,23 @@
-"""The notebooks, and what re-running or interrupting a cell does, in a real kernel."""
+"""Runs the notebooks in a real Jupyter kernel, and reruns and interrupts cells as a user would."""
 
+import os
+import re
+import sys
 import textwrap
+import zipfile
 
 import pytest
 from jupyter_client import KernelManager
 from nbclient import NotebookClient
 from nbformat import read
+from nbformat.v4 import new_code_cell
 
 from tests.subprocesses import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.one_stack]
+
+FOR_A_GPU = ROOT / "notebooks/8_check_your_gpu.ipynb"
+OFFLINE = sorted(set(ROOT.glob("notebooks/*.ipynb")) - {FOR_A_GPU})
 
 
 @pytest.fixture(autouse=True)
@@ -17,16 +25,67 @@ def _kernel_imports_the_checkout(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebook_runs_and_draws(path, tmp_path):
-    def pictures(notebook):
-        outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
-        return sum("image/png" in output.get("data", {}) for output in outputs)
+def outputs(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
+
+def pictures(notebook):
+    return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
+
+
+@pytest.mark.parametrize("path", OFFLINE, ids=lambda path: path.stem)
+def test_notebook_runs_and_draws(path, tmp_path):
     notebook = read(path, as_version=4)
     committed = pictures(notebook)
     NotebookClient(notebook).execute(cwd=tmp_path)
     assert pictures(notebook) == committed > 0
+
+
+# The GPU notebook runs this in place of Python. It only prints a pip command, and it runs the real
+# benchmark command with one small step and no tests. CI runs the whole command separately.
+STAND_IN_FOR_PYTHON = """
+import sys
+
+if sys.argv[1:3] == ["-m", "pip"]:
+    print("would run pip", *sys.argv[3:])
+    sys.exit()
+assert sys.argv[1:3] == ["-m", "benchmarks.gpu"]
+from benchmarks import gpu, gpu_reindex, gpu_steps
+
+gpu.run_tests = lambda *_: ([{"test": "a test", "outcome": "failure", "why": "a reason"}], False)
+gpu_reindex.why_no_torch = lambda: "it is slow to import"
+setting = gpu_steps.Setting("float32", ("atomic",), None, small=True)
+gpu.plan = lambda *_: [("Steps", "bag", lambda: gpu_steps.measure("bag", setting))]
+sys.argv[1:] = [*sys.argv[3:], "--small"]
+gpu.main()
+"""
+
+
+def test_the_gpu_notebook_unpacks_a_checkout_and_draws_what_the_command_measured(tmp_path):
+    notebook = read(FOR_A_GPU, as_version=4)
+    assert not outputs(notebook), "Stored output would pass for the results of a GPU."
+    python, archive = tmp_path / "python", tmp_path / "source.zip"
+    python.write_text(f"#!{sys.executable}{STAND_IN_FOR_PYTHON}")
+    python.chmod(0o755)
+    with zipfile.ZipFile(archive, "w") as file:
+        file.writestr("top/benchmarks/gpu.py", "")
+
+    settings = f"SOURCE = {str(archive)!r}; import sys; sys.executable = {str(python)!r}"
+    other_sources = f"""
+        import pytest
+        assert fetch({str(ROOT)!r}) == Path({str(ROOT)!r}).resolve()
+        pytest.raises(ValueError, fetch, "").match("Set SOURCE")
+        pytest.raises(ValueError, fetch, {str(ROOT / "docs")!r}).match("no checkout")
+    """
+    notebook.cells.insert(2, new_code_cell(settings))
+    notebook.cells.append(new_code_cell(textwrap.dedent(other_sources)))
+    NotebookClient(notebook).execute(cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)})
+
+    printed = "".join(output.get("text", "") for output in outputs(notebook))
+    assert re.search(r"would run pip install .*/top\[cuda1\d\] jax\[cuda1\d\]>=", printed)
+    assert "| bag | float32 | atomic |" in printed
+    assert "FAILED a test: a reason" in printed
+    assert pictures(notebook) == 1
 
 
 class Kernel:
@@ -64,7 +123,7 @@ def kernel():
         before = set(threading.enumerate())
 
         def new_threads():
-            # A thread that XLA owns shows as a dummy once it has called back.
+            # Python lists a thread of XLA's as a dummy thread once it has run a callback.
             threads = set(threading.enumerate()) - before
             return [t for t in threads if not isinstance(t, threading._DummyThread)]
 
@@ -93,7 +152,7 @@ def test_interrupting_training_leaves_no_thread(kernel):
                 print("now", flush=True)
     """
     for _ in range(5):
-        # One that lands in the callback comes wrapped in an error of JAX's.
+        # An interrupt that arrives during the callback is wrapped in one of JAX's errors.
         assert "KeyboardInterrupt" in kernel.run(cell)
     assert kernel.run("assert_none_left(); assert step(np.ones(8, 'f4')).sum() == 2") is None
 
