@@ -26,7 +26,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxlayers.reindex.backends.entries import in_range, sum_dtype
-from jaxlayers.reindex.layout import IDS, ROWS, SEGMENTS, TABLES, Dims, Layout, indexed
+from jaxlayers.reindex.layout import IDS, ROWS, SEGMENTS, SORTED_DIMS, TABLES, Dims, Layout, indexed
 from jaxlayers.reindex.local import Arrays
 from jaxlayers.reindex.mesh_axes import Axes, axes_of, to_spec
 
@@ -229,7 +229,7 @@ def on_auto_mesh(
     call.def_partition(
         partition,
         sharding_rule=f"{', '.join(' '.join(dims[role]) for role in roles)} -> {' '.join(out)}",
-        reduction_factors=tuple(d for d in in_order if d not in (*out, "sorted")),
+        reduction_factors=tuple(d for d in in_order if d not in (*out, *SORTED_DIMS)),
     )
     # The key of the persistent compilation cache does not cover what `partition` does. Without this
     # metadata, two programs that differ only in these options would share a key.

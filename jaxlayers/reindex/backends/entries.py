@@ -24,12 +24,15 @@ class Entries(NamedTuple):
             Position k of those two then describes entry `order[k]`, while `weights` and dots stay
             in the original order. A target that is out of range is stored as the number of
             targets, and so comes last.
+        offsets: `[targets + 1]` or None, and given only with `order`. As in a CSR matrix, the
+            entries of target t are at the positions from `offsets[t]` up to `offsets[t + 1]`.
     """
 
     sources: jax.Array | None
     targets: jax.Array | None
     weights: jax.Array | None = None
     order: jax.Array | None = None
+    offsets: jax.Array | None = None
 
     def length(self, x: jax.Array) -> int:
         """Returns the number of entries, given the table `[..., rows, heads, width]` they read."""

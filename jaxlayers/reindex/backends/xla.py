@@ -5,8 +5,9 @@ the entries are sorted by target, and `xla_sorted_sum` adds each segment's rows 
 Only ids are sorted, never rows. For example, the sources [5, 6, 7] with the targets [1, 0, 1]
 become [6, 5, 7] and [0, 1, 1], and the sums are x[6] and x[5] + x[7].
 
-A dot is a tree of additions that is spelled out too. A maximum is the same in any order, so it does
-use XLA's scatter. Every loop here has a length that is known when the program is compiled.
+A dot is a tree of elementwise additions. A maximum is the same in any order, so it sorts nothing.
+It takes the steps of a sum if the entries come grouped by target, and XLA's scatter otherwise.
+Every loop here has a length that is known when the program is compiled.
 """
 
 import functools
@@ -31,13 +32,13 @@ from jaxlayers.reindex.backends.entries import (
 )
 from jaxlayers.reindex.backends.xla_sorted_sum import take, where_rows
 
-# Positions are int32, and the last chunk of positions may reach past the last entry.
+# Positions are int32, and the last piece of a run may reach past the last entry.
 _MOST_ENTRIES = 2**31 - 64
 
 # Dots and extremes gather this many elements at a time, so that scratch stays small even where the
 # compiler stores the gathered rows. A CPU's batch fits its cache, and an accelerator's fills the
-# chip.
-_ELEMENTS_ON_A_CPU, _ELEMENTS_ELSEWHERE = 1 << 16, 1 << 26
+# chip. With CUDA, XLA fuses the gathers, and stores only a dot's partial sums: one in 16 elements.
+_ELEMENTS_ON_A_CPU, _ELEMENTS_WITH_CUDA, _ELEMENTS_ELSEWHERE = 1 << 16, 1 << 30, 1 << 26
 
 # Each level of a dot's tree adds up to this many terms.
 _DOT_FAN_IN = 16
@@ -89,30 +90,48 @@ def _sum(
             _sum(*half, num_segments, poison, keys) for half in _halves(x, entries, num_segments)
         )
         return first + second
-    sources, targets, weights, _ = in_sorted_order(entries, x.shape[1], num_segments)
+    return _reduce(x, entries, num_segments, poison, keys, xla_sorted_sum.SUM)
+
+
+def _reduce(
+    x: jax.Array,
+    entries: Entries,
+    num_segments: int,
+    poison: bool,
+    keys: Keys | None,
+    monoid: xla_sorted_sum.Monoid,
+) -> jax.Array:
+    """Combines each segment's rows with `monoid`, in the dtype of sums."""
+    count, is_indexed = entries.length(x), entries.sources is not None
+    sources, targets, weights, order, offsets = _sort(entries, num_segments)
     rows_at = _row_reader(x)
 
+    # All work on an entry happens here, where XLA fuses it into the additions. Anything that was
+    # computed for all entries beforehand could cost a kernel and an array of its own.
     def load(position: jax.Array, used: jax.Array) -> jax.Array:
         # Loads whose result is not used all read one row, which stays in the cache.
         position = where_rows(used, position)
-        source = position if sources is None else take(sources, position)
+        entry = position if order is None else take(order, position)
+        source = entry if sources is None else take(sources, position)
         rows = rows_at(source)
         if weights is not None:
-            rows *= lax.broadcast_in_dim(take(weights, position), rows.shape, [0, 2])
+            rows *= xla_sorted_sum.take_and_broadcast(weights, entry, rows.shape, (0, 2))
         if keys is not None:
             bag_size = count // num_segments
             target = position // bag_size if targets is None else take(targets, position)
             ties = _row_reader(keys.source)(source) == _row_reader(keys.target)(target)
             rows = jnp.where(ties, rows, 0)
-        if entries.sources is None:
-            return where_rows(used, rows)
-        if poison:
-            return where_rows(used, where_rows(source >= 0, rows, np.nan))
-        return where_rows(used & (source >= 0), rows)
+        if is_indexed and poison:
+            rows = where_rows(in_range(source, x.shape[1]), rows, np.nan)
+        elif is_indexed:
+            used &= in_range(source, x.shape[1])
+        return where_rows(used, rows, monoid.identity)
 
     if targets is None:
-        return xla_sorted_sum.sum_bags(load, num_segments, count // num_segments).swapaxes(0, 1)
-    return xla_sorted_sum.sum_sorted(load, targets, num_segments).swapaxes(0, 1)
+        sums = xla_sorted_sum.sum_bags(load, num_segments, count // num_segments, monoid)
+    else:
+        sums = xla_sorted_sum.sum_sorted(load, targets, num_segments, offsets, monoid)
+    return sums.swapaxes(0, 1)
 
 
 def _row_reader(x: jax.Array) -> Callable[[jax.Array], jax.Array]:
@@ -167,11 +186,28 @@ def _halves(x: jax.Array, entries: Entries, num_segments: int) -> list[tuple[jax
 
 def _by_position(entries: Entries) -> tuple[jax.Array | None, ...]:
     """Returns the sources, targets and weights, with the weights in the order of the ids."""
-    sources, targets, weights, order = entries
+    sources, targets, weights, order, _ = entries
     if order is None:
         return sources, targets, weights
     weights = None if weights is None else take(weights, order)
     return order if sources is None else sources, targets, weights
+
+
+def _sort(entries: Entries, num_segments: int) -> Entries:
+    """Sorts the entries by target, unless they are sorted already or are bags.
+
+    The result has an `order` only if the weights or the rows need one.
+    """
+    sources, targets, weights, order, _ = entries
+    if targets is None or order is not None:
+        return entries
+    targets = _replace_out_of_range(targets, num_segments, num_segments)
+    if sources is not None and weights is None:
+        targets, sources = sort_by_id(targets, sources, num_segments)
+        return Entries(sources, targets)
+    # A GPU's fast radix sort moves only one array along with the keys, so that is the positions.
+    targets, order = sort_by_id(targets, lax.iota(np.int32, targets.shape[0]), num_segments)
+    return Entries(None if sources is None else take(sources, order), targets, weights, order)
 
 
 def in_sorted_order(entries: Entries, num_rows: int, num_segments: int) -> Entries:
@@ -179,20 +215,10 @@ def in_sorted_order(entries: Entries, num_rows: int, num_segments: int) -> Entri
 
     A source out of range becomes -1, and a target out of range `num_segments`.
     """
-    sources, targets, weights = _by_position(entries)
+    sources, targets, weights = _by_position(_sort(entries, num_segments))
     if sources is not None and entries.sources is not None:
         sources = _replace_out_of_range(sources, num_rows, -1)
-    if targets is not None:
-        targets = _replace_out_of_range(targets, num_segments, num_segments)
-    if targets is None or entries.order is not None:
-        return Entries(sources, targets, weights)
-    if sources is not None and weights is None:
-        targets, sources = sort_by_id(targets, sources, num_segments)
-        return Entries(sources, targets)
-    # A GPU's fast radix sort moves only one array along with the keys, so that is the positions.
-    targets, order = sort_by_id(targets, lax.iota(np.int32, targets.shape[0]), num_segments)
-    sources = None if sources is None else take(sources, order)
-    return Entries(*_by_position(Entries(sources, targets, weights, order)))
+    return Entries(sources, targets, weights)
 
 
 def sort_by_id(ids: jax.Array, values: jax.Array, largest: int) -> tuple[jax.Array, jax.Array]:
@@ -238,9 +264,9 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
     result = _with_platform_batch(in_batches)
     if entries.order is None:
         return result
-    return xla_sorted_sum.set_where(
-        jnp.zeros_like(result), entries.order >= 0, entries.order, result
-    )
+    # The order is a permutation, so every row is written and none needs an initial value.
+    blank = lax.empty(result.shape, result.dtype)
+    return xla_sorted_sum.set_where(blank, entries.order >= 0, entries.order, result)
 
 
 def _sum_last_axis(x: jax.Array) -> jax.Array:
@@ -276,9 +302,17 @@ def gather_extreme(
         `[outer, num_segments, heads, width]` in the dtype of `x`, with `identity` where a segment
         is empty.
     """
-    ids = explicit_ids(entries, entries.length(x), num_segments)
-    shape = (x.shape[0], num_segments, *x.shape[2:])
-    nothing = identity(x.dtype, largest)
+    count, nothing = entries.length(x), identity(x.dtype, largest)
+    # Entries that are grouped by target would make a GPU's threads queue for one atomic maximum.
+    is_grouped = entries.order is not None or entries.targets is None
+    fits = is_symbolic_dim(count) or count <= _MOST_ENTRIES
+    if is_grouped and fits and jnp.issubdtype(x.dtype, jnp.floating):
+        monoid = xla_sorted_sum.Monoid(lax.max if largest else lax.min, nothing.item())
+        return _reduce(x, entries, num_segments, poison, None, monoid).astype(x.dtype)
+    ids, shape = (
+        explicit_ids(entries, count, num_segments),
+        (x.shape[0], num_segments, *x.shape[2:]),
+    )
 
     def update(extremes: jax.Array, rows: jax.Array, targets: jax.Array) -> jax.Array:
         slots = extremes.at[:, targets]
@@ -337,5 +371,6 @@ def _with_platform_batch(compute: Callable[[int], jax.Array]) -> jax.Array:
     """Calls `compute` with the number of elements that a batch should have on the platform."""
     return lax.platform_dependent(
         cpu=functools.partial(compute, _ELEMENTS_ON_A_CPU),
+        cuda=functools.partial(compute, _ELEMENTS_WITH_CUDA),
         default=functools.partial(compute, _ELEMENTS_ELSEWHERE),
     )

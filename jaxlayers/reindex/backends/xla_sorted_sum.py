@@ -1,44 +1,66 @@
-"""Sums rows by sorted ids in plain JAX, with the order of every addition spelled out.
+"""Sums rows by sorted ids in plain JAX, adding in the same order in every run.
 
 In sorted order, the positions that share an id form a *run*. Runs have any length, but a compiled
-program needs loops of a fixed length. So the positions are cut into *chunks* of equal length, and:
+program needs arrays and loops of fixed lengths, and a GPU needs equal work for its threads however
+skewed the lengths are. So each run is cut into *pieces* of a fixed length, counted from its start:
 
-1. Each run sums its rows in the chunk where it starts.
-2. Each chunk computes its *carry*: the sum of the rows in the next chunk that continue its last
-run. 3. Each run adds the carries that belong to it.
+1. Every piece but the first of its run is summed into a table of *partial sums*. The piece that
+   starts at position p gets the row p // length, which no other such piece can get.
+2. A run's rows in that table lie side by side, so they are summed in the same way. When the table
+   is small, or at the second level, `_fold` finishes it in a few passes.
+3. Each run sums its first piece, and adds the result of step 2.
 
-With chunks of 3, the ids [0 0 1 | 1 1 1 | 1 2 2] and the rows a to i, step 1 gives a + b, c and
-h + i. The carries are d + e + f and g, and both belong to run 1.
+With pieces of 3, the ids [0 0 1 1 1 1 1 1 1] and the rows a to i, run 0 has the piece a + b, and
+run 1 has c + d + e, f + g + h and i. The last two start at positions 5 and 8, so the partial sums
+are [0, f + g + h, i], and run 1 adds rows 1 and 2 of them to its first piece.
 
-Step 3 is the same problem on a much shorter table, which has one row for each chunk. If that table
-is large, it is cut into chunks once more. The carries that remain are summed by `_fold`, a loop of
-a few passes. Unrolling that loop would save a GPU one copy in each pass, but take a third longer to
-compile.
-
-Each row is read once, by a gather that XLA fuses into the additions. No floating scatter-add or
-reduction is used, so the compiler has no order to choose.
+Each level is one kernel on a GPU, in which neighbouring threads read neighbouring columns. Each row
+is read once, by a gather that XLA fuses into the additions. No floating scatter-add or `reduce` is
+used, so neither a race nor autotuning can change the order. The same steps find maxima, given
+another `Monoid`.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
-from jax.typing import ArrayLike
 
-# Takes positions and a mask. Gives the rows at those positions in the dtype of the sums, with zeros
-# where the mask is False.
+# Takes positions and a mask. Gives the rows at those positions in the dtype of the sums, with the
+# monoid's identity (for a sum, zero) where the mask is False.
 Load = Callable[[jax.Array, jax.Array], jax.Array]
 
-# Long chunks give fewer carries. But every run, however short, loads a whole chunk's worth of rows,
-# and each of those loads adds to the time to compile.
-_CHUNK, _LONG_CHUNK = 8, 16
+# Long pieces give fewer partial sums. But every run, however short, executes the loads of a whole
+# piece, and each of those loads adds to the time to compile.
+_LONGEST_PIECE, _PIECE_OF_PARTIAL_SUMS = 24, 16
+# A GPU adds a piece in groups of this many rows. XLA unrolls a group, and gives each
+# thread 16 bytes of every row. For a longer one it keeps a loop, and loads single elements.
+_GROUP = 8
 # Every pass of the fold rewrites its whole table, which costs little only while that is small.
 _MOST_ELEMENTS_TO_FOLD = 1 << 18
+
+
+class Monoid(NamedTuple):
+    """An associative operation on two arrays, and the value that leaves the other operand as is."""
+
+    combine: Callable[[jax.Array, jax.Array], jax.Array]
+    identity: float
+
+
+SUM = Monoid(lax.add, 0)
+
+
+class Runs(NamedTuple):
+    """The id of each position, and for each id the first position and the length of its run."""
+
+    ids: jax.Array
+    starts: jax.Array
+    lengths: jax.Array
 
 
 def take(x: jax.Array, index: jax.Array) -> jax.Array:
@@ -49,9 +71,31 @@ def take(x: jax.Array, index: jax.Array) -> jax.Array:
     return lax.gather(x, index, numbers, (1, *x.shape[1:]), mode="promise_in_bounds")
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def take_and_broadcast(
+    x: jax.Array, index: jax.Array, shape: tuple[int, ...], axes: tuple[int, ...]
+) -> jax.Array:
+    """Returns `take(x, index)` broadcast to `shape`, in which its own axes are `axes`."""
+
+    def broadcast_last() -> jax.Array:
+        return lax.broadcast_in_dim(take(x, index), shape, axes)
+
+    def broadcast_first() -> jax.Array:
+        # XLA's GPU compiler would store what a broadcast reads, in a kernel and an array of its
+        # own. A broadcast that a gather reads is fused, and so is whatever computes the index.
+        return take(lax.broadcast_in_dim(x, (x.shape[0], *shape[1:]), axes), index)
+
+    return lax.platform_dependent(
+        cuda=broadcast_first, rocm=broadcast_first, default=broadcast_last
+    )
+
+
 def where_rows(condition: jax.Array, rows: jax.Array, other: float = 0) -> jax.Array:
     """Replaces the rows for which `condition` is False by `other`."""
-    condition = lax.broadcast_in_dim(condition, rows.shape, [0])
+    if rows.ndim > 1:
+        # This only broadcasts the condition, in the way that a GPU's compiler fuses.
+        bits = lax.iota(np.int32, 2)
+        condition = take_and_broadcast(bits, condition.astype(np.int32), rows.shape, (0,)) != 0
     return lax.select(condition, rows, lax.full_like(rows, other))
 
 
@@ -67,13 +111,13 @@ def set_where(
     return lax.scatter(table, index, values, numbers, unique_indices=True, mode="drop")
 
 
-def load_from(table: jax.Array) -> Load:
+def load_from(table: jax.Array, identity: float = 0) -> Load:
     """Returns a `Load` that reads from a table of partial sums."""
     # The barrier makes XLA store these sums. If it fused them into the next level instead, a few
     # threads would be left with a thousand loads each.
     table = lax.optimization_barrier(table)
     # Loads whose result is not used all read one row, which stays in the cache.
-    return lambda position, used: where_rows(used, take(table, where_rows(used, position)))
+    return lambda at, used: where_rows(used, take(table, where_rows(used, at)), identity)
 
 
 def bag_ids(num_bags: int, size: int) -> jax.Array:
@@ -81,114 +125,145 @@ def bag_ids(num_bags: int, size: int) -> jax.Array:
     return lax.broadcasted_iota(np.int32, (num_bags, size), 0).ravel()
 
 
-def sum_bags(load: Load, num_bags: int, size: int) -> jax.Array:
+def sum_bags(load: Load, num_bags: int, size: int, monoid: Monoid = SUM) -> jax.Array:
     """Sums bags of `size` consecutive positions. Long bags are summed in pieces first."""
     if is_symbolic_dim(size):
-        return sum_sorted(load, bag_ids(num_bags, size), num_bags)  # type: ignore[arg-type]
-    pieces = -(-size // _LONG_CHUNK)
+        return sum_sorted(load, bag_ids(num_bags, size), num_bags, monoid=monoid)  # type: ignore[arg-type]
+    pieces = -(-size // _LONGEST_PIECE)
     length = -(-size // pieces)
     bag, piece = (lax.broadcasted_iota(np.int32, (num_bags, pieces), i).ravel() for i in (0, 1))
-
-    def row(step: ArrayLike) -> jax.Array:
-        offset = piece * length + step
-        return load(bag * size + offset, offset < size)
-
-    sums = _add_up(row, length)
-    return sums if pieces == 1 else sum_bags(load_from(sums), num_bags, pieces)
+    sums = _sum_pieces(load, bag * size + piece * length, size - piece * length, length, monoid)
+    if pieces == 1:
+        return sums
+    return sum_bags(load_from(sums, monoid.identity), num_bags, pieces, monoid)
 
 
-def sum_sorted(load: Load, ids: jax.Array, num_segments: int) -> jax.Array:
-    """Sums the positions by their sorted `ids`, dropping those whose id is `num_segments`."""
-    zeros = lax.full_like(ids, 0, np.int32, (num_segments,))
-    starts = set_where(zeros, _is_first(ids), ids, lax.iota(np.int32, ids.shape[0]))
-    return _sum_runs(load, ids, lax.iota(ids.dtype, num_segments), starts, dropped=num_segments)
+def sum_sorted(
+    load: Load,
+    ids: jax.Array,
+    num_segments: int,
+    offsets: jax.Array | None = None,
+    monoid: Monoid = SUM,
+) -> jax.Array:
+    """Sums the positions by their sorted `ids`, dropping those whose id is `num_segments`.
+
+    `offsets`, as `Entries` describes them, save finding where each run starts and ends.
+    """
+    if offsets is None:
+        runs = _find_runs(ids, num_segments)
+    else:
+        offsets = offsets.astype(np.int32)
+        runs = Runs(ids, offsets[:-1], offsets[1:] - offsets[:-1])
+    width = math.prod(jax.eval_shape(lambda: load(runs.starts, runs.lengths > 0)).shape[1:])
+    length = _piece_length(ids.shape[0], num_segments, width)
+    return _sum_runs(load, runs, length, monoid, is_last_level=False)
 
 
-def _is_first(ids: jax.Array) -> jax.Array:
-    """Returns which positions start a run."""
-    return ids != lax.pad(ids, np.array(-1, ids.dtype), [(1, -1, 0)])
+def _piece_length(count: int, num_segments: int, width: int) -> int:
+    """Returns the shortest piece, in whole groups, that keeps the partial sums small."""
+    # The partial sums of narrow rows take no more memory than the ids do.
+    if any(map(is_symbolic_dim, (count, num_segments, width))) or width <= _GROUP:
+        return _GROUP
+    # With pieces of twice the mean length, they take at most half the memory of the result.
+    return min(_GROUP * -(-2 * count // (_GROUP * num_segments)), _LONGEST_PIECE)
+
+
+def _find_runs(ids: jax.Array, num_segments: int) -> Runs:
+    """Finds the run of each id in one scatter. An id with no run gets the length 0."""
+    shape, outside = (2, ids.shape[0]), np.array(-1, ids.dtype)
+    # Row 0 of these arrays is about the starts of runs, and row 1 about their ends.
+    side, position = (lax.broadcasted_iota(ids.dtype, shape, axis) for axis in (0, 1))
+    neighbours = jnp.stack([lax.pad(ids, outside, [(shift, -shift, 0)]) for shift in (1, -1)])
+    ids_twice = lax.broadcast(ids, [2])
+    # Each position inside a run gets a negative index of its own, as in `set_where`.
+    index = lax.select(ids_twice != neighbours, ids_twice, ~position)
+    bounds = lax.full_like(ids, 0, np.int32, (2, num_segments)).at[side, index]
+    values = (position + side).astype(np.int32)
+    found = bounds.set(values, unique_indices=True, mode="drop", wrap_negative_indices=False)
+    return Runs(ids, found[0], found[1] - found[0])
 
 
 def _sum_runs(
-    load: Load, ids: jax.Array, wanted: jax.Array, starts: jax.Array, dropped: int | None = None
+    load: Load, runs: Runs, length: int, monoid: Monoid, is_last_level: bool
 ) -> jax.Array:
-    """Returns the sum of the run of each `wanted` id, or zeros if that id has no run.
-
-    Args:
-        load: Reads the rows.
-        ids: The sorted id of each position.
-        wanted: The ids whose sums are returned.
-        starts: The first position of each wanted run. It may be anything for an id with no run.
-        dropped: The id of the rows that must not be read. It is None when the rows are carries.
-    """
-    is_first_level = dropped is not None
-    count, num_wanted = ids.shape[0], wanted.shape[0]
-    mean = 0 if is_symbolic_dim(count) or is_symbolic_dim(num_wanted) else count // num_wanted
-    length = _LONG_CHUNK if is_first_level and mean >= 2 * _LONG_CHUNK else _CHUNK
-
-    def sum_in_chunks(chunks: jax.Array, wanted: jax.Array, steps: int = length) -> jax.Array:
-        def row(step: ArrayLike) -> jax.Array:
-            position = chunks * length + step
-            return load(position, (position < count) & (take(ids, position) == wanted))
-
-        return _add_up(row, steps)
-
-    first_chunks = lax.div(starts, np.int32(length))
+    """Returns the sum of each run, from pieces of `length` positions."""
+    ids, starts, lengths = runs
+    count, step = ids.shape[0], np.int32(length)
     if not is_symbolic_dim(count) and count <= length:
-        return sum_in_chunks(first_chunks, wanted, count)
-    total = sum_in_chunks(first_chunks, wanted)
+        return _sum_pieces(load, starts, lengths, count, monoid)
+    first_pieces = _sum_pieces(load, starts, lengths, length, monoid)
 
-    # A chunk's carry is the sum of the rows in the next chunk that continue its last run.
-    chunks = lax.iota(np.int32, (count - 1) // length + 1)
-    last_ids = take(ids, chunks * length + (length - 1))
-    carried = last_ids if dropped is None else where_rows(last_ids < dropped, last_ids, -1)
-    carries = sum_in_chunks(chunks + 1, carried)
+    # If row r of the partial sums has a piece, that piece belongs to the run at position
+    # r * length. A row with no piece is never read, and loads nothing.
+    row = lax.iota(np.int32, (count - 1) // length + 1)
+    owners = take(ids, row * length)
+    start = take(starts, owners)
+    piece_start = row * length + lax.rem(start, step)
+    remaining = where_rows(piece_start > start, take(lengths, owners) - (piece_start - start))
+    partial_sums = _sum_pieces(load, piece_start, remaining, length, monoid)
 
-    size = math.prod(carries.shape)
-    if not is_first_level or (not is_symbolic_dim(size) and size <= _MOST_ELEMENTS_TO_FOLD):
-        sums = _fold(carries, last_ids)
-    elif mean >= length:
-        return total + _sum_runs(load_from(carries), last_ids, wanted, first_chunks)
+    rest = Runs(owners, lax.div(starts, step) + 1, lax.div(lengths - 1, step))
+    size = math.prod(partial_sums.shape)
+    if is_last_level or (not is_symbolic_dim(size) and size <= _MOST_ELEMENTS_TO_FOLD):
+        folded = _fold(partial_sums, lax.div(remaining + (step - 1), step), monoid)
+        sums = load_from(folded, monoid.identity)(rest.starts, rest.lengths > 0)
     else:
-        # There are fewer chunks than runs, so it is cheaper to compute a sum for each chunk than
-        # for each run. A run's carries are summed into the row of the chunk where the run starts.
-        firsts = where_rows(_is_first(last_ids), last_ids, -1)
-        sums = _sum_runs(load_from(carries), last_ids, firsts, chunks)
-    return total + load_from(sums)(first_chunks, take(last_ids, first_chunks) == wanted)
+        load = load_from(partial_sums, monoid.identity)
+        sums = _sum_runs(load, rest, _PIECE_OF_PARTIAL_SUMS, monoid, is_last_level=True)
+    return monoid.combine(first_pieces, sums)
 
 
-def _fold(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """Replaces each row by the sum of the rows from there to the end of its run.
+def _fold(table: jax.Array, remaining: jax.Array, monoid: Monoid) -> jax.Array:
+    """Replaces each row by the sum of the `remaining` rows from there to the end of its run.
 
-    This is a segmented suffix sum: after pass p, a row holds the sum of up to `_CHUNK ** p` rows.
+    This is a segmented suffix sum. Before each pass, a row holds the sum of `stride` rows.
     """
-    count = ids.shape[0]
-
-    def one_pass(level: jax.Array, table: jax.Array) -> jax.Array:
-        load, stride = load_from(table), 1 << (level.astype(np.int32) * (_CHUNK.bit_length() - 1))
-
-        def row(step: ArrayLike) -> jax.Array:
-            position = lax.iota(np.int32, count) + step * stride
-            return load(position, (position < count) & (take(ids, position) == ids))
-
-        return _add_up(row, _CHUNK)
-
-    # Two levels of chunks leave at most 2**25 carries of 2**31 positions.
-    longest = 2**25 if is_symbolic_dim(count) else count
-    passes = next(n for n in itertools.count() if _CHUNK**n >= longest)
-    return lax.fori_loop(0, passes, one_pass, table)
+    row = lax.iota(np.int32, table.shape[0])
+    # Two levels of pieces leave at most 2**24 partial sums of 2**31 positions. Row 0 has no piece.
+    longest = 2**24 if is_symbolic_dim(table.shape[0]) else len(table) - 1
+    stride = 1
+    while stride < longest:
+        length = min(-(-longest // stride), _LONGEST_PIECE)
+        load = load_from(table, monoid.identity)
+        table = _sum_pieces(load, row, remaining, length, monoid, stride)
+        stride *= length
+    return table
 
 
-def _add_up(row: Callable[[ArrayLike], jax.Array], steps: int) -> jax.Array:
-    """Returns `row(0) + row(1) + ...`, added from left to right."""
-    if steps == 1:  # JAX would not unroll a loop of one step.
-        return row(0)
+def _sum_pieces(
+    load: Load,
+    starts: jax.Array,
+    remaining: jax.Array,
+    length: int,
+    monoid: Monoid,
+    stride: int = 1,
+) -> jax.Array:
+    """Sums, from each start, `length` rows that lie `stride` apart, but none past `remaining`."""
 
-    def add_row(step: jax.Array, total: jax.Array) -> jax.Array:
-        return total + row(step.astype(np.int32))
+    def in_one_kernel() -> jax.Array:
+        # XLA's GPU compiler fuses the gather into the windows, so these rows are never stored. One
+        # thread adds a whole window in order, whereas the order of a `reduce` may be autotuned.
+        groups = -(-length // _GROUP)
+        size = -(-length // groups)
+        shape = (starts.shape[0], groups * size)
+        offset = lax.broadcasted_iota(np.int32, shape, 1) * stride
+        first, limit = (lax.broadcast_in_dim(x, shape, [0]) for x in (starts, remaining))
+        if groups * size > length:
+            limit = lax.min(limit, np.int32(length * stride))
+        rows = load((first + offset).ravel(), (offset < limit).ravel())
+        for count in (size, groups):
+            window, initial = (count, *[1] * (rows.ndim - 1)), np.array(monoid.identity, rows.dtype)
+            rows = lax.reduce_window(rows, initial, monoid.combine, window, window, "VALID")
+        return rows
 
-    # Inside `shard_map`, these zeros must vary over the same axes as the rows.
-    add_all = functools.partial(lax.fori_loop, 0, steps, add_row, lax.full_like(row(0), 0))
-    # On an accelerator, XLA fuses the unrolled gathers into one kernel. On a CPU it would store the
-    # result of each gather, which in all is a second copy of the rows, so there the loop stays.
-    return lax.platform_dependent(cpu=add_all, default=functools.partial(add_all, unroll=True))
+    def in_a_loop() -> jax.Array:
+        # Other compilers would store the gathered rows, so they get a row of each piece at a time.
+        def add_row(step: jax.Array, total: jax.Array) -> jax.Array:
+            offset = step.astype(np.int32) * stride
+            return monoid.combine(total, load(starts + offset, offset < remaining))
+
+        # Inside `shard_map`, the initial value must vary over the same axes as the rows.
+        initial = lax.full_like(load(starts, remaining > 0), monoid.identity)
+        return lax.fori_loop(0, length, add_row, initial)
+
+    return lax.platform_dependent(cuda=in_one_kernel, rocm=in_one_kernel, default=in_a_loop)

@@ -1,6 +1,8 @@
 """What is particular to the sums and dots in plain JAX; the shared suite covers the rest."""
 
+import contextlib
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,8 @@ from jaxlayers.reindex.backends.entries import Entries
 from tests import reference
 from tests.reindex.backends import cases as cases
 from tests.reindex.backends.cases import FORMS, case, with_lengths
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 Spec = jax.ShapeDtypeStruct
 SOME_FORMS = ["unsorted-indexed-weighted", "sorted-weighted", "bags-indexed"]
@@ -40,8 +44,8 @@ def gather_sum(request, monkeypatch):
     return jax.jit(lambda *arguments: xla.gather_sum(*arguments), static_argnums=(2, 3, 4))
 
 
-def assert_exact(ids, num_segments, gather_sum=compiled_sum):
-    data = reference.uniform_ids((len(ids), 2), 1, 99).astype(np.float32)
+def assert_exact(ids, num_segments, gather_sum=compiled_sum, width=9):
+    data = reference.uniform_ids((len(ids), width), 1, 99).astype(np.float32)
     data[ids == num_segments] = np.nan
     sums = gather_sum(data[None, :, None], Entries(None, ids), num_segments, np.float32, False)
     expected = reference.segment_sum(data, ids, num_segments)
@@ -53,17 +57,22 @@ def specs(count, rows, width, dtype=jnp.bfloat16):
     return Spec((1, rows, 2, width), dtype), Entries(ids, ids, Spec((count, 2), np.float32))
 
 
-@pytest.mark.parametrize(
-    ("form", "poison"), [(f, False) for f in FORMS] + [(f, True) for f in FORMS if "indexed" in f]
-)
-def test_sums_every_form_of_entries_with_any_indices(form, poison):
+def mostly_slow(forms):
+    """Marks all forms but `SOME_FORMS` slow."""
+    return [pytest.param(f, marks=[] if f in SOME_FORMS else pytest.mark.slow) for f in forms]
+
+
+@pytest.mark.parametrize("form", mostly_slow(FORMS))
+def test_sums_every_form_of_entries_with_any_indices(form):
     x, entries, plain = case(form, 180, 9, dtype=jnp.bfloat16)
-    expected = cases.gather_sum(x, plain, 9, poison)
-    assert np.isnan(expected).any() == poison
-    assert not np.isnan(expected).all()
-    np.testing.assert_array_equal(compiled_sum(x, entries, 9, np.float32, poison), expected)
+    for poison in {False, "indexed" in form}:
+        expected = cases.gather_sum(x, plain, 9, poison)
+        assert np.isnan(expected).any() == poison
+        assert not np.isnan(expected).all()
+        np.testing.assert_array_equal(compiled_sum(x, entries, 9, np.float32, poison), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("products", [10**6, 50])
 @pytest.mark.parametrize("form", [form for form in FORMS if "weighted" not in form])
 def test_dots_every_form_of_entries_with_any_indices(form, products, monkeypatch):
@@ -82,8 +91,8 @@ def test_dots_of_any_width(width):
     np.testing.assert_array_equal(dotting()(x[0], y, entries), cases.gather_dot(x[0], y, plain))
 
 
-@pytest.mark.parametrize("form", ["unsorted-indexed", "sorted", "bags-indexed"])
-def test_extremes_in_batches(form, monkeypatch):
+@pytest.mark.parametrize("form", ["unsorted-indexed", "sorted", "sorted-indexed", "bags-indexed"])
+def test_extremes_in_batches_or_in_pieces(form, monkeypatch):
     monkeypatch.setattr(xla, "_ELEMENTS_ON_A_CPU", 50)
     x, entries, plain = case(form, 45, 9)
     maxima = jax.jit(lambda *a: xla.gather_extreme(*a, 9, True, False))(x, entries)
@@ -91,7 +100,7 @@ def test_extremes_in_batches(form, monkeypatch):
     np.testing.assert_array_equal(maxima, expected.swapaxes(0, 1))
 
 
-@pytest.mark.parametrize("size", [1, 2, 16, 17, 50, 257])
+@pytest.mark.parametrize("size", [1, 2, 13, 24, 25, 577])
 def test_bags_of_any_size(size):
     x, entries, plain = case("bags-indexed-weighted", 3 * size, 3)
     np.testing.assert_array_equal(summing(3)(x, entries), cases.gather_sum(x, plain, 3))
@@ -103,19 +112,20 @@ def test_sorts_only_what_is_unsorted(form):
     assert "stablehlo.sort" not in summing(9).lower(x, entries).as_text()
 
 
-@pytest.mark.parametrize("count", [1, 8, 9, 16, 17, 1024, 1040])
+@pytest.mark.parametrize("count", [1, 8, 9, 24, 25, 600, 601])
 def test_one_segment_that_takes_every_row(count):
     assert_exact(np.zeros(count, np.int32), 1)
 
 
 @pytest.mark.parametrize("num_segments", [30, 700, 9000])
-def test_lengths_around_every_block_size(num_segments, gather_sum):
-    # The number of segments sets the block size, and whether there are fewer slots than runs.
-    lengths = [edge + i for edge in (1, 8, 16, 64, 128, 512, 1024) for i in (-1, 0, 1)]
+def test_lengths_around_every_piece_length(num_segments, gather_sum):
+    # These numbers of segments give pieces of 24, 16 and 8 rows.
+    lengths = [edge + i for edge in (1, 8, 16, 24, 136, 272, 408, 792) for i in (-1, 0, 1)]
     ids = with_lengths(lengths + [0] * (num_segments - len(lengths)) + [70])
     assert_exact(ids, num_segments, gather_sum)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_segments", [4, 500])
 def test_any_runs(num_segments, gather_sum):
     @given(cuts=st.lists(st.integers(0, 600), max_size=30), seed=st.integers(0, 99))
@@ -127,11 +137,13 @@ def test_any_runs(num_segments, gather_sum):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_segments", [255, 256, 65_535, 65_536])
 def test_the_sort_key_holds_the_id_of_dropped_rows(num_segments):
     assert_exact(np.int32([num_segments, 0, num_segments - 1, num_segments]), num_segments)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("form", SOME_FORMS)
 def test_64_bits(form):
@@ -143,6 +155,7 @@ def test_64_bits(form):
     np.testing.assert_array_equal(dotting()(x[0], y, entries), cases.gather_dot(x[0], y, plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["unsorted", *SOME_FORMS])
 def test_more_entries_than_positions_are_summed_in_parts(form, monkeypatch):
     monkeypatch.setattr(xla, "_MOST_ENTRIES", 8)
@@ -163,13 +176,31 @@ def test_a_hot_segment_does_not_drift():
     np.testing.assert_allclose(sums[0, 0], 0.1 * 2**22, rtol=1e-6)
 
 
-def test_the_form_for_accelerators_gives_the_same_bits(monkeypatch):
-    # With no weights, whose products a compiler may fuse into the additions.
-    x, entries, _ = case("unsorted-indexed", 185, 30)
-    x *= reference.normal(x.shape)
-    on_a_cpu = summing(30)(x, entries)
-    monkeypatch.setattr(lax, "platform_dependent", lambda cpu, default: default())
-    np.testing.assert_array_equal(summing(30)(x, entries), on_a_cpu)
+@contextlib.contextmanager
+def as_for_cuda():
+    """Makes a CPU run the branches that are meant for an NVIDIA GPU."""
+    with mock.patch.object(lax, "platform_dependent", lambda cuda, **_: cuda()):
+        xla_sorted_sum.take_and_broadcast.clear_cache()
+        try:
+            yield
+        finally:
+            xla_sorted_sum.take_and_broadcast.clear_cache()
+
+
+@pytest.mark.parametrize("form", ["unsorted-indexed", "sorted-indexed-weighted", "bags-weighted"])
+def test_the_form_for_gpus_gives_the_right_sums_and_maxima(form, monkeypatch):
+    monkeypatch.setattr(xla_sorted_sum, "_MOST_ELEMENTS_TO_FOLD", 0)
+    x, entries, plain = case(form, 6 * 1297, 6)
+
+    def both(x, entries):
+        maxima = xla.gather_extreme(x, entries._replace(weights=None), 6, True, False)
+        return xla.gather_sum(x, entries, 6, np.float32, False), maxima
+
+    with as_for_cuda():
+        sums, maxima = jax.jit(both)(x, entries)
+    np.testing.assert_array_equal(sums, cases.gather_sum(x, plain, 6))
+    expected, _ = reference.gather_max(x.swapaxes(0, 1), *plain[:2], 6, np.zeros(6))
+    np.testing.assert_array_equal(maxima, expected.swapaxes(0, 1))
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -179,7 +210,7 @@ def test_no_order_is_left_to_the_compiler(platform):
     scatters = re.findall(r'"stablehlo.scatter".*', program)
     assert scatters
     assert all("unique_indices = true" in scatter for scatter in scatters)
-    assert not re.search(r"stablehlo.reduce.*f32", program)
+    assert not re.search(r"stablehlo.reduce\b.*f32", program)
     x, entries = specs(2**24, 1000, 300)
     table = Spec(x.shape[1:], x.dtype)
     dots = jax.export.export(dotting(), platforms=[platform])(table, table, entries).mlir_module()
@@ -222,6 +253,7 @@ def test_inside_shard_map_where_only_some_operands_vary(split):
     np.testing.assert_array_equal(dots, cases.gather_dot(x[0], y, plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", SOME_FORMS)
 def test_exports_with_symbolic_shapes(form):
     def both(x, y, entries):
