@@ -20,11 +20,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.experimental import topologies
 
 import jaxlayers as jl
+from benchmarks import compiled
 from benchmarks.harness import argument_parser, interleave, report
-from benchmarks.xla_bytes import H100
 
 WIDTH, RATE, EPS = 64, 0.01, 1e-8
 WORKLOADS = {"ids": (8192,), "bags": (4096, 50)}
@@ -219,9 +218,7 @@ def main():
         jax.config.update("jax_platforms", "cpu")  # Or the plugin gives up for want of a GPU.
     device, tables = jax.devices()[0], {}
     if args.h100:
-        [device] = topologies.get_topology_desc(
-            "", "cuda", target_config=H100, topology="1x1x1"
-        ).devices
+        device = compiled.device("H100")
     else:
         problems = {w: (Problem(rows, s), Problem(10 * rows, s)) for w, s in shapes.items()}
         cases = list(itertools.product(problems, OPTIMIZERS))
