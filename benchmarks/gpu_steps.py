@@ -128,10 +128,12 @@ def attention(setting):
         powers /= jax.ops.segment_sum(powers, receivers, nodes)[receivers]
         return jax.ops.segment_sum(powers[..., None] * x[senders], receivers, nodes)
 
-    def fused(x, edges, **options):
-        logits = jl.gather_dot(x, edges, x, **options)
-        shares = jl.segment_softmax(logits, edges.segment_ids, nodes, **options)
-        return jl.gather_sum(x, edges, weights=shares, **options)
+    def fused(x, edges, implementation):
+        logits = jl.gather_dot(x, edges, x, implementation=implementation)
+        # The kernel refuses to pad millions of rows of four columns.
+        narrow = "xla" if implementation == "gpu" else implementation
+        shares = jl.segment_softmax(logits, edges, implementation=narrow)
+        return jl.gather_sum(x, edges, weights=shares, implementation=implementation)
 
     def eager(x, senders, receivers):
         sent, zeros = x.index_select(0, senders), x.new_zeros(nodes, 4)
