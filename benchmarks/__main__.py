@@ -14,18 +14,21 @@ from benchmarks.leads import LEADS
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
+# Each benchmark's title, and the positions of its tables that the manual shows.
 SECTIONS = {
-    "steps": "Whole steps",
-    "fused": "Fused sums",
-    "reindex": "Reindexing",
-    "sparse": "Sparse training",
-    "loss": "Host code",
-    "loader": "Loading and prefetching",
-    "rows": "Processes, packing, subsets and mixtures",
-    "rebatching": "Rebatching",
-    "files": "Files",
-    "file_costs": "File costs",
-    "xla_bytes": "Memory traffic on a GPU, as compiled",
+    "steps": ("Whole steps", [0]),
+    "messages": ("Messages on edges", [0, 2]),
+    "sparse": ("Sparse training", [0]),
+    "reindex": ("Reindexing", [0]),
+    "loader": ("Loading and prefetching", [0]),
+    "rows": ("Worker processes", [0, 1]),
+    "xla_bytes": ("Programs for a GPU, as compiled", [0]),
+    "fused": ("Fused sums", []),
+    "recommender": ("A recommender", []),
+    "loss": ("Host code", []),
+    "rebatching": ("Rebatching", []),
+    "files": ("Files", []),
+    "file_costs": ("File costs", []),
 }
 # Its saved figures need JAX's CUDA plugin, so it is rerun only by name.
 OPTIONS = {"xla_bytes": ["--h100"]}
@@ -38,7 +41,10 @@ run, and a ratio is one of medians. These figures come from a shared virtual mac
 vary by a factor of two or more between runs, so compare only within a row. Nothing has been timed
 on a [GPU](gpu.md).
 
-![Milliseconds for four training steps in jaxlayers, plain JAX and PyTorch](benchmarks.png)
+Each section gives the figures to decide by. All the others are in `benchmarks/results/`, with the
+versions that were used, and each benchmark's `--help` gives its method.
+
+![Milliseconds for training steps in jaxlayers, plain JAX and PyTorch](benchmarks.png)
 """
 
 
@@ -51,23 +57,29 @@ def arguments(name):
 
 
 def section(name):
+    title, shown = SECTIONS[name]
     saved = json.loads(results(name).read_text())
-    method = ast.get_docstring(ast.parse((HERE / f"{name}.py").read_text()))
-    machine = ", ".join(f"{key} {value}" for key, value in saved["machine"].items())
-    tables = (f"### {title}\n\n{markdown_table(rows)}" for title, rows in saved["tables"].items())
-    command = f"Command: `python {' '.join(arguments(name))}`. Run with: {machine}."
-    lead = f"**{LEADS[name](*saved['tables'].values())}**"
-    return "\n\n".join([f"## {SECTIONS[name]}", lead, method, command, *tables]) + "\n"
+    machine, tables = saved["machine"], list(saved["tables"].items())
+    parts = [f"## {title}", f"**{LEADS[name](*saved['tables'].values())}**"]
+    if shown:
+        parts.append(ast.get_docstring(ast.parse((HERE / f"{name}.py").read_text())))
+    for caption, rows in (tables[i] for i in shown):
+        parts += [f"### {caption}", markdown_table(rows)]
+    parts.append(
+        f"Command: `python {' '.join(arguments(name))}`, on {machine['cores']} cores of an "
+        f"{machine['processor']} with JAX {machine['jax']}."
+    )
+    return "\n\n".join(parts) + "\n"
 
 
 def draw_chart():
     (rows,) = json.loads(results("steps").read_text())["tables"].values()
-    figure = Figure(figsize=(8, 2.8), layout="constrained")
+    figure = Figure(figsize=(8, 4.4), layout="constrained")
     names = ["jaxlayers", "plain JAX", "PyTorch"]
-    for axes, row in zip(figure.subplots(1, len(rows)), rows, strict=True):
+    for axes, row in zip(figure.subplots(2, len(rows) // 2).flat, rows, strict=True):
         bars = axes.bar(names, [row[f"{name}, ms"] for name in names], color=["C0", "0.7", "C1"])
-        axes.bar_label(bars, fmt="%.3g")
-        axes.set(title=row["step"], yticks=[], ymargin=0.12)
+        axes.bar_label(bars, fmt=lambda value: f"{float(f'{value:.3g}'):,g}")
+        axes.set(title=row["step"], yticks=[], ymargin=0.15)
         axes.tick_params(labelsize=8, length=0)
         axes.spines[["top", "right", "left"]].set_visible(False)
     figure.suptitle("Milliseconds for a training step on two CPU cores; lower is better", size=10)
