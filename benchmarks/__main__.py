@@ -22,7 +22,7 @@ SECTIONS = {
     "reindex": ("Reindexing", [0]),
     "loader": ("Loading and prefetching", [0]),
     "rows": ("Worker processes", [0, 1]),
-    "xla_bytes": ("Programs for a GPU, as compiled", [0]),
+    "xla_bytes": ("Memory traffic on a GPU, as compiled", [0]),
     "fused": ("Fused sums", []),
     "recommender": ("A recommender", []),
     "loss": ("Host code", []),
