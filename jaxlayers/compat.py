@@ -172,6 +172,21 @@ def scatter_into_zeros(
     return lax.scatter_add(zeros, indices, updates, numbers, unique_indices=True, mode="drop")
 
 
+def scatter_repeats_into_zeros(
+    shape: Sequence[int],
+    indices: jax.Array,
+    updates: jax.Array,
+    numbers: lax.ScatterDimensionNumbers,
+) -> jax.Array:
+    """Does what `scatter_into_zeros` does, for `indices` that may repeat.
+
+    XLA promises no order for the updates of one index, and on a GPU they have none. Its CPU backend
+    adds them from first to last, so only a program for a CPU may rely on the bits of the result.
+    """
+    zeros = jnp.zeros_like(updates, shape=shape)
+    return lax.scatter_add(zeros, indices, updates, numbers, mode="drop")
+
+
 def without_scan3() -> contextlib.AbstractContextManager[object]:
     """Makes `lax.scan` build its usual equation in this thread, even if `jax_scan3` is set.
 

@@ -162,6 +162,19 @@ def test_xla_sums_scatters_into_zeros_in_one_buffer_without_merging_them():
     assert "s32[6" not in compiled.as_text(), "XLA has merged the scatters' indices."
 
 
+@pytest.mark.parametrize("width", [1, 32])
+def test_xla_scatters_repeats_in_order_on_a_cpu(width):
+    # There are enough updates for XLA to spread them over threads, if it ever does that.
+    rng, numbers = np.random.default_rng(0), jax.lax.ScatterDimensionNumbers((1,), (0,), (0,))
+    ids = rng.integers(1000, size=(2**21 // width, 1), dtype=np.int32)
+    updates = rng.standard_normal((len(ids), width), np.float32)
+    in_order = np.zeros((1000, width), np.float32)
+    np.add.at(in_order, ids[:, 0], updates)
+    scatter = jax.jit(lambda *x: compat.scatter_repeats_into_zeros(in_order.shape, *x, numbers))
+    with jax.default_device(jax.devices("cpu")[0]):
+        np.testing.assert_array_equal(scatter(ids, updates), in_order, "XLA changed the order.")
+
+
 def test_scan_is_differentiable_without_scan3():
     def total(x):
         return jax.lax.scan(lambda c, x: (c + x * x, None), 0.0, x)[0]
