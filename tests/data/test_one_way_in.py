@@ -99,6 +99,31 @@ def test_a_null_that_no_dtype_can_hold_is_refused_by_name(enter, form):
             enter(form(pa.table({"y": values})))
 
 
+@every_entrance
+def test_a_column_of_dicts_or_tuples_is_opened(enter):
+    cells = [
+        {"id": 2**60 + n, "at": {"x": n or None, "y": [n, 0.5]}, "s": "a" * n} for n in range(4)
+    ]
+    cells[1]["at"]["x"] = 1.0
+    frame = pd.DataFrame({"meta": cells, "pair": [(n, n / 2) for n in range(4)]})
+    at = {"x": np.array([np.nan, 1, 2, 3]), "y": np.array([[n, 0.5] for n in range(4)])}
+    meta = {"id": EXPECTED["id"], "at": at, "s": np.array(["", "a", "aa", "aaa"], object)}
+    assert_same(enter(frame), {"meta": meta, "pair": (np.arange(4), np.arange(4) / 2)})
+    for odd, message in [
+        ({"b": "x"}, "all rows need one structure"),
+        (None, "all rows need one structure"),
+        ({"a": None}, r"\['a'\] holds a null"),
+    ]:
+        for cells in ([odd] + [{"a": "x"}] * 3, [{"a": "x"}] * 3 + [odd]):
+            with pytest.raises(ValueError, match=message):
+                enter(pd.DataFrame({"meta": cells}))
+
+
+def test_a_stream_holds_the_dicts_of_a_lone_series_by_reference():
+    infos = [{"lives": 3}, {}, {"won": True}, {}]
+    assert queued({"info": pd.Series(infos)})["info"].tolist() == infos
+
+
 @every_form
 def test_lists_of_different_lengths_stay_apart_in_a_stream(form):
     lists = [[1, 2], [3], [2**60 + 1, 5, 6], [7]]

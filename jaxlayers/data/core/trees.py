@@ -86,7 +86,46 @@ def _opened(root: str, path: tuple, leaf: Leaf) -> Batch:
     if is_mapping(leaf):
         return dict(leaf)
     where = root + jax.tree_util.keystr(path)
-    return tables.columns(leaf, where) if tables.is_table(leaf) else to_numpy(leaf, where)
+    if not tables.is_table(leaf):
+        return to_numpy(leaf, where)
+    columns = tables.columns(leaf, where)
+    return {name: _opened_column(x, f"{where}[{name!r}]") for name, x in columns.items()}
+
+
+def _opened_column(column: Any, where: str) -> Batch:
+    """Converts a table's column. One of dicts or tuples gives a dict or a tuple of arrays."""
+    array = to_numpy(column, where)
+    if array.dtype != object or array.ndim != 1:
+        return array
+    first = next((cell for cell in array if not is_null(cell)), None)
+    if not (is_mapping(first) or isinstance(first, tuple)):
+        return array
+    cells = [flatten(cell, is_leaf_of_row, where) for cell in array]
+    structure = cells[0][1]
+    for index, (_, other) in enumerate(cells):
+        if other != structure:
+            raise ValueError(
+                f"{where}[{index}] is a {other} but {where}[0] is a {structure}; all rows need one "
+                "structure. Fill the gaps, or leave the column out."
+            )
+    fields = zip(*(leaves for leaves, _ in cells), strict=True)
+    return structure.unflatten(
+        _stacked_field(field, leaf_name(where, structure, slot))
+        for slot, field in enumerate(fields)
+    )
+
+
+def _stacked_field(values: Sequence[Leaf], where: str) -> np.ndarray:
+    """Stacks the values that one field has in a column of dicts or tuples."""
+    array = _stacked_objects(np.fromiter(values, object), where)
+    if array.dtype == object and any(map(is_null, values)):
+        raise null_error(where, array.dtype)
+    return array
+
+
+def is_leaf_of_row(value: Leaf) -> bool:
+    """Whether `value` is one leaf in a single row, although JAX takes it for a container."""
+    return value is None or is_list_of_values(value)
 
 
 def is_list_of_values(value: Leaf) -> bool:

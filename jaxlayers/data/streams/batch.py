@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlayers.data.core import checks, tables
@@ -36,7 +37,9 @@ def batch(
         examples: Any iterable of examples. An example is a pytree of arrays, numbers and strings.
         batch_size: The number of examples in a batch.
         collate: Makes a batch of a list of examples, as `pad_to(n)` does. `list` gives the lists
-            that `pack` takes. By default, the examples are stacked along a new first axis.
+            that `pack` takes. By default, the examples are stacked along a new first axis, and
+            a None among floats becomes NaN. A leaf that has been None in every example since the
+            stream was made stays None.
         last_batch: What becomes of the examples left at the end. `"keep"`: a short batch.
             `"drop"`: nothing. `"pad"`: they are repeated to a full batch, and every batch comes as
             `(batch, mask)`, with the mask false on the padding.
@@ -111,7 +114,8 @@ class _HuggingFaceExamples(_Examples):
 
     def __init__(self, dataset: Any) -> None:
         self._iterable = self._dataset = dataset
-        # The user may have loaded a state already, and no public method returns that.
+        # The user may have loaded a state already. No public method returns it, and without it a
+        # state saved before the first example would resume from the start of the data.
         self._users_start = getattr(dataset, "_starting_state_dict", None)
         self.set_state({"epoch": dataset.epoch, "state_dict": self._users_start})
 
@@ -157,7 +161,11 @@ class _Batch(Stage):
         super().__init__(examples, _stream_of)
         self._size, self._collate, self._last_batch = size, collate, last_batch
         self.lists_rows = collate is list
-        self.fresh = collate is None or collate is list  # Another collate may reuse its arrays.
+        # A function of the user's may return the same arrays each time, with new values in them.
+        self.fresh = collate is None or collate is list
+        # Zero rows of the previous batch. They give the dtype of a leaf whose values in one batch
+        # do not show it, because all are None, or all its 64-bit hashes happen to fit int64.
+        self._previous: Batch = None
         self._start(snapshot(self._source), ended=False)
 
     def _start(self, source_state: State, ended: bool) -> None:
@@ -200,11 +208,20 @@ class _Batch(Stage):
 
     def _collated(self, examples: list[Row]) -> Batch:
         if self._collate is None:
-            return stack(examples, range(len(examples)), "examples")
+            result = stack(examples, range(len(examples)), "examples", self._earlier_value)
+            self._previous = jax.tree.map(lambda leaf: leaf[:0].copy(), result)
+            return result
         result = checks.call("The collate of batch", self._collate, examples)
         if result is None:
             raise TypeError("The collate of batch returned None; it must return the batch.")
         return result
+
+    def _earlier_value(self, path: str) -> np.ndarray | None:
+        """Returns a value with the shape and dtype that a leaf had in the previous batch."""
+        for keys, leaf in jax.tree.leaves_with_path(self._previous):
+            if jax.tree_util.keystr(keys) == path:
+                return np.zeros(leaf.shape[1:], leaf.dtype)
+        return None
 
     def get_state(self) -> State:
         """Returns the position after the last batch handed out."""

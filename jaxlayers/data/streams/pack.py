@@ -290,7 +290,8 @@ class _Pack(Stage):
         if first < again and (self._ended or stop > again):
             raise ValueError(
                 f"The state was saved after batches of {again:,} rows, but those now have "
-                f"{stop:,}. Resume with the same source and options."
+                f"{stop:,}. Resume with the same source and options. The source must give the same "
+                "rows again, which one with a shuffle buffer, such as Hugging Face's, does not."
             )
         if first < again:
             flags = f"{bits:0{again}b}"[::-1]

@@ -24,8 +24,8 @@ def rebatch(
 
     Args:
         iterable: Pytrees of arrays, which are split along axis 0, or pandas, polars or Arrow
-            tables, which become dicts of columns. The first row fixes structure, shapes and dtypes.
-            For an iterable of single examples, use `batch`.
+            tables, which become dicts of columns, as in a `DataLoader`. The first row fixes
+            structure, shapes and dtypes. For an iterable of single examples, use `batch`.
         batch_size: The number of rows in each result. Over a shard, it counts that shard's rows.
         last_batch: What becomes of the rows left at the end. `"keep"`: a short batch. `"drop"`:
             nothing. `"pad"`: they are repeated to a full batch, and every batch comes as

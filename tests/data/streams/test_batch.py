@@ -40,6 +40,18 @@ def test_matches_slicing_the_whole(count, size, last_batch):
     assert_same(list(jl.batch(examples(), size, last_batch=last_batch)), expected)
 
 
+def test_a_leaf_keeps_its_dtype_in_a_batch_that_does_not_show_it():
+    hashes = np.array([2**63 + 1, 1, 2**60 + 1, 3, 2**61], np.uint64)
+    xs = [np.float32([1, 2]), None, None, None, None]
+    examples = [{"h": h, "x": x, "none": None} for h, x in zip(hashes.tolist(), xs, strict=True)]
+    batches = list(jl.batch(examples, 2))
+    assert [(b["h"].dtype, b["x"].dtype) for b in batches] == [(np.uint64, np.float32)] * 3
+    expected = np.float32([[1, 2]] + [[np.nan] * 2] * 4)
+    assert_same(joined(batches), {"h": hashes, "x": expected, "none": None})
+    with pytest.raises(ValueError, match=r"\['y'\] holds a null"):
+        list(jl.batch([{"y": 1}, {"y": None}], 1))
+
+
 def test_it_reads_no_further_than_it_must():
     examples = iter(range(10))
     next(jl.batch(examples, 4))
@@ -137,12 +149,21 @@ def grain_dataset(folder):
     return examples.to_iter_dataset(grain.ReadOptions(0, 0))
 
 
+def shuffled_in_a_map(folder):
+    def permute(rows, indices):
+        return {"id": np.random.default_rng(indices[0]).permutation(rows["id"])}
+
+    stream = hugging_face().shuffle(seed=1, buffer_size=1)
+    return stream.map(permute, batched=True, batch_size=9, with_indices=True)
+
+
 ITERABLES = {
     "state_dict": lambda folder: Counter(),
     "Grain": grain_dataset,
     "Hugging Face": lambda folder: hugging_face(),
     "Hugging Face, NumPy format": lambda folder: hugging_face().with_format("numpy"),
     "Hugging Face, mapped": lambda folder: hugging_face().map(dict, batched=True, batch_size=5),
+    "Hugging Face, shuffled in a map": shuffled_in_a_map,
     "Hugging Face, Parquet": streamed_parquet,
 }
 

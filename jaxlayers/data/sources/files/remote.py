@@ -223,7 +223,8 @@ class _BlockCache(_Cache):
             file.seek(start)
             if not hasattr(file, "cache"):  # All blocks are cached, so this is a local file.
                 return file.read(stop - start)
-            # Fetching several ranges at once would hide the error of one that fails.
+            # fsspec's fetcher of several ranges at once does not raise when one of them fails, so
+            # it is turned off, and the blocks are fetched one range at a time.
             file.cache.multi_fetcher = None
             cached = set(file.cache.blocks)
             try:

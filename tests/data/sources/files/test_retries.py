@@ -3,6 +3,7 @@
 import collections
 import itertools
 import random
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -145,3 +146,12 @@ def test_a_long_range_comes_in_pieces_so_that_a_failure_costs_one(tmp_path, serv
 def test_bad_options(tmp_path, options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         jl.from_parquet(tmp_path, **options)
+
+
+@pytest.mark.parametrize(("kind", "extra"), [("Parquet", "parquet"), ("TTree", "root")])
+def test_only_a_url_needs_tenacity(tmp_path, server, monkeypatch, kind, extra):
+    path = write(tmp_path, kind)
+    monkeypatch.setitem(sys.modules, "tenacity", None)
+    assert_same(read(path, kind)[:], COLUMNS)
+    with pytest.raises(ModuleNotFoundError, match=rf"needs tenacity.*jaxlayers\[{extra}\]"):
+        read(f"{server.url}/{path.name}", kind)
