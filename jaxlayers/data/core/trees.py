@@ -161,7 +161,9 @@ def to_numpy(value: Leaf, where: str = "The data") -> np.ndarray:
         return (
             _stacked_objects(array, where) if array.dtype == object and array.ndim == 1 else array
         )
-    if tables.is_table(value):  # An argument that must be one array, such as a frame of labels.
+    if tables.is_table(value):
+        # `flatten` opens the tables in a batch. A table gets here only as an argument that must be
+        # one array, such as `labels`, so its columns become the columns of a matrix.
         columns = [to_numpy(x, where)[None] for x in tables.columns(value, where).values()]
         return np.moveaxis(promotion.concatenate(columns, where), 0, 1)
     if is_instance(value, "numpy.ma", "MaskedArray") and 1 in np.ma.getmask(value).tobytes():

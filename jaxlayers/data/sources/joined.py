@@ -245,4 +245,6 @@ class Joined(Loadable):
                     raise _changed(name(), leaf, like)
                 leaf = promotion.cast(leaf, like.dtype, name)
             yield leaf
-        yield from leaves  # None are left, but this lets a file's generator finish and clean up.
+        # Every leaf has been taken. Asking for one more lets the generator that decodes a file run
+        # to its end and release what it holds.
+        yield from leaves

@@ -161,7 +161,8 @@ class ParquetFile(base.File):
             whole = range(first, first := first + len(list(nesting.parts(field.type))))
             type_ = self._casts.get(field.name, field.type)
             for index, part in enumerate(nesting.parts(type_)):
-                # A map, or a field to be cast, is read whole, since a part has another type.
+                # A map, or a field that must be cast, is read with all its stored columns. With
+                # only some of them, pyarrow would give the field another type.
                 together = field.name in self._casts or {0, 1} & {*part.steps}
                 indices = whole if together else whole[index : index + 1]
                 yield ".".join((field.name, *part.names)), _Column(field.name, part, indices), type_

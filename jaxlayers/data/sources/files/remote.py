@@ -19,6 +19,7 @@ import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem, WholeFileCacheFileSystem
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import infer_compression
 
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.core.threads import stop_signal
@@ -53,6 +54,10 @@ def connect(url: str, options: Mapping[str, Any], retrying: Retrying) -> tuple[S
                 links[index], options[protocol] = _for_the_web(link, given, retrying.timeout)
             else:
                 links[index], options = _for_the_web(link, given | options, retrying.timeout)
+    if links[0].startswith("tar://") and is_web(links[-1]) and "compression" not in options:
+        # fsspec goes by the end of the URL, which a signature would hide.
+        compression = infer_compression(links[-1].partition("?")[0])
+        options["tar"] = {"compression": compression} | options.get("tar", {})
     # Opening an archive reads its index, which may take any time, so this has no time-out.
     action = f"open {'::'.join(map(without_secrets, links))}"
     call = partial(fsspec.url_to_fs, "::".join(links), **options)

@@ -124,10 +124,16 @@ def _pause(stopped: Callable[[], bool], longest: float) -> None:
 
 
 def _true_error(error: BaseException) -> BaseException:
-    """Looks behind the `FileNotFoundError` that fsspec raises for any failure of a web server."""
-    cause = error.__cause__
+    """Returns the failure of a web request if `error` hides one, and otherwise `error` itself.
+
+    fsspec reports any such failure as a missing file, at times twice over, and `zipfile` reports
+    one as a damaged archive.
+    """
+    cause: BaseException | None = error
+    while isinstance(cause, FileNotFoundError | zipfile.BadZipFile):
+        cause = cause.__cause__ or cause.__context__
     from_the_web = isinstance(cause, TimeoutError) or is_instance(cause, "aiohttp", "ClientError")
-    return cause if cause and from_the_web and isinstance(error, FileNotFoundError) else error
+    return cause if cause and from_the_web else error
 
 
 def _may_be_temporary(error: BaseException) -> bool:

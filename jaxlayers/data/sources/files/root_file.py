@@ -112,7 +112,8 @@ class RootFile(base.File):
         if _holds_objects(table[name]):
             # For objects, uproot gives different fields for an empty read, so one entry is read.
             return self._array(table, name, 0, 1)[:0]
-        # Anywhere but at the end of a branch, even a read of no entries fetches a basket.
+        # uproot fetches a basket even for a read of no entries, unless that read starts at
+        # the end of the branch.
         end = 0 if isinstance(table, RNTuple) else table[name].num_entries
         return self._array(table, name, end, end)
 

@@ -107,7 +107,8 @@ def pandas_index(schema: pa.Schema, rows: int) -> dict[str, VirtualColumn]:
     for index in (schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(index, dict) and index.get("name") is not None:
             values = range(index["start"], index["stop"], index["step"])
-            # A slice of a table keeps the metadata of the whole, which then says nothing of it.
+            # A slice of a table keeps the whole table's metadata, so a range of another
+            # length does not describe this file's rows.
             if len(values) == rows:
                 return {str(index["name"]): VirtualColumn(values, np.int64)}
     return {}

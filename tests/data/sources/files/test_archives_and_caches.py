@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,3 +106,21 @@ def test_a_file_cache_needs_no_range_requests(tmp_path, server, cached):
     write(tmp_path / "data", "Parquet")
     server.fault = lambda request: "no ranges"
     assert_same(cached("filecache")[:], COLUMNS)
+
+
+@pytest.mark.parametrize("form", ["zip", "tar", "gztar"])
+@pytest.mark.parametrize(
+    "fault", [503, *(pytest.param(x, marks=pytest.mark.slow) for x in ("hang up", "stall"))]
+)
+def test_an_archive_behind_a_signed_url_survives_failures(tmp_path, server, form, fault):
+    write(tmp_path / "all", "Parquet")
+    protocol, path = archive(tmp_path / "all", form)
+    seen = set()
+
+    def fail_at_first(request):
+        key = (request.command, request.headers["Range"])
+        return None if key in seen else seen.add(key) or fault
+
+    server.fault = fail_at_first
+    url = f"{protocol}://*.parquet::{server.url}/{Path(path).name}?signature=a%2Fb"
+    assert_same(jl.from_parquet(url, timeout=0.3 if fault == "stall" else 60)[:], COLUMNS)
