@@ -153,7 +153,7 @@ def shuffled_in_a_map(folder):
     def permute(rows, indices):
         return {"id": np.random.default_rng(indices[0]).permutation(rows["id"])}
 
-    stream = streamed_parquet(folder).shuffle(seed=1, buffer_size=1)
+    stream = hugging_face().shuffle(seed=1, buffer_size=1)
     return stream.map(permute, batched=True, batch_size=9, with_indices=True)
 
 
