@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import jaxlayers as jl
-from jaxlayers.reindex import message_loop, message_primitive
+from jaxlayers.reindex.messages import loop, primitive
 from tests import reference
 from tests.reference import normal, uniform_ids
 from tests.subprocesses import run_python
@@ -152,9 +152,9 @@ def test_the_program_for_an_accelerator_gives_the_same_gradient():
     arguments = W, X[:nodes], normal((count, 2))
     closed = jax.make_jaxpr(jax.grad(loss, (0, 1, 2)))(*arguments)
     (eqn,) = (e for e in closed.jaxpr.eqns if len(e.outvars) == 4)
-    assert eqn.primitive is message_primitive.message_p
+    assert eqn.primitive is primitive.message_p
     floats = [normal(var.aval.shape, seed=i) for i, var in enumerate(eqn.invars[2:])]
-    loops = (functools.partial(message_loop.run_loop, **eqn.params, on_a_cpu=c) for c in (0, 1))
+    loops = (functools.partial(loop.run_loop, **eqn.params, on_a_cpu=c) for c in (0, 1))
     grouped, single = (jax.jit(loop)(senders, receivers, *floats) for loop in loops)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-2), grouped, single)
 

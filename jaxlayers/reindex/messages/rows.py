@@ -20,7 +20,7 @@ from jaxlayers.reindex.gather_max import gather_max
 from jaxlayers.reindex.gather_sum import gather_sum
 from jaxlayers.reindex.indices import index_dtype
 from jaxlayers.reindex.mesh_axes import Axes
-from jaxlayers.reindex.message_plan import Arrays, Plan, Role, without_shared
+from jaxlayers.reindex.messages.plan import Arrays, Plan, Role, without_shared
 from jaxlayers.reindex.primitives import order_p
 from jaxlayers.reindex.segments import segment_sum
 

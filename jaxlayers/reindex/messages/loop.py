@@ -29,7 +29,7 @@ from jax.sharding import PartitionSpec as P
 from jaxlayers.common.varying import vary
 from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.reindex.mesh_axes import axes_of
-from jaxlayers.reindex.message_plan import (
+from jaxlayers.reindex.messages.plan import (
     Arrays,
     Plan,
     Role,
@@ -39,7 +39,7 @@ from jaxlayers.reindex.message_plan import (
     whole_type,
     without_shared,
 )
-from jaxlayers.reindex.message_rows import DeviceEdges
+from jaxlayers.reindex.messages.rows import DeviceEdges
 
 # On an accelerator, one step of the loop works on about this many bytes for each device.
 _BYTES_IN_A_LARGE_STEP = 1 << 29
@@ -53,7 +53,7 @@ def run_loop(
     plan: Plan,
     on_a_cpu: bool,
 ) -> Arrays:
-    """Computes the primitive's results. `message_primitive.py` describes the arguments."""
+    """Computes the primitive's results. `primitive.py` describes the arguments."""
     types = [jax.typeof(x) for x in (sources, *operands)]
     with jax.sharding.use_abstract_mesh(mesh := mesh_of(types)):
         return _Loop(body, plan, sources.shape, mesh, on_a_cpu).run(sources, targets, operands)

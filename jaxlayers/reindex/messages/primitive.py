@@ -4,7 +4,7 @@ The primitive takes the source and target of each edge, and operands that each h
 body is a jaxpr for one batch of edges. The body gets a mask of the edges that are kept, the batch's
 rows of each operand with a role `SOURCE`, `TARGET` or `EDGE`, and each `SHARED` operand whole. Each
 of its outputs has a role too, which says where the output is added. An output for a dropped edge
-must be zero. `message_loop.py` runs the batches.
+must be zero. `loop.py` runs the batches.
 
 Reading rows by some ids is the transpose of adding rows by those ids, so transposition only swaps
 operands and results, and each keeps its role. For `out[t] = sum of x[s] * sin(w * d[e])`:
@@ -38,8 +38,8 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxlayers import compat
 from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.reindex.mesh_axes import axes_of, to_spec
-from jaxlayers.reindex.message_loop import run_loop
-from jaxlayers.reindex.message_plan import Arrays, Plan, Role, mesh_of, types_of, whole_type
+from jaxlayers.reindex.messages.loop import run_loop
+from jaxlayers.reindex.messages.plan import Arrays, Plan, Role, mesh_of, types_of, whole_type
 
 message_p = Primitive("message_sum")
 message_p.multiple_results = True

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlayers.common.varying import vary, varying_axes
-from jaxlayers.reindex import arguments, backends, message_state
+from jaxlayers.reindex import arguments, backends
+from jaxlayers.reindex.messages import state
 from jaxlayers.reindex.arguments import Tree
 from jaxlayers.reindex.backends import Implementation
 from jaxlayers.reindex.backends.entries import in_range
@@ -17,8 +18,8 @@ from jaxlayers.reindex.edges import Edges
 from jaxlayers.reindex.gather import batch_reindex
 from jaxlayers.reindex.indices import Mode, as_indices, as_mode, marks_bad_rows, resolve
 from jaxlayers.reindex.mesh_axes import axes_of, to_spec
-from jaxlayers.reindex.message_plan import Arrays, Plan, Role, mesh_of
-from jaxlayers.reindex.message_primitive import bind_body, trace_body, widened
+from jaxlayers.reindex.messages.plan import Arrays, Plan, Role, mesh_of
+from jaxlayers.reindex.messages.primitive import bind_body, trace_body, widened
 from jaxlayers.reindex.segments import segment_sum
 
 # With rows of 64 floats, each intermediate value of this many edges takes 2 MB, which fits a CPU's
@@ -94,7 +95,7 @@ def message_sum(
         raise ValueError(f"batch_size must be 1 or more, or None for a default, got {batch_size}.")
     inputs = _Inputs(edges, x, y, edge_data)
     ids = inputs.flat_ids(mode)
-    if message_state.is_linen_initializing(fn):
+    if state.is_linen_initializing(fn):
         return _all_at_once(fn, inputs, ids, edges, mode, implementation)
 
     # Inside shard_map, the gradient of a table that devices share is summed across those devices.
@@ -114,9 +115,9 @@ def message_sum(
             for m in messages
         ]
 
-    with message_state.refusing_changes_of_state(fn):
+    with state.refusing_changes_of_state(fn):
         body, constants = trace_body(masked_messages, ids, operands, inputs.roles, size)
-    message_state.check_body(body, len(constants))
+    state.check_body(body, len(constants))
     plan = Plan(
         operands=tuple(inputs.roles),
         results=(Role.TARGET,) * len(body.outvars),
