@@ -27,7 +27,7 @@ set(CSRC jaxlayers/reindex/backends/csrc)
 
 add_library(kernel STATIC
   ${CSRC}/dispatch.cc ${CSRC}/gather_dot.cc ${CSRC}/gather_sum.cc ${CSRC}/merge_repeats.cc
-  ${CSRC}/softmax.cc ${CSRC}/sort_order.cc)
+  ${CSRC}/softmax.cc ${CSRC}/sort_order.cc ${CSRC}/batch_rows.cc)
 
 # The arithmetic is compiled once for each instruction set, and dispatch.cc picks one at run time.
 function(add_instruction_set name)
@@ -46,7 +46,7 @@ if(IS_X86_64)
 endif()
 
 # The library stands beside the package, not in it, so that a checkout cannot shadow it.
-add_library(_jaxlayers_cpu MODULE ${CSRC}/binding.cc)
+add_library(_jaxlayers_cpu MODULE ${CSRC}/binding.cc ${CSRC}/batch_rows_binding.cc)
 set_target_properties(_jaxlayers_cpu PROPERTIES PREFIX "")
 target_include_directories(_jaxlayers_cpu SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(_jaxlayers_cpu PRIVATE kernel)
@@ -65,6 +65,9 @@ if(JAXLAYERS_STRESS)
   add_executable(stress tests/reindex/stress.cc)
   target_include_directories(stress PRIVATE ${CSRC})
   target_link_libraries(stress PRIVATE kernel Threads::Threads)
+  add_executable(batch_rows_stress tests/reindex/batch_rows_stress.cc)
+  target_include_directories(batch_rows_stress PRIVATE ${CSRC})
+  target_link_libraries(batch_rows_stress PRIVATE kernel Threads::Threads)
   add_executable(sparse_stress tests/sparse/stress.cc)
   target_link_libraries(sparse_stress PRIVATE sparse Threads::Threads)
 endif()

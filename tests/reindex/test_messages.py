@@ -75,6 +75,99 @@ def test_half_precision_is_rounded_once_across_batches(nodes):
     reference.assert_is_sum(gradient, x[ids[1]], ids[0], nodes)
 
 
+@pytest.mark.parametrize(("nodes", "batch_size"), [(2, 4), (100_000, 30_000)])
+def test_a_node_with_very_many_edges_gets_an_accurate_sum(nodes, batch_size):
+    # Added one by one in float32, this many tenths are off by 5e-4.
+    count = 60_000
+
+    @jax.jit
+    def both_ways(x, data):
+        edges = jl.Edges(np.zeros(count, np.int32), np.ones(count, np.int32), nodes, nodes)
+
+        def layer(x, data):
+            return jl.message_sum(
+                lambda a, _, b: a * b, edges, x, None, data, batch_size=batch_size
+            )
+
+        out, pull_back = jax.vjp(layer, x, data)
+        return out, *pull_back(jnp.ones_like(out))
+
+    tenths = np.full(count, 0.1, np.float32)
+    out, x_gradient, data_gradient = both_ways(np.ones(nodes, np.float32), tenths)
+    np.testing.assert_allclose([out[1], x_gradient[0]], count / 10, rtol=1e-5)
+    np.testing.assert_array_equal(data_gradient, np.ones(count))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rows_of_any_width_are_added_into_a_long_table(dtype):
+    nodes, ids = 1000, uniform_ids((2, 300), 0, 1000)
+    ids[1, ::3] = 7
+    with jax.enable_x64(dtype == np.float64):
+        x = [normal((nodes, *row), dtype) for row in [(), (0,), (5, 11)]]
+        edges = jl.Edges(*ids, nodes, nodes)
+        out = jax.jit(lambda x: jl.message_sum(first, edges, x, None, ids[0], batch_size=128))(x)
+    for got, table in zip(out, x, strict=True):
+        reference.assert_is_sum(np.asarray(got), table[ids[0]], ids[1], nodes)
+
+
+def test_a_second_eager_gradient_compiles_nothing(edges, caplog):
+    def gradient(summed, w, **options):
+        def loss(w):
+            return summed(lambda a, _, e: jax.nn.relu(a + e @ w), edges, X, None, DATA, **options)
+
+        return jax.grad(lambda w: loss(w).sum())(w)
+
+    with jax.log_compiles():
+        gradient(jl.message_sum, W, batch_size=8)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        again = gradient(jl.message_sum, W + 1, batch_size=8)
+        assert "Compiling" not in caplog.text
+    assert_same_trees(again, gradient(plain_sum, W + 1))
+
+
+def test_a_graph_that_fits_one_batch_runs_fn_once(edges):
+    def loss(w):
+        return jl.message_sum(lambda a, _, e: jnp.tanh(a + e @ w), edges, X, None, DATA).sum()
+
+    program = jax.jit(jax.value_and_grad(loss)).lower(W).compile().as_text()
+    assert len(re.findall(r" tanh\(", program)) == 1
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x: x - x.mean(0, keepdims=True),
+        lambda x: x / jnp.linalg.norm(x),
+        lambda x: jax.nn.softmax(x, axis=0),
+        lambda x: jax.nn.standardize(x.T).T,
+        lambda x: x @ (x.T @ x),
+        lambda x: jax.nn.relu(x.cumsum(0)),
+        lambda x: jnp.sort(x, 0),
+        jax.remat(lambda x: x[::-1]),
+        lambda x: x / jax.ops.segment_sum(x, x[:, 0].astype(int), 5)[x[:, 0].astype(int)],
+        lambda x: jl.segment_softmax(x, x[:, 0].astype(int), 5),
+    ],
+)
+def test_a_function_that_combines_edges_is_refused(edges, mix):
+    with pytest.raises(ValueError, match="must treat each edge by itself"):
+        jax.eval_shape(lambda x: jl.message_sum(lambda a, *_: mix(a), edges, x), X)
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 8])
+def test_a_function_may_combine_the_features_of_an_edge(edges, batch_size):
+    def fn(x, *_):
+        jax.debug.print("{}", x.mean())
+        x = jax.nn.softmax(x.T, axis=0).T.cumsum(1)[:, ::-1] * jnp.asarray(W).sum()
+        x = jax.lax.map(lambda row: row / row.sum(), jnp.sort(x))
+        x = jnp.zeros((len(x) + 5, 3)).at[: len(x)].set(x)[: len(x)]
+        x = jax.lax.cond((x < 0).any(), jnp.abs, lambda x: x, x)
+        return jnp.einsum("ei,ej->eij", x, x).reshape(-1, 3).sum(1).reshape(-1, 3)
+
+    layer = functools.partial(jl.message_sum, fn, edges, batch_size=batch_size)
+    assert jax.eval_shape(layer, X).shape == X.shape
+
+
 def test_rows_of_a_large_table_reach_fn_bit_for_bit():
     x = np.zeros((20_000, 64), np.float32)
     x[:NODES, :3], x[:NODES, 3:7] = X, [-0.0, np.nan, -np.inf, 0.0]
@@ -154,7 +247,10 @@ def test_the_program_for_an_accelerator_gives_the_same_gradient():
     (eqn,) = (e for e in closed.jaxpr.eqns if len(e.outvars) == 4)
     assert eqn.primitive is primitive.message_p
     floats = [normal(var.aval.shape, seed=i) for i, var in enumerate(eqn.invars[2:])]
-    loops = (functools.partial(loop.run_loop, **eqn.params, on_a_cpu=c) for c in (0, 1))
+    loops = (
+        functools.partial(loop.run_loop, **eqn.params, backend=name, on_a_cpu=name == "cpu")
+        for name in ("xla", "cpu")
+    )
     grouped, single = (jax.jit(loop)(senders, receivers, *floats) for loop in loops)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-2), grouped, single)
 

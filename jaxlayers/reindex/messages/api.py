@@ -10,14 +10,15 @@ from jax import lax
 
 from jaxlayers.common.varying import vary, varying_axes
 from jaxlayers.reindex import arguments, backends
-from jaxlayers.reindex.messages import state
 from jaxlayers.reindex.arguments import Tree
 from jaxlayers.reindex.backends import Implementation
 from jaxlayers.reindex.backends.entries import in_range
-from jaxlayers.reindex.edges import Edges
+from jaxlayers.reindex.edges import Edges, usable_order
 from jaxlayers.reindex.gather import batch_reindex
 from jaxlayers.reindex.indices import Mode, as_indices, as_mode, marks_bad_rows, resolve
+from jaxlayers.reindex.layout import BY_TARGET
 from jaxlayers.reindex.mesh_axes import axes_of, to_spec
+from jaxlayers.reindex.messages import mixing, state
 from jaxlayers.reindex.messages.plan import Arrays, Plan, Role, mesh_of
 from jaxlayers.reindex.messages.primitive import bind_body, trace_body, widened
 from jaxlayers.reindex.segments import segment_sum
@@ -118,6 +119,7 @@ def message_sum(
     with state.refusing_changes_of_state(fn):
         body, constants = trace_body(masked_messages, ids, operands, inputs.roles, size)
     state.check_body(body, len(constants))
+    mixing.check_edges_stay_apart(body, len(constants), size)
     plan = Plan(
         operands=tuple(inputs.roles),
         results=(Role.TARGET,) * len(body.outvars),
@@ -163,9 +165,14 @@ class _Inputs:
         """Returns the sources and targets with `mode` applied, split alike over any devices."""
         edges = self.edges
         ids = [
-            resolve(as_indices(getattr(edges, name), name), size, mode, name).ravel()
+            resolve(as_indices(getattr(edges, name), name), size, mode, name)
             for name, size in (("indices", edges.num_rows), ("segment_ids", edges.num_segments))
         ]
+        # In the order of their targets, the edges read `y` and write the result from start to end.
+        # But they would then read `edge_data` at random, so it keeps them in the order given.
+        if Role.EDGE not in self.roles and (in_order := usable_order(edges, *ids)):
+            ids = [in_order[name] for name in BY_TARGET[:2]]
+        ids = [x.ravel() for x in ids]
         data = (a for a, role in zip(self.arrays, self.roles, strict=True) if role is Role.EDGE)
         for aval in map(jax.typeof, (*ids, *data)):
             if axes := axes_of(aval)[0]:
@@ -193,7 +200,9 @@ def _choose_batch_size(wanted: int | None, ids: jax.Array) -> int:
     devices = math.prod(mesh_of([aval]).shape[axis] for axis in axes_of(aval)[0])
     each = _EDGES_PER_DEVICE if wanted is None else -(-int(wanted) // devices)
     if not jax.export.is_symbolic_dim(ids.size):
-        each = min(each, max(ids.size // devices, 1))
+        share = max(ids.size // devices, 1)
+        # Batches of equal size leave the last one with the fewest edges to drop.
+        each = -(-share // -(-share // each)) if wanted is None else min(each, share)
     return each * devices
 
 

@@ -2,7 +2,8 @@
 
 Each step of the loop gathers the operands' rows for one batch, runs the body on them, and adds the
 body's results into running totals. The totals are kept in float32 or wider, are updated in place,
-and are rounded once after the loop.
+and are rounded once after the loop. Each step adds a little rounding error to a total, so a loop of
+very many steps sums them in *blocks*, and then sums the blocks.
 
 The body was traced before the platform was known, for a batch that suits a CPU's cache. On an
 accelerator, each step therefore runs a group of batches side by side under `vmap`. With batches of
@@ -12,6 +13,8 @@ On an Explicit mesh, each device reads the batches from its own share of the edg
 of its own, which are added across devices after the loop. The body sees a sharded batch.
 """
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,7 +31,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxlayers.common.varying import vary
 from jaxlayers.reindex.backends.entries import sum_dtype
-from jaxlayers.reindex.mesh_axes import axes_of
+from jaxlayers.reindex.mesh_axes import Axes, axes_of
 from jaxlayers.reindex.messages.plan import (
     Arrays,
     Plan,
@@ -43,6 +46,8 @@ from jaxlayers.reindex.messages.rows import DeviceEdges
 
 # On an accelerator, one step of the loop works on about this many bytes for each device.
 _BYTES_IN_A_LARGE_STEP = 1 << 29
+# A float32 sum of this many terms, added one by one, is off by less than 1e-4 of their sizes.
+_MOST_STEPS_IN_A_BLOCK = 1024
 
 
 def run_loop(
@@ -51,125 +56,200 @@ def run_loop(
     *operands: jax.Array,
     body: Jaxpr,
     plan: Plan,
+    backend: str,
     on_a_cpu: bool,
+    eagerly: bool = False,
 ) -> Arrays:
-    """Computes the primitive's results. `primitive.py` describes the arguments."""
+    """Computes the primitive's results. `primitive.py` describes its operands, body and plan.
+
+    With `eagerly`, the loop is one of Python's, and the body runs one operation at a time.
+    """
     types = [jax.typeof(x) for x in (sources, *operands)]
     with jax.sharding.use_abstract_mesh(mesh := mesh_of(types)):
-        return _Loop(body, plan, sources.shape, mesh, on_a_cpu).run(sources, targets, operands)
-
-
-class _Loop:
-    """Arranges the steps of one loop, and spreads the work of each over the devices."""
-
-    def __init__(
-        self, body: Jaxpr, plan: Plan, ids_shape: Sequence[int], mesh: AbstractMesh, on_a_cpu: bool
-    ) -> None:
-        self.body, self.plan, self.ids_shape, self.mesh = body, plan, ids_shape, mesh
-        self.mask, *self.operand_types = types_of(body.invars)
-        self.result_types = types_of(body.outvars)
-        self.edge_axes = axes_of(self.mask)[-1]
-        self.devices = math.prod(mesh.shape[axis] for axis in self.edge_axes)
-        self.on_a_cpu = on_a_cpu
-        self.group = 1 if on_a_cpu or not plan.may_group else self._batches_in_a_large_step()
-
-    def _batches_in_a_large_step(self) -> int:
-        """Estimates a batch's memory as its inputs, its outputs and its largest array."""
-        inner = types_of([var for eqn in self.body.eqns for var in eqn.outvars])
-        rows = without_shared(self.operand_types, self.plan.operands)
-        sizes = [_bytes(x) for x in (self.mask, *rows, *self.result_types, *inner)]
-        if any(map(is_symbolic_dim, (*sizes, self.ids_shape[-1]))):
-            return 1
-        batch = sum(sizes[: len(sizes) - len(inner)]) + max(sizes)
-        most = max(_BYTES_IN_A_LARGE_STEP * self.devices // max(batch, 1), 1)
-        batches = max(_ceil_div(self.ids_shape[-1], self.mask.shape[-1]), 1)
-        # Steps of equal size leave the last one with the fewest edges to drop.
-        return _ceil_div(batches, _ceil_div(batches, most))
-
-    def run(self, sources: jax.Array, targets: jax.Array, operands: Sequence[jax.Array]) -> Arrays:
-        """Returns the results, summed over all steps and devices."""
-        plan = self.plan
-        results = self._whole_types(self.result_types, plan.results)
-        if 0 in (*self.ids_shape, plan.num_rows, plan.num_segments):
-            return [self._zeros(aval) for aval in results]
-        ids = [self._sharded_as(x, self.mask) for x in (sources, targets)]
-        operands = list(
-            map(self._sharded_as, operands, self._whole_types(self.operand_types, plan.operands))
-        )
-        tables = without_shared(operands, plan.operands)
-        row_types = without_shared(self.operand_types, plan.operands)
-        total_types = list(map(self._total_type, self.result_types, plan.results))
-        row_total_types = without_shared(total_types, plan.results)
-
-        # The body adds a batch's rows together only for a shared result. Without one, a NaN in
-        # the row of a dropped edge is discarded with that row, and needs no stand-in.
-        stand_ins, any_kept = None, None
-        if Role.SHARED in plan.results:
-            stand_ins, any_kept = self._find_stand_ins(ids, tables, row_types)
+        mask, *inputs = types_of(body.invars)
+        outputs = tuple(types_of(body.outvars))
+        stages = _Stages(plan, sources.shape, mesh, mask, tuple(inputs), outputs, backend)
+        if plan.may_group and not on_a_cpu:
+            stages = dataclasses.replace(stages, group=_batches_in_a_large_step(body, stages))
+        if 0 in (*sources.shape, plan.num_rows, plan.num_segments):
+            return list(map(stages.zeros, stages.whole_types(outputs, plan.results)))
+        ids, arrays = stages.shard([sources, targets], operands)
+        tables = without_shared(arrays, plan.operands)
+        *stand_ins, any_kept = stages.find_stand_ins(ids, tables)
 
         def step(number: jax.Array, totals: Arrays) -> Arrays:
-            read = self._on_devices(DeviceEdges.read, [self.mask, *row_types], leading_axes=1)
-            mask, *rows = read(ids, number, tables, stand_ins)
-            outputs = self._run_body(mask, _merge(rows, operands, plan.operands))
-            row_totals = self._on_devices(DeviceEdges.add, row_total_types)(
-                ids,
-                number,
-                without_shared(totals, plan.results),
-                without_shared(outputs, plan.results),
-            )
-            shared = [
-                total + output.sum(0, total.dtype) if role is Role.SHARED else total
-                for total, output, role in zip(totals, outputs, plan.results, strict=True)
-            ]
-            return _merge(row_totals, shared, plan.results)
+            mask, *rows = stages.read(ids, number, tables, stand_ins)
+            outputs = _run_body(body, stages, mask, _with_shared(rows, arrays, plan.operands))
+            return stages.add(ids, number, totals, outputs)
 
-        steps = _ceil_div(self.ids_shape[-1], self.group * self.mask.shape[-1])
-        totals = lax.fori_loop(0, steps, step, list(map(self._zeros, total_types)))
+        count = _ceil_div(sources.shape[-1], stages.group * mask.shape[-1])
+        totals = _sum_steps(step, count, stages, eagerly)
+        return stages.finish(ids, totals, any_kept)
 
-        def finish(total: jax.Array, role: Role, aval: ShapedArray) -> jax.Array:
+
+def _sum_steps(step: Callable[..., Arrays], count: int, stages: "_Stages", eagerly: bool) -> Arrays:
+    """Returns the totals after `count` calls of `step(number, totals)`."""
+
+    def repeat(times: int, function: Callable[..., Arrays], totals: Arrays) -> Arrays:
+        # A single step needs no loop. XLA then sees that a gradient's step repeats the work of the
+        # forward step, and does that work once.
+        if eagerly or times == 1:
+            return functools.reduce(lambda totals, i: function(i, totals), range(times), totals)
+        return lax.fori_loop(0, times, function, totals)
+
+    if is_symbolic_dim(count) or count <= _MOST_STEPS_IN_A_BLOCK:
+        return repeat(count, step, stages.start())
+    blocks = math.isqrt(count)
+    length = _ceil_div(count, blocks)
+
+    def add_block(block: jax.Array, totals: Arrays) -> Arrays:
+        # A result with a row for each edge is only written, so it needs no sum for the block.
+        is_summed = [role is not Role.EDGE for role in stages.plan.results]
+        start = [z if s else x for z, x, s in zip(stages.start(), totals, is_summed, strict=True)]
+        sums = repeat(length, lambda i, sums: step(block * length + i, sums), start)
+        return [x + y if s else y for x, y, s in zip(totals, sums, is_summed, strict=True)]
+
+    return repeat(blocks, add_block, stages.start())
+
+
+def _run_body(body: Jaxpr, stages: "_Stages", mask: jax.Array, inputs: Arrays) -> Arrays:
+    """Runs the body on each batch of a step. The batches lie along the first axis."""
+
+    def run(*inputs: jax.Array) -> Arrays:
+        return jax.core.eval_jaxpr(body, (), *inputs)
+
+    inputs = [mask, *inputs]
+    axes = [0, *(None if role is Role.SHARED else 0 for role in stages.plan.operands)]
+    if stages.group > 1:
+        return jax.vmap(run, axes)(*inputs)
+    only = (x if axis is None else x.squeeze(0) for x, axis in zip(inputs, axes, strict=True))
+    return [jnp.expand_dims(output, 0) for output in run(*only)]
+
+
+def _batches_in_a_large_step(body: Jaxpr, stages: "_Stages") -> int:
+    """Returns how many batches an accelerator runs side by side in one step."""
+    arguments = [_bytes(x) for x in (stages.mask, *stages.row_types, *stages.result_types)]
+    inner = [_bytes(x) for x in types_of([var for eqn in body.eqns for var in eqn.outvars])]
+    if any(map(is_symbolic_dim, (*arguments, *inner, stages.ids_shape[-1]))):
+        return 1
+    # The memory of one batch is estimated as its inputs, its outputs and its largest array.
+    batch = sum(arguments) + max(arguments + inner)
+    most = max(_BYTES_IN_A_LARGE_STEP * stages.devices // max(batch, 1), 1)
+    batches = max(_ceil_div(stages.ids_shape[-1], stages.mask.shape[-1]), 1)
+    # Steps of equal size leave the last one with the fewest edges to drop.
+    return _ceil_div(batches, _ceil_div(batches, most))
+
+
+_stage = functools.partial(jax.jit, static_argnums=0, inline=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stages:
+    """The parts of the loop around the body, each of which spreads its work over the devices.
+
+    They depend on the types of the body's inputs and outputs, but not on the body. So an eager call
+    compiles them once, although every call traces a new body.
+    """
+
+    plan: Plan
+    ids_shape: tuple[int, ...]
+    mesh: AbstractMesh
+    mask: ShapedArray
+    operand_types: tuple[ShapedArray, ...]
+    result_types: tuple[ShapedArray, ...]
+    backend: str
+    group: int = 1
+
+    @property
+    def edge_axes(self) -> Axes:
+        """The mesh axes that the edges are split over."""
+        return axes_of(self.mask)[-1]
+
+    @property
+    def devices(self) -> int:
+        """The number of parts that the edges are split into."""
+        return math.prod(self.mesh.shape[axis] for axis in self.edge_axes)
+
+    @property
+    def row_types(self) -> list[ShapedArray]:
+        """The types of the body's inputs that have a row for each edge of a batch."""
+        return without_shared(self.operand_types, self.plan.operands)
+
+    @property
+    def total_types(self) -> list[ShapedArray]:
+        """The type of the running total of each result."""
+        return list(map(self._total_type, self.result_types, self.plan.results))
+
+    def shard(self, ids: Arrays, operands: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
+        """Moves the ids and the operands to the devices that will read them."""
+        types = self.whole_types(self.operand_types, self.plan.operands)
+        ids = [self._sharded_as(x, self.mask) for x in ids]
+        return ids, list(map(self._sharded_as, operands, types))
+
+    @_stage
+    def find_stand_ins(self, ids: Arrays, tables: Arrays) -> Arrays:
+        """Returns the rows that dropped edges read, and then whether any edge is kept."""
+        # The body sums a shared result across devices, where one device's NaN would spoil the sum.
+        # So a device with no kept edge borrows its stand-in from the others that are in that sum.
+        summed = set()
+        for aval, role in zip(self.result_types, self.plan.results, strict=True):
             if role is Role.SHARED:
-                total = jnp.where(any_kept, total, jnp.zeros_like(total))  # type: ignore[arg-type]
+                summed |= {axis for axes in axes_of(self.mask) for axis in axes}
+                summed |= _varying(self.mask) - _varying(aval)
+        axes = tuple(axis for axis in self.mesh.axis_names if axis in summed)
+        types = [*self.row_types, ShapedArray((), np.dtype(bool))]
+        return self._on_devices(lambda edges, x: edges.stand_ins(x, axes), types)(ids, tables)
+
+    @_stage
+    def start(self) -> Arrays:
+        """Returns totals of zero."""
+        return list(map(self.zeros, self.total_types))
+
+    @_stage
+    def read(self, ids: Arrays, step: jax.Array, tables: Arrays, stand_ins: Arrays) -> Arrays:
+        """Returns which edges of a step are kept, and then each table's rows for those edges."""
+        read = self._on_devices(DeviceEdges.read, [self.mask, *self.row_types], leading_axes=1)
+        return read(ids, step, tables, stand_ins)
+
+    @functools.partial(_stage, donate_argnames="totals")
+    def add(self, ids: Arrays, step: jax.Array, totals: Arrays, outputs: Arrays) -> Arrays:
+        """Returns the totals with the body's outputs for one step added to them."""
+        roles = self.plan.results
+        add = self._on_devices(DeviceEdges.add, without_shared(self.total_types, roles))
+        tables = add(ids, step, without_shared(totals, roles), without_shared(outputs, roles))
+        shared = [
+            total + output.sum(0, total.dtype) if role is Role.SHARED else total
+            for total, output, role in zip(totals, outputs, roles, strict=True)
+        ]
+        return _with_shared(tables, shared, roles)
+
+    @_stage
+    def finish(self, ids: Arrays, totals: Arrays, any_kept: jax.Array) -> Arrays:
+        """Adds the totals across devices, and rounds them to the dtypes of the results."""
+
+        def finish_one(total: jax.Array, role: Role, aval: ShapedArray) -> jax.Array:
+            if role is Role.SHARED:
+                # With no kept edge there was no stand-in, so the total may be NaN.
+                total = jnp.where(any_kept, total, jnp.zeros_like(total))
             elif role is not Role.EDGE and self.edge_axes:
                 add = self._on_devices(lambda _, x: [lax.psum(x, self.edge_axes)], [aval])
                 (total,) = add(ids, total)
             return total.astype(aval.dtype)
 
-        return list(map(finish, totals, plan.results, results))
+        roles = self.plan.results
+        return list(map(finish_one, totals, roles, self.whole_types(self.result_types, roles)))
 
-    def _run_body(self, mask: jax.Array, inputs: Arrays) -> Arrays:
-        """Runs the body on each batch of a step. The batches lie along the first axis."""
-
-        def run(*inputs: jax.Array) -> Arrays:
-            return jax.core.eval_jaxpr(self.body, (), *inputs)
-
-        inputs = [mask, *inputs]
-        axes = [0, *(None if role is Role.SHARED else 0 for role in self.plan.operands)]
-        if self.group > 1:
-            return jax.vmap(run, axes)(*inputs)
-        only = (x if axis is None else x.squeeze(0) for x, axis in zip(inputs, axes, strict=True))
-        return [jnp.expand_dims(output, 0) for output in run(*only)]
-
-    def _find_stand_ins(
-        self, ids: Arrays, tables: Arrays, row_types: Sequence[ShapedArray]
-    ) -> tuple[Arrays, jax.Array]:
-        """Returns the rows that dropped edges are given, and whether any edge is kept."""
-        # A NaN on one device would spread along the mesh axes that a shared result is summed over.
-        summed = {axis for axes in axes_of(self.mask) for axis in axes}
-        for aval, role in zip(self.result_types, self.plan.results, strict=True):
-            if role is Role.SHARED:
-                summed |= _varying(self.mask) - _varying(aval)
-        axes = tuple(axis for axis in self.mesh.axis_names if axis in summed)
-        flag = ShapedArray((), np.dtype(bool))
-        find = self._on_devices(lambda edges, x: edges.stand_ins(x, axes), [*row_types, flag])
-        *rows, any_kept = find(ids, tables)
-        return rows, any_kept
-
-    def _whole_types(self, types: list[ShapedArray], roles: Sequence[Role]) -> list[ShapedArray]:
+    def whole_types(self, types: Sequence[ShapedArray], roles: Sequence[Role]) -> list[ShapedArray]:
+        """Returns the types of whole operands or results, given their types in the body."""
         pairs = zip(types, roles, strict=True)
         return [whole_type(aval, role, self.plan, self.ids_shape) for aval, role in pairs]
 
     def _total_type(self, rows: ShapedArray, role: Role) -> ShapedArray:
-        """Returns the type of a running total. The devices' own tables lie end to end in it."""
+        """Returns the type of a running total, given the type of the body's output.
+
+        Each device sums its own edges into its own table of nodes. With 4 devices and 10 nodes, the
+        total is therefore an array of 40 rows, of which each device holds 10.
+        """
         aval = whole_type(rows, role, self.plan, self.ids_shape)
         if role in (Role.SOURCE, Role.TARGET):
             axis = self.mask.ndim - 1
@@ -179,7 +259,8 @@ class _Loop:
     def _sharded_as(self, x: jax.Array, aval: ShapedArray) -> jax.Array:
         return jax.reshard(x, aval.sharding.spec) if self.mesh.explicit_axes else x
 
-    def _zeros(self, aval: ShapedArray) -> jax.Array:
+    def zeros(self, aval: ShapedArray) -> jax.Array:
+        """Returns zeros that are sharded, and vary inside `shard_map`, as `aval` says."""
         return vary(self._sharded_as(jnp.zeros(aval.shape, aval.dtype), aval), _varying(aval))
 
     def _on_devices(
@@ -189,7 +270,7 @@ class _Loop:
 
         def local(ids: Arrays, *arguments: Any) -> Arrays:
             edges = DeviceEdges(
-                ids, self.plan, self.group, self.mask.shape[-1] // self.devices, self.on_a_cpu
+                ids, self.plan, self.group, self.mask.shape[-1] // self.devices, self.backend
             )
             return method(edges, *arguments)
 
@@ -202,8 +283,8 @@ class _Loop:
         return everywhere if self.mesh.explicit_axes else local
 
 
-def _merge(rows: Arrays, shared: Sequence[jax.Array], roles: Sequence[Role]) -> Arrays:
-    """Returns `shared`, in which `rows` replace the arrays of every role but `SHARED` in turn."""
+def _with_shared(rows: Arrays, shared: Sequence[jax.Array], roles: Sequence[Role]) -> Arrays:
+    """Undoes `without_shared`. The `SHARED` positions come from `shared`, the rest from `rows`."""
     remaining = iter(rows)
     pairs = zip(shared, roles, strict=True)
     return [x if role is Role.SHARED else next(remaining) for x, role in pairs]

@@ -36,7 +36,9 @@ from jax.extend.core import Effects, Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxlayers import compat
+from jaxlayers.reindex import backends
 from jaxlayers.reindex.backends.entries import sum_dtype
+from jaxlayers.reindex.lowering import PLATFORMS
 from jaxlayers.reindex.mesh_axes import axes_of, to_spec
 from jaxlayers.reindex.messages.loop import run_loop
 from jaxlayers.reindex.messages.plan import Arrays, Plan, Role, mesh_of, types_of, whole_type
@@ -266,10 +268,32 @@ def _drop_unused(wanted: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEq
     )
 
 
+def _loop_for(platform: str | None, for_export: bool, body: Jaxpr, plan: Plan) -> Any:
+    """Returns the function that computes the primitive's results on `platform`."""
+    backend = backends.choose(plan.implementation, platform, for_export)
+    on_a_cpu = platform == "cpu"
+    return functools.partial(run_loop, body=body, plan=plan, backend=backend, on_a_cpu=on_a_cpu)
+
+
+def _lower(
+    platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
+) -> Sequence[Any]:
+    loop = _loop_for(platform, compat.is_for_export(ctx), **params)
+    return mlir.lower_fun(loop, multiple_results=True)(ctx, *operands)
+
+
 def _run_eagerly(*arguments: jax.Array, **params: Any) -> Arrays:
-    # Each call traces a new body, so a cache of compiled programs would only fill up.
+    """Runs the body one operation at a time, since no compiled program for a new body exists."""
     with jax.disable_jit(False):
-        return jax.jit(functools.partial(message_p.bind, **params))(*arguments)
+        if not mesh_of([jax.typeof(x) for x in arguments]).empty:
+            # The body's types name an abstract mesh, and only `jit` finds the devices for it.
+            return jax.jit(functools.partial(message_p.bind, **params))(*arguments)
+        arrays = [jnp.asarray(x) for x in arguments]
+        # As in any JAX operation, an array that was committed to a device decides where it runs.
+        (device,) = max(arrays, key=lambda x: x.committed).devices()
+        platform = "cuda" if device.platform == "gpu" else device.platform
+        with jax.default_device(device):
+            return _loop_for(platform, False, **params)(*arrays, eagerly=True)
 
 
 message_p.def_impl(_run_eagerly)
@@ -278,6 +302,5 @@ ad.primitive_jvps[message_p] = _jvp
 ad.primitive_transposes[message_p] = _transpose
 batching.fancy_primitive_batchers[message_p] = _batch
 compat.register_dce_rule(message_p, _drop_unused)
-for _platform in ("cpu", None):
-    _loop = functools.partial(run_loop, on_a_cpu=_platform == "cpu")
-    mlir.register_lowering(message_p, mlir.lower_fun(_loop, multiple_results=True), _platform)
+for _platform in (*PLATFORMS, None):
+    mlir.register_lowering(message_p, functools.partial(_lower, _platform), _platform)

@@ -1,0 +1,92 @@
+"""Reads a batch of rows from a table, and adds a batch of rows into a table of totals.
+
+A loop calls these functions in each step, so none of them may pass over the whole of a long table.
+The backend "cpu" has kernels for both jobs in `csrc/batch_rows.cc`. Other backends use plain JAX
+around their own sums.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.export import is_symbolic_dim
+
+from jaxlayers.common import native
+from jaxlayers.common.varying import vary, varying_axes
+from jaxlayers.reindex.backends import BACKENDS
+from jaxlayers.reindex.gather_sum import gather_sum
+from jaxlayers.reindex.primitives import order_p
+from jaxlayers.reindex.segments import segment_sum
+
+_TAKE, _ADD = "jaxlayers_take_rows", "jaxlayers_add_rows"
+
+# A batch is summed into a whole table only if that table has at most this many rows for each edge
+# of the batch. For a longer table, sorting the batch costs less than a pass over the table.
+_MOST_ROWS_PER_EDGE = 2
+
+_DISTINCT: dict[str, Any] = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
+
+
+def take(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """Returns the rows of `table` at `ids`, each of which is clamped into range."""
+    return table.at[ids].get(mode="clip", wrap_negative_indices=False)
+
+
+def where_rows(condition: jax.Array, rows: jax.Array, other: jax.typing.ArrayLike) -> jax.Array:
+    """Returns `rows`, with `other` in each row where `condition` is False."""
+    return jnp.where(lax.expand_dims(condition, range(condition.ndim, rows.ndim)), rows, other)
+
+
+def take_or_spare(table: jax.Array, spare: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
+    """Returns `table[id]` for each id that is 0 or more, and `spare[~id]` for a negative one."""
+    # The kernel copies whole bytes, and XLA packs some of the narrowest dtypes into less.
+    if backend == "cpu" and table.size != 0 and table.dtype.itemsize > 1:
+        return _call(_TAKE, (*ids.shape, *table.shape[1:]), table, spare, ids)
+    return where_rows(ids >= 0, take(table, ids), take(spare, ~ids))
+
+
+def set_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """Writes each row to `table[id]`, and drops those whose id is -1. The others are distinct."""
+    return _at_distinct(table, ids).set(rows, **_DISTINCT)
+
+
+def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.Array:
+    """Adds each row to `table[id]`, and drops those whose id is -1."""
+    if jnp.issubdtype(table.dtype, jnp.integer) or not BACKENDS[backend].deterministic:
+        # The order of XLA's additions cannot change a sum of integers, and a backend that is not
+        # deterministic promises no order.
+        return table.at[ids].add(rows.astype(table.dtype), mode="drop", wrap_negative_indices=False)
+    is_real = jnp.issubdtype(table.dtype, jnp.floating)
+    size, count = table.shape[0], ids.shape[0]
+    is_symbolic = is_symbolic_dim(size) or is_symbolic_dim(count)
+    # The kernel visits the rows of one id at a time, which is slow if most ids occur many times.
+    if backend == "cpu" and is_real and table.size != 0 and (is_symbolic or 2 * size > count):
+        operands = table, rows.astype(table.dtype), ids
+        return _call(_ADD, table.shape, *operands, input_output_aliases={0: 0})
+    dtype = table.dtype if is_real else None
+    options: dict[str, Any] = {"mode": "fill", "implementation": backend, "dtype": dtype}
+    if is_symbolic or size <= _MOST_ROWS_PER_EDGE * count:
+        return table + segment_sum(rows, ids, size, **options)
+    # Each id's rows are first summed into one row of a table as short as the batch. The sorted ids
+    # [3, 7, 7] use its rows [0, 1, 1]. XLA's scatter then meets each id once, so the result cannot
+    # depend on the order in which it adds.
+    order = order_p.bind(jnp.where(ids >= 0, ids, size), size=size)
+    ids = ids[order]
+    is_first = ids != jnp.pad(ids[:-1], (1, 0), constant_values=-2)
+    slots = lax.cummax(jnp.where(is_first, lax.iota(ids.dtype, count), 0))
+    sums = gather_sum(rows, order, slots, count, **options)
+    return _at_distinct(table, jnp.where(is_first, ids, -1)).add(sums, **_DISTINCT)
+
+
+def _at_distinct(table: jax.Array, ids: jax.Array) -> Any:
+    """Returns `table.at[ids]`, in which each -1 becomes a negative id that no other shares."""
+    return table.at[jnp.where(ids >= 0, ids, ~lax.iota(ids.dtype, ids.shape[0]))]
+
+
+def _call(name: str, shape: tuple[int, ...], *operands: jax.Array, **options: Any) -> jax.Array:
+    """Calls a native kernel whose result has the dtype of its first operand."""
+    native.register(name)
+    call = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct(shape, operands[0].dtype), **options)
+    axes = varying_axes(operands)
+    return vary(call(*vary(operands, axes)), axes)

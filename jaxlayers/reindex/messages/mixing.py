@@ -1,0 +1,88 @@
+"""Refuses a message function that combines the rows of different edges.
+
+A mean or a softmax over the edges would see only one batch, and so give a wrong result with no
+error. This module looks for such operations in the traced function, by following the axis of edges
+through it. With batches of 100, that axis is recognized by its length:
+
+| operation | shapes | verdict |
+| --- | --- | --- |
+| `x @ w` | `[100, 8]` to `[100, 4]` | The axis is still there. |
+| `x.mean(0)` | `[100, 8]` to `[8]` | The axis is gone, so the edges were combined. |
+| `x.cumsum(0)` | `[100, 8]` to `[100, 8]` | The operation runs along the axis. |
+
+The search is not complete. It does not follow indexing such as `x[0]`, it does not enter loops, and
+it cannot tell the axis of edges from another axis of the same length.
+"""
+
+from collections.abc import Sequence
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+
+# These primitives only move elements. They may split or pad the axis of edges in a harmless way, so
+# the search goes on only if that axis comes first in the result.
+_MOVES = {"concatenate", "dynamic_slice", "gather", "pad", "reshape", "slice", "split", "unstack"}
+_MOVES |= {"dynamic_update_slice", "scatter"}
+# `any` and `all` over a batch are how a function skips work or checks its inputs.
+_GUARDS = {"reduce_and", "reduce_or", "unvmap_all", "unvmap_any", "unvmap_max"}
+_CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
+# These primitives keep the shape. Each has a parameter that names the axes it combines along.
+_AXIS_PARAMETERS = {
+    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), "axis"),
+    "rev": "dimensions",
+    "sort": "dimension",
+}
+
+# What is known of a value: True if it has the axis of edges, False if it has not, or else the name
+# of the primitive that combined the edges on the way to it.
+_Status = bool | str
+
+
+def check_edges_stay_apart(body: Jaxpr, num_constants: int, batch_size: int) -> None:
+    """Raises if a message depends on an operation that combines the edges of a batch."""
+    inputs = [True] * (len(body.invars) - num_constants) + [False] * num_constants
+    for status in _follow(body, inputs, batch_size):
+        if isinstance(status, str):
+            raise ValueError(
+                f"fn must treat each edge by itself, but its result depends on a `{status}` over "
+                f"the axis of edges, which would see only one batch of {batch_size}. If that was "
+                "meant for the features, give it axis=-1. Otherwise compute it outside fn, for "
+                "example with jl.segment_softmax, and pass the result in through edge_data."
+            )
+
+
+def _follow(jaxpr: Jaxpr, inputs: Sequence[_Status], size: int) -> list[_Status]:
+    """Returns the status of each output of `jaxpr`, given that of each input."""
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def look_up(variables: Sequence[object]) -> list[_Status]:
+        return [isinstance(var, Var) and known.get(var, False) for var in variables]
+
+    for eqn in jaxpr.eqns:
+        known.update(zip(eqn.outvars, _apply(eqn, look_up(eqn.invars), size), strict=True))
+    return look_up(jaxpr.outvars)
+
+
+def _apply(eqn: JaxprEqn, inputs: list[_Status], size: int) -> list[_Status]:
+    """Returns the status of each output of one equation."""
+    name = eqn.primitive.name
+    inner = list(jaxprs_in_params(eqn.params))
+    if name in _CALLS and len(inner) == 1 and len(inner[0].invars) == len(inputs):
+        return _follow(inner[0], inputs, size)
+    earlier = [status for status in inputs if isinstance(status, str)]
+    if earlier:
+        return [earlier[0]] * len(eqn.outvars)
+    # Of the several results of a loop or a branch, any might have nothing to do with the edges.
+    if True not in inputs or name in _GUARDS or (inner and len(eqn.outvars) > 1):
+        return [False] * len(eqn.outvars)
+    shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
+    if name in _MOVES:
+        return [shape[:1] == (size,) for shape in shapes]
+    has_edges = [size in shape for shape in shapes]
+    if name in _AXIS_PARAMETERS:
+        axes, shape = eqn.params[_AXIS_PARAMETERS[name]], shapes[0]
+        axes = axes if isinstance(axes, tuple) else (axes,)
+        combines = size not in (n for axis, n in enumerate(shape) if axis not in axes)
+    else:
+        combines = name == "segment_softmax" or not any(has_edges)
+    # In a batch of one edge, any axis of length 1 could be mistaken for the axis of edges.
+    return [name if combines and size > 1 else found for found in has_edges]
