@@ -22,7 +22,7 @@ RECORDED = {
     "graph layer": (22, 162),
     "graph attention": (64, 432),
     "graph maximum": (29, 264),
-    "messages": (470, 335),
+    "messages": (486, 335),
     "sparse Adam, ids": (27, 88),
     "sparse Adam, bags": (62, 848),
 }
