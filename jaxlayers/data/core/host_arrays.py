@@ -24,13 +24,13 @@ class SpareMemory:
     """Unused blocks of 256 KiB to 32 MiB, by the base-2 logarithm of their size."""
 
     def __init__(self) -> None:
-        # It keeps 16 MiB of each size, but at least the eight blocks of a default pipeline.
+        # Each queue keeps 16 MiB, but at least the eight blocks of a default pipeline.
         self.blocks: dict[int, deque[memoryview]] = {
             bits: deque(maxlen=max((1 << 24) >> bits, 8)) for bits in range(18, 26)
         }
 
 
-# Only its holders keep it alive, so the blocks are freed with the last of them.
+# A weak reference, so that the spare blocks are freed when the last loader or stream is gone.
 _spare = weakref.ref(SpareMemory())
 
 

@@ -89,7 +89,8 @@ class Counted:
 def test_oversampled_rows_of_a_large_file_are_read_once(rare_rows, options):
     column, rare = Counted(), np.arange(rare_rows) * ((1 << 22) // rare_rows)
     source = jl.mix([jl.subset(column, rare), np.full(10, -1)], [9, 1], length=rare_rows * 10 // 9)
-    loader = jl.DataLoader(source, rare_rows // 4, last_batch="keep", **options)
+    # One worker, since two may both decode a block before either has stored it.
+    loader = jl.DataLoader(source, rare_rows // 4, last_batch="keep", workers=1, **options)
     rows = joined([*loader, *loader])
     assert_same(np.unique(rows), np.r_[-1, rare])
     # The block on the edge of two partitions is read for both.
@@ -99,7 +100,7 @@ def test_oversampled_rows_of_a_large_file_are_read_once(rare_rows, options):
 
 def test_a_small_subset_of_a_large_file_is_read_once_and_cannot_be_changed():
     column = Counted()
-    loader = jl.DataLoader(jl.subset(column, [5, 1 << 20, 1 << 25]), 3, epochs=None)
+    loader = jl.DataLoader(jl.subset(column, [5, 1 << 20, 1 << 25]), 3, epochs=None, workers=1)
     for batch in first(20, loader):
         assert sorted(batch) == [5, 1 << 20, 1 << 25]
         batch[:] = 0

@@ -18,7 +18,7 @@ from jaxlayers.data.loader.processes import object_paths
 
 # The search for generators is repeated, so it skips longer lists and dicts, which hold data.
 _MOST_ITEMS_SEARCHED = 32
-# It goes from near to far, and stops before it has been through a whole library's objects.
+# The search is breadth first. This limit stops it if the dataset refers to a whole library.
 _MOST_OBJECTS_SEARCHED = 5000
 _GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
 
@@ -74,7 +74,7 @@ class Generators:
         for index, generator in enumerate([*global_generators(), *self._sent]):
             if generator is not None:
                 yield str(index), generator
-        # Imported modules and their classes are in no pickle.
+        # The variables of imported modules and of their classes, which no pickle holds.
         for module in self._modules:
             for name, value in _variables(sys.modules.get(module)):
                 if is_generator(value):
@@ -82,7 +82,7 @@ class Generators:
                 elif issubclass(type(value), type) and vars(value).get("__module__") == module:
                     found = ((key, x) for key, x in _variables(value) if is_generator(x))
                     yield from ((f"{module}.{name}.{key}", x) for key, x in found)
-        # Nor is what `worker_init` or the dataset has created in this process.
+        # The generators that `worker_init` or the dataset has created in this process.
         reachable = object_paths.walk(self._job, _MOST_ITEMS_SEARCHED)
         for path, value in itertools.islice(reachable, _MOST_OBJECTS_SEARCHED):
             if is_generator(value):
