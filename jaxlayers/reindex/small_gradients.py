@@ -8,7 +8,7 @@ zeros. XLA avoids this for its own scatter and gather, so a small gradient ends 
 
 | Form | What XLA is given |
 | --- | --- |
-| "scatter rows" | a, b and c, to add at [7, 2, 7]. Only a CPU does that in a fixed order. |
+| "scatter rows" | a + c, b and 0, to add at [7, 2, 7]. Only a CPU does that in a fixed order. |
 | "scatter sums" | b and a + c, to add at the distinct rows [2, 7] |
 | "gather" | the short table [a + c, b, 0, 0], and the slot in it of every row of the whole table |
 | "whole" | the whole table, from the kernel |
@@ -62,7 +62,8 @@ def choose(
     if may_gather and 32 * count >= size:
         return "gather"
 
-    if backend.merge_repeats and is_plain and x.dtype == dtype and dtype in ("float32", "float64"):
+    in_order = platform == "cpu" and backend.merge_repeats is not None
+    if in_order and is_plain and x.dtype == dtype and dtype in ("float32", "float64"):
         return "scatter rows" if 2 * count < size else "whole"
     # XLA's scatter on a CPU widens a whole table of half precision, once for each lookup.
     may_scatter = platform != "cpu" or sum_dtype(dtype) == dtype
@@ -133,6 +134,5 @@ def scatter(
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, sums.ndim)), tuple(sorted(axes)), axes)
     indices = jnp.stack([rows, *index], axis=1)
     if merge_repeats:
-        zeros = jnp.zeros_like(sums, shape=shape)
-        return lax.scatter_add(zeros, indices, sums, numbers, mode="drop")
+        return compat.scatter_repeats_into_zeros(shape, indices, sums, numbers)
     return compat.scatter_into_zeros(shape, indices, sums, numbers)

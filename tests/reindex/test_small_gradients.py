@@ -69,6 +69,7 @@ def test_complex_and_cast_rows_share_too(dtype, width, count, rows_dtype):
         assert_is_sum(part(actual), part(cotangents).astype(np.float32), lookups, len(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [100, 2000])
 def test_beside_jax_s_own_lookups_and_to_second_order(rows):
     def curvature(take, x, ids):
@@ -103,6 +104,26 @@ def test_a_hot_row_of_a_small_lookup_does_not_drift(row):
     take = functools.partial(jl.batch_reindex, indices=ids, mode="fill")
     (gradient,) = jax.jit(lambda x, g: jax.vjp(take, x)[1](g))(x, cotangent)
     assert_is_sum(gradient, cotangent, ids, len(x))
+
+
+@pytest.mark.parametrize(("count", "distinct", "row"), [(512, 1, ()), (8192, 32, (2,))])
+def test_repeats_do_not_drift_over_the_steps_of_a_loop(count, distinct, row):
+    def loss(x, steps):
+        return jax.lax.map(lambda ids: (0.1 * jl.batch_reindex(x, ids)).sum(), steps).sum()
+
+    steps = np.resize(np.arange(distinct, dtype=np.int32), (200, count))
+    gradient = jax.jit(jax.grad(loss))(jnp.zeros((300_000, *row)), steps)
+    np.testing.assert_allclose(gradient[:distinct], 0.1 * steps.size / distinct, 1e-5)
+
+
+@pytest.mark.parametrize(("platform", "export"), [("cuda", False), ("tpu", False), ("cpu", True)])
+def test_repeated_ids_are_scattered_only_in_a_program_for_this_cpu(platform, export):
+    gradient, x, ids = gradient_of_all(jl.batch_reindex), jnp.zeros((20_000, 8)), jnp.ones(9, int)
+    if export:
+        program = jax.export.export(gradient, platforms=[platform])(x, [ids]).mlir_module()
+    else:
+        program = gradient.trace(x, [ids]).lower(lowering_platforms=(platform,)).as_text()
+    assert set(re.findall(r"unique_indices = (\w+)", program)) == {"true"}
 
 
 def test_a_loop_adds_to_the_gradient_in_place():

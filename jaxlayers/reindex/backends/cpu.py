@@ -21,8 +21,6 @@ WIDEST_SOFTMAX = 64
 _NARROW_BYTES = 32
 # Random writes into a table of up to this size mostly hit the cache.
 _CACHED_BYTES = 4 << 20
-# A float32 sum of this many terms, added one by one, is off by less than 1e-4 of their sizes.
-_SHORT_SUM = 1024
 
 
 @functools.cache
@@ -96,15 +94,13 @@ def sum_ties(x: jax.Array | None, keys: Keys, entries: Entries) -> jax.Array:
 def merge_repeats(rows: jax.Array, ids: jax.Array) -> jax.Array:
     """Returns `rows`, changed so that adding them to their ids one by one stays accurate.
 
-    Where an id occurs more than some hundred times, its first row is replaced by the float64 sum of
-    all its rows, and the others by zeros. Most inputs have no such id, and are then left in place.
+    The first row of each id is replaced by the float64 sum of all its rows, and the others by
+    zeros. A long lookup of narrow rows is left as it is if its ids rarely repeat.
 
     Args:
         rows: `[count, ...]`, float32 or float64.
         ids: `[count]`.
     """
-    if len(ids) <= _SHORT_SUM:
-        return rows
     result = jax.ShapeDtypeStruct(rows.shape, rows.dtype)
     return jax.ffi.ffi_call(_REPEATS, result, input_output_aliases={0: 0})(rows, ids)
 

@@ -1,5 +1,5 @@
-// Exposes the kernels as XLA FFI handlers, and checks what XLA passes to them. Only the size of an
-// array counts, and one that is absent comes as an empty array.
+// Exposes the kernels as XLA FFI handlers, and checks what XLA passes to them. A handler looks only
+// at an array's number of elements, not at its shape. An absent operand comes as an empty array.
 #include <new>
 #include <optional>
 
@@ -42,7 +42,7 @@ const void* Optional(const Buffer& buffer) {
   return buffer.element_count() ? buffer.untyped_data() : nullptr;
 }
 
-// The entries from table x to table y, if all of the arrays fit together.
+// Returns the entries from table x to table y, or nothing if the sizes or dtypes do not agree.
 std::optional<Entries> ReadEntries(const Buffer& sources, const Buffer& targets,
                                    const Buffer& order, const Buffer& x, const Buffer& y,
                                    int64_t columns) {
@@ -187,7 +187,8 @@ ffi::Error Shares(ffi::ThreadPool pool, Buffer values, Buffer shares, Buffer ids
 ffi::Error Repeats(ffi::ThreadPool pool, Buffer rows, Buffer ids, ffi::Result<Buffer> out) {
   const int64_t count = ids.element_count(), size = rows.element_count();
   const bool wide = ids.element_type() == ffi::S64;
-  if (!(wide || ids.element_type() == ffi::S32) || count == 0 || size % count ||
+  const bool narrow = ids.element_type() == ffi::S32 && count <= INT32_MAX;
+  if (!(wide || narrow) || count == 0 || size % count ||
       !Holds(rows, SumType(rows), size) || out->untyped_data() != rows.untyped_data()) {
     return ffi::Error::InvalidArgument(
         "expected float32 or float64 rows that the result aliases, and an int32 or int64 id each");
@@ -212,7 +213,7 @@ auto WithArrays() {
   }
 }
 
-// Binds those, a result, and the shape of a row.
+// Binds the thread pool, kCount arrays, a result, and the shape of a row.
 template <int kCount>
 auto WithRows() {
   return WithArrays<kCount>()

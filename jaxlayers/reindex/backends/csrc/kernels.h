@@ -49,7 +49,8 @@ struct DotProblem {
 void GatherDot(const DotProblem& problem, InstructionSet set, Threads threads);
 
 // Changes rows[count, width] in place so that adding them to their ids one by one stays accurate:
-// the first row of an id that occurs very often becomes the sum of all its rows, and the rest zero.
+// the first row of each id becomes the sum of all its rows, and the rest zero. A long list of
+// narrow rows in which repeats are rare is left as it is. `count` must fit an Id.
 template <typename Id, typename Value>
 void MergeRepeats(const Id* ids, int64_t count, int64_t width, Value* rows);
 

@@ -1,7 +1,11 @@
-// Finds the ids that occur very often from a sample, and sums their rows in float64.
+// Sums the rows of each repeated id in float64, before XLA's scatter adds them to a gradient.
 //
-// As in hot_rows.h, one id in each kStride is counted, at a pseudo-random place. The chance of
-// missing an id with the 3,000 rows that could cost a float32 sum 1e-4 is under 1e-9.
+// XLA adds one row at a time, and into a gradient that many lookups may share, as the steps of a
+// scan do. Even a few hundred repeats in each lookup would then make a long float32 sum, which
+// drifts. After the merge, a lookup adds only one row that is not zero to each id.
+//
+// To find the repeats takes about as long as to scatter a narrow row. So a long lookup of narrow
+// rows is left as it is if a sample shows that its repeats are rare.
 #include <algorithm>
 #include <vector>
 
@@ -10,80 +14,80 @@
 namespace jaxlayers {
 namespace {
 
-constexpr int64_t kStride = 64, kHotCount = 8;
+constexpr int64_t kLongLookup = 4096, kWideRowBytes = 64;
+// As in hot_rows.h, the sample takes one id in each kStride, at a pseudo-random place. The chance
+// that it has fewer than kOften of an id that occurs 2,000 times is under 1e-9.
+constexpr int64_t kStride = 64, kOften = 4;
 
-// A hash table from ids to positive numbers, with linear probing. It is at most a quarter full.
+// A hash table from ids to numbers other than 0, with linear probing. It is at most a third full.
 template <typename Id>
 class IdTable {
  public:
-  struct Slot {
-    Id id;
-    uint32_t value;  // 0 while the slot is free
-  };
-
   explicit IdTable(int64_t capacity) {
-    while (int64_t{1} << bits_ < 4 * capacity) ++bits_;
+    while (int64_t{1} << bits_ < 3 * capacity) ++bits_;
     slots_.resize(size_t{1} << bits_);
   }
 
-  // Returns the slot that holds `id`, or the free slot where it belongs.
-  Slot& Find(Id id) {
+  // Returns the number that belongs to `id`. It is 0 for a new id, and the caller must then set it.
+  Id& operator[](Id id) {
     size_t i = uint64_t(id) * 0x9e3779b97f4a7c15u >> (64 - bits_);
-    while (slots_[i].value && slots_[i].id != id) i = (i + 1) & (slots_.size() - 1);
-    return slots_[i];
+    while (slots_[i].number && slots_[i].id != id) i = (i + 1) & (slots_.size() - 1);
+    slots_[i].id = id;
+    return slots_[i].number;
   }
 
  private:
+  struct Slot {
+    Id id, number;
+  };
   int bits_ = 8;
   std::vector<Slot> slots_;
 };
 
+// Whether no id occurs often in a sample, and at most one in 64 of the sample's ids is a repeat.
 template <typename Id>
-std::vector<Id> HotIds(const Id* ids, int64_t count) {
+bool RepeatsAreRare(const Id* ids, int64_t count) {
   IdTable<Id> counts(count / kStride);
-  std::vector<Id> hot;
+  int64_t repeats = 0;
   uint64_t random = 0;
   for (int64_t start = 0; start + kStride <= count; start += kStride) {
     random = random * 6364136223846793005u + 1442695040888963407u;
-    const Id id = ids[start + (random >> 32) % kStride];
-    auto& slot = counts.Find(id);
-    slot.id = id;
-    if (slot.value < kHotCount && ++slot.value == kHotCount) hot.push_back(id);
+    const Id seen = ++counts[ids[start + (random >> 32) % kStride]];
+    if (seen == kOften) return false;
+    repeats += seen > 1;
   }
-  return hot;
+  return 64 * repeats <= count / kStride;
 }
 
 }  // namespace
 
 template <typename Id, typename Value>
 void MergeRepeats(const Id* ids, int64_t count, int64_t width, Value* rows) {
-  const std::vector<Id> hot = HotIds(ids, count);
-  if (hot.empty()) return;
-  IdTable<Id> numbers(8 * hot.size());
-  for (size_t i = 0; i < hot.size(); ++i) numbers.Find(hot[i]) = {hot[i], uint32_t(i + 1)};
+  const bool narrow = width * int64_t{sizeof(Value)} < kWideRowBytes;
+  if (count > kLongLookup && narrow && RepeatsAreRare(ids, count)) return;
 
-  std::vector<double> totals(hot.size() * width);
-  std::vector<int64_t> firsts(hot.size(), -1);
-  // Hot and other ids alternate unpredictably, so each batch first lists its hot entries with no
-  // branch on that.
-  for (int64_t end = count; end > 0; end -= kBatch) {
-    Move moves[kBatch];
-    Move* next = moves;
-    for (int64_t e = end - 1; e >= std::max<int64_t>(end - kBatch, 0); --e) {
-      const uint64_t number = numbers.Find(ids[e]).value;
-      *next = {uint64_t(e), number - 1, uint64_t(e)};
-      next += number != 0;
+  // An id that has occurred once maps to 1 + its position. From its second row on, it maps to ~k,
+  // where k is its place in `firsts` and its row in `totals`.
+  IdTable<Id> table(count);
+  std::vector<Value*> firsts;
+  std::vector<double> totals;
+  for (int64_t e = 0; e < count; ++e) {
+    Id& number = table[ids[e]];
+    if (number == 0) {
+      number = e + 1;
+      continue;
     }
-    for (const Move* move = moves; move < next; ++move) {
-      firsts[move->to] = move->from;
-      for (int64_t i = 0; i < width; ++i) {
-        totals[move->to * width + i] += rows[move->from * width + i];
-        rows[move->from * width + i] = 0;
-      }
+    if (number > 0) {
+      firsts.push_back(rows + (number - 1) * width);
+      totals.insert(totals.end(), firsts.back(), firsts.back() + width);
+      number = ~Id(firsts.size() - 1);
     }
+    double* total = totals.data() + ~number * width;
+    Value* row = rows + e * width;
+    for (int64_t i = 0; i < width; ++i) total[i] += row[i], row[i] = 0;
   }
-  for (size_t i = 0; i < hot.size(); ++i) {
-    if (firsts[i] >= 0) std::copy_n(totals.begin() + i * width, width, rows + firsts[i] * width);
+  for (size_t k = 0; k < firsts.size(); ++k) {
+    std::copy_n(totals.data() + k * width, width, firsts[k]);
   }
 }
 
