@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from jaxlayers.common.eager import run_compiled
 from jaxlayers.reindex import lowering, sharding
-from jaxlayers.reindex.layout import IDS, KEYS, ROWS, SEGMENTS, TABLES, Dims, Layout
+from jaxlayers.reindex.layout import IDS, KEYS, ROWS, SEGMENTS, TABLES, Dims, Layout, indexed
 from jaxlayers.reindex.local import Arrays
 from jaxlayers.reindex.mesh_axes import Axes
 
@@ -151,12 +151,14 @@ def _batch(
 
     name = f"m{len({d for role in (*TABLES, *IDS) for d in dims.get(role, ())})}"
     tables = arrays.keys() & set(TABLES)
-    entries, presorted = layout.entries, layout.presorted
+    entries, presorted, ascending = layout.entries, layout.presorted, layout.ascending
     out_dim = len(entries) if primitive is dot_p else 0
     # If the examples have their own tables and share the ids, they are only more columns of the
     # same entries. Otherwise each example gets entries of its own.
     if not tables <= mapped <= tables | {"weights", *KEYS}:
         entries, presorted = (name, *entries), False
+        # Each example's ids may ascend, but into a shared table they start again with each example.
+        ascending &= "source" in mapped or not indexed(layout.source)
         for role in arrays.keys() & {*IDS, "weights"}:
             map_along(role, 0)
         rows = (*entries, ROWS, SEGMENTS)
@@ -176,6 +178,7 @@ def _batch(
         entries=entries,
         weights=weights,
         presorted=presorted,
+        ascending=ascending,
     )
     return bind(primitive, layout, arrays, **params), out_dim
 

@@ -54,9 +54,10 @@ def segment_sum(
             `num_segments`, and then nothing is sorted.
         num_segments: The size of the result along `axis`. It must not be traced. With None, it is
             one more than the largest id, which must then be known.
-        indices_are_sorted: Says that the ids ascend, which saves sorting them. If they do not, the
-            sums are still right, but the rows out of order are added as `jax.ops.segment_sum` does
-            in float32: one by one, and on a GPU in no fixed order.
+        indices_are_sorted: Says that the ids ascend in row-major order, not counting those that are
+            dropped. That saves sorting them. If they do not, the sums are still right, but any
+            implementation other than `"cpu"` adds the rows that are out of order as JAX does in
+            float32: one by one, and on a GPU in no fixed order.
         unique_indices: JAX's hint. It changes nothing, so a false one does no harm.
         bucket_size: It changes nothing either, because the sums are accurate without it.
         mode: As in `batch_reindex`. A row is dropped wherever that would fill one.

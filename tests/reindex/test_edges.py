@@ -144,3 +144,10 @@ def test_a_true_hint_with_padding_at_both_ends_does_not_drift():
     ids = np.repeat(np.int32([-1, 3, -1]), [5, 2**18, 5])
     sums = hinted_sum(np.full(len(ids), 0.1, np.float32), ids, "xla")
     np.testing.assert_allclose(sums[3], 0.1 * 2**18, 1e-6)
+
+
+def test_a_hint_that_is_true_of_each_example_does_not_drift_in_a_shared_table():
+    take = functools.partial(jl.batch_reindex, indices_are_sorted=True, implementation="xla")
+    ids = np.tile(np.repeat(np.int32([0, 1]), [255, 1]), (1024, 1))
+    gradient = jax.grad(lambda x: (0.1 * jax.vmap(take, (None, 0))(x, ids)).sum())
+    np.testing.assert_allclose(jax.jit(gradient)(jnp.zeros(2)), [102.4 * 255, 102.4], 1e-5)
