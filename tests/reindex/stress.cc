@@ -69,16 +69,20 @@ double Value(const Bytes& bytes, int64_t i, Dtype dtype) {
 
 Dtype SumDtype(Dtype dtype) { return dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32; }
 
-// Random numbers in a dtype, and their exact values.
+// Random numbers in a dtype, and their exact values. Sums of `whole` numbers have no rounding
+// error, so they show a single lost term even among the hundreds of thousands of a hot row.
 struct Numbers {
-  Numbers(int64_t size, Dtype dtype) : values(size) {
-    for (double& value : values) value = (int64_t(generator() % 2001) - 1000) / 997.0;
+  Numbers(int64_t size, Dtype dtype, bool whole = false) : whole(whole), values(size) {
+    for (double& value : values) {
+      value = whole ? int64_t(generator() % 5) - 2 : (int64_t(generator() % 2001) - 1000) / 997.0;
+    }
     const std::vector<float> floats(values.begin(), values.end());
     const Arithmetic math = baseline::ArithmeticFor(dtype);
     bytes.resize(size * math.data_bytes);
     math.round(bytes.data(), dtype == Dtype::kFloat64 ? (void*)values.data() : floats.data(), size);
     for (int64_t i = 0; i < size; ++i) values[i] = Value(bytes, i, dtype);
   }
+  bool whole;
   std::vector<double> values;
   Bytes bytes;
 };
@@ -162,7 +166,7 @@ template <typename Id>
 void StressSum(const Shape& s, Form form, const List<Id>& list, const Numbers& x, Dtype dtype) {
   const bool weighted = generator() % 3, poison = generator() % 4 == 0;
   const Dtype out_dtype = dtype == Dtype::kFloat64 ? dtype : Dtype(generator() % 3);
-  const Numbers weights(weighted * s.count * s.heads, SumDtype(dtype));
+  const Numbers weights(weighted * s.count * s.heads, SumDtype(dtype), x.whole);
   const SumProblem p{list.entries, x.bytes.data(), weighted ? weights.bytes.data() : nullptr,
                      nullptr,      s.outer,        s.heads,
                      s.width,      dtype,          out_dtype,
@@ -184,7 +188,7 @@ void StressSum(const Shape& s, Form form, const List<Id>& list, const Numbers& x
                         : NAN;
         // An addition may lose half a unit in the last place of the sum so far. Hot rows are moved
         // to float64 every few hundred terms, so that sum stays below about 1,000.
-        bounds[to] += 1e-6 + 0x1p-24 * std::min(std::abs(sums[to]), 1000.0);
+        if (!x.whole) bounds[to] += 1e-6 + 0x1p-24 * std::min(std::abs(sums[to]), 1000.0);
       }
     }
   }
@@ -213,7 +217,7 @@ void StressExtreme(const Shape& s, Form form, const List<Id>& list, Numbers x, D
   p.operation = largest ? Operation::kMax : Operation::kMin;
   const Bytes extremes = Sum(p, baseline::ArithmeticFor, 1);
 
-  const Numbers terms(count ? 0 : x.values.size(), SumDtype(dtype));
+  const Numbers terms(count ? 0 : x.values.size(), SumDtype(dtype), true);
   SumProblem q = p;
   q.operation = Operation::kSumTies, q.poison = false;
   q.x = count ? nullptr : terms.bytes.data(), q.x_dtype = q.out_dtype = SumDtype(dtype);
@@ -245,7 +249,7 @@ void StressExtreme(const Shape& s, Form form, const List<Id>& list, Numbers x, D
       }
     }
   };
-  std::vector<double> best(size, largest ? -INFINITY : INFINITY), sums(size), bounds(size);
+  std::vector<double> best(size, largest ? -INFINITY : INFINITY), sums(size);
   for_elements([&](int64_t to, int64_t from) {
     if (from < 0 && !poison) return;
     const double value = from < 0 ? NAN : x.values[from];
@@ -254,22 +258,22 @@ void StressExtreme(const Shape& s, Form form, const List<Id>& list, Numbers x, D
   for_elements([&](int64_t to, int64_t from) {
     if (from < 0 || x.values[from] != best[to]) return;
     sums[to] += count ? 1 : terms.values[from];
-    bounds[to] += count ? 0 : 1e-5;
   });
-  bool right = true, close = true;
+  bool right = true, exact = true;
   for (int64_t i = 0; i < size; ++i) {
     right &= same(Value(extremes, i, dtype), best[i]);
-    close &= std::abs(Value(ties, i, SumDtype(dtype)) - sums[i]) <= bounds[i];
+    exact &= Value(ties, i, SumDtype(dtype)) == sums[i];
   }
   Check(right, "wrong extremes", s);
-  Check(close, "wrong sums of ties", s);
+  Check(exact, "wrong sums of ties", s);
 }
 
-void StressSoftmax(const Shape& s) {
+// The logits lie in [0, largest]. The kernel shifts a segment only if it has one above 40.
+void StressSoftmax(const Shape& s, int largest) {
   const List<int32_t> list(s, Form::kRowsInTurn);
   const int64_t size = s.count * s.width;
   std::vector<float> logits(size), tangent(size);
-  for (float& x : logits) x = generator() % 9 ? generator() % 9000 / 97.f : -INFINITY;
+  for (float& x : logits) x = generator() % 9 ? generator() % (97 * largest) / 97.f : -INFINITY;
   for (float& x : tangent) x = generator() % 200 / 97.f - 1;
   const auto run = [&](const float* values, const float* shares) {
     const auto kernel = [](auto p, InstructionSet set, Threads threads) {
@@ -309,7 +313,7 @@ void StressSoftmax(const Shape& s) {
   Check(close, "wrong softmax", s);
 }
 
-// Merging keeps the sum of each id, and leaves no id with enough rows to make a sum drift.
+// Merging keeps the sum of each id, and leaves it one row that is not zero.
 template <typename Id, typename Value>
 void StressRepeats(int64_t count, int64_t size, int64_t width) {
   const std::vector<Id> ids = HostileIds<Id>(count, size);
@@ -323,7 +327,7 @@ void StressRepeats(int64_t count, int64_t size, int64_t width) {
     change += merged[i] - rows[i], terms += merged[i] != 0;
   }
   bool right = true;
-  for (const auto& [_, each] : change_and_terms) right &= each.first == 0 && each.second < 3000;
+  for (const auto& [_, each] : change_and_terms) right &= each.first == 0 && each.second == 1;
   Check(right, "wrong merge of repeats", {1, count, count, size, 1, width});
 }
 
@@ -359,7 +363,7 @@ void Stress(Shape s, Form form, Dtype dtype) {
   if (form == Form::kBags) s.count = s.segments ? s.count / s.segments * s.segments : 0;
   if (s.count == 0 && form != Form::kRowsInTurn) return;
   const List<Id> list(s, form);
-  const Numbers x(s.outer * s.rows * s.heads * s.width, dtype);
+  const Numbers x(s.outer * s.rows * s.heads * s.width, dtype, generator() % 2);
   if (s.count) StressSum(s, form, list, x, dtype);
   // Comparisons see a row as one head, so the shapes with many heads would add nothing.
   if (s.count && s.heads <= 2) StressExtreme(s, form, list, x, dtype);
@@ -421,9 +425,11 @@ int main() {
   }
 
   for (const int64_t width : {1, 2, 3, 4, 8, 64}) {
-    for (const int64_t segments : {0, 1, 300}) StressSoftmax({1, 2501, 2501, segments, 1, width});
+    for (const int64_t segments : {0, 1, 300}) {
+      for (const int top : {30, 42, 92}) StressSoftmax({1, 2501, 2501, segments, 1, width}, top);
+    }
   }
-  StressSoftmax({1, 150000, 150000, 9000, 1, 4});
+  StressSoftmax({1, 150000, 150000, 9000, 1, 4}, 42);
 
   // outer, count, rows, segments, heads, width
   std::vector<Shape> shapes = {{0, 5, 4, 3, 1, 2},  // empty

@@ -32,7 +32,7 @@ def with_gradient(function, data):
     return out, pull_back(jnp.asarray(normal(out.shape, out.dtype, 5)))[0]
 
 
-@pytest.mark.usefixtures("default_promotion")
+@pytest.mark.usefixtures("default_promotion", "unoptimized")
 @pytest.mark.parametrize("name", NAMES[:-1])
 def test_against_jraph(implementation, name):
     ids = IDS % 4
@@ -114,6 +114,16 @@ def test_softmax_is_stable(dtype):
     for segment in range(4):
         expected[segment == IDS] = scipy.special.softmax(widen(logits)[segment == IDS], axis=0)
     assert_close(jl.segment_softmax(logits, IDS, 5, mode="fill"), expected, dtype)
+
+
+@pytest.mark.parametrize("offset", [45, -45, 200, -200, -1e4, np.nan])
+def test_extreme_logits_change_no_bit_of_another_segment(offset):
+    softmax = functools.partial(jl.segment_softmax, segment_ids=IDS, num_segments=5, mode="fill")
+    moved = np.where((IDS == 3)[:, None], DATA + np.float32(offset), DATA)
+    before, after = np.asarray(softmax(DATA)), np.asarray(softmax(moved))
+    np.testing.assert_array_equal(after[IDS != 3], before[IDS != 3])
+    expected = scipy.special.softmax(widen(moved[IDS == 3]), axis=0)
+    np.testing.assert_allclose(after[IDS == 3], expected, 1e-6)
 
 
 def test_the_softmax_kernel_under_further_transformations(unoptimized):

@@ -1,4 +1,4 @@
-// The inner loops of the sums and dots.
+// The inner loops of the sums, the dots and the exponentials.
 #include "loops.h"
 
 namespace jaxlayers {
@@ -10,7 +10,8 @@ constexpr int64_t kStreamAhead = 8 << 10;
 // Each lane of a dot adds at most 256 float32 products before they move into a float64 total.
 constexpr int64_t kDotBlock = 4096;
 
-// Adds scale(values, column) for the row's values, a vector at a time.
+// Adds a row of data to a row of sums, passing each vector through scale(values, column) first.
+// Columns that do not fill a vector are left to vectors of half the size.
 template <typename Format, int N = kLanes<Format>, typename Scale>
 INLINE inline void AddRow(typename Format::Sum* sums, const typename Format::Stored* data,
                           int64_t width, Scale scale, int64_t first = 0) {
@@ -173,7 +174,8 @@ INLINE inline typename X::Sum FinishDot(Vector<typename X::Sum, N> partial,
   }
 }
 
-// A dot has 64 bytes of lanes, which are kParts vectors of this instruction set.
+// A dot keeps 64 bytes of partial sums, in kParts vectors, so that every instruction set adds the
+// products in the same order.
 template <typename X, typename Y>
 INLINE inline typename X::Sum Dot(const typename X::Stored* x, const typename Y::Stored* y,
                                   int64_t width) {
@@ -245,6 +247,36 @@ void Round(void* out, const void* sums, int64_t count) {
   for (; i < count; ++i) Format::template Store<1>(to + i, Read<Vector<Sum, 1>>(from + i));
 }
 
+// exp(x) for x <= 88 or NaN, to about one unit in the last place. Results that would be subnormal
+// are 0. The C library's exp is not vectorized, and its bits differ between systems.
+template <int N>
+INLINE inline Vector<float, N> Exp(Vector<float, N> x) {
+  using Floats = Vector<float, N>;
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds x / ln 2 to the integer n, in the lowest bits.
+  const Floats shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
+  // The first part of ln 2 has so few bits that its product with n is exact.
+  const Floats r = (x - n * 0x1.63p-1f) - n * float(0.6931471805599453 - 0x1.63p-1);
+  Floats series = r * (1.f / 5040) + 1.f / 720;
+  constexpr float kTerms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  for (const float term : kTerms) series = series * r + term;
+  const auto power = BitCast<Floats>((BitCast<Vector<uint32_t, N>>(shifted) + 127) << 23);
+  return x < -87.f ? Floats{} : series * power;
+}
+
+void Exponentials(float* out, const float* x, int64_t count, float limit) {
+  const auto step = [=](auto zero, int64_t i) INLINE {
+    const auto values = Read<decltype(zero)>(x + i);
+    const auto finite = values == -__builtin_inff() ? zero : values;
+    const auto magnitudes = finite < 0 ? -finite : finite;
+    const auto terms = Exp<sizeof(zero) / sizeof(float)>(values);
+    Write(out + i, magnitudes <= limit ? terms : zero + __builtin_nanf(""));
+  };
+  constexpr int N = kLanes<Native<float>>;
+  int64_t i = 0;
+  for (; i + N <= count; i += N) step(Vector<float, N>{}, i);
+  for (; i < count; ++i) step(Vector<float, 1>{}, i);
+}
+
 template <typename Format>
 Arithmetic Tabulate(Dtype dtype) {
   using Sum = typename Format::Sum;
@@ -256,7 +288,8 @@ Arithmetic Tabulate(Dtype dtype) {
                    {},
                    AddSums<Sum>,
                    Round<Format>,
-                   INSTRUCTION_SET::ComparisonsFor(dtype)};
+                   INSTRUCTION_SET::ComparisonsFor(dtype),
+                   Exponentials};
   if constexpr (sizeof(Sum) == sizeof(double)) {
     table.dot_by_move[int(Dtype::kFloat64)] = DotByMove<Format, Format>;
   } else {

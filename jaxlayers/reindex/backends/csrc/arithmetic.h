@@ -1,4 +1,5 @@
-// The inner loops, behind tables that hide dtype and instruction set.
+// Declares the inner loops. There is a table of function pointers to them for each dtype and
+// instruction set, so that the code that plans the work is compiled only once.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +15,7 @@ struct Tile {
   int64_t data_stride;
   void* sums;
   int64_t sums_stride;
-  const void* weights;  // null for none, with one head
+  const void* weights;  // null if there are no weights, and `heads` is then 1
   int64_t weights_stride;
   int64_t heads, width;
 };
@@ -27,7 +28,8 @@ struct Factors {
   int64_t heads, width;
 };
 
-// Says that an entry links a row of one table to a row of another. All three are in range.
+// A move is an entry whose ids have been checked: entry number `entry` links the row `from` of one
+// table to the row `to` of another, and all three numbers are in range.
 struct Move {
   uint64_t from, to, entry;
 };
@@ -66,12 +68,16 @@ struct Arithmetic {
   void (*add_by_move)(const Tile& tile, const Move* moves, int64_t count);
   // Gives the same bits as add_by_move, and is faster if the moves to a row are consecutive.
   void (*add_by_run)(const Tile& tile, const Move* moves, int64_t count);
-  // Takes x of this dtype, and is indexed by the dtype of y. float64 goes only with itself.
+  // Takes the dots of x, which has this table's dtype, and y, whose dtype is the index into this
+  // array. Either both are float64 or neither is.
   void (*dot_by_move[4])(const Factors& factors, const Move* moves, int64_t count);
   void (*add_sums)(void* sums, const void* more, int64_t count);
   // Converts sums to this dtype, to nearest with ties to even.
   void (*round)(void* out, const void* sums, int64_t count);
   Comparisons compare;
+  // Writes exp(x) for each float32 x, whatever this table's dtype. -inf gives 0, and any other x
+  // outside [-limit, limit] gives NaN. No x within those limits may be above 88.
+  void (*exponentials)(float* out, const float* x, int64_t count, float limit);
 };
 
 // Every instruction set gives the same bits: vectors run along a row and never across rows, a dot

@@ -1,5 +1,12 @@
 // A softmax alternates between reductions over segments and passes over all rows. GatherSum does
 // the reductions. The passes work in place in the result, so no other array has a row per entry.
+//
+// A softmax usually subtracts each segment's maximum first, so that no exponential overflows and
+// not all of them underflow. Logits of moderate size need no such shift, which saves two of four
+// passes. So the first attempt shifts nothing, and gives NaN as the exponential of any larger
+// logit. A total of NaN then marks each segment that needs a shift, and only if there is one is the
+// work repeated. The other segments get a shift of 0, so their bits do not depend on what their
+// neighbours hold.
 #include "softmax.h"
 
 #include <cmath>
@@ -12,21 +19,27 @@ namespace jaxlayers {
 namespace {
 
 constexpr int64_t kTaskElements = 2048;
+// The exponentials of logits up to this size, their sums and their ratios all fit float32.
+constexpr float kModerate = 40;
 
-// exp(x) for x <= 0 or NaN, to about one unit in the last place. Results that would be subnormal
-// are 0. The C library's exp is not vectorized, and its bits differ between systems.
-template <int N>
-Vector<float, N> Exp(Vector<float, N> x) {
-  using Floats = Vector<float, N>;
-  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds x / ln 2 to the integer n, in the lowest bits.
-  const Floats shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
-  // The first part of ln 2 has so few bits that its product with n is exact.
-  const Floats r = (x - n * 0x1.63p-1f) - n * float(0.6931471805599453 - 0x1.63p-1);
-  Floats series = r * (1.f / 5040) + 1.f / 720;
-  for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
-    series = series * r + term;
-  const auto power = BitCast<Floats>((BitCast<Vector<uint32_t, N>>(shifted) + 127) << 23);
-  return x < -87.f ? Floats{} : series * power;
+// Calls body(first, count) on consecutive ranges that together cover the rows.
+template <typename Body>
+void ForRows(const SoftmaxProblem& p, const Threads& threads, Body body) {
+  const int64_t rows = kTaskElements / p.width;
+  ParallelFor(threads, CeilDiv(p.entries.count, rows), [&](int64_t task, int64_t) {
+    body(task * rows, std::min(rows, p.entries.count - task * rows));
+  });
+}
+
+// Sets the elements [begin, end) of `out` to compute(load), a vector at a time. load(array) reads
+// the same elements of another array.
+template <typename Compute>
+void MapElements(float* out, int64_t begin, int64_t end, Compute compute) {
+  const auto step = [=](auto vector, int64_t i) {
+    Write(out + i, compute([=](const float* array) { return Read<decltype(vector)>(array + i); }));
+  };
+  for (; begin + 4 <= end; begin += 4) step(Vector<float, 4>{}, begin);
+  for (; begin < end; ++begin) step(Vector<float, 1>{}, begin);
 }
 
 // Copies the table's row for each id to `rows`. An id out of range gets a row of -inf.
@@ -44,17 +57,14 @@ void Spread(const float* table, uint64_t size, const Id* ids, int64_t count, Wid
 }
 
 // Sets each vector of the result to compute(load, own). load(array) reads the same place of an
-// array [count, width], and `own` holds the values that `table`, if any, has for those segments.
+// array [count, width], and `own` holds the values that `table` has for those rows' segments.
 template <typename Compute>
 void MapRows(const SoftmaxProblem& p, const float* table, const Threads& threads, Compute compute) {
-  const Entries& entries = p.entries;
-  const int64_t rows = kTaskElements / p.width;
-  ParallelFor(threads, CeilDiv(entries.count, rows), [&](int64_t task, int64_t) {
-    const int64_t first = task * rows, count = std::min(rows, entries.count - first);
-    float own[kTaskElements] = {};
-    entries.Typed([&](auto*, auto* targets, auto*) {
+  ForRows(p, threads, [&](int64_t first, int64_t count) {
+    float own[kTaskElements];
+    p.entries.Typed([&](auto*, auto* targets, auto*) {
       const auto spread = [&](auto width) {
-        if (table) Spread(table, entries.segments, targets + first, count, width, own);
+        Spread(table, p.entries.segments, targets + first, count, width, own);
       };
       switch (p.width) {
         case 1: return spread(std::integral_constant<int64_t, 1>{});
@@ -64,16 +74,10 @@ void MapRows(const SoftmaxProblem& p, const float* table, const Threads& threads
         default: return spread(p.width);
       }
     });
-    const int64_t offset = first * p.width, size = count * p.width;
-    float* const out = p.out + offset;
-    const auto step = [=, &own](auto vector, int64_t i) {
-      using Floats = decltype(vector);
-      const auto load = [=](const float* array) { return Read<Floats>(array + offset + i); };
-      Write(out + i, compute(load, Read<Floats>(own + i)));
-    };
-    int64_t i = 0;
-    for (; i + 4 <= size; i += 4) step(Vector<float, 4>{}, i);
-    for (; i < size; ++i) step(Vector<float, 1>{}, i);
+    const int64_t offset = first * p.width;
+    MapElements(p.out + offset, 0, count * p.width, [=, &own](auto load) {
+      return compute([=](const float* array) { return load(array + offset); }, load(own));
+    });
   });
 }
 
@@ -81,11 +85,12 @@ void MapRows(const SoftmaxProblem& p, const float* table, const Threads& threads
 
 void Softmax(const SoftmaxProblem& p, InstructionSet set, Threads all_threads) {
   const int64_t bytes = p.entries.count * p.width * sizeof(float);
+  const int64_t table_size = p.entries.segments * p.width;
   const Threads threads = all_threads.For(bytes);
   AdviseHugePages(p.out, bytes);
-  const Scratch scratch(p.entries.segments * p.width * sizeof(float));
-  float* const table = scratch.get<float>();
-  const auto reduce = [&](const float* rows, Operation operation) {
+  const Scratch scratch(table_size * sizeof(float));
+  float* const totals = scratch.get<float>();
+  const auto reduce = [&](const float* rows, Operation operation, float* table) {
     GatherSum({p.entries, rows, nullptr, table, 1, 1, p.width, Dtype::kFloat32, Dtype::kFloat32,
                false, operation},
               set, threads);
@@ -94,24 +99,42 @@ void Softmax(const SoftmaxProblem& p, InstructionSet set, Threads all_threads) {
 
   if (shares) {
     // The tangent is share * (tangent - the segment's sum of share * tangent).
-    MapRows(p, nullptr, threads, [=](auto load, auto zero) {
-      return load(shares) != 0 ? load(shares) * load(values) : zero;
+    ForRows(p, threads, [&](int64_t first, int64_t count) {
+      MapElements(p.out, first * p.width, (first + count) * p.width, [=](auto load) {
+        return load(shares) != 0 ? load(shares) * load(values) : decltype(load(shares)){};
+      });
     });
-    reduce(out, Operation::kSum);
-    MapRows(p, table, threads, [=](auto load, auto mean) {
+    reduce(out, Operation::kSum, totals);
+    MapRows(p, totals, threads, [=](auto load, auto mean) {
       return load(shares) != 0 ? load(out) - load(shares) * mean : decltype(mean){};
     });
     return;
   }
-  reduce(values, Operation::kMax);
-  MapRows(p, table, threads, [=](auto load, auto largest) {
-    const decltype(largest) logit = load(values), zero = {};
-    const auto term = Exp<sizeof(zero) / sizeof(float)>(logit == largest ? zero : logit - largest);
-    return (logit == -INFINITY) | (largest == -INFINITY) ? zero : term;
-  });
-  reduce(out, Operation::kSum);
-  MapRows(p, table, threads, [=](auto load, auto total) {
-    return load(out) != 0 ? load(out) / total : decltype(total){};
+
+  const auto exponentials = set(Dtype::kFloat32).exponentials;
+  const auto sum_exponentials = [&](const float* logits, float limit) {
+    ForRows(p, threads, [&](int64_t first, int64_t count) {
+      exponentials(p.out + first * p.width, logits + first * p.width, count * p.width, limit);
+    });
+    reduce(out, Operation::kSum, totals);
+  };
+  const auto is_nan = [](float total) { return std::isnan(total); };
+  sum_exponentials(values, kModerate);
+  if (std::count_if(totals, totals + table_size, is_nan)) {
+    const Scratch more(table_size * sizeof(float));
+    float* const shifts = more.get<float>();
+    reduce(values, Operation::kMax, shifts);
+    for (int64_t i = 0; i < table_size; ++i) shifts[i] = is_nan(totals[i]) ? shifts[i] : 0;
+    // A logit of +inf gets 0, where inf - inf would be NaN. A dropped row has the shift -inf.
+    MapRows(p, shifts, threads, [=](auto load, auto shift) {
+      const decltype(shift) logit = load(values), zero = {};
+      const auto gap = logit == shift ? zero : logit - shift;
+      return (logit == -INFINITY) | (shift == -INFINITY) ? zero - INFINITY : gap;
+    });
+    sum_exponentials(out, INFINITY);
+  }
+  MapRows(p, totals, threads, [=](auto load, auto total) {
+    return (load(out) != 0) & (total != -INFINITY) ? load(out) / total : decltype(total){};
   });
 }
 
