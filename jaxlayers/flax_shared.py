@@ -45,6 +45,11 @@ def keywords(function: Callable[..., Any]) -> list[str]:
 
 def check_table_options(options: Mapping[str, Any]) -> None:
     """Raises for an option of `Embed` or `EmbedBag` that no input could make right."""
+    if options.get("mode") in ("sum", "mean", "max"):
+        raise ValueError(
+            f"mode says what an id out of range does, got {options['mode']!r}, which is PyTorch's "
+            "name of a reduction. An EmbedBag sums, unless you pass mean=True or max=True."
+        )
     check_options({name: options.get(name) for name in ("mode", "implementation", "mean", "max")})
     for name in ("dtype", "param_dtype"):
         try:

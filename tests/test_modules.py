@@ -54,6 +54,7 @@ def test_a_misspelt_option_fails_at_once():
         jl_nnx.BatchReindex(axes=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
 def test_nnx_embed_trades_checkpoints_with_flax(dtype, tmp_path):
     for number, (saver, loader) in enumerate(
@@ -254,6 +255,7 @@ def test_embed_bag_with_a_maximum(ours):
         bag(X, ids, weights=np.ones(ids.shape))
 
 
+@pytest.mark.slow
 def test_an_nnx_module_keeps_edges_as_an_attribute():
     bag = jl_nnx.EmbedBag(3, 2, rngs=nnx.Rngs(0))
     bag.edges = jl.Edges([2, 0], [0, 1], 3, 2)
@@ -261,6 +263,7 @@ def test_an_nnx_module_keeps_edges_as_an_attribute():
     np.testing.assert_array_equal(rows, bag.embedding[...][::-2])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_embed_takes_out_sharding_on_an_auto_mesh():
     with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))):
@@ -283,6 +286,7 @@ def test_embed_takes_out_sharding_with_no_mesh_as_flax_does():
     ("name", "options", "message"),
     [
         ("Embed", {"mode": "pad"}, "mode must be"),
+        ("EmbedBag", {"mode": "max"}, "unless you pass mean=True or max=True"),
         ("EmbedBag", {"mean": "sum"}, "mean must be True or False"),
         ("EmbedBag", {"mean": True, "max": True}, "mean and max are both True"),
         ("EmbedBag", {"implementation": "tpu"}, "implementation must be"),

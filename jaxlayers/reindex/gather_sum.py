@@ -46,7 +46,7 @@ def gather_sum(
         num_segments: As in `segment_sum`.
         weights: They multiply the gathered rows, with the axes matched from the left: first those
             of `indices`, then any leading axes of a row. Any axis may have size 1. For attention
-            heads, `x` is `[N, H, D]` and `weights` is `[E, H]` or `[E, H, 1]`.
+            heads, `x` is `[N, H, D]` and `weights` is `[E, H]` or `[E, H, 1]`. A scalar works too.
         mean: Divides by the number of entries kept, or by the sum of their weights. Where that is
             0, so is the result.
         mode: As in `batch_reindex`, for both arrays of ids. `"fill"` drops the entry, so -1 pads a
@@ -177,6 +177,8 @@ def _read_weights(
     along a row.
     """
     full = (*ids, *row)
+    if weights.ndim == 0:
+        return jnp.broadcast_to(weights, ids), layout.entries
     fits = all(n in (1, size) for n, size in zip(weights.shape, full, strict=False))
     if not fits or not len(ids) <= weights.ndim <= len(full):
         raise ValueError(

@@ -71,7 +71,7 @@ def test_dots(dot, dtypes):
 @pytest.mark.usefixtures("unoptimized")
 @pytest.mark.parametrize("mean", [False, True])
 def test_weights_broadcast(mean):
-    shapes = [(4, 3, 1, 1), (4, 3, 2, 1), (4, 3, 1, 3), (1, 3, 2), (4, 1), (1, 1, 1, 3)]
+    shapes = [(4, 3, 1, 1), (4, 3, 2, 1), (4, 3, 1, 3), (1, 3, 2), (4, 1), (1, 1, 1, 3), ()]
     weights, ids = [1 + np.abs(normal(shape)) for shape in shapes], IDS.reshape(4, 3) % 7
 
     def plain(x, ids, weights, mean):
