@@ -6,7 +6,7 @@
 | power law | 50,000 nodes | the same, with both ends drawn in proportion to rank^-0.8 |
 | bag | 100,000 rows | 4,096 bags of 50 Zipf(1.1) ids |
 | attention | 50,000 nodes, 4 heads | 500,000 uniform edges: dots, a softmax and a weighted sum |
-| scalars | 50,000 nodes of one number each | the edges of the graph; also forward alone |
+| scalars | 50,000 nodes of one number each | the graph's edges; also forward alone, with SciPy |
 | maximum | 50,000 nodes | 500,000 uniform edges, through `gather_max` |
 | softmax | 50,000 segments | 500,000 rows of logits, through `segment_softmax` |
 | experts | 16,384 rows | 8,192 tokens, each with two weighted rows |
@@ -28,6 +28,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 import torch
 
 import jaxlayers as jl
@@ -137,12 +138,16 @@ def scalars(width, dtype, scale, backward=True):
         "raw ids": (lambda x, w, ends: jl.gather_sum(x, *ends, nodes, weights=w), ends),
         "plain JAX": (lambda x, w, e: jax.ops.segment_sum(x[e[0]] * w, e[1], nodes), ends),
     }
-    return {
+    contenders = {
         who: both_ways(layer, [x], cotangent, w, graph)
         if backward
         else functools.partial(jax.jit(layer), x, w, graph)
         for who, (layer, graph) in layers.items()
     }
+    if not backward and dtype == "float32":
+        matrix = scipy.sparse.csr_array((np.array(w), np.array(ends[::-1])), (nodes, nodes))
+        contenders["SciPy"] = functools.partial(matrix.dot, np.asarray(x))
+    return contenders
 
 
 def maximum(width, dtype, scale):
@@ -224,17 +229,18 @@ def experts(width, dtype, scale):
     }
 
 
-# Each layer, and its widths.
+# Each layer, its widths, and its rounds, of which slow layers get fewer. Only the first width is
+# also run in bfloat16.
 LAYERS = {
-    "graph": (graph, (64, 48, 100)),
-    "power law": (functools.partial(graph, exponent=0.8), (64, 48)),
-    "bag": (bag, (64, 48, 100)),
-    "attention": (attention, (64, 48)),
-    "scalars": (scalars, (1,)),
-    "scalars, forward": (functools.partial(scalars, backward=False), (1,)),
-    "maximum": (maximum, (64, 48)),
-    "softmax": (softmax, (4, 1, 8)),
-    "experts": (experts, (512, 384)),
+    "graph": (graph, (64, 48, 100), 5),
+    "power law": (functools.partial(graph, exponent=0.8), (64, 48), 5),
+    "bag": (bag, (64, 48, 100), 7),
+    "attention": (attention, (64, 48), 3),
+    "scalars": (scalars, (1,), 15),
+    "scalars, forward": (functools.partial(scalars, backward=False), (1,), 15),
+    "maximum": (maximum, (64, 48), 5),
+    "softmax": (softmax, (4, 1, 8), 9),
+    "experts": (experts, (512, 384), 7),
 }
 
 
@@ -248,9 +254,10 @@ def check_agreement(contenders, dtype):
 
 
 def time_layer(name, width, dtype, scale, rounds):
-    contenders = LAYERS[name][0](width, dtype, scale)
+    layer, _, usual_rounds = LAYERS[name]
+    contenders = layer(width, dtype, scale)
     check_agreement(contenders, dtype)
-    seconds = harness.interleave(contenders, rounds, PAUSE)
+    seconds = harness.interleave(contenders, rounds or usual_rounds, PAUSE)
     if "PyTorch by hand" in seconds:
         seconds["PyTorch"] = min(seconds["PyTorch"], seconds.pop("PyTorch by hand"))
     best = seconds.get("Edges", seconds["raw ids"])
@@ -260,7 +267,7 @@ def time_layer(name, width, dtype, scale, rounds):
         "dtype": dtype,
         **{
             f"{who}, ms": seconds[who] * 1e3 if who in seconds else ""
-            for who in ("Edges", "raw ids", "plain JAX", "PyTorch")
+            for who in ("Edges", "raw ids", "plain JAX", "PyTorch", "SciPy")
         },
         "raw ids over plain JAX, times": seconds["plain JAX"] / seconds["raw ids"],
         "Edges over plain JAX, times": seconds["plain JAX"] / best if "Edges" in seconds else "",
@@ -278,7 +285,7 @@ def scratch_bytes(call):
 def time_growth(width, scale, rounds):
     sizes = {n: graph(width, "float32", scale, more_edges=n, peers=False) for n in (1, 10)}
     calls = {(who, n): call for n, ours in sizes.items() for who, call in ours.items()}
-    seconds = harness.interleave(calls, rounds)
+    seconds = harness.interleave(calls, rounds or 3)
     return [
         {
             "graph with": who,
@@ -295,7 +302,7 @@ def time_growth(width, scale, rounds):
 def main():
     parser = harness.argument_parser(__doc__)
     parser.add_argument("layers", nargs="*", default=[*LAYERS, "growth"])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, help="the same number for every layer")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     args = parser.parse_args()
     scale, rounds = (0.01, 2) if args.small else (1, args.rounds)
@@ -305,7 +312,7 @@ def main():
             for name in LAYERS
             if name in args.layers
             for width in LAYERS[name][1][: 1 if args.small else None]
-            for dtype in args.dtypes
+            for dtype in args.dtypes[: None if width == LAYERS[name][1][0] else 1]
         ],
         "Ten times the edges": [
             row

@@ -85,14 +85,15 @@ class Cell:
 
     def __init__(self, name, dtype, scale, width=None):
         rows, usual_width, count = WORKLOADS[name]
-        self.width = width or usual_width
+        self.width, small = width or usual_width, scale < 0.5
         self.rows, count = max(int(rows * scale), 8), int(count * scale)
         self.label = {"workload": name, "rows": self.rows, "width": self.width, "dtype": dtype}
         self.ids = jnp.asarray(draw_indices(name, self.rows, count))
         values = np.random.default_rng(1).standard_normal((min(count, 50_021), self.width))
         self.cotangent = jnp.array(np.resize(values.astype(jnp.dtype(dtype)), (count, self.width)))
         self.result = jax.ShapeDtypeStruct((self.rows, self.width), dtype)
-        self.rounds = 3 if scale < 1 else 301 if self.cotangent.nbytes < 2**20 else 31
+        megabytes = self.cotangent.nbytes / 2**20
+        self.rounds = 3 if small else 301 if megabytes < 1 else 15 if megabytes < 20 else 9
 
     def backward(self, gather):
         return functools.partial(backward(gather, self.rows), self.cotangent, self.ids)
@@ -218,7 +219,8 @@ def time_lookups(count, length, width, scale):
         return {(name, "gradient"): alone, (name, "step"): step}
 
     scratch = {}
-    seconds = harness.interleave(contenders("ours", jl.batch_reindex) | contenders("take", take), 9)
+    calls = contenders("ours", jl.batch_reindex) | contenders("take", take)
+    seconds = harness.interleave(calls, 41 if width == 1 else 7)
     return {
         "lookups": count,
         "ids in each": len(lookups[0]),
