@@ -37,7 +37,7 @@ def to_spec(dims: Iterable[Axes]) -> P:
 def with_axes(x: jax.Array, dims: Iterable[Axes]) -> jax.Array:
     """Reshards `x` over these Explicit axes, so that it can be combined with another array."""
     aval, dims = jax.typeof(x), tuple(dims)
-    # An array that is on no mesh combines with any other as it is.
+    # JAX lets an array that is on no mesh be combined with any other, so it needs no resharding.
     if axes_of(aval) == dims or aval.sharding.mesh.empty:
         return x
     return jax.reshard(x, NamedSharding(aval.sharding.mesh, to_spec(dims)))

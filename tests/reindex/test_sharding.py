@@ -82,12 +82,14 @@ def test_mesh(implementation, kinds, layout):
     assert_only_sums_move(compiled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_eagerly_and_with_no_mesh_set(implementation, kind):
     args = put(make_mesh(kind), LAYOUTS["by column"])
     assert_is_sum(pull_back(*args, implementation=implementation), COTANGENT, IDS, 16)
 
 
+@pytest.mark.slow
 def test_arrays_on_and_off_a_mesh_that_is_not_set():
     mesh, x, ids = make_mesh(), normal((16, 8)), uniform_ids(16, 0, 4)
     split = NamedSharding(mesh, P("a", "b"))
@@ -107,6 +109,7 @@ def test_arrays_on_and_off_a_mesh_that_is_not_set():
     assert_is_sum(sums, x, ids, 4)
 
 
+@pytest.mark.slow
 def test_shardings_that_only_jit_knows(implementation):
     shardings = [NamedSharding(make_mesh("Auto"), spec) for spec in LAYOUTS["replicated"]]
     backward = functools.partial(pull_back, implementation=implementation)
@@ -115,6 +118,7 @@ def test_shardings_that_only_jit_knows(implementation):
     assert_only_sums_move(compiled)
 
 
+@pytest.mark.slow
 def test_reshape_that_splits_a_mesh_axis(implementation):
     def by_halves(data, ids):
         add = functools.partial(jl.segment_sum, mode="fill", implementation=implementation)
@@ -125,6 +129,7 @@ def test_reshape_that_splits_a_mesh_axis(implementation):
     assert_is_sum(sums, COTANGENT.reshape(2, 16, 30, 8), IDS[:16], 16, axis=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placed", [False, True])
 def test_six_devices_in_an_unusual_order(implementation, placed):
     skip_if_interpreted()
@@ -199,6 +204,7 @@ def test_explicit_types_and_out_sharding(implementation):
     assert_is_sum(sums, COTANGENT, IDS, 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_vmap_over_a_sharded_axis(implementation, kind):
     mesh = make_mesh(kind)
@@ -210,6 +216,7 @@ def test_vmap_over_a_sharded_axis(implementation, kind):
         assert_is_sum(gradient, data, ids, 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("mode", [None, "clip"])
 def test_second_derivative_and_scalar_index(implementation, kind, mode):

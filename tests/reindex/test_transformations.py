@@ -32,6 +32,7 @@ def cubes(take, **options):
     return lambda x, ids=IDS: (take(x, ids, **options) ** 3).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_against_finite_differences(take, add, dtype, x64):
     x, data = jnp.asarray(normal((5, 3), dtype)), jnp.asarray(normal((6, 3), dtype))
@@ -90,6 +91,7 @@ def test_vmap(take, add, dims, axis):
         assert_is_sum(sums[i], example(data, dims[0], i), own, size, axis)
 
 
+@pytest.mark.slow
 def test_nested_vmap_and_per_example_gradients(take):
     x, ids = normal((2, 5, 3)), uniform_ids((4, 2, 6), 0, 5)
     gradients = jax.vmap(jax.vmap(jax.grad(cubes(take))), (None, 0))(x, ids)
@@ -120,6 +122,7 @@ def test_vmap_is_one_kernel_call(dims):
     assert "while" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.remat])
 def test_scan(take, wrap):
     def loss(x):

@@ -52,6 +52,7 @@ def test_inexact_dtypes(implementation, dtype, x64):
     assert_is_sum(jl.segment_sum(data, ids, 11, implementation=implementation), data, ids, 11)
 
 
+@pytest.mark.slow
 def test_float8_is_rounded_once(implementation):
     data = np.ones((96, 2), jnp.float8_e4m3fn)
     if implementation == "gpu":
@@ -78,6 +79,7 @@ def test_a_thousand_bfloat16_ones(implementation):
     np.testing.assert_array_equal(reference.widen(result), [[0] * 4, [1000] * 4, [0] * 4])
 
 
+@pytest.mark.slow
 def test_skewed_bfloat16_gradient(implementation):
     ids = (np.random.default_rng(0).zipf(1.2, 8192) % 500).astype(np.int32)
     cotangent = normal((8192, 16), jnp.bfloat16)
@@ -103,6 +105,7 @@ def test_nan_and_inf_stay_in_their_segments(implementation, dtype):
     np.testing.assert_array_equal(reference.widen(sums), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtypes", [(jnp.float32, jnp.bfloat16), (jnp.bfloat16, jnp.float32)])
 def test_rows_in_another_dtype(implementation, dtypes):
     stored, computed = dtypes

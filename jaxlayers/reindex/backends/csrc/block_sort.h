@@ -11,7 +11,8 @@
 namespace jaxlayers {
 
 // Each chunk of consecutive entries is sorted by itself, in cache and in one parallel pass. A
-// block's entries, in their original order, are then its run in each chunk, chunk after chunk.
+// block then has one run of records in each chunk, and these runs, chunk after chunk, list its
+// entries in their original order.
 class BlockSort {
  public:
   // A record holds a position in its chunk and a row in its block, in this many bits each.
@@ -84,7 +85,8 @@ class BlockSort {
 
   uint32_t* Bounds(int64_t chunk) const { return bounds_.get<uint32_t>() + chunk * (blocks_ + 2); }
 
-  // The targets are read once, into `copy`: both passes must see the same values to stay in bounds.
+  // The targets are read once, into `copy`, because another thread may change them. If the two
+  // passes saw different targets, the second would write out of bounds.
   template <typename Id>
   void Sort(const Id* sources, const Id* targets, int64_t chunk, uint64_t* copy) const {
     const int64_t first = chunk * chunk_size_;

@@ -13,14 +13,14 @@ inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 // Entry e links row sources[e] of a table of `rows` to row targets[e] of a table of `segments`.
 struct Entries {
   const void* sources;  // null: entry e reads row e
-  const void* targets;  // null: each target in turn has count / segments entries
-  const void* order;    // if not null, the two are sorted by target, and position k has order[k]
-  bool wide;            // the three are int64, not int32
+  const void* targets;  // null: bags, where each target in turn has count / segments entries
+  const void* order;    // if not null, the ids are sorted by target: position k is entry order[k]
+  bool wide;            // whether those three arrays are int64, not int32
   int64_t count, rows, segments;
 
   bool sorted() const { return order || !targets; }
 
-  // Calls body(sources, targets, order) with their real type.
+  // Calls body(sources, targets, order) with those pointers cast to int32 or int64.
   template <typename Body>
   auto Typed(Body body) const {
     const auto as = [&](auto id) {
@@ -34,8 +34,9 @@ struct Entries {
 // Moves are handed on in batches, which stay in the first-level cache.
 constexpr int64_t kBatch = 512;
 
-// Calls take(moves, count) on the entries at positions [begin, end) that are in range and whose
-// target is among the `rows` from `first` on. The moves' targets count from there.
+// Calls take(moves, count) on batches of the entries at positions [begin, end). It leaves out an
+// entry whose source is out of range or whose target is outside [first, first + rows), and
+// subtracts `first` from the targets.
 //
 // Each index is read once: JAX may share its memory with a NumPy array that another thread writes.
 template <typename Take>

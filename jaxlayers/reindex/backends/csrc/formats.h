@@ -1,7 +1,8 @@
 // Vector loads and stores that convert between each dtype and the type that it is summed in.
 //
 // This is compiled once for each instruction set. Everything has internal linkage and nothing
-// comes from the standard library, or the linker could give AVX-512 code to the baseline.
+// comes from the standard library. Otherwise the linker would keep one copy of an inline function,
+// and might keep the AVX-512 one for processors that cannot run it.
 #pragma once
 
 #include <cstdint>
@@ -47,7 +48,7 @@ void Write(void* to, From from) {
   __builtin_memcpy(to, &from, sizeof(From));
 }
 
-// The N / 2 lanes from kFirst on.
+// Returns the N / 2 lanes of `whole` that start at lane kFirst.
 template <typename T, int N, int kFirst>
 Vector<T, N / 2> Half(Vector<T, N> whole) {
   return Read<Vector<T, N / 2>>(reinterpret_cast<const char*>(&whole) + kFirst * sizeof(T));
@@ -55,7 +56,7 @@ Vector<T, N / 2> Half(Vector<T, N> whole) {
 
 template <int N>
 Vector<uint32_t, N> ReadWidened(const uint16_t* from) {
-  // GCC widens a generic vector half by half, with shuffles.
+  // For the generic conversion at the end, GCC emits several shuffles where one instruction does.
 #ifdef __AVX512F__
   if constexpr (N == 16) {
     return BitCast<Vector<uint32_t, N>>(_mm512_maskz_cvtepu16_epi32(0xffff, Read<__m256i>(from)));
@@ -105,7 +106,7 @@ struct Bfloat16 {
     using Bits = Vector<uint32_t, N>;
     const Bits bits = BitCast<Bits>(values);
     const Bits rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    // Rounding could carry a NaN over into 0 or cut it down to inf.
+    // Rounding the bits of a NaN could give those of 0 or of inf, so a NaN is written explicitly.
     WriteNarrowed<N>(to, (bits & 0x7fffffff) > 0x7f800000 ? Bits{} + 0x7fc0 : rounded);
   }
 };
@@ -130,7 +131,8 @@ struct Float16 {
     using Bits = Vector<uint32_t, N>;
     const Bits half = ReadWidened<N>(from);
     const Bits magnitude = (half & 0x7fff) << 13;
-    // The exponents' biases differ by 112, and a product also normalises subnormals.
+    // The exponent's bias is 112 higher in float32. Multiplying by 2^112 corrects for that, and
+    // also turns float16's subnormals into normal floats.
     const Bits finite = BitCast<Bits>(BitCast<Floats>(magnitude) * 0x1p112f);
     const Bits bits = magnitude >= (0x7c00 << 13) ? magnitude | 0x7f800000 : finite;
     return BitCast<Floats>(bits | (half & 0x8000) << 16);

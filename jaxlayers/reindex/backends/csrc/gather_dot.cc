@@ -1,4 +1,4 @@
-// The dots are independent of each other, so any stretch of the entries is a task.
+// The dots do not depend on each other, so each batch of entries is a parallel task of its own.
 #include <cstring>
 
 #include "kernels.h"

@@ -26,12 +26,12 @@ namespace {
 // These constants, and no property of the machine, fix the order of the sums.
 constexpr int64_t kTileWidth = 2048;           // wider rows are summed a tile of columns at a time
 constexpr int64_t kBlockBytes = 128 << 10;     // sums that stay in a core's own cache
-constexpr int64_t kSortedBytes = 32 << 10;     // with no sort to pay for, blocks can be smaller
+constexpr int64_t kSortedBytes = 32 << 10;     // the same for entries that need no sort
 constexpr int64_t kStreamedBytes = 512 << 10;  // a table up to this size is one block
-constexpr int64_t kMaxBlocks = 2048;           // more would leave the sort's runs too short
-constexpr int64_t kNarrowBytes = 48;           // rows that share cache lines are read in order
+constexpr int64_t kMaxBlocks = 2048;           // more blocks would each get too few entries a chunk
+constexpr int64_t kNarrowBytes = 48;           // rows up to this size are streamed, not sorted
 constexpr int64_t kPieces = 64;                // enough to keep a large machine busy
-constexpr int64_t kMinPieceBytes = 256 << 10;  // less is not worth a merge
+constexpr int64_t kMinPieceBytes = 256 << 10;  // a piece that reads less is not worth merging
 
 constexpr int64_t kMergeWidth = 4096;
 constexpr int64_t kScanLength = 1 << 14;
@@ -40,7 +40,7 @@ struct Piece {
   int64_t block;
   int64_t begin, end;  // positions of entries, or chunks of the BlockSort
   int64_t length;      // in entries
-  int64_t slot;        // which partial sums are its own, or kWhole if they go into the output
+  int64_t slot;        // the index of its partial sums, or kWhole if it sums into the output
 };
 constexpr int64_t kWhole = -1;
 
@@ -345,7 +345,7 @@ class Summation {
         for (int64_t k = begin; bad && k < end; ++k) {
           const uint64_t target = targets ? targets[k] : k / (e_.count / e_.segments);
           if (Unsigned(sources[k]) < Unsigned(e_.rows) || target >= uint64_t(e_.segments)) continue;
-          // With every bit set, each of the dtypes is NaN.
+          // In each of the floating dtypes, a value with every bit set is a NaN.
           for (int64_t outer = 0; outer < p_.outer; ++outer) {
             std::memset(Out(outer, target), 0xff, columns_ * out_.data_bytes);
           }

@@ -17,7 +17,7 @@ namespace jaxlayers {
 // terms that could cost it 1e-4 before it is moved is under 1e-9.
 class HotRows {
  public:
-  // The memory for a piece of `length` entries into `rows` rows of `columns`.
+  // Returns the scratch bytes for a piece of `length` entries into `rows` rows of `columns`.
   static int64_t Bytes(int64_t length, int64_t rows, int64_t columns) {
     if (length < kShortest) return 0;
     const int64_t bytes = Capacity(length, rows) * (columns + 1) * 8 + rows * 5;

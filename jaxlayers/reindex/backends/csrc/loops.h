@@ -22,7 +22,8 @@ struct Fixed {
   constexpr operator int64_t() const { return kValue; }
 };
 
-// Calls loop(width), with a constant if it is one of kWidths, so that a row needs no loop.
+// Calls loop(width). A width that is one of kWidths is passed as a compile-time constant, so that
+// the compiler unrolls the loop over a row.
 template <int64_t... kWidths, typename Loop>
 INLINE inline void WithWidth(int64_t width, Loop loop) {
   if (!((width == kWidths && (loop(Fixed<kWidths>{}), true)) || ...)) loop(width);

@@ -11,7 +11,8 @@
 namespace jaxlayers {
 
 // A fresh buffer costs more in page faults than in arithmetic, and a huge page takes one fault
-// where small pages take 512. Only for buffers that will be written in full.
+// where small pages take 512. A huge page is resident as a whole, so call this only for a buffer
+// that will be written in full.
 inline void AdviseHugePages([[maybe_unused]] void* buffer, [[maybe_unused]] int64_t bytes) {
 #ifdef __linux__
   constexpr uintptr_t kHugePage = 2 << 20;

@@ -1,6 +1,6 @@
 // Loops for rows of a few elements, which take less time to combine than to list as moves.
 //
-// A row fits the baseline's vectors, so these loops are compiled once.
+// Such rows gain nothing from wider vectors, so these loops are compiled for the baseline only.
 #pragma once
 
 #include "entries.h"

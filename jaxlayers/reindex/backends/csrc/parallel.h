@@ -44,12 +44,13 @@ void ParallelFor(const Threads& threads, int64_t tasks, const Body& body) {
   const int64_t workers = std::min(threads.count, tasks);
   if (workers == 0) return;
 
-  // Each worker starts on a stretch of its own, which keeps workers off each other's pages and
-  // cache lines, and then helps with the others.
+  // The tasks are divided into one stretch of consecutive tasks for each worker. A worker starts on
+  // its own stretch, which keeps workers off each other's pages, and then helps with the others.
   struct alignas(64) Stretch {
     std::atomic<int64_t> claimed{0}, done{0};
   };
-  // A helper may start after the loop has ended: it then touches only this, and claims nothing.
+  // A pool thread may start after this function has returned. It then finds no task left, and
+  // touches only these counters, which it keeps alive.
   const std::shared_ptr<Stretch[]> stretches(new Stretch[workers]);
   const int64_t grain = 1 + tasks / (workers * 128);
   const auto start = [=](int64_t stretch) { return tasks * stretch / workers; };
@@ -66,7 +67,8 @@ void ParallelFor(const Threads& threads, int64_t tasks, const Body& body) {
       }
     }
   };
-  // noexcept: unwinding past running helpers would free what they write to.
+  // An exception must not leave this function while pool threads still write to its caller's
+  // buffers, so one that is thrown here ends the process.
   [&]() noexcept {
     for (int64_t worker = 1; worker < workers; ++worker) threads.schedule([=] { work(worker); });
     work(0);

@@ -1,4 +1,5 @@
-// A radix sort. Unless the keys are few, a count for each value is affordable, and one pass does.
+// A stable radix sort. If there are at least a quarter as many keys as possible values, it keeps a
+// count for each value and takes one pass. Otherwise it takes a pass for each digit of 11 bits.
 #include <algorithm>
 #include <numeric>
 #include <vector>
@@ -9,7 +10,8 @@ namespace jaxlayers {
 
 template <typename Id>
 void SortOrder(const Id* keys, int64_t count, int64_t size, Id* order) {
-  // The keys are read once: every pass must see the same values to stay in bounds.
+  // The keys are copied, because another thread may write to a NumPy array that shares their
+  // memory. If two passes saw different keys, the second would write out of bounds.
   std::vector<Id> copy(count);
   for (int64_t i = 0; i < count; ++i) copy[i] = std::min<uint64_t>(keys[i], size);
 
