@@ -4,7 +4,11 @@ import pytest
 from tests.reindex.backends import interpreter
 
 
-@pytest.fixture(params=["cpu", "xla", "gpu", "atomic"])
+# Without `--all`, backends/test_gpu.py and backends/test_atomic.py still reach these two.
+OPT_IN = [pytest.param(name, marks=pytest.mark.slow) for name in ("gpu", "atomic")]
+
+
+@pytest.fixture(params=["cpu", "xla", *OPT_IN])
 def implementation(request):
     """Runs a test once for each implementation. On a CPU, "gpu" runs its kernel in NumPy."""
     if request.param == "cpu" and jax.default_backend() != "cpu":
