@@ -53,14 +53,14 @@ def test_pytrees_go_in_and_come_out_in_batches_of_the_given_size():
     edges = jl.Edges(SENDERS.reshape(shape), RECEIVERS.reshape(shape), NODES, NODES + 1)
     with jax.numpy_dtype_promotion("standard"):
         nodes, data = {"x": X, "n": counts}, DATA.reshape(*shape, 2)
-        out = jl.message_sum(fn, edges, nodes, edge_data=data, batch_size=7)
+        out = jax.jit(lambda: jl.message_sum(fn, edges, nodes, edge_data=data, batch_size=7))()
     rows = {"sum": X[SENDERS] * DATA[:, :1], "others": (counts[SENDERS], X[SENDERS] * 1j)}
     expected = jax.tree.map(lambda x: reference.segment_sum(x, RECEIVERS, NODES + 1), rows)
     assert_same_trees(out, expected)
     assert out["others"][0].dtype == np.int32
 
 
-@pytest.mark.parametrize("nodes", [2, 2000])
+@pytest.mark.parametrize("nodes", [pytest.param(2, marks=pytest.mark.slow), 2000])
 def test_half_precision_is_rounded_once_across_batches(nodes):
     ids, x = uniform_ids((2, 3000), 0, 2), np.abs(normal((nodes, 2))).astype(jnp.bfloat16)
 
@@ -75,7 +75,9 @@ def test_half_precision_is_rounded_once_across_batches(nodes):
     reference.assert_is_sum(gradient, x[ids[1]], ids[0], nodes)
 
 
-@pytest.mark.parametrize(("nodes", "batch_size"), [(2, 4), (100_000, 30_000)])
+@pytest.mark.parametrize(
+    ("nodes", "batch_size"), [pytest.param(2, 4, marks=pytest.mark.slow), (100_000, 30_000)]
+)
 def test_a_node_with_very_many_edges_gets_an_accurate_sum(nodes, batch_size):
     # Added one by one in float32, this many tenths are off by 5e-4.
     count = 60_000
@@ -98,7 +100,7 @@ def test_a_node_with_very_many_edges_gets_an_accurate_sum(nodes, batch_size):
     np.testing.assert_array_equal(data_gradient, np.ones(count))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
 def test_rows_of_any_width_are_added_into_a_long_table(dtype):
     nodes, ids = 1000, uniform_ids((2, 300), 0, 1000)
     ids[1, ::3] = 7
@@ -110,6 +112,7 @@ def test_rows_of_any_width_are_added_into_a_long_table(dtype):
         reference.assert_is_sum(np.asarray(got), table[ids[0]], ids[1], nodes)
 
 
+@pytest.mark.slow
 def test_a_second_eager_gradient_compiles_nothing(edges, caplog):
     def gradient(summed, w, **options):
         def loss(w):
@@ -179,6 +182,19 @@ def test_rows_of_a_large_table_reach_fn_bit_for_bit():
     np.testing.assert_array_equal(jl.message_sum(bits, edges, x), x[SENDERS].view(np.int32))
 
 
+def test_dropped_edges_read_no_nan_from_a_large_table():
+    x = np.full((2, 100_000, 3), np.nan, np.float32)
+    x[:, 5:7] = X[:4].reshape(2, 2, 3)
+    senders, receivers = np.int32([[[0, 5, 6], [6, -1, 0]], [[-1, 0, 1], [0, 0, -1]]])
+
+    def loss(w, x, senders, receivers):
+        edges = jl.Edges(senders, receivers, len(x), 2)
+        return jl.message_sum(lambda a, *_: a * w, edges, x, batch_size=2, mode="fill").sum()
+
+    gradients = jax.jit(jax.vmap(jax.grad(loss), (None, 0, 0, 0)))(1.0, x, senders, receivers)
+    assert_same_trees(gradients, np.float32([X[:2].sum(), X[3].sum()]))
+
+
 @pytest.mark.slow
 def test_a_third_derivative_with_custom_rules_and_loops_in_fn(edges):
     @jax.custom_vjp
@@ -234,7 +250,7 @@ def test_an_accelerator_gets_a_few_large_batches():
 @pytest.mark.slow
 def test_the_program_for_an_accelerator_gives_the_same_gradient():
     # No public call runs an accelerator's loop on a CPU, so this test calls the loop itself.
-    count, nodes = 20_000, 7
+    count, nodes = 70_000, 7
     senders, receivers = uniform_ids((2, count), -1, nodes)
     edges = jl.Edges(senders, receivers, nodes, nodes)
 
@@ -265,7 +281,7 @@ def test_the_result_and_gradients_do_not_depend_on_the_number_of_cores():
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
         import jax, jaxlayers as jl
         from benchmarks.messages import layer_inputs, layer_program
-        results = layer_program("both ends", jl.message_sum)(*layer_inputs(20_000, 64, 30_000))
+        results = layer_program("both ends", jl.message_sum)(*layer_inputs(20_000, 64, 40_000))
         print(*(zlib.crc32(x.tobytes()) for x in jax.tree.leaves(results)))
     """
     checksums = run_python(code, 1).stdout.split()

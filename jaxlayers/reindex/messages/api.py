@@ -1,4 +1,4 @@
-"""`message_sum`, which sums a function over the edges of a graph, one batch of edges at a time."""
+"""Checks the arguments of `message_sum`, and traces its function for one batch of edges."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,13 +19,17 @@ from jaxlayers.reindex.indices import Mode, as_indices, as_mode, marks_bad_rows,
 from jaxlayers.reindex.layout import BY_TARGET
 from jaxlayers.reindex.mesh_axes import axes_of, to_spec
 from jaxlayers.reindex.messages import mixing, state
-from jaxlayers.reindex.messages.plan import Arrays, Plan, Role, mesh_of
+from jaxlayers.reindex.messages.plan import Arrays, Plan, Role, ceil_div, mesh_of
 from jaxlayers.reindex.messages.primitive import bind_body, trace_body, widened
 from jaxlayers.reindex.segments import segment_sum
 
-# With rows of 64 floats, each intermediate value of this many edges takes 2 MB, which fits a CPU's
-# cache. Smaller batches spend more of their time on waking XLA's threads.
-_EDGES_PER_DEVICE = 8192
+# With rows of 64 floats, each intermediate value of this many edges takes 4 MB, which fits a CPU's
+# last-level cache. Smaller batches spend more of their time passing work between XLA's threads.
+_EDGES_PER_DEVICE = 16384
+# If no input has more elements in a row than this, a batch is twice as long.
+_NARROW_ROW = 16
+# Matrix products are quickest if their sizes are multiples of this.
+_TILE = 64
 
 
 def message_sum(
@@ -43,11 +47,12 @@ def message_sum(
 
     `fn` runs on one batch of edges at a time, and runs again for each derivative. So neither the
     result nor a derivative of any order holds an array with a row for each edge, apart from
-    `edge_data` and its own derivatives. Call it under `jax.jit`, or each call compiles anew.
+    `edge_data` and its own derivatives.
 
     The messages are added in a fixed order, and half precision is summed in float32 and rounded
     once. The same holds for the gradients of `x` and `y`. The arithmetic inside `fn` is XLA's own,
-    including each batch's share of a parameter's gradient; those shares are added in float32.
+    including each batch's share of a parameter's gradient, which has the parameter's dtype. Those
+    shares are added in float32.
 
     Args:
         fn: Takes the rows of `x`, `y` and `edge_data` for a batch of edges along the first axis,
@@ -74,7 +79,7 @@ def message_sum(
     Raises:
         IndexError: If a known id is out of range and `mode` is `None` or `"raise"`.
         ValueError: If an argument or a message has the wrong number of rows, or if `fn` changes
-            state or draws the same random numbers for every batch.
+            state, draws the same random numbers for every batch, or is seen to combine edges.
 
     Examples:
         >>> import jax.numpy as jnp, jaxlayers as jl
@@ -100,12 +105,13 @@ def message_sum(
         return _all_at_once(fn, inputs, ids, edges, mode, implementation)
 
     # Inside shard_map, the gradient of a table that devices share is summed across those devices.
+    # Widening the table first makes that a sum in float32.
     varying = varying_axes((ids, inputs.arrays))
     ids = vary(ids, varying)
     operands = [
         a if varying_axes(a) == varying else vary(widened(a), varying) for a in inputs.arrays
     ]
-    size = _choose_batch_size(batch_size, ids[0])
+    size = _choose_batch_size(batch_size, ids[0], inputs.arrays)
     structures = []
 
     def masked_messages(kept: jax.Array, *rows: jax.Array) -> Arrays:
@@ -162,7 +168,10 @@ class _Inputs:
             self.roles.append(role)
 
     def flat_ids(self, mode: Mode | None) -> Arrays:
-        """Returns the sources and targets with `mode` applied, split alike over any devices."""
+        """Returns the edges' sources and targets as two vectors, with `mode` applied.
+
+        If the ids or `edge_data` are sharded along the edges, both vectors get that sharding.
+        """
         edges = self.edges
         ids = [
             resolve(as_indices(getattr(edges, name), name), size, mode, name)
@@ -194,16 +203,21 @@ def _is_key(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def _choose_batch_size(wanted: int | None, ids: jax.Array) -> int:
-    """Returns a size that the devices divide, and that is no larger than the graph."""
+def _choose_batch_size(wanted: int | None, ids: jax.Array, tables: Arrays) -> int:
+    """Returns the number of edges in a batch: the same for each device, and at most all it has."""
     aval = jax.typeof(ids)
     devices = math.prod(mesh_of([aval]).shape[axis] for axis in axes_of(aval)[0])
-    each = _EDGES_PER_DEVICE if wanted is None else -(-int(wanted) // devices)
-    if not jax.export.is_symbolic_dim(ids.size):
-        share = max(ids.size // devices, 1)
-        # Batches of equal size leave the last one with the fewest edges to drop.
-        each = -(-share // -(-share // each)) if wanted is None else min(each, share)
-    return each * devices
+    widths = (math.prod(x.shape[1:]) for x in tables)
+    is_narrow = all(not jax.export.is_symbolic_dim(n) and n <= _NARROW_ROW for n in widths)
+    default = _EDGES_PER_DEVICE * (2 if is_narrow else 1)
+    each = default if wanted is None else ceil_div(int(wanted), devices)
+    if jax.export.is_symbolic_dim(ids.size):
+        return each * devices
+    share = max(ids.size // devices, 1)
+    if wanted is None:
+        # Batches of nearly equal size leave the last one with few edges to drop.
+        each = ceil_div(share, ceil_div(share, each) * _TILE) * _TILE
+    return min(each, share) * devices
 
 
 def _messages(

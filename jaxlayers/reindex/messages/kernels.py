@@ -21,6 +21,9 @@ from jaxlayers.reindex.segments import segment_sum
 
 _TAKE, _ADD = "jaxlayers_take_rows", "jaxlayers_add_rows"
 
+# The native kernel prefetches rows. A table of up to this size stays in the cache, and then XLA's
+# gather is quicker, because it is fused into the operations that use the rows.
+_CACHE_BYTES = 1 << 20
 # A batch is summed into a whole table only if that table has at most this many rows for each edge
 # of the batch. For a longer table, sorting the batch costs less than a pass over the table.
 _MOST_ROWS_PER_EDGE = 2
@@ -40,8 +43,9 @@ def where_rows(condition: jax.Array, rows: jax.Array, other: jax.typing.ArrayLik
 
 def take_or_spare(table: jax.Array, spare: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
     """Returns `table[id]` for each id that is 0 or more, and `spare[~id]` for a negative one."""
+    is_large = not is_symbolic_dim(table.size) and table.size * table.dtype.itemsize > _CACHE_BYTES
     # The kernel copies whole bytes, and XLA packs some of the narrowest dtypes into less.
-    if backend == "cpu" and table.size != 0 and table.dtype.itemsize > 1:
+    if backend == "cpu" and is_large and table.dtype.itemsize > 1:
         return _call(_TAKE, (*ids.shape, *table.shape[1:]), table, spare, ids)
     return where_rows(ids >= 0, take(table, ids), take(spare, ~ids))
 

@@ -7,7 +7,7 @@ very many steps sums them in *blocks*, and then sums the blocks.
 
 The body was traced before the platform was known, for a batch that suits a CPU's cache. On an
 accelerator, each step therefore runs a group of batches side by side under `vmap`. With batches of
-8,192 and groups of 100, four million edges take five steps.
+16,384 and groups of 50, four million edges take five steps.
 
 On an Explicit mesh, each device reads the batches from its own share of the edges and keeps totals
 of its own, which are added across devices after the loop. The body sees a sharded batch.
@@ -36,6 +36,7 @@ from jaxlayers.reindex.messages.plan import (
     Arrays,
     Plan,
     Role,
+    ceil_div,
     mesh_of,
     resized,
     types_of,
@@ -82,7 +83,7 @@ def run_loop(
             outputs = _run_body(body, stages, mask, _with_shared(rows, arrays, plan.operands))
             return stages.add(ids, number, totals, outputs)
 
-        count = _ceil_div(sources.shape[-1], stages.group * mask.shape[-1])
+        count = ceil_div(sources.shape[-1], stages.group * mask.shape[-1])
         totals = _sum_steps(step, count, stages, eagerly)
         return stages.finish(ids, totals, any_kept)
 
@@ -100,7 +101,7 @@ def _sum_steps(step: Callable[..., Arrays], count: int, stages: "_Stages", eager
     if is_symbolic_dim(count) or count <= _MOST_STEPS_IN_A_BLOCK:
         return repeat(count, step, stages.start())
     blocks = math.isqrt(count)
-    length = _ceil_div(count, blocks)
+    length = ceil_div(count, blocks)
 
     def add_block(block: jax.Array, totals: Arrays) -> Arrays:
         # A result with a row for each edge is only written, so it needs no sum for the block.
@@ -135,9 +136,9 @@ def _batches_in_a_large_step(body: Jaxpr, stages: "_Stages") -> int:
     # The memory of one batch is estimated as its inputs, its outputs and its largest array.
     batch = sum(arguments) + max(arguments + inner)
     most = max(_BYTES_IN_A_LARGE_STEP * stages.devices // max(batch, 1), 1)
-    batches = max(_ceil_div(stages.ids_shape[-1], stages.mask.shape[-1]), 1)
+    batches = max(ceil_div(stages.ids_shape[-1], stages.mask.shape[-1]), 1)
     # Steps of equal size leave the last one with the fewest edges to drop.
-    return _ceil_div(batches, _ceil_div(batches, most))
+    return ceil_div(batches, ceil_div(batches, most))
 
 
 _stage = functools.partial(jax.jit, static_argnums=0, inline=True)
@@ -296,7 +297,3 @@ def _varying(aval: ShapedArray) -> frozenset[Any]:
 
 def _bytes(aval: ShapedArray) -> int:
     return aval.size * aval.dtype.itemsize
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b

@@ -82,3 +82,8 @@ def without_shared(values: Sequence[Any], roles: Sequence[Role]) -> list[Any]:
 def types_of(variables: Sequence[Any]) -> list[ShapedArray]:
     """Returns the types of those variables of a jaxpr that are arrays."""
     return [var.aval for var in variables if isinstance(var.aval, ShapedArray)]
+
+
+def ceil_div(a: int, b: int) -> int:
+    """Returns `a / b`, rounded up."""
+    return (a + b - 1) // b

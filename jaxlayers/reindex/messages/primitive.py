@@ -99,12 +99,16 @@ def bind_body(
 
 
 def widened(x: jax.Array) -> jax.Array:
-    """Converts a table that is about to be copied, so that its copies' gradients add in float32."""
+    """Widens half precision before a broadcast, whose transpose then sums in float32."""
     return x.astype(sum_dtype(x.dtype))
 
 
 def _prune(body: Jaxpr, plan: Plan, wanted: Sequence[bool]) -> tuple[Jaxpr, Plan, list[bool]]:
-    """Removes all that the `wanted` results do not need, and says which operands remain."""
+    """Removes the equations and operands that the `wanted` results do not need.
+
+    Returns:
+        The smaller body, its plan, and whether each of the original operands is still used.
+    """
     keeps_the_mask = [True, *[False] * len(plan.operands)]
     body, (_, *used) = partial_eval.dce_jaxpr(body, wanted, instantiate=keeps_the_mask)
     operands = tuple(itertools.compress(plan.operands, used))
@@ -219,7 +223,11 @@ def _transpose(
 def _batch(
     axis_data: Any, arguments: Arrays, dims: Sequence[int | None], *, body: Jaxpr, plan: Plan
 ) -> tuple[Arrays, list[int | None]]:
-    """Maps the body. Examples are more graphs if the ids are mapped, and otherwise more columns."""
+    """The rule for `vmap`, which applies the primitive to a mapped body.
+
+    If the ids are mapped, each example is a graph of its own, and the mapped axis comes first.
+    Otherwise all examples share one graph, and the mapped axis goes inside each row.
+    """
     if all(dim is None for dim in dims) and not body.effects:
         return message_p.bind(*arguments, body=body, plan=plan), [None] * len(plan.results)
     more_graphs = dims[0] is not None or dims[1] is not None
@@ -283,7 +291,7 @@ def _lower(
 
 
 def _run_eagerly(*arguments: jax.Array, **params: Any) -> Arrays:
-    """Runs the body one operation at a time, since no compiled program for a new body exists."""
+    """Runs the body one operation at a time. Compiling it would repeat in every call."""
     with jax.disable_jit(False):
         if not mesh_of([jax.typeof(x) for x in arguments]).empty:
             # The body's types name an abstract mesh, and only `jit` finds the devices for it.
