@@ -114,7 +114,7 @@ def local_dot(
 ) -> jax.Array:
     """Takes the dots of one device's entries. One with an id out of range gives 0."""
     flat, dims = _Flat.of(layout, arrays, None, outer=()), layout.weights or ()
-    if 0 in flat.sizes.values():
+    if 0 in flat.shape(layout.source + layout.target + layout.entries):
         return jnp.zeros(flat.shape(dims), out_dtype)
     x, y = (flat.table(arrays[role], layout.dims()[role])[0] for role in ("source", "target"))
     if sum_dtype(x.dtype) != sum_dtype(y.dtype):
@@ -165,7 +165,7 @@ def local_tie_sum(
 ) -> jax.Array:
     """Sums, or counts, the elements of one device's entries whose two keys are equal."""
     flat, backend = _Flat.of(layout, arrays, num_segments), BACKENDS[implementation]
-    if 0 in flat.sizes.values():
+    if 0 in flat.shape(layout.source + layout.target + layout.entries):
         return jnp.zeros(flat.shape(layout.target), out_dtype)
     keys = Keys(
         flat.table(arrays["source_keys"], layout.source),
