@@ -1,5 +1,7 @@
 """Lazy optimizers against dense ones, PyTorch and NumPy."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -148,6 +150,11 @@ def test_updates_are_ordinary_values(rounded):
     )
 
 
+def test_a_pickled_state_may_name_its_class_in_the_sparse_package():
+    state = jl.rowwise_adagrad(0.1).init(jnp.ones(2))
+    assert pickle.loads(b"cjaxlayers.sparse.adagrad\nRowwiseAdagradState\n.") is type(state[0])
+
+
 def test_update_without_params():
     optimizer, grad = jl.lazy(optax.sgd(2.0)), jl.RowGrad([1], jnp.ones((1, 2)), 3)
     updates, _ = optimizer.update(grad, optimizer.init(jnp.zeros((3, 2))))
@@ -183,6 +190,7 @@ def test_float32_state_for_a_bfloat16_table():
         (optax.adafactor(0.1), (300, 200), r"state\[0\]\.v_row has shape \(200,\).* not mirror"),
         (optax.adafactor(0.1), (5, 3), "does not mirror"),
         (optax.sm3(0.1), (5, 5), "does not mirror"),
+        (optax.flatten(optax.adam(0.1)), (5, 3), "does not mirror"),
         (optax.MultiSteps(optax.sgd(0.1), 2), (5, 3), "MultiStepsState.* lose the others"),
         (optax.stateless(lambda g, _: g * np.ones((5, 1))), (5, 3), "must be part of its state"),
     ],
