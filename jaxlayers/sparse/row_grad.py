@@ -10,6 +10,8 @@ faster to work on. A copy keeps as much of that as still holds:
 | neither leaf           | keeps everything                                             |
 | only the rows          | knows that its ids are sorted and distinct                   |
 | the ids, as `jit` does | sorts its ids again when it is used, and sums repeated ones  |
+
+A map over two gradients that combines their rows but not their ids is refused.
 """
 
 import dataclasses
@@ -47,21 +49,42 @@ class Term(NamedTuple):
     values: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class _Static:
-    """The part of a RowGrad that is no leaf: its table's type, and the object that was flattened.
+    """The part of a RowGrad that is no leaf. Two are equal if their tables have the same type.
 
-    The reference is weak and is not compared, so JAX's caches neither keep arrays nor miss.
+    Its references are weak and are not compared, so JAX's caches neither keep arrays nor miss.
+
+    Attributes:
+        shape: The table's shape.
+        dtype: The table's dtype.
+        original: The RowGrad that was flattened.
+        partner: A RowGrad with other ids that this one was compared with. `jax.tree.map(f, a, b)`
+            compares the structures of `a` and `b`, which is the only sign that `f` gets both.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    original: "weakref.ref[RowGrad] | None" = dataclasses.field(
-        default=None, compare=False, repr=False
-    )
+    original: "weakref.ref[RowGrad] | None" = dataclasses.field(default=None, repr=False)
+    partner: "weakref.ref[RowGrad] | None" = dataclasses.field(default=None, repr=False)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Static):
+            return NotImplemented
+        ours, theirs = _referent(self.original), _referent(other.original)
+        if ours is not None and theirs is not None and ours._ids is not theirs._ids:
+            self.partner, other.partner = other.original, self.original
+        return (self.shape, self.dtype) == (other.shape, other.dtype)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Static, (self.shape, self.dtype)
+
+
+def _referent(reference: "weakref.ref[RowGrad] | None") -> "RowGrad | None":
+    return reference() if reference else None
 
 
 class RowGrad:
@@ -93,7 +116,8 @@ class RowGrad:
     _rows: jax.Array
     _shape: tuple[int, ...]
     _dtype: np.dtype
-    # Its ids are those of the leaf. Its rows count only if they are the very array in `_rows`.
+    # The form that this gradient was made from. Its ids always equal `_ids`. Its rows are out of
+    # date unless they are the same object as `_rows`, which a `jax.tree.map` may have replaced.
     _sorted: SortedGrad | None = None
     # On an update from `lazy`: a table, and that table with the update added. `apply_updates`
     # returns the second if it is given the first, and the step then never stores the update.
@@ -205,7 +229,9 @@ class RowGrad:
     def _unflatten(static: _Static, leaves: Iterable[Any]) -> "RowGrad":
         grad = object.__new__(RowGrad)
         grad._shape, grad._dtype, (grad._ids, grad._rows) = static.shape, static.dtype, leaves
-        original = static.original() if static.original else None
+        original, partner = _referent(static.original), _referent(static.partner)
+        if original is not None and partner is not None:
+            _check_not_mixed(grad, original, partner)
         if original is not None and original._ids is grad._ids:
             grad._sorted = original._sorted
             grad._applied = original._applied if original._rows is grad._rows else None
@@ -213,6 +239,25 @@ class RowGrad:
 
 
 jax.tree_util.register_pytree_with_keys(RowGrad, RowGrad._flatten, RowGrad._unflatten)
+
+
+def _check_not_mixed(result: RowGrad, first: RowGrad, second: RowGrad) -> None:
+    """Raises if a map over two gradients kept the ids of one, and put other rows beside them."""
+    operands = first, second
+    kept = [x for x in operands if x._ids is result._ids]
+    if not kept or kept[0]._rows is result._rows or not isinstance(result._rows, jax.Array):
+        return
+    if not all(sealed_ids.is_sealed(x._ids) for x in operands):
+        return
+    if not any(isinstance(x._ids, jax.core.Tracer) for x in operands):
+        with jax.ensure_compile_time_eval():
+            if jnp.array_equal(sealed_ids.unseal(first._ids), sealed_ids.unseal(second._ids)):
+                return
+    raise ValueError(
+        "A map over two RowGrads combined their rows by position, but they may belong to different "
+        "ids. Pass is_leaf=lambda x: isinstance(x, jl.RowGrad) to that map, and combine whole "
+        "gradients with `+` and `*`."
+    )
 
 
 def _is_python_zero(x: object) -> bool:
@@ -267,7 +312,8 @@ def from_terms(
 ) -> RowGrad:
     """Returns the sum of replicated `terms`, as the gradient of a table of `shape` and `dtype`.
 
-    `zero` is added to the ids, so that whatever uses the gradient runs after `zero` is computed.
+    `zero` is an integer 0 that XLA can compute only after the table has been read. It is added to
+    the ids, so the update, which needs them, cannot overwrite the table before those reads.
     """
     return from_sorted(_sort(terms, shape, dtype, zero))
 

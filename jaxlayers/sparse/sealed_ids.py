@@ -22,8 +22,9 @@ _SIGN_BIT = np.uint32(2**31)
 def _refuse(*_: object, **__: object) -> NoReturn:
     raise TypeError(
         "Expected numbers, got the ids of a RowGrad, which are one of its pytree leaves. Use "
-        "jl.global_norm for a norm, jl.lazy around an optax optimizer, `+` to add gradients and "
-        ".ids or .rows to read one; or map over the floating leaves only."
+        "jl.global_norm for a norm, jl.lazy around an optax optimizer, and .ids or .rows to read "
+        "a gradient. To add or scale gradients, pass is_leaf=lambda x: isinstance(x, jl.RowGrad) "
+        "to jax.tree.map; to cast or clip them, map over the floating leaves only."
     )
 
 

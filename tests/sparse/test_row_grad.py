@@ -1,5 +1,7 @@
 """RowGrad against NumPy, natively and in plain JAX."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -129,6 +131,37 @@ def test_a_zeroed_gradient_touches_no_row():
 
     assert np.flatnonzero(changed(True)).tolist() == [1, 3]
     assert not changed(False).any()
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_the_rows_of_two_gradients_are_not_added_by_position(kept):
+    def add(*leaves):
+        return sum(leaves) if jnp.issubdtype(leaves[0].dtype, jnp.floating) else leaves[kept]
+
+    def accumulate(*grads):
+        return jax.tree.map(add, *grads)
+
+    a, same_ids, b = (jl.RowGrad(ids, jnp.ones(2), 4) for ids in ([0, 1], [1, 0], [2, 3]))
+    assert accumulate(a, same_ids).to_dense().tolist() == [2, 2, 0, 0]
+    for run in (accumulate, jax.jit(accumulate)):
+        with pytest.raises(ValueError, match="two RowGrads combined their rows by position"):
+            run(a, b)
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_it_passes_through_control_flow_and_pickle():
+    halve = on_floats(lambda x: x / 2)
+
+    @jax.jit
+    def chosen(a, b):
+        a = jax.lax.scan(lambda a, _: (jax.tree.map(halve, a), None), a, length=2)[0]
+        a = jax.lax.cond(True, lambda: jax.tree.map(halve, a), lambda: a)
+        a = jax.tree.map(lambda x, y: jnp.where(True, x, y), a, b)
+        return jax.lax.cond(True, lambda: a, lambda: b)
+
+    a, b = (jl.RowGrad(ids, jnp.full(2, 8.0), 4) for ids in ([0, 1], [2, 3]))
+    assert pickle.loads(pickle.dumps(chosen(a, b))).to_dense().tolist() == [1, 1, 0, 0]
+    assert jax.device_get(chosen(b, a)).to_dense().tolist() == [0, 0, 1, 1]
 
 
 MISUSES = {
