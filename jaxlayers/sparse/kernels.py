@@ -48,7 +48,11 @@ class Runs(NamedTuple):
     values: jax.Array
 
     def operands(self) -> list[jax.Array]:
-        """Returns sources, `[entries or 0, heads]` weights and `[rows, heads, width]` values."""
+        """Returns the sources, weights and values in the shapes that the native kernels take.
+
+        The weights have the shape `[entries, heads]`, with no entries if there are no weights. The
+        values have the shape `[rows, heads, width]`: each head is the part that one weight scales.
+        """
         shape = self.values.shape
         weights = jnp.zeros_like(self.values, shape=0) if self.weights is None else self.weights
         heads, width = math.prod(shape[1 : weights.ndim]), math.prod(shape[weights.ndim :])

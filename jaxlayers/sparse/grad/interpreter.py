@@ -256,7 +256,8 @@ def _checkpoint(call: _Call) -> Result:
         tables[:] = result.tables
         return result.values, result.taps
 
-    # `prevent_cse` may hold a flag for each operand. The probes have none, so one flag serves all.
+    # `prevent_cse` may be a tuple with a flag for each operand. The new checkpoint also takes the
+    # probes, which the tuple does not cover, so it gets one flag that is true if any of them was.
     prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
     checkpointed = jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])
     values, taps = checkpointed(call.operands, call.probes)

@@ -161,7 +161,10 @@ def taps(
 
 
 def _is_mostly_unread(layout: Layout, arrays: Mapping[str, jax.Array]) -> bool:
-    """Returns whether the target has more rows than the entries can read."""
+    """Returns whether a dot's other operand has more rows than the dot has pairs of ids.
+
+    The gradient then keeps a copy of the rows that were read, which is smaller than that operand.
+    """
     sizes = zip(layout.target, arrays["target"].shape, strict=True)
     rows = math.prod(size for dim, size in sizes if dim not in layout.source[1:])
     return "target_ids" in arrays and rows > arrays["target_ids"].size
@@ -193,7 +196,7 @@ def sample_of(x: jax.Array) -> jax.Array:
 
 def term(tap: Tap, shape: tuple[int, ...]) -> Term:
     """Returns what a tap adds to the gradient of a table of `shape`. The tap must be replicated."""
-    if tap.sample.ndim:  # The tap is a stack, from a `scan` or a `shard_map`.
+    if tap.sample.ndim:  # A `scan` or a `shard_map` added an axis, for its steps or its devices.
         terms = jax.vmap(functools.partial(term, shape=shape))(tap)
         count, rows = terms.values.shape[:2]
         terms = terms._replace(sources=terms.sources + rows * lax.iota(np.int32, count)[:, None])

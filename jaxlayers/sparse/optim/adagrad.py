@@ -43,7 +43,8 @@ def rowwise_adagrad(
 
     def init(params: optax.Params) -> RowwiseAdagradState:
         def accumulators(x: jax.Array) -> jax.Array:
-            # The sum gives only its shape and sharding, so accumulators lie with their rows.
+            # Only the shape and sharding of the sum are used. Each accumulator thus lies on the
+            # device that holds its row.
             return jnp.full_like(
                 jnp.sum(x, range(1, x.ndim)), initial_accumulator_value, sum_dtype(x.dtype)
             )

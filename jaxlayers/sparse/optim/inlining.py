@@ -1,8 +1,9 @@
 """Flattens an optimizer's jaxpr, so that every operation on a table's rows is a plain equation.
 
 Calls are inlined and short loops unrolled. A `cond`, as in `optax.apply_if_finite`, becomes all of
-its branches and a `select_n` between their results. None of this changes a result, so it is done
-wherever shapes say that an equation might have rows. Other equations are left as they are.
+its branches and a `select_n` between their results. A concatenated vector stays in its pieces
+(`concatenations.py`). None of this changes a result beyond rounding, so it is done wherever shapes
+say that an equation might have rows. Other equations are left as they are.
 """
 
 import functools
@@ -18,6 +19,8 @@ from jaxlayers import compat
 from jaxlayers.common.varying import vary_alike
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.jaxprs import Atom, bind, type_of
+from jaxlayers.sparse.optim import concatenations
+from jaxlayers.sparse.optim.concatenations import Pieces, joined
 
 # The primitives that only call a jaxpr, and the parameter that holds it.
 _CALLS = {
@@ -35,7 +38,6 @@ def inline(
     operands: Sequence[jax.Array],
     lengths: Collection[int],
     taken: jax.Array | None = None,
-    caller: JaxprEqn | None = None,
 ) -> list[jax.Array]:
     """Evaluates `jaxpr` with its calls and control flow opened, for an enclosing trace to record.
 
@@ -44,8 +46,21 @@ def inline(
         operands: Its inputs.
         lengths: The lengths of the tables.
         taken: Inside a branch of a `cond`, whether that branch is the chosen one.
-        caller: The call whose line errors should name. JAX caches the jaxpr of a function such as
-            `jnp.sort`, whose own equations therefore know nothing of this call.
+    """
+    return list(map(joined, _inline(jaxpr, operands, lengths, taken)))
+
+
+def _inline(
+    jaxpr: Any,
+    operands: Sequence[Any],
+    lengths: Collection[int],
+    taken: jax.Array | None = None,
+    caller: JaxprEqn | None = None,
+) -> list[Any]:
+    """As `inline`, but an operand or a result may be `Pieces`.
+
+    Errors name the line of `caller`. JAX caches the jaxpr of a function such as `jnp.sort`, whose
+    own equations therefore know nothing of this call.
     """
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
@@ -53,21 +68,30 @@ def inline(
     def read(atoms: Sequence[Atom]) -> list[jax.Array]:
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
+    scalars: dict[Atom, jax.Array] = {}  # For each constant vector, the scalar that fills it.
     for eqn in jaxpr.eqns:
         located = eqn.replace(source_info=caller.source_info) if caller else eqn
-        results = _evaluate(located, read(eqn.invars), lengths, taken)
+        fills = [None if isinstance(atom, Literal) else scalars.get(atom) for atom in eqn.invars]
+        given = concatenations.cut_constants(read(eqn.invars), fills)
+        if (scalar := concatenations.scalar_of(eqn, given, fills)) is not None:
+            scalars[eqn.outvars[0]] = scalar
+        results = _evaluate(located, given, lengths, taken)
         values.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)
 
 
 def _evaluate(
-    eqn: JaxprEqn, operands: list[jax.Array], lengths: Collection[int], taken: jax.Array | None
-) -> list[jax.Array]:
+    eqn: JaxprEqn, operands: list[Any], lengths: Collection[int], taken: jax.Array | None
+) -> list[Any]:
     name, params = eqn.primitive.name, eqn.params
     shapes = [getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars)]
-    if any(shape and shape[0] % length == 0 for shape in shapes for length in lengths):
-        if name in _CALLS:
-            return inline(params[_CALLS[name]], operands, lengths, taken, eqn)
+    may_have_rows = any(shape and shape[0] % length == 0 for shape in shapes for length in lengths)
+    if name in _CALLS and (may_have_rows or any(isinstance(x, Pieces) for x in operands)):
+        return _inline(params[_CALLS[name]], operands, lengths, taken, eqn)
+    if (results := concatenations.evaluate(eqn, operands, may_have_rows)) is not None:
+        return results
+    operands = list(map(joined, operands))
+    if may_have_rows:
         if name == "cond" and params.get("branches_platforms") is None:
             return _all_branches(params["branches"], operands, lengths, taken)
         if name == "scan" and params["length"] <= _LONGEST_UNROLLED_LOOP:

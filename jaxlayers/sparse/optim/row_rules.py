@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxlayers.sparse.jaxprs import bind, type_of
 
-_ELEMENTWISE = frozenset(
+ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
     clamp clz complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc
     exp exp2 expm1 floor ge gt imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt
@@ -37,8 +37,9 @@ _ALONG_AXES = {
 # The parameters that spell out the length of the first axis.
 _SHAPE_PARAMETERS = ("shape", "new_sizes", "limit_indices", "slice_sizes")
 
-# The reductions that may run over the rows: how to join two partial results, and what joins as
-# nothing. A `dot_general` is among them when it contracts the rows of both operands.
+# The reductions that may run over the rows. Each has the function that combines the results of two
+# chunks, and that function's identity element, which takes the place of padding. A `dot_general`
+# counts as a reduction when it contracts the rows of both operands.
 REDUCTIONS: dict[str, tuple[Callable[[jax.Array, jax.Array], jax.Array], float]] = {
     "reduce_sum": (jnp.add, 0),
     "dot_general": (jnp.add, 0),
@@ -55,6 +56,13 @@ def reduces_rows(eqn: JaxprEqn) -> bool:
         (left, right), _ = eqn.params["dimension_numbers"]
         return (0, 0) in zip(left, right, strict=True)
     return eqn.primitive.name in REDUCTIONS and 0 in eqn.params["axes"]
+
+
+def takes_magnitude(eqn: JaxprEqn, have_rows: Sequence[bool]) -> bool:
+    """Returns whether the equation is an absolute value, a power or a product, as a norm has."""
+    name = eqn.primitive.name
+    is_product = name in ("mul", "dot_general") and all(have_rows)
+    return is_product or name in ("abs", "square", "integer_pow", "pow")
 
 
 def operands_with_rows(eqn: JaxprEqn, length: int) -> list[bool] | None:
@@ -79,7 +87,7 @@ def _rule(
     """Applies the rule of one primitive, whose results have a first axis of `size`."""
     spans = [shape[:1] == (size,) for shape in shapes]
     only_first = [position == 0 for position in range(len(shapes))]
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         return spans  # A scalar, or a first axis of 1, is broadcast.
     if name in _ALONG_AXES:
         return None if 0 in np.ravel(params[_ALONG_AXES[name]]) else [True] * len(shapes)

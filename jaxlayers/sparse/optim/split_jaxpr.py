@@ -11,7 +11,7 @@ optimizer is refused. For `g / sqrt(sum(g * g))`, with `g` the gradient of a tab
 
 `row_rules.py` lists the equations that are row-wise or reductions. Padding is left out of every
 reduction. In a reduction, each untouched row counts as a row of zeros, so a statistic of the
-gradient equals the dense one.
+gradient equals the dense one. Of the table or its state alone, only a norm may be taken.
 """
 
 import dataclasses
@@ -87,8 +87,9 @@ class RowFunction:
     def __call__(self, ids: jax.Array, inputs: Arrays, untouched: bool = False) -> Arrays:
         """Returns the rows `ids` of the outputs, given the same rows of the inputs.
 
-        An `untouched` row passes every test of finiteness. An optimizer may well divide its zero
-        gradient by a zero norm, but that NaN is never written.
+        Set `untouched` when the inputs are the row of zeros that stands for all untouched rows in a
+        reduction. `isfinite` is then always true. An optimizer that divides each row by its norm
+        makes NaN of that row, which is never written and must not make a guard skip the step.
         """
         rows: dict[Atom, jax.Array] = dict(zip(self.inputs, inputs, strict=True))
 
@@ -238,6 +239,16 @@ class Program:
         if any(atom is var for atom in operands for var in function.inputs[1:]):
             if name == "reduce_min":
                 raise refusal(f"takes a minimum over its state or the whole table{_at(eqn)}")
+            # A norm of the touched rows is a documented estimate, on which LAMB relies. A mean or a
+            # variance of the table would be neither the table's nor that of the touched rows.
+            steps = [*function.eqns, (eqn, [True] * len(eqn.invars))]
+            is_norm = any(row_rules.takes_magnitude(*step) for step in steps)
+            reads_gradient = any(atom is function.inputs[0] for atom in operands)
+            if not (is_norm or reads_gradient or result.dtype == np.bool_):
+                raise refusal(
+                    f"takes a `{name}` of its state or the whole table{_at(eqn)}, as a mean or a "
+                    "variance does"
+                )
             self.stored_sums[eqn.outvars[0]] = eqn
 
         def only(kept: jax.Array, x: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ pytestmark = [
 
 # On batches that miss rows, these give the dense optimizer's weights.
 EQUAL = """adagrad apply_if_finite centralize chain clip clip_by_block_rms clip_by_global_norm
-    conditionally_mask conditionally_transform freeze identity inject_hyperparams masked
+    conditionally_mask conditionally_transform flatten freeze identity inject_hyperparams masked
     measure_with_ema monitor named_chain normalize normalize_by_update_norm partition polyak_sgd
     reduce_on_plateau scale scale_by_schedule selective_transform set_to_zero sgd sign_sgd snapshot
     split_real_and_imaginary stateless stateless_with_tree_map with_extra_args_support
@@ -35,7 +35,7 @@ AS_DOCUMENTED = """acprop adabelief adadelta adam adamax adamaxw adamw adan adap
 # Only touched rows get noise, and each row's is drawn from a key of its own.
 NOISY = ["add_noise", "noisy_sgd"]
 REFUSED = {
-    **dict.fromkeys(["adafactor", "flatten", "galore", "lbfgs", "sm3"], "does not mirror its rows"),
+    **dict.fromkeys(["adafactor", "galore", "lbfgs", "sm3"], "does not mirror its rows"),
     **dict.fromkeys(["MultiSteps", "apply_every", "sam"], "lose the others"),
     **dict.fromkeys(["dadapt_adamw", "dog", "dowg", "mechanize", "momo"], "tunes state"),
     **dict.fromkeys(["momo_adam", "prodigy", "scale_by_distance_over_gradients"], "tunes state"),
@@ -70,7 +70,7 @@ ARGUMENTS = {
     "differentially_private_aggregate": (1.0, 0.1, 0),
     "dpsgd": (0.1, 1.0, 0.1, 0),
     "ema": (0.9,),
-    "flatten": (optax.adam(0.1),),
+    "flatten": (optax.chain(optax.clip_by_global_norm(0.1), SGD),),
     "freeze": ({"table": False, "dense": True},),
     "lookahead": (SGD, 2, 0.5),
     "masked": (SGD, {"table": True, "dense": False}),
@@ -146,7 +146,7 @@ def test_the_table_lists_every_transformation():
     assert not found - {*EQUAL, *AS_DOCUMENTED, *NOISY, *REFUSED, *PARTS}
 
 
-QUICK = ("adamw", "apply_if_finite", "monitor")
+QUICK = ("adamw", "apply_if_finite", "flatten", "monitor")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 import jaxlayers as jl
 from tests.sparse.helpers import assert_close, normal
@@ -102,6 +103,11 @@ def test_other_operations_are_refused_by_name_and_line(name):
         (lambda g, p: g[::-1], "mixes the rows of two tables"),
         (lambda g, p: [g[0] * np.arange(6)[:, None], g[1]], "must be part of its state"),
         (lambda g, p: [g[0] * p[0].min(), g[1]], "takes a minimum"),
+        (lambda g, p: [g[0] * p[0].std(), g[1]], "`reduce_sum` of its state or the whole table at"),
+        (lambda g, p: [g[0] - (2 * p[0]).mean(0), g[1]], "as a mean or a variance does"),
+        (lambda g, p: [g[0] * p[0].max(), g[1]], "`reduce_max` of its state"),
+        (lambda g, p: [x * ravel_pytree(g)[0].argmax() for x in g], "`concatenate` at .*row_rules"),
+        (lambda g, p: [g[0] * jnp.split(ravel_pytree(g)[0], [6])[0].sum(), g[1]], "`concatenate`"),
     ],
 )
 def test_other_mistakes_about_rows_are_refused(function, message):
@@ -111,6 +117,28 @@ def test_other_mistakes_about_rows_are_refused(function, message):
 
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(update)
+
+
+@pytest.mark.parametrize("others", [0, 2, pytest.param(17, marks=pytest.mark.slow)])
+def test_gradients_may_be_joined_into_one_vector(others):
+    def normalize(grads, _):
+        vector, unravel = ravel_pytree(grads)
+        return unravel((vector - vector.mean()) / jnp.linalg.norm(vector) + vector @ vector / 99)
+
+    optimizer = optax.chain(optax.stateless(normalize), optax.flatten(optax.clip(0.4)))
+
+    @jax.jit
+    def both():
+        tables = [jl.RowGrad([3, -1, 3, 0], normal(0, 4, 2), 5)]
+        tables += [jl.RowGrad([1, 1], normal(1, 2), 7)] * bool(others)
+        dense = [normal(2, 3)] * others
+        state = optimizer.init(dense + [jnp.zeros(x.shape) for x in tables])
+        actual, _ = jl.lazy(optimizer).update(tables + dense, state)
+        expected, _ = optimizer.update([x.to_dense() for x in tables] + dense, state)
+        rows = np.array([0, 3])
+        return [[actual[0].to_dense()[rows], *actual[2:]], [expected[0][rows], *expected[2:]]]
+
+    assert_close(*both())
 
 
 def test_labels_chosen_by_size_see_the_whole_table():

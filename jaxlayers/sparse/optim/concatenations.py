@@ -1,0 +1,99 @@
+"""Keeps the pieces of a concatenated vector apart, so that each table's rows can be followed.
+
+`optax.flatten` and `ravel_pytree` join all gradients into one vector, in which no axis runs over a
+table's rows. That vector is not built as long as the optimizer only does elementwise arithmetic on
+it, reduces it, or splits it where it was joined. For `v = concatenate([a, b])`:
+
+    2 * v        becomes the pieces 2 * a and 2 * b
+    sum(v)       becomes sum(a) + sum(b)
+    split(v)     becomes a and b
+
+Any other operation gets the real vector, and `split_jaxpr.py` then refuses the concatenation.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxlayers.sparse.jaxprs import bind, type_of
+from jaxlayers.sparse.optim import row_rules
+
+# A bitcast may add or remove an axis, and a sharding that fits a vector need not fit its pieces.
+_ARITHMETIC = row_rules.ELEMENTWISE - {"bitcast_convert_type", "sharding_constraint"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pieces:
+    """Stands for the vector that the equation `concatenation` would make of `arrays`."""
+
+    arrays: Sequence[jax.Array]
+    concatenation: JaxprEqn
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The length of each piece."""
+        return tuple(x.size for x in self.arrays)
+
+
+def joined(x: Any) -> jax.Array:
+    """Returns the vector that `Pieces` stand for, and any other value as it is."""
+    return bind(x.concatenation, x.arrays)[0] if isinstance(x, Pieces) else x
+
+
+def scalar_of(eqn: JaxprEqn, operands: Sequence[Any], scalars: Sequence[Any]) -> jax.Array | None:
+    """Returns the scalar that fills an equation's result, if that is a constant vector.
+
+    `scalars` holds the same for each operand. `jnp.where` and `jnp.zeros_like` make such vectors.
+    """
+    if eqn.primitive is lax.broadcast_in_dim_p and type_of(eqn.outvars[0]).ndim == 1:
+        return None if type_of(eqn.invars[0]).shape else operands[0]
+    is_arithmetic = eqn.primitive.name in _ARITHMETIC
+    return bind(eqn, scalars)[0] if is_arithmetic and all(x is not None for x in scalars) else None
+
+
+def cut_constants(operands: Sequence[Any], scalars: Sequence[jax.Array | None]) -> list[Any]:
+    """Cuts each constant vector among an equation's operands like the `Pieces` beside it."""
+    like = next((x for x in operands if isinstance(x, Pieces)), None)
+    return [
+        Pieces([lax.broadcast(scalar, [size]) for size in like.sizes], like.concatenation)
+        if like and scalar is not None and x.shape == (sum(like.sizes),)
+        else x
+        for x, scalar in zip(operands, scalars, strict=True)
+    ]
+
+
+def evaluate(eqn: JaxprEqn, operands: Sequence[Any], may_have_rows: bool) -> list[Any] | None:
+    """Returns the results of an equation that can work on separate pieces, or else None."""
+    name, given = eqn.primitive.name, [x for x in operands if isinstance(x, Pieces)]
+    if name == "split" and len(eqn.outvars) == 1:  # `optax.flatten` does this to a single leaf.
+        return list(operands)
+    if name == "concatenate" and (given or may_have_rows):
+        if all(type_of(atom).ndim == 1 and type_of(atom).size for atom in eqn.invars):
+            groups = (x.arrays if isinstance(x, Pieces) else [x] for x in operands)
+            return [Pieces([array for group in groups for array in group], eqn)]
+        return None
+    if not given:
+        return None
+    first = given[0]
+    if name == "split":
+        return list(first.arrays) if tuple(eqn.params["sizes"]) == first.sizes else None
+    if not all(
+        x.sizes == first.sizes if isinstance(x, Pieces) else not type_of(atom).shape
+        for x, atom in zip(operands, eqn.invars, strict=True)
+    ):
+        return None
+    is_reduction = row_rules.reduces_rows(eqn)
+    if not is_reduction and name not in _ARITHMETIC:
+        return None
+    results = [
+        bind(eqn, [x.arrays[i] if isinstance(x, Pieces) else x for x in operands])[0]
+        for i in range(len(first.arrays))
+    ]
+    if is_reduction:
+        return [functools.reduce(row_rules.REDUCTIONS[name][0], results)]
+    return [Pieces(results, first.concatenation)]
