@@ -8,15 +8,15 @@ runs row-wise Adagrad on the tables and AdamW on the network, and bounds the nor
 | Contender | How it trains the tables |
 | --- | --- |
 | jaxlayers | Lookups in a checkpointed `scan`, `sparse_value_and_grad` and `lazy` |
-| jaxlayers, dots saved | The same, but the checkpoint keeps the results of the matrix products |
+| jaxlayers, one pass | `sparse_value_and_grad` inside the `scan`, with no checkpoint, and `lazy` |
 | plain JAX | One lookup for all micro-batches, a dense gradient and the same optimizer |
 | PyTorch | `embedding(sparse=True)`, and row-wise Adagrad on the coalesced gradients |
 | FBGEMM | One `SplitTableBatchedEmbeddingBagsCodegen` for all tables and all micro-batches |
 
-The network takes most of the time. A checkpoint runs its forward pass twice, whereas the two
-PyTorch steps run it once, and go backward after each micro-batch. FBGEMM updates the tables in its
-backward pass, so it does less: its norm is that of the rows before repeated ids are summed, and it
-does not bound the rows.
+The network takes most of the time. A checkpoint runs its forward pass twice, whereas "one pass"
+and the two PyTorch steps run it once, and go backward after each micro-batch. FBGEMM updates the
+tables in its backward pass, so it does less: its norm is that of the rows before repeated ids are
+summed, and it does not bound the rows.
 """
 
 import functools
@@ -41,6 +41,7 @@ SIZES = (
 )
 WIDTH, NUMBERS, MICRO_BATCHES = 16, 13, 4
 TABLE_RATE, NETWORK_RATE, DECAY, MAX_NORM, MAX_ROW_NORM = 0.01, 1e-3, 1e-4, 0.25, 0.25
+IS_TABLE = {"tables": True, "layers": False}
 F = torch.nn.functional
 
 
@@ -77,14 +78,31 @@ def jax_loss(layers, rows, numbers, labels):
     return optax.sigmoid_binary_cross_entropy(logits[:, 0], labels).mean()
 
 
-def sparse_loss(params, batch, policy=None):
-    @functools.partial(jax.checkpoint, policy=policy)
-    def micro_loss(micro_batch):
-        ids, numbers, labels = micro_batch
-        rows = map(jl.batch_reindex, params["tables"], ids)
-        return jax_loss(params["layers"], rows, numbers, labels)
+def micro_loss(params, micro_batch):
+    ids, numbers, labels = micro_batch
+    rows = map(jl.batch_reindex, params["tables"], ids)
+    return jax_loss(params["layers"], rows, numbers, labels)
 
-    return jax.lax.map(micro_loss, batch).mean()
+
+def checkpointed(params, batch):
+    def loss(params):
+        return jax.lax.map(jax.checkpoint(functools.partial(micro_loss, params)), batch).mean()
+
+    return jl.sparse_value_and_grad(loss, IS_TABLE)(params)
+
+
+def one_pass(params, batch):
+    differentiate = jl.sparse_value_and_grad(lambda *xs: micro_loss(*xs) / MICRO_BATCHES, IS_TABLE)
+
+    def micro_step(total, micro_batch):
+        value, grads = differentiate(params, micro_batch)
+        rows = [(grad.ids, grad.rows) for grad in grads["tables"]]
+        return jax.tree.map(jnp.add, total, grads["layers"]), (value, rows)
+
+    zeros = jax.tree.map(jnp.zeros_like, params["layers"])
+    layers, (values, rows) = jax.lax.scan(micro_step, zeros, batch)
+    tables = [jl.RowGrad(*xs, len(table)) for xs, table in zip(rows, params["tables"], strict=True)]
+    return values.sum(), {"tables": tables, "layers": layers}
 
 
 def dense_loss(params, batch):
@@ -105,7 +123,7 @@ def clip_and_guard(grads, state, params=None, *, norm):
 
 
 class Jax:
-    def __init__(self, problem, sparse_loss=None):
+    def __init__(self, problem, sparse_gradient=None):
         for_tables = jl.rowwise_adagrad(TABLE_RATE), optax.stateless_with_tree_map(bound_rows)
         optimizer = optax.partition(
             {
@@ -116,10 +134,8 @@ class Jax:
         )
         clipping = optax.GradientTransformationExtraArgs(optax.init_empty_state, clip_and_guard)
         optimizer = optax.chain(clipping, optimizer)
-        differentiate = jax.value_and_grad(dense_loss)
-        if sparse_loss:
-            optimizer = jl.lazy(optimizer)
-            differentiate = jl.sparse_value_and_grad(sparse_loss, {"tables": True, "layers": False})
+        optimizer = jl.lazy(optimizer) if sparse_gradient else optimizer
+        differentiate = sparse_gradient or jax.value_and_grad(dense_loss)
 
         def step(params, state, batch):
             value, grads = differentiate(params, batch)
@@ -239,7 +255,7 @@ class Fbgemm:
 def recommender(scale):
     """Returns, by contender, a call that makes one step and returns the loss before that step."""
     problem = Problem(scale)
-    steps = {"jaxlayers": Jax(problem, sparse_loss), "plain JAX": Jax(problem)}
+    steps = {"jaxlayers": Jax(problem, checkpointed), "plain JAX": Jax(problem)}
     steps["PyTorch"] = Torch(problem)
     if importlib.util.find_spec("fbgemm_gpu"):
         steps["FBGEMM"] = Fbgemm(problem)
@@ -249,8 +265,7 @@ def recommender(scale):
 def main():
     args = harness.argument_parser(__doc__).parse_args()
     scale = 0.001 if args.small else 1
-    saving = functools.partial(sparse_loss, policy=jax.checkpoint_policies.dots_saveable)
-    steps = recommender(scale) | {"jaxlayers, dots saved": Jax(Problem(scale), saving)}
+    steps = recommender(scale) | {"jaxlayers, one pass": Jax(Problem(scale), one_pass)}
     losses = np.array([[float(step()) for step in steps.values()] for _ in range(2)])
     np.testing.assert_allclose(losses[0] - losses[1], losses[0, 0] - losses[1, 0], rtol=0.1)
     tables = zip(steps["jaxlayers"].params["tables"], steps["PyTorch"].tables, strict=True)
