@@ -151,3 +151,26 @@ def test_a_hint_that_is_true_of_each_example_does_not_drift_in_a_shared_table():
     ids = np.tile(np.repeat(np.int32([0, 1]), [255, 1]), (1024, 1))
     gradient = jax.grad(lambda x: (0.1 * jax.vmap(take, (None, 0))(x, ids)).sum())
     np.testing.assert_allclose(jax.jit(gradient)(jnp.zeros(2)), [102.4 * 255, 102.4], 1e-5)
+
+
+@pytest.mark.parametrize(("rows", "segments"), [(5000, 5), (7, 5000)])
+def test_an_end_with_far_more_ids_than_edges(unoptimized, implementation, rows, segments):
+    ends, options = (IDS % 7, SEGMENTS % 5), {"implementation": implementation}
+
+    def results(x, y, weights, *entries):
+        def layers(x, y, weights):
+            return (
+                jl.gather_sum(x, *entries, weights=weights, **options),
+                jl.gather_max(x, *entries, empty=0, **options),
+                jl.gather_dot(x, entries[0], y, *entries[1:2], **options),
+            )
+
+        out, pull_back = jax.vjp(layers, x, y, weights)
+        return out, pull_back(out)
+
+    def both_ways(*floats):
+        return results(*floats, jl.Edges(*ends, rows, segments)), results(*floats, *ends, segments)
+
+    prepared, raw = jax.jit(both_ways)(normal((rows, 3)), normal((segments, 3)), normal(len(IDS)))
+    assert all(leaf.any() for leaf in jax.tree.leaves(raw))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5), prepared, raw)
