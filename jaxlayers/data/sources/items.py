@@ -128,15 +128,11 @@ def _class_labels(features: Mapping[str, Any]) -> Iterator[tuple[str, list]]:
             yield name, feature.names
 
 
-def _is_leaf(value: Leaf) -> bool:
-    return value is None or trees.is_list_of_values(value)
-
-
 def arrays_of(row: Row, name: str) -> tuple[list[np.ndarray | None], Structure]:
     """Flattens a row into arrays. A null becomes None."""
     if not isinstance(row, (dict, tuple)) and isinstance(row, Mapping):
         row = dict(row)
-    leaves, structure = trees.flatten(row, _is_leaf, name)
+    leaves, structure = trees.flatten(row, trees.is_leaf_of_row, name)
     if _PLAIN.issuperset(map(type, leaves)):
         return list(map(np.asarray, leaves)), structure
     arrays = trees.to_arrays(leaves, structure, name)
