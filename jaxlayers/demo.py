@@ -56,7 +56,8 @@ def mine_triplets(z: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array
     """Pairs each row with the next of its class, and with the nearest of another class.
 
     Returns:
-        The `[3, batch]` indices of anchors, positives and negatives, and which triplets are whole.
+        The `[3, batch]` indices of anchors, positives and negatives, and a mask that is false for
+        an anchor with no positive or no negative in the batch.
     """
     rows = jnp.arange(len(z))
     ahead = (rows[None, :] - rows[:, None]) % len(z)
@@ -81,7 +82,7 @@ def train(model: Encoder, examples: Examples, steps: int, seed: int) -> tuple[fl
     optimizer = nnx.Optimizer(
         model, optax.adamw(optax.cosine_decay_schedule(3e-3, steps)), wrt=nnx.Param
     )
-    # Splitting once keeps NNX's walk over the model out of the loop.
+    # The model is split once, here, so that NNX does not traverse its modules at every step.
     graph, state = nnx.split((model, optimizer))
 
     @jax.jit
@@ -181,7 +182,8 @@ def main(argv: list[str] | None = None) -> None:
 
     y = np.unique(names, return_inverse=True)[1].astype(np.int32)
     kept, held = train_test_split(np.arange(len(x)), test_size=0.25, random_state=args.seed)
-    # Each feature is scaled by its range: a pixel that is rarely lit has almost no deviation.
+    # Each feature is divided by its range. Dividing by the standard deviation would blow up a pixel
+    # that is nearly always 0.
     spread = np.ptp(x[kept], axis=0)
     x = (4 * (x - x[kept].mean(0)) / np.where(spread, spread, 1)).astype(np.float32)
     known, held_out = (x[kept], y[kept]), (x[held], y[held])

@@ -127,7 +127,7 @@ def transform_images(
 
 
 def check_options(**options: Any) -> None:
-    """Raises for keywords of `transform_images` that no images could make right."""
+    """Checks the keywords of `transform_images`, as far as that is possible without images."""
     given = (transform_images.__kwdefaults__ or {}) | options
     if given["resize"] is not None:
         _sides(given["resize"], "resize", 1)
@@ -248,7 +248,8 @@ def _transform(
     scale, mean = scale.astype(dtype), mean.astype(dtype)
 
     def transform_one(image: jax.Array, key: jax.Array | None) -> jax.Array:
-        # Each choice has a key of its own, so that turning one on leaves the others as they were.
+        # The crop, the mirror and the colours each get a key of their own, so that enabling one
+        # does not change the random numbers of the others.
         keys = [None] * 3 if key is None else list(jax.random.split(key, 3))
         flip = keys[1] if geometry.mirror else None
         window = functools.partial(
@@ -269,7 +270,8 @@ def _transform(
     transform_all = jax.vmap(transform_one)
     sharding = jax.typeof(images).sharding
     if any(sharding.spec):
-        # An Explicit mesh has no rule for cropping one mean image at sharded places.
+        # On a mesh with Explicit axes, JAX has no sharding rule for slicing the one mean image at
+        # offsets that are sharded with the batch. With Auto axes, XLA chooses the sharding.
         transform_all = jax.sharding.auto_axes(transform_all, out_sharding=sharding)
     x = transform_all(images, None if key is None else jax.random.split(key, len(images)))
     if value_range is not None and x.size:

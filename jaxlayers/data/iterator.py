@@ -1,4 +1,4 @@
-"""Keeps the path under which the first release documented the loader's iterator."""
+"""Re-exports `LoaderIterator`, for programs that import it from this module."""
 
 from jaxlayers.data.loader.iterator import LoaderIterator
 

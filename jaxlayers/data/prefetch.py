@@ -1,4 +1,4 @@
-"""Keeps the path under which the first release documented the prefetcher."""
+"""Re-exports `Prefetcher`, for programs that import it from this module."""
 
 from jaxlayers.data.device.prefetch import Prefetcher
 

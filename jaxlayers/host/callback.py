@@ -17,7 +17,7 @@ STATE_LOCK = threading.RLock()
 def invoke(
     function: Callable[..., PyTree], arguments: Sequence[PyTree], keywords: Mapping[str, object]
 ) -> PyTree:
-    """Calls `function`, and explains the error of a write to its inputs."""
+    """Calls `function`. If it fails by writing to a read-only input, the error gains a hint."""
     try:
         return function(*arguments, **keywords)
     except ValueError as error:

@@ -27,7 +27,8 @@ from jaxlayers.host.trees import PyTree, leaf_name, loss_dtype
 
 Arrays = list[jax.Array]
 
-# An estimated Jacobian is held from the forward pass to the backward: 1 GiB in float32.
+# The most numbers in an estimated Jacobian, which stays in memory until the backward pass. In
+# float32 this is 1 GiB.
 _MAX_JACOBIAN = 2**28
 
 

@@ -149,7 +149,7 @@ class _TorchFunction:
     def __call__(
         self, inputs: tuple[PyTree, ...], state: Mapping[str, object], *, autograd: bool = True
     ) -> tuple[PyTree, PyTree]:
-        """Returns the result, and the tensors to differentiate it by, arranged like `grads`."""
+        """Returns the result, and the input tensors in the structure of `LossResult.grads`."""
         torch = _import_torch()
         chosen = np.arange(len(inputs))
         if self.argnums is not None:
@@ -177,7 +177,7 @@ class TorchCallback:
     function: _TorchFunction
 
     def for_inputs(self, leaves: Sequence[jax.Array]) -> Self:
-        """Returns a copy that knows the inputs' dtypes. `memory_loss` calls it before widening."""
+        """Returns a copy that knows the inputs' dtypes from before their cast to float32."""
         return type(self)(self.function.for_inputs(leaves))
 
     def __call__(self, *inputs: PyTree, **state: object) -> LossResult:
@@ -250,7 +250,7 @@ def _to_numpy(tree: PyTree) -> PyTree:
     torch = _import_torch()
 
     def convert(value: Any) -> PyTree:
-        if isinstance(value, Mapping):  # Such as a subclass of OrderedDict.
+        if isinstance(value, Mapping):  # JAX takes a subclass of OrderedDict for a leaf.
             return _to_numpy(dict(value))
         if type(value).__module__ == "torch.return_types":
             return type(value)(_to_numpy(tuple(value)))

@@ -99,7 +99,7 @@ def _read_loss(returned: PyTree, _: tuple[int, ...]) -> list[np.ndarray]:
 
 
 def _random_cotangent(output: PyTree) -> tuple[PyTree, list[np.ndarray | None]]:
-    """Returns a cotangent and its leaves. No element is near 0, which would hide a fault."""
+    """Returns a random cotangent and its leaves, with no value so small as to hide an error."""
     rng = np.random.default_rng(0)
     leaves, tree = jax.tree.flatten(output)
     weights = [

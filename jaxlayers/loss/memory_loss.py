@@ -47,7 +47,8 @@ def memory_loss(
         gradient: Where the gradient comes from. `"callback"`: its `grads`, which need not be the
             true derivative. `"autodiff"`: the callback is JAX code, and stays on the device.
             A `FiniteDifference` or an `EvolutionStrategy`: estimated from further calls.
-            `"scaled_input"`: `weight * input * normalized loss`, MyCaffe's rule, no derivative.
+            `"scaled_input"`: `weight * input * normalized loss`, as in MyCaffe, which is not the
+            true derivative.
         normalization: What the summed loss is divided by; 0 counts as 1. `"valid"`: the callback's
             `count`, else the number of values in its loss. `"full"`: the size of the first
             floating input without its `class_axis`. `"batch_size"`: that input's length.
@@ -113,7 +114,7 @@ def check_options(
     user_state: object = None,
     **_: object,
 ) -> None:
-    """Raises for arguments of `memory_loss` that no input could make right."""
+    """Checks the arguments of `memory_loss`, as far as that is possible without its inputs."""
     if normalization not in NORMALIZATIONS:
         raise ValueError(f"normalization must be one of {NORMALIZATIONS}, got {normalization!r}.")
     if not callable(callback):

@@ -14,7 +14,7 @@ NORMALIZATIONS = ("valid", "full", "batch_size", "none")
 def fixed_normalizer(
     normalization: str, leaves: Sequence[jax.Array], class_axis: int | None
 ) -> int | None:
-    """Returns the normalizer that the shapes decide, or None where the callback's result does."""
+    """Returns the divisor of the loss, or None if it depends on what the callback returns."""
     if normalization == "valid":
         return None
     if normalization == "none":
@@ -40,7 +40,7 @@ def fixed_normalizer(
 def normalize(
     total: jax.Array, normalizer: jax.Array, normalization: str, axis_name: Hashable | None
 ) -> jax.Array:
-    """Divides on the device, after summing both terms over `axis_name`."""
+    """Returns `total / normalizer`, after summing each of the two over `axis_name`."""
     if axis_name is not None:
         total, normalizer = jax.lax.psum((total, normalizer), axis_name)
     if normalization == "none":

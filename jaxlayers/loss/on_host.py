@@ -76,7 +76,10 @@ class Evaluation:
     def _evaluate(
         self, leaves: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
     ) -> tuple[LossResult, float]:
-        """Makes the real call, writes loss, normalizer and aux, and returns result and divisor."""
+        """Calls the callback on the unperturbed inputs, and writes the loss, normalizer and aux.
+
+        Returns the callback's result, and the number by which to divide its gradients.
+        """
         if self.estimator is not None and self.estimator.vectorized:
             result = _only_probe(self.callback([leaf[None] for leaf in leaves]), self.aux_tree)
         else:
@@ -107,7 +110,8 @@ class Evaluation:
             centre = tabulate([result.loss], (), probes.rows if estimator.independent else None)
             found = finite_difference.differentiate(estimator, probes, centre)
         else:
-            # The probes come first, so that they see the state that the real call will.
+            # The call on the unperturbed inputs may change `user_state`. The probes run before it,
+            # so that they start from the same state.
             found = finite_difference.differentiate(estimator, probes)
             _, divisor = self._evaluate(leaves, outputs)
         finite_difference.warn_of_unresolved(probes, found)

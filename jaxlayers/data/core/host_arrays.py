@@ -24,7 +24,8 @@ class SpareMemory:
     """Unused blocks of 256 KiB to 32 MiB, by the base-2 logarithm of their size."""
 
     def __init__(self) -> None:
-        # Each queue keeps 16 MiB, but at least the eight blocks of a default pipeline.
+        # Each queue keeps up to 16 MiB of blocks, but has room for at least eight, which is how
+        # many batches a loader with default options has in flight.
         self.blocks: dict[int, deque[memoryview]] = {
             bits: deque(maxlen=max((1 << 24) >> bits, 8)) for bits in range(18, 26)
         }
@@ -56,7 +57,8 @@ def _recycled(nbytes: int) -> np.ndarray:
         block = spare.blocks[bits].pop()
     except IndexError:
         block = _aligned(1 << bits).data
-    # Every view refers to this array, JAX's too, so the block comes back only when all are gone.
+    # Every view, including JAX's, keeps this array alive. So the finalizer returns the block to the
+    # spare memory only when the last view is gone.
     array = np.frombuffer(block, np.uint8, nbytes)
     weakref.finalize(array, _give_back, bits, block)
     return array

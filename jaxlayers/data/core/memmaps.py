@@ -101,7 +101,8 @@ def _still_maps(whole: np.memmap, path: str) -> bool:
     try:
         mapped = os.readlink(f"/proc/self/map_files/{start:x}-{end:x}")
     except OSError:
-        return True  # Only Linux names the file behind a mapping. Elsewhere its size must do.
+        # Only Linux names the file behind a mapping. Other systems compare only the size.
+        return True
     if os.path.exists(mapped):
         return os.path.samefile(mapped, path)
     return not mapped.endswith(" (deleted)")

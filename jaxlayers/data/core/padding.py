@@ -29,7 +29,7 @@ class Padding:
     truncate: bool
 
     def check(self, jagged: Collection[str]) -> None:
-        """Raises if an option names anything but a jagged column."""
+        """Raises if an option names a column whose rows do not vary in length."""
         for option in ("max_lengths", "pad_value"):
             value = getattr(self, option)
             for name in value if isinstance(value, Mapping) else ():

@@ -23,7 +23,7 @@ def common_dtype(one: np.dtype, other: np.dtype) -> np.dtype:
 
 
 def may_change(given: np.dtype, common: np.dtype) -> bool:
-    """Whether casting from `given` to the `common_dtype` of it and another can change a value."""
+    """Whether a cast from `given` to the promoted dtype `common` can change a value."""
     if given.kind in "mM":
         return given != common
     if common.kind in "fc":

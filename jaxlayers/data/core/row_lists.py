@@ -108,7 +108,7 @@ def refuse_scalars(columns: dict[str, list[Leaf]], owner: str) -> None:
 
 
 def without_padding(columns: dict[str, list[Leaf]]) -> dict[str, list[Leaf]]:
-    """Cuts each leaf that has a `<name>_length`, as a file's lists do, to that length."""
+    """Strips the padding from each leaf `<name>` whose true lengths are in `<name>_length`."""
     result = dict(columns)
     for name, column in columns.items():
         lengths = columns.get(f"{name}_length")

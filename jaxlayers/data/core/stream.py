@@ -1,4 +1,4 @@
-"""The one interface through which the stages of a pipeline know each other."""
+"""`Stream`, the resumable iterator that each stage of a pipeline reads from and implements."""
 
 import abc
 import contextlib
@@ -26,7 +26,7 @@ class Lookahead(NamedTuple):
 
     Attributes:
         take: `take(most)` waits for a batch, and returns a list of up to `most` that are ready, or
-            an empty list at the end. The batches are the caller's: the stream never changes them.
+            an empty list at the end. The stream never changes a batch that it has returned.
         advance: Notes that one more batch has been handed to the consumer.
         get_state: Returns the state after the last batch that was handed to the consumer.
     """
@@ -78,7 +78,8 @@ class Stream(abc.ABC):
     number = 0
     # Whether a batch or state never changes once it is returned, so that no stage needs to copy it.
     fresh = False
-    # Whether each batch is known to be a list of rows, which looks like any other list of arrays.
+    # Whether each batch is a list of rows, as with `collate=list`. The batch itself cannot show
+    # this, because a list of rows looks like a pytree whose leaves are columns.
     lists_rows = False
 
     @abc.abstractmethod
@@ -110,8 +111,8 @@ class Stream(abc.ABC):
             for batch in self:
                 batch = batch if self.fresh else own(batch)
                 states.append(snapshot(self))
-                # A prefetcher pauses this stream when it closes, but `pause` does nothing during
-                # a read. So if it closed during this read, the stream is paused here.
+                # A closing prefetcher calls `pause`, which does nothing while a read is running. So
+                # if the prefetcher closed during this read, `pause` is called again.
                 if threads.stopped:
                     self.pause()
                 yield [batch]
@@ -208,4 +209,4 @@ class _Foreign(Stream):
         self._resumable().set_state(copy.deepcopy(state))
 
     def close(self) -> None:
-        """Does nothing: the iterator is the user's, and a running generator cannot be closed."""
+        """Does nothing: the user owns the iterator, and a running generator cannot be closed."""

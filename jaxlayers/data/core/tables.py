@@ -94,6 +94,7 @@ def _from_pandas(series: Any, where: str) -> np.ndarray:
         present = result[~is_missing]
         if dtype.kind != "O" or not len(present) or isinstance(present[0], str | bytes):
             raise null_error(where, dtype)
-        # The other objects may be floats, so the caller decides once it has stacked them.
+        # The non-null objects may be floats, among which a null becomes NaN. That is known only
+        # once the caller has stacked them, so the nulls are passed on as None.
         result = np.where(is_missing, np.array(None), result)
     return result

@@ -33,7 +33,8 @@ T = TypeVar("T")
 # A thread that has not ended after this long is taken to be blocked in its source.
 _GRACE_SECONDS = 0.5
 # Python kills a daemon thread that wakes during shutdown, which aborts the process if the thread
-# has C++ frames. So exit waits longer for one that is inside these libraries.
+# has C++ frames. So the exit handler waits longer for a thread that is inside one of these
+# libraries.
 _NATIVE_LIBRARIES = ("jax.", "h5py.", "pyarrow.", "uproot.")
 _NATIVE_GRACE_SECONDS = 10.0
 
@@ -56,7 +57,7 @@ class _ThisThread(threading.local):
 
 
 class _Forkable(Protocol):
-    def _left_behind(self) -> None: ...
+    def _reset_after_fork(self) -> None: ...
 
 
 _this_thread = _ThisThread()
@@ -81,13 +82,16 @@ def stop_signal() -> Callable[[], bool]:
 
 
 def note_live_input() -> None:
-    """Tells the calling thread's group that it reads a queue, whose rows age if read ahead."""
+    """Marks the calling thread's group as reading from a `RebatchingQueue`.
+
+    A prefetcher then holds only one batch, so that training sees recent rows.
+    """
     if _this_thread.owner is not None:
         _this_thread.owner.live_input = True
 
 
-def tell_of_forks(owner: _Forkable) -> None:
-    """Has `owner._left_behind()` called in each forked child."""
+def register_for_forks(owner: _Forkable) -> None:
+    """Has `owner._reset_after_fork()` called in each forked child."""
     _forkable[id(owner)] = owner
 
 
@@ -111,19 +115,19 @@ class LostLock:
     def __exit__(self, *exception: object) -> None: ...
 
 
-class TakesTurns:
-    """An iterator that threads use one at a time, under `with self._turn`."""
+class LockedIterator:
+    """A base class for iterators that several threads share, with the lock that guards them."""
 
     def __init__(self) -> None:
-        self._turn = threading.RLock()
+        self._next_lock = threading.RLock()
         self._spare_memory = host_arrays.spare_memory()
-        tell_of_forks(self)
+        register_for_forks(self)
 
-    def _left_behind(self) -> None:
-        if self._turn.acquire(blocking=False):
-            self._turn.release()
+    def _reset_after_fork(self) -> None:
+        if self._next_lock.acquire(blocking=False):
+            self._next_lock.release()
         else:
-            self._turn = LostLock(_FORKED)  # type: ignore[assignment]
+            self._next_lock = LostLock(_FORKED)  # type: ignore[assignment]
 
 
 class Threads:
@@ -150,7 +154,7 @@ class Threads:
         self._threads = list(self._earlier)
         self._conditions: list[threading.Condition] = []
         _owners.add(self)
-        tell_of_forks(self)
+        register_for_forks(self)
 
     def condition(self) -> threading.Condition:
         """Returns a new condition on the shared lock, which `stop` notifies."""
@@ -202,7 +206,7 @@ class Threads:
         if self._forked:
             raise RuntimeError(_FORKED)
 
-    def _left_behind(self) -> None:
+    def _reset_after_fork(self) -> None:
         if self._threads:
             self._forked = not self.stopped
             # A thread that no longer exists may hold the lock.
@@ -272,7 +276,8 @@ class Task(Generic[T]):
                 self._claimed = False  # Ctrl-C is not stored, so the next caller tries again.
                 raise
             if self._pool.threads.stopped:
-                return  # Nobody will ask for the error, and its frames keep other results alive.
+                # The error is dropped: nobody will read it, and its traceback holds batches.
+                return
             self._error = error
         with self._pool.threads.lock:
             self._function = None
@@ -319,7 +324,7 @@ def _in_native_library(thread: threading.Thread) -> bool:
 
 def _after_fork() -> None:
     for owner in list(_forkable.values()):
-        owner._left_behind()
+        owner._reset_after_fork()
 
 
 if sys.platform != "win32":

@@ -1,4 +1,4 @@
-"""The one way in for the user's data: what counts as a leaf, which array it becomes, and its name.
+"""Converts the user's data to pytrees of NumPy arrays, and names their leaves for errors.
 
 Sources, streams and the prefetcher all `flatten` what they are given and convert the leaves with
 `to_array`, so the same data gives the same arrays wherever it enters. For example, the frame
@@ -93,7 +93,7 @@ def _opened(root: str, path: tuple, leaf: Leaf) -> Batch:
 
 
 def _opened_column(column: Any, where: str) -> Batch:
-    """Converts a table's column. One of dicts or tuples gives a dict or a tuple of arrays."""
+    """Converts a table's column. A column of dicts or tuples gives a dict or tuple of arrays."""
     array = to_numpy(column, where)
     if array.dtype != object or array.ndim != 1:
         return array

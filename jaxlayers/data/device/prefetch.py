@@ -1,4 +1,9 @@
-"""Sends batches to the device while the step before them runs."""
+"""Sends batches to the device while the step before them runs.
+
+`Stream.lookahead` reads the source, the thread in `sender.py` sends its batches with `transfer.py`,
+and `next` takes them from that thread's queue. The saved position moves only in `next`: if batches
+0 to 4 are on the device and two have been handed out, a restored state goes on with batch 2.
+"""
 
 import time
 import weakref
@@ -10,7 +15,7 @@ import numpy as np
 
 from jaxlayers.data.core import checks, timing
 from jaxlayers.data.core.stream import State, Stream, as_stream, length
-from jaxlayers.data.core.threads import TakesTurns, Threads, note_live_input
+from jaxlayers.data.core.threads import LockedIterator, Threads, note_live_input
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.device.sender import Sender
 from jaxlayers.data.device.transfer import Placement, Transfer
@@ -105,7 +110,7 @@ class Stats(_Waiting):
         )
 
 
-class Prefetcher(TakesTurns, Stream):
+class Prefetcher(LockedIterator, Stream):
     """The iterator that `prefetch_to_device` returns. Dropping it ends its thread."""
 
     def __init__(
@@ -157,7 +162,7 @@ class Prefetcher(TakesTurns, Stream):
     def __next__(self) -> Batch:
         self._threads.refuse_after_fork()
         try:
-            with self._turn:
+            with self._next_lock:
                 if self._closed:
                     raise StopIteration
                 sender = self._sender or self._start()
@@ -170,7 +175,7 @@ class Prefetcher(TakesTurns, Stream):
                         self._latest_time = time.perf_counter()
                         self._waited += self._latest_time - asked
                 if self._threads.live_input:
-                    note_live_input()  # So that a prefetcher above holds just one batch too.
+                    note_live_input()  # An outer prefetcher then also holds only one batch.
                 # The batch stays queued until the transform returns, so Ctrl-C loses no batch.
                 batch = sender.ready[0]
                 if self._transform is not None:
@@ -230,7 +235,7 @@ class Prefetcher(TakesTurns, Stream):
         self._threads.refuse_after_fork()
         checks.state(state, {"version", "batch_number", "source"}, "prefetch_to_device")
         number = checks.integer("The state's batch_number", state["batch_number"], 0)
-        with self._turn:
+        with self._next_lock:
             before, was_open = self._source_state(), not self._closed
             self.close()
             self._threads.join()

@@ -46,7 +46,10 @@ Placement: TypeAlias = Any
 
 @contextlib.contextmanager
 def explicit_transfers() -> Iterator[None]:
-    """Turns off JAX's checks that would treat the jitted identity unlike `device_put`."""
+    """Turns off the debugging options that would reject a transfer through `_identity`.
+
+    They treat the arguments and results of a jitted function more strictly than `device_put`.
+    """
     with (
         jax.transfer_guard_host_to_device("allow"),
         jax.disable_jit(False),
@@ -106,9 +109,10 @@ class Transfer:
         return target
 
     def __call__(self, batches: list[Batch]) -> Iterator[tuple[list[Batch], int]]:
-        """Yields the batches on their devices, some at a time, with the bytes in each batch.
+        """Sends batches in groups, and yields each group with the size of one batch in bytes.
 
-        The batches must never change afterwards, so they come from a `fresh` stream or from `own`.
+        JAX may read the arrays later, so nothing may write to them. They must come from a stream
+        that never reuses its arrays (`Stream.fresh`), or have been copied by `Transfer.own`.
         """
         done = 0
         if self._sharding is None and len(batches) >= _GROUP_BATCHES:
@@ -127,7 +131,7 @@ class Transfer:
             yield [sent], nbytes
 
     def own(self, batch: Batch) -> Batch:
-        """Returns `batch` on the host, safe from whatever its source writes later."""
+        """Returns a host copy of `batch`, so that its source may overwrite the original."""
         leaves, structure, _, _ = self._prepare_all(batch, private=False)
         return structure.unflatten(leaves)
 

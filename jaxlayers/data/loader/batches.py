@@ -37,7 +37,7 @@ class BatchMaker:
         return self.row_transform is not None or self.collate is not None
 
     def __call__(self, number: int, count: int, read: Callable[[], Batch]) -> list[Batch]:
-        """Reads the rows of `count` batches from `number` on at once, and finishes each."""
+        """Reads `count` batches in one call, from batch `number` on, and transforms each."""
         with timed("read"):
             rows = read()
         with timed("transform" if self.as_rows or self.transform is not None else "read"):
@@ -115,7 +115,7 @@ def _own(batch: Batch, fresh: set[int]) -> Batch:
 
     def own(leaf: Leaf) -> Leaf:
         if trees.is_mapping(leaf):
-            # A tokenizer's batch keeps its class, and so its methods.
+            # A mapping such as a tokenizer's `BatchEncoding` keeps its class and its methods.
             result = copy.copy(leaf) if isinstance(leaf, UserDict | dict) else {}
             result.update({key: _own(value, fresh) for key, value in leaf.items()})
             return result

@@ -21,8 +21,9 @@ from jaxlayers.data.order.blocks import BlockOrder
 from jaxlayers.data.order.row_order import Positions, by_window
 from jaxlayers.data.sources.loadable import Block
 
-# The limit on what is decoded ahead. Below it, the reader stays 3/4 of a block ahead in each lane.
-# A whole block ahead would keep three blocks of a lane in memory whenever it moves to the next.
+# The most bytes to decode ahead. Within this limit, the reader decodes 3/4 of a block ahead in each
+# lane (see `order/blocks.py`). With a whole block, a lane would briefly hold three blocks in memory
+# each time that it starts a new one.
 _AHEAD_BYTES = 112 * MIB
 
 
@@ -34,7 +35,7 @@ class ReadContext:
         decoders: The threads that decode blocks. They are separate from the loader's workers, or a
             slow block would hold up batches whose rows are decoded already.
         mixers: The threads that shuffle windows.
-        streams: The streams that one block of a file leaves open for the next.
+        streams: File readers that stay open after a block, so that the next block can use them.
         block_readers: How many `BlockReader`s share the memory for decoding ahead.
     """
 
@@ -89,7 +90,7 @@ class BlockReader:
         return (lambda: unstack(read())) if self._context.as_rows else read
 
     def _window(self, epoch: int, index: int) -> Task[Leaves]:
-        """Submits a window and the blocks that it needs, and drops those that it uses up."""
+        """Submits the tasks for a window and its blocks, and forgets blocks with no rows left."""
         window = self._order.window(epoch, self._lanes, index, self._rows_ahead)
         pieces = [(self._decode(epoch, *read), rows) for read, rows in window.pieces]
         for read in window.soon:

@@ -1,4 +1,9 @@
-"""A loader's iterator: its position among the batches, and the workers that read on from there."""
+"""A loader's iterator, which holds the number of the next batch and starts the workers.
+
+Batches are numbered from the start of epoch 0, and that number is the whole position. With 10
+batches an epoch, the number 23 is saved as epoch 2, batch 3. The workers read ahead of it, so
+pausing or restoring only discards their results, and new workers start from the number.
+"""
 
 import dataclasses
 import warnings
@@ -7,7 +12,7 @@ from collections.abc import Callable
 
 from jaxlayers.data.core import checks
 from jaxlayers.data.core.stream import Lookahead, State, Stream
-from jaxlayers.data.core.threads import Stopped, TakesTurns, Threads
+from jaxlayers.data.core.threads import LockedIterator, Stopped, Threads
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.batches import BatchMaker
 from jaxlayers.data.loader.ordered_source import OrderedSource
@@ -22,7 +27,7 @@ class NextStart:
     epoch: int = 0
 
 
-class LoaderIterator(TakesTurns, Stream):
+class LoaderIterator(LockedIterator, Stream):
     """The batches of one `iter(loader)`. Its threads start with the first `next`."""
 
     fresh = True
@@ -58,7 +63,7 @@ class LoaderIterator(TakesTurns, Stream):
 
     def __next__(self) -> Batch:
         try:
-            with self._turn:
+            with self._next_lock:
                 number, workers, threads = self.number, self._workers, self._threads
                 if threads.stopped or number == self._end:
                     threads.refuse_after_fork()
@@ -81,7 +86,7 @@ class LoaderIterator(TakesTurns, Stream):
             self.close()
             raise
         except KeyboardInterrupt:
-            if self._options.processes is not None:  # A worker may be stuck, so all start anew.
+            if self._options.processes is not None:  # Restart the workers: one may hang.
                 self.pause()
                 self._options.processes.close_if_idle()
             raise
@@ -91,7 +96,8 @@ class LoaderIterator(TakesTurns, Stream):
             self = workers = threads = None  # type: ignore[assignment]
 
     def _start(self, threads: Threads) -> ReadAhead:
-        # A state may have chosen an earlier order of the groups, and the masks must follow it.
+        # `set_state` may have switched to an older `OrderVersion` of the groups. The padding masks
+        # depend on the order, so the schedule takes its groups from the order in use.
         schedule = dataclasses.replace(self._maker.schedule, groups=self._ordered.groups)
         maker = dataclasses.replace(self._maker, schedule=schedule)
         return ReadAhead(threads, self._ordered, maker, self._options, self._end)
@@ -135,12 +141,12 @@ class LoaderIterator(TakesTurns, Stream):
 
     def pause(self) -> None:
         """Ends the threads but not the iteration, unless a `next` is under way."""
-        if self._workers is not None and self._turn.acquire(blocking=False):
+        if self._workers is not None and self._next_lock.acquire(blocking=False):
             try:
                 if not self._threads.stopped:
                     self._renew_threads()
             finally:
-                self._turn.release()
+                self._next_lock.release()
 
     def _renew_threads(self) -> None:
         self.close()
@@ -159,7 +165,7 @@ class LoaderIterator(TakesTurns, Stream):
         }
 
     def set_state(self, state: State) -> None:
-        """Goes to a saved position, and takes over the saved iterator's last epoch."""
+        """Goes to a saved position. Iteration then ends where the saved iterator would have."""
         self._threads.refuse_after_fork()
         checks.state(state, set(self.get_state()), "a DataLoader's iterator")
         ordered = self._ordered.for_layout(state["layout"])
@@ -172,7 +178,7 @@ class LoaderIterator(TakesTurns, Stream):
         if end is not None:
             end = checks.integer("The state's end_epoch", end, epoch + bool(batch))
         self._warn_of_an_early_end(end)
-        with self._turn:
+        with self._next_lock:
             self._renew_threads()
             self._threads.wait_for_earlier()
             self._ordered = self._next_start.ordered = ordered

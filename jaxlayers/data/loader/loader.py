@@ -309,7 +309,7 @@ def _weights(values: ArrayLike, rows: int, shuffle: bool) -> np.ndarray:
         )
     if not weights.any():
         raise ValueError("sampling_weights are all zero; at least one must be positive.")
-    return weights / weights.max()  # So that no sum overflows.
+    return weights / weights.max()  # With weights of at most 1, their sum cannot overflow.
 
 
 def _digest(weights: np.ndarray) -> str:

@@ -52,7 +52,8 @@ class _Ordering:
             groups = groups if is_current else groups.earlier()
             ordered = by_row(source, groups.layout, groups.window)
         elif isinstance(source, Mix):
-            # Without a shuffle, the batches are what indexing the mix shows.
+            # An unshuffled loader must give the rows of `mix[:]` in order, so only a shuffled one
+            # rotates the pattern of sources within each batch (see `order/mix_order.py`).
             rotates = is_current and self.shuffle
             ordered = order_mix(source, options, self.schedule.batch_size if rotates else 1)
         else:

@@ -1,4 +1,4 @@
-"""Reads a source in partitions, so that a shard opens only the blocks of its own.
+"""Reads a source in partitions, so that a shard opens only the blocks of its own partitions.
 
 Each partition is ordered as a source by itself, and `Partitions` says which slice of a batch it
 fills. A partition's reader starts when a position in its slice is first asked for, so a shard never
@@ -62,7 +62,7 @@ def order_partitions(
 
 
 def _staggers(partitions: list[Loadable]) -> Iterator[Stagger]:
-    """Staggers the partitions of each length by themselves.
+    """Yields each partition's rounding offset for a mix, spread among partitions of one length.
 
     Lengths can differ by one row. The longer partitions then move one position further through a
     mix's pattern in each epoch, so only those of one length stay in step.
@@ -77,7 +77,8 @@ def _reader(partitions: Partitions, parts: list[OrderedSource], context: ReadCon
     reader_of = cache(lambda partition: parts[partition].reader(context))
 
     def plan(epoch: int, positions: Positions) -> Callable[[], Batch]:
-        # All readers start before any plans a read, since they divide the memory by their number.
+        # Every reader is created before the first read is planned, because a reader's share of the
+        # memory for decoding ahead depends on how many readers exist.
         located = [(reader_of(found[0]), *found) for found in partitions.locate(positions)]
         reads = []
         for reader, partition, places, its_positions in located:

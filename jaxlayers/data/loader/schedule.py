@@ -77,7 +77,7 @@ class Schedule:
         return np.arange(size // self.count) + self.index * size // self.count
 
     def masks(self, number: int, batches: int) -> np.ndarray:
-        """Returns a mask for each of those batches that is false for this shard's padding."""
+        """Returns this shard's masks, false on padding, for `batches` batches from `number` on."""
         epoch, batch = divmod(number, self.per_epoch)
         left, slots = self.rows - batch * self.batch_size, self._slots(self.batch_size)
         mask = slots < left
@@ -107,7 +107,11 @@ class Schedule:
 
 
 class _NamedSeeds(ISpawnableSeedSequence):
-    """Seeds from the hash of a name. A `SeedSequence` takes longer to make than most rows."""
+    """Derives seeds from the hash of a name.
+
+    Each row needs seeds of its own, and creating a NumPy `SeedSequence` takes longer than reading
+    and transforming a typical row.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name

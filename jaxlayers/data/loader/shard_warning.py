@@ -1,7 +1,7 @@
-"""Finds out when the pattern of an unshuffled mix keeps a source from a shard.
+"""Detects an unshuffled mix in which some shard never gets a row of some source.
 
-Without a shuffle, the batches are what indexing the mix shows, so the pattern is not rotated. At
-3 to 1 it is A A B A, and with `batch_size=4` on four shards, only shard 2 ever gets a row of B.
+An unshuffled loader gives the rows of `mix[:]`, whose sources repeat in a fixed pattern. At 3 to 1
+it is A A B A, and with `batch_size=4` on four shards, only shard 2 ever gets a row of B.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,8 @@ from jaxlayers.data.sources.loadable import Loadable
 from jaxlayers.data.sources.mix import Mix
 
 _MOST_ROWS_SEEN = 1 << 17
-# A source that has fewer rows than this for each shard may miss one just because it is rare.
+# A source with fewer rows than this for each shard may miss a shard by chance, so it is not
+# reported.
 _ENOUGH_ROWS = 4
 
 

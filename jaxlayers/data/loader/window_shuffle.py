@@ -39,7 +39,7 @@ class Decoded(NamedTuple):
 
 def decode(block: Block, key: int | None, run: int, streams: dict, after: Task | None) -> Decoded:
     """Reads a block. With a `key`, it cuts the block into runs of `run` rows and shuffles them."""
-    if after is not None:  # The block before this one leaves its stream open, and must end first.
+    if after is not None:  # This block goes on with the previous block's open file reader.
         after.result()
     pick = None if block.pick is None else block.pick()
     # If most rows are wanted, copying them out here would cost more than skipping the others in

@@ -92,12 +92,14 @@ class LoaderWorkers:
         chunk = 1
         # The user's code may be slow or make large batches, so it gets one batch at a time.
         if self.may_read_here(source) and not (maker.as_rows or maker.transform is not None):
-            # A power of two, so that the prefetcher's groups of batches leave none over.
+            # The prefetcher sends batches in groups of up to eight. A chunk whose size is a power
+            # of two usually splits into whole groups.
             chunk = 2 ** (_CHUNK_BYTES // 2 // (source.row_bytes * rows)).bit_length()
             chunk = min(chunk, _MOST_CHUNK_BATCHES)
         workers = self.workers
         if workers is None:
-            # Handing out tiny batches costs as much as making them, so that gets a core of its own.
+            # Handing out tiny batches costs as much as making them, so one core is left free for
+            # the consumer's thread.
             reserved = chunk > 2 and rows < _FEW_ROWS and not source.in_blocks
             cores = max((os.cpu_count() or 1) - reserved, 1)
             maybe_unsafe = source.opaque and not self.processes
@@ -138,7 +140,7 @@ class ReadAhead:
             self._maker = ProcessBatchMaker(
                 options.processes, size, threads, maker, ordered, options.worker_init
             )
-            size *= 2  # With two threads for each process, it finds its next request waiting.
+            size *= 2  # Two threads feed each process, so that a request is always waiting.
         self._schedule = maker.schedule
         self._options = options
         self._end = end
@@ -193,5 +195,5 @@ class ReadAhead:
 
 
 def _begin_epoch(source: Loadable, make: Callable[[], list[Batch]]) -> list[Batch]:
-    source.check_length()  # In a task, so that an error comes after the previous epoch's batches.
+    source.check_length()  # The check runs in a task, so its error follows the earlier batches.
     return make()

@@ -31,7 +31,8 @@ from jaxlayers.data.order.permutation import apportion, draw, make_key, permutat
 _OPEN_BYTES = 128 * MIB
 # More lanes mix better, but each adds a copy for every column of every window.
 _MOST_LANES = 32
-# A user who passes `shuffle_memory` cares more about the mixing than about those copies.
+# The limit if the user passes `shuffle_memory`, and so asks for better mixing despite slower
+# copies.
 _MOST_LANES_ON_REQUEST = 1024
 # Up to this many sources of a concatenation get lanes of their own.
 _MOST_PARTS = 256
@@ -115,7 +116,7 @@ class Lane:
         self.edges = list(itertools.accumulate((read.rows for read in self.reads), initial=0))
 
     def between(self, start: int, stop: int) -> Iterator[tuple[int, slice]]:
-        """Yields the index of each read that gives some of these rows, and where it has them."""
+        """Yields each block read's index, and its slice of the lane's rows `start` to `stop`."""
         while start < stop:
             index = bisect.bisect_right(self.edges, start) - 1
             first, end = self.edges[index], min(self.edges[index + 1], stop)
@@ -193,7 +194,7 @@ class BlockOrder:
         return make_key(self._seed, "block", epoch, lane, place) if self._shuffle else None
 
     def window(self, epoch: int, lanes: list[Lane], index: int, rows_ahead: int) -> Window:
-        """Returns the plan of a window. Its `soon` covers the next `rows_ahead` positions."""
+        """Returns a window's plan, with the blocks to prefetch for the next `rows_ahead` rows."""
         start = index * self.window_rows
         stop = min(start + self.window_rows, self.rows)
         sizes = [lane.edges[-1] for lane in lanes]

@@ -91,8 +91,9 @@ class GroupOrder:
         if not batches or self._per_batch == 1:
             return groups
         if self._chooses_last:
-            # The short last batch takes groups from the end. So the end gets one group of each
-            # label, and last of all those of labels that have more groups than the full batches.
+            # The short last batch takes the groups at the end of this array. To give it distinct
+            # labels, each label's last group is sorted to the end. Labels with more groups than
+            # there are full batches come last of all, since a full batch would hold them twice.
             of_label = self._groups[label[groups]]
             groups = groups[np.lexsort((of_label > batches, nth[groups] - of_label))]
         whole = batches * self._per_batch
@@ -101,7 +102,8 @@ class GroupOrder:
         for number, given in enumerate(rounds):
             to = self._order(batches, epoch, "round", number)
             if number:
-                # A label that spans two rounds first takes the batches that do not have it yet.
+                # If a label's groups continue from the previous round of dealing, they go first to
+                # the batches that do not have that label yet.
                 has_it = label[table[to, number - 1]] == label[given[0]]
                 first = np.argsort(has_it, kind="stable")[: (label[given] == label[given[0]]).sum()]
                 to = np.concatenate([to[first], np.delete(to, first)])

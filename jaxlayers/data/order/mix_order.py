@@ -24,7 +24,8 @@ from jaxlayers.data.order.row_order import Positions
 
 # Weights become integers with about this sum, so an offset below 2**30 overflows no product.
 _TOTAL = 1 << 32
-# The multiples of their square roots are spread evenly modulo 1, and independently of each other.
+# `_ranks` makes permutations from the square roots of these primes. The multiples of each root are
+# spread evenly modulo 1, and independently of those of the other roots.
 _PRIMES = (2, 5, 3, 13, 7, 29, 11, 17)
 _SPAN_ROWS = 1 << 12
 
@@ -63,7 +64,7 @@ class Stagger(NamedTuple):
         return total * (2 * rank + 1) // (2 * self.partitions)
 
     def deeper(self, halvings: int) -> "Stagger":
-        """Returns the stagger for the halving that comes so many after this one."""
+        """Returns the offsets to use `halvings` levels further down the tree of sources."""
         return self._replace(depth=self.depth + halvings)
 
 
@@ -99,7 +100,7 @@ def _halve(
 
 
 def pattern(shares: Sequence[int], start: int, offsets: np.ndarray) -> Iterator[Draws]:
-    """Shares out the positions `start + offsets`, in any order, as indexing a mix needs."""
+    """Yields the sources that fill the positions `start + offsets`, which need not be sorted."""
 
     def share_out(
         sources: list[int], places: np.ndarray, start: int, offsets: np.ndarray
@@ -180,7 +181,7 @@ class MixOrder:
 
     @property
     def span_rows(self) -> int:
-        """A span's length is a multiple of this, so that small batches share the cost of one."""
+        """How many positions to compute at once, so that small batches share NumPy's overhead."""
         return max(_SPAN_ROWS // self.batch_size, 1) * self.batch_size
 
     def span(self, epoch: int, positions: range) -> Span:
@@ -217,7 +218,7 @@ class MixOrder:
         if short:
             owners[-short:] = np.roll(owners[-short:], shifts[full] % short)
         if full:
-            # Every rotation of a batch is a window of that batch written twice.
+            # Every rotation of a batch is a slice of that batch concatenated with itself.
             size = self.batch_size
             batches = owners[: full * size].reshape(full, size)
             windows = sliding_window_view(np.concatenate([batches, batches], 1), size, 1)

@@ -41,7 +41,10 @@ class Arrays(Loadable):
         return Arrays, (jax.tree.unflatten(self._structure, leaves), self._version)
 
     def earlier(self, version: OrderVersion) -> Loadable:
-        """Returns the same rows. The first version sized HDF5's array types as single values."""
+        """Returns the same rows, with the row sizes that an older `OrderVersion` assumes.
+
+        `OrderVersion.FIRST` counts a value of an HDF5 array type as a single number.
+        """
         if version > OrderVersion.FIRST or not self._stored:
             return Arrays(self._structure.unflatten(self._leaves), version)
         leaves = (x.earlier() if isinstance(x, Stored) else x for x in self._leaves)

@@ -53,7 +53,8 @@ class Cached(Loadable):
             block = self._blocks[index]
             rows = np.arange(block.rows) if block.pick is None else block.pick()
             leaves = (leaf[rows] for leaf in block.read(streams))
-            # Dropping a `ragged_dtype` makes `unstack` copy the rows, which the user may change.
+            # `unstack` copies rows of the plain object dtype, but not those of a `ragged_dtype`.
+            # The cast makes it copy them, so that a user's transform cannot change the cache.
             self._kept[index] = [x.astype(object) if x.dtype == object else x for x in leaves]
         return iter(self._kept[index])
 

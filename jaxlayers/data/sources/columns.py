@@ -33,7 +33,7 @@ class Stored:
         self.dtype: np.dtype = nothing.dtype
 
     def earlier(self) -> "Stored":
-        """Returns a copy whose `shape` lacks the axes of an array type, as in the first version."""
+        """Returns a copy for `OrderVersion.FIRST`, which ignores an HDF5 array type's axes."""
         earlier = Stored(self.dataset, self._name)
         earlier.shape = tuple(self.dataset.shape)
         return earlier

@@ -84,7 +84,7 @@ class Concatenation(Joined):
         return super().read_rows(rows) if self.opaque else unstack(self.read(rows))
 
     def earlier(self, version: OrderVersion) -> Loadable:
-        """Concatenates the parts as an earlier version had them."""
+        """Returns this concatenation with the blocks that an older `OrderVersion` assumes."""
         parts = [part.earlier(version) for part in self.parts]
         return Concatenation(parts, self.labels, self._constants)
 

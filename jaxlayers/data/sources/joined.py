@@ -151,7 +151,7 @@ class Joined(Loadable):
 
     @cached_property
     def selection(self) -> str:
-        """A digest of the parts' selections, if any part has one."""
+        """A digest that names the splits and subsets among the parts, or "" if there are none."""
         selections = [part.selection for part in self.parts]
         return f"splits or subsets {make_key(str(selections)):016x}" if any(selections) else ""
 
@@ -168,7 +168,7 @@ class Joined(Loadable):
 
     @cached_property
     def _unlabelled(self) -> Batch:
-        """`like` without the label and the constants."""
+        """A batch of no rows, without the label and the constant columns."""
         parts = {i: part for i, part in enumerate(self.parts) if len(part)}
         return _common_like(parts or {0: self.parts[0]})
 

@@ -129,9 +129,9 @@ class Loadable(Source):
         """Raises if the user's dataset has grown or shrunk since the source was made."""
 
     def earlier(self, version: OrderVersion) -> "Loadable":
-        """Returns the same rows with the blocks and sizes that an earlier version gave them.
+        """Returns the same rows, with the blocks and sizes that an older `OrderVersion` assumes.
 
-        The order depends on those, so a state of that version resumes on the result.
+        The shuffled order depends on the blocks, so a state of that version needs them to resume.
         """
         return self
 
@@ -235,7 +235,7 @@ class View(Loadable):
         return self._whole.categories
 
     def _selection_within_whole(self, name: str) -> str:
-        """Returns the `selection` of a view that is called `name`, given that of the whole."""
+        """Returns `name`, followed by the splits and subsets that the whole source comes from."""
         return f"{name} of {self._whole.selection}" if self._whole.selection else name
 
     def read(self, rows: np.ndarray) -> Batch:

@@ -93,12 +93,12 @@ class Mix(Joined):
         return Mix(parts, self.shares, self.labels, self._length)
 
     def earlier(self, version: OrderVersion) -> Loadable:
-        """Mixes the parts as an earlier version had them."""
+        """Returns this mix with the blocks that an older `OrderVersion` assumes."""
         return self.with_parts([part.earlier(version) for part in self.parts])
 
     @cached_property
     def _unlabelled(self) -> Batch:
-        """If a part is ragged, this is its `like`, so that the loader asks for a `collate`."""
+        """A batch of no rows. It is a ragged part's, if any, so the loader asks for `collate`."""
         for part in filter(len, self.parts):
             if any(map(ragged, jax.tree.leaves(part.like))):
                 return part.like
@@ -131,7 +131,8 @@ class Mix(Joined):
         likes, structure = trees.flatten(self._unlabelled)
         results = [host_arrays.empty((len(rows), *like.shape[1:]), like.dtype) for like in likes]
         is_first = True
-        # The first part to write saves a copy, so that is the one with the most rows.
+        # The first part can gather straight into the results, with no temporary array. So the part
+        # with the largest share goes first.
         for source in sorted(range(len(self.parts)), key=lambda i: -self.shares[i]):
             (places,) = (owners == source).nonzero()
             if places.size:

@@ -16,7 +16,8 @@ from jaxlayers.data.sources.loadable import Block, Loadable, View, name_of_rows
 from jaxlayers.data.sources.ragged import columns_of
 from jaxlayers.data.sources.source import Source, in_range
 
-# The size of the batches that a function gets: in bytes, or in rows if their size is unknown.
+# The size of the batches that `subset` passes to the user's filter function: in bytes, or in rows
+# if the size of a row is unknown.
 _SHOWN_BYTES = 4 * MIB
 _SHOWN_ROWS = 256
 

@@ -169,7 +169,7 @@ class _Batch(Stage):
         self._start(snapshot(self._source), ended=False)
 
     def _start(self, source_state: State, ended: bool) -> None:
-        # The state of the examples after the last batch handed out, and whether they had run out.
+        # The iterable's state after the last batch handed out, and whether it was exhausted.
         # Many iterables go back to their start when they run out, so their state cannot show that.
         self._position = (source_state, ended)
         self._examples: list[Row] = []
@@ -235,7 +235,7 @@ class _Batch(Stage):
     def set_state(self, state: State) -> None:
         """Goes to a saved position."""
         checks.state(state, set(self.get_state()), "batch")
-        with self._turn:
+        with self._next_lock:
             self._source.set_state(state["source"])
             # Some iterables report a restored position only after their next example.
             self._start(copy.deepcopy(state["source"]), bool(state["ended"]))

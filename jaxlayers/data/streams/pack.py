@@ -38,9 +38,11 @@ from jaxlayers.data.streams.stage import Stage
 # The rows of a batch are chosen from candidates that would fill this many batches. Saved states
 # depend on the value.
 _CANDIDATE_BATCHES = 2
-# Waiting rows are measured this many at a time, since a batch of split books may leave millions.
+# The lengths of the rows that wait for a bin are summed this many at a time, and only until there
+# are enough. With `split=True`, very long documents can leave millions of pieces waiting.
 _MEASURED_AT_ONCE = 512
-# Far more than any real batch holds, and few enough to refuse a slip before memory runs out.
+# The limit on `length * batch_size`. It is far above real use, and turns a mistyped argument into
+# an error before memory runs out.
 _MOST_VALUES_IN_BATCH = 1 << 31
 
 
@@ -110,7 +112,7 @@ class _Row(NamedTuple):
 
 
 class _Position(NamedTuple):
-    """The rows that wait for a bin, and what it takes to read them again."""
+    """The rows that wait for a bin, and the source's states from which to read them again."""
 
     waiting: list[_Row]
     # For each input batch, the number of its first row and the source's state before it. The list
@@ -133,7 +135,8 @@ def _choose(rows: list[_Row], room: tuple[int, ...], count: int) -> list[list[_R
     # the largest down. The newer rows fill the gaps that remain.
     queue = [*rows[:count], *sorted(rows[count:due], key=size), *sorted(rows[due:], key=size)]
     bins: list[list[_Row]] = [[] for _ in range(count)]
-    # For each bin, fullest first: its room for the tightest leaf, its index, and its room for all.
+    # One entry for each bin, fullest first: the free length for the leaf that needs the most bins,
+    # the bin's index, and the free lengths for all leaves.
     free = [(room[tightest], index, room) for index in range(count)]
     for row in queue:
         for at in range(bisect.bisect_left(free, (row.sizes[tightest],)), count):
@@ -201,11 +204,11 @@ class _Pack(Stage):
         self._again = (rows, waiting)
         self._handed_out: _Position | None = None
         self._first_state = self._now.marks[0][1]
-        self._in_hand: list[list[Row]] = []
+        self._pending: list[list[Row]] = []
         self._ended = False
 
-    def _learn(self, names: list[str]) -> None:
-        """Checks the leaves of the first rows against the options, and notes each one's room."""
+    def _set_leaves(self, names: list[str]) -> None:
+        """Checks the first rows' leaves against the options, and stores each leaf's bin length."""
         length = self._padding.max_lengths
         rooms = length if isinstance(length, Mapping) else dict.fromkeys(names, length or 0)
         if sorted(rooms) != names:
@@ -231,7 +234,7 @@ class _Pack(Stage):
         columns = without_padding(by_name(batch, "pack"))
         refuse_scalars(columns, "pack")
         if not self._names:
-            self._learn(list(columns))
+            self._set_leaves(list(columns))
         if list(columns) != self._names:
             raise ValueError(
                 f"A batch's rows have {list(columns)} but earlier ones had {self._names}; pack "
@@ -283,9 +286,9 @@ class _Pack(Stage):
         waiting, marks = self._now
         (first, before), (again, bits) = marks[-1], self._again
         # The batch is stored until its rows are waiting, so that Ctrl-C in between loses none.
-        self._in_hand = self._in_hand or list(itertools.islice(self._source, 1))
-        self._ended = not self._in_hand
-        rows = [] if self._ended else self._rows_of(self._in_hand[0], first)
+        self._pending = self._pending or list(itertools.islice(self._source, 1))
+        self._ended = not self._pending
+        rows = [] if self._ended else self._rows_of(self._pending[0], first)
         stop = first + len(rows)
         if first < again and (self._ended or stop > again):
             raise ValueError(
@@ -298,7 +301,7 @@ class _Pack(Stage):
             rows = [row for row in rows if flags[row.number] == "1"]
         if not self._ended:
             after = NO_STATE if before is NO_STATE else snapshot(self._source)
-            self._now, self._in_hand = _Position(waiting + rows, [*marks, (stop, after)]), []
+            self._now, self._pending = _Position(waiting + rows, [*marks, (stop, after)]), []
 
     def _candidates(self) -> list[_Row]:
         """Returns the oldest waiting rows, enough to choose a batch from. It reads as needed."""
@@ -393,7 +396,7 @@ class _Pack(Stage):
         waiting = int(state["waiting"], 16)
         if waiting >> rows:
             raise ValueError(f"The state has {rows:,} rows, but marks later ones as waiting.")
-        with self._turn:
+        with self._next_lock:
             before = self._source.get_state()
             self._source.set_state(state["source"])
             if self._settings["shard"] and not self._source.endless:

@@ -1,4 +1,10 @@
-"""A bounded queue of rows between threads, after Caffe2's RebatchingQueue."""
+"""A bounded queue of rows between threads, after Caffe2's RebatchingQueue.
+
+The rows lie in a `RowBuffer`, guarded by one lock. Producers wait for free places and consumers for
+rows, each on a condition variable of its own. For example, with a capacity of 4, `enqueue_many` of
+6 rows copies in four and waits. A `dequeue(3)` takes three and wakes the producer, which adds its
+last two.
+"""
 
 import math
 import threading
@@ -13,7 +19,7 @@ from jaxlayers.data.core.stream import NotResumable, State, Stream
 from jaxlayers.data.core.threads import (
     LostLock,
     note_live_input,
-    tell_of_forks,
+    register_for_forks,
     wait_unless_stopped,
 )
 from jaxlayers.data.core.trees import Batch, Row
@@ -84,7 +90,7 @@ class RebatchingQueue:
         self._lock = threading.RLock()
         self._room = _Signal(self._lock)
         self._rows = _Signal(self._lock)
-        tell_of_forks(self)
+        register_for_forks(self)
 
     @property
     def capacity(self) -> int:
@@ -181,7 +187,7 @@ class RebatchingQueue:
         return _Batches(self, n, last_batch, timeout)
 
     def close(self, error: BaseException | None = None) -> None:
-        """Turns producers away at once, and lets consumers drain the queue. The first call wins.
+        """Refuses further rows, and lets consumers drain the queue. Later calls do nothing.
 
         Args:
             error: What consumers get after the last row, in place of `QueueClosed`.
@@ -195,7 +201,7 @@ class RebatchingQueue:
             self._room.offer(math.inf)
             self._rows.offer(math.inf)
 
-    def _left_behind(self) -> None:
+    def _reset_after_fork(self) -> None:
         self._lock = LostLock(  # type: ignore[assignment]
             "This queue joins the threads of the parent process, and a forked child has only a "
             f"copy. {_OTHER_PROCESSES}"
@@ -260,14 +266,14 @@ class RebatchingQueue:
 
 
 class _Signal:
-    """A condition variable that wakes its waiters only when there are enough rows for one."""
+    """A condition variable that wakes its waiters only when one of them can proceed."""
 
     def __init__(self, lock: "threading.RLock") -> None:
         self._condition = threading.Condition(lock)
         self._least_needed = math.inf
 
     def wait(self, needed: int, deadline: float) -> bool:
-        """Waits for an offer of `needed` or more. Returns False if the deadline had passed."""
+        """Waits for `needed` rows or free places. Returns False if the deadline had passed."""
         seconds = deadline - time.monotonic()
         if seconds <= 0:
             return False

@@ -138,7 +138,7 @@ class _Rebatch(Stage):
         used = checks.integer("The state's rows_used", state["rows_used"], 0, rows)
         if used:
             checks.same_settings(state, {"shards": self._shards}, "rebatch")
-        with self._turn:
+        with self._next_lock:
             self._source.set_state(state["source"])
             self._start(used, rows)
             self._reopen()

@@ -1,4 +1,8 @@
-"""A first-in, first-out store of pytree rows, shared by `RebatchingQueue` and `rebatch`."""
+"""A first-in, first-out store of pytree rows, shared by `RebatchingQueue` and `rebatch`.
+
+Each leaf has a ring buffer, and all share one start and one count. For example, with room for 4
+rows, pushing a, b and c, popping two, and pushing d and e leaves `[e, _, c, d]`, starting at c.
+"""
 
 import contextlib
 import dataclasses
@@ -40,7 +44,7 @@ class RowBuffer:
     def __init__(self, example_like: Row = None) -> None:
         self.rows = 0
         self._start = 0
-        self._tree: Structure = jax.tree.structure(None)  # Until the first rows come.
+        self._tree: Structure = jax.tree.structure(None)  # The first rows replace this.
         self._rings: list[np.ndarray] = []
         if example_like is not None:
             leaves, tree = trees.flatten(example_like)
@@ -147,7 +151,8 @@ class RowBuffer:
         """Removes the oldest `rows` rows, and returns them in arrays of their own."""
         rings, size = self._rings, len(self._rings[0])
         if rows == size and not self._start:
-            # The full rings are the batch. This is the usual case in `rebatch`, and saves a copy.
+            # The batch is exactly the whole buffer, so the buffer's arrays are handed out without a
+            # copy and replaced. This is the usual case in `rebatch`.
             batch = self._tree.unflatten(rings)
             rings = [host_arrays.empty(ring.shape, ring.dtype) for ring in rings]
         else:

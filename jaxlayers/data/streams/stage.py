@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 from jaxlayers.data.core import tables
 from jaxlayers.data.core.stream import Stream, as_stream
-from jaxlayers.data.core.threads import Stopped, TakesTurns
+from jaxlayers.data.core.threads import LockedIterator, Stopped
 from jaxlayers.data.core.trees import Batch
 
 
-class Stage(TakesTurns, Stream):
+class Stage(LockedIterator, Stream):
     """A stream that reads from another stream, its source, and starts no threads.
 
     A stage's state holds no rows. It holds a state of the source, from which the rows that the
@@ -51,7 +51,7 @@ class Stage(TakesTurns, Stream):
 
     def __next__(self) -> Batch:
         try:
-            with self._turn:
+            with self._next_lock:
                 if self._closed:
                     raise StopIteration
                 return self._make()

@@ -31,7 +31,7 @@ class Samples(NamedTuple):
 
 
 def draw(strategy: EvolutionStrategy, probes: Probes, seed: np.ndarray) -> Iterator[Samples]:
-    """Yields the samples, in batches that depend on the shapes alone."""
+    """Yields the samples in batches, whose size depends only on the arrays' shapes."""
     tree = probes.callback.tree
     inputs = {index: probes.leaves[index] for index in probes.wanted}
     sigmas = scales_of(strategy, tree)

@@ -1,4 +1,4 @@
-"""Takes finite differences of a callback by whole inputs, and warns where they are unreliable.
+"""Differentiates a callback by finite differences, and warns where they are unreliable.
 
 Each leaf is viewed as `[column, row]`. With `independent=True` its rows are the examples, and
 otherwise it has one row. A probe moves one column, in all rows at once: a `[32, 3]` leaf has 3
@@ -26,7 +26,7 @@ _MAX_WARNINGS = 10
 def differentiate(
     estimator: FiniteDifference, probes: Probes, centre: np.ndarray | None = None
 ) -> dict[int, Slopes]:
-    """Returns the slopes by each leaf that is being differentiated, keyed by the leaf's number.
+    """Returns the derivatives with respect to each wanted leaf, keyed by the leaf's number.
 
     `centre` is the result at the unmoved inputs, as `[row, entry]`, if the caller already has it.
     """
@@ -118,7 +118,8 @@ def _distance(probes: Probes, index: int, step: float | np.ndarray) -> np.ndarra
 
 def _central(evaluate: Evaluate, x: np.ndarray, distance: np.ndarray, *, summed: bool) -> Slopes:
     values = evaluate(np.tile(np.arange(len(x)), 2), np.concatenate([x + distance, x - distance]))
-    # Subtracting before the sum keeps the examples that did not move out of the rounding.
+    # The terms are subtracted before they are summed, so that a term that did not change adds
+    # exactly 0 and no rounding error.
     changes = difference(values[len(x) :], values[: len(x)], is_loss=summed)
     slope = (changes.sum(-1, keepdims=True) if summed else changes) / _width(x, distance)[..., None]
     return Slopes(slope, np.zeros(x.shape), np.zeros(x.shape))

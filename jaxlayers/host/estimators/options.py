@@ -72,12 +72,14 @@ class FiniteDifference(Estimator):
     In that search no probe changes an element's sign, or moves it by more than a quarter of
     `max(abs(x), 1)`. A probe that raises an exception or is not finite counts as too long a step,
     and on the edge of the callback's domain the element moves one way only. The exception surfaces
-    if no step avoids it. Each result of a `host_call` gets a step of its own, and the warning goes
-    by the element's largest derivative among the results.
+    if no step avoids it. Each result of a `host_call` gets a step of its own, and an element's
+    error is compared with its largest derivative among the results.
 
-    A gradient warns of up to ten elements. A derivative near 0 cannot be had to 1%, so there is no
-    warning while the error, times `max(abs(x), 1)`, is under a thousandth of both 1 and the largest
-    effect of any element. That excuses no element below 1e-4 whose derivative is not exactly 0.
+    A gradient warns of up to ten elements whose derivative may be over 1% off. No step gives a
+    derivative near 0 to 1%, so a negligible error causes no warning. An error is negligible if,
+    times `max(abs(x), 1)`, it is below both 0.001 and a thousandth of the largest change that such
+    a move of any element makes in the result. No error is negligible for an element below 1e-4
+    whose derivative is not 0.
 
     Attributes:
         step: None finds each element a step that gives its derivative to 1%, and warns where there

@@ -43,7 +43,7 @@ def tabulate(arrays: Sequence[np.ndarray], lead: tuple[int, ...], rows: int | No
 
 
 def difference(low: np.ndarray, high: np.ndarray, *, is_loss: bool) -> np.ndarray:
-    """Returns `high - low`. A layer's entry that stays infinite, like a masked logit, gives 0."""
+    """Returns `high - low`. Unless `is_loss`, equal infinities (masked logits) give 0, not NaN."""
     with np.errstate(invalid="ignore"):
         return high - low if is_loss else np.where(high == low, 0, high - low)
 
@@ -160,7 +160,7 @@ class Probes:
         (result,) = self._run(task((count,)), [whole])
         if not isinstance(result, Exception):
             return result
-        # Only calls of one probe each can tell which of them failed.
+        # The vectorized call failed. The probes are repeated one by one to find which of them fail.
         each = self._run(task((1,)), ([x[i : i + 1] for x in whole] for i in range(count)))
         return [x if isinstance(x, Exception) else x[0] for x in each]
 

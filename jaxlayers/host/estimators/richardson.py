@@ -1,6 +1,6 @@
 """Finds derivatives and their errors by Richardson extrapolation, after Ridders' method.
 
-A long step measures the curve and not the slope, and a short step measures rounding. So the search
+A long step has a large truncation error, and a short step a large rounding error. So the search
 starts with a long step and shrinks it. At each step, a pair of probes and the unmoved point give a
 parabola. The error in its slope falls with the square of the step, so two successive slopes can be
 extrapolated to a step of 0, and their difference estimates the error. The search keeps the estimate
@@ -22,13 +22,14 @@ import numpy as np
 # Takes each probe's column number and new values, and returns the results as `[probe, row, entry]`.
 Evaluate = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-# The estimated error, as a share of the slope, that leaves a margin of two below the promised 1%.
+# The largest relative error that counts as accurate: half of the 1% that the manual promises.
 _RESOLVED = 5e-3
 # An element below this size is more likely a quantity in small units than a weight that is near 0.
 _TINY = 1e-4
 # The ratio of successive steps. No simple fraction is near it, so rounding errors seldom repeat.
 _RATIO = 2.618
-# The longest step, as a share of `max(abs(x), 1)`. A round step would give round results.
+# The longest step, as a share of `max(abs(x), 1)`. It is not 0.25, because results with few nonzero
+# bits would make `_last_bit` overestimate the rounding error.
 _LONGEST = 0.24
 # This many rounds shrink a step from 1 to 1e-12, or to 1e-24 for an element that is smaller still.
 _ROUNDS = 30
@@ -60,7 +61,7 @@ class _Estimate(NamedTuple):
 
     Attributes:
         slope: The extrapolated slope.
-        error: Its estimated error, from both the curve and rounding.
+        error: Its estimated error, from both truncation and rounding.
         disagreement: How far the probes are from lying on one parabola, as an error of the slope.
         rounding: How much of that disagreement rounding can explain.
         curvature: Half the change of the difference quotient between the last two probes.
@@ -75,7 +76,7 @@ class _Estimate(NamedTuple):
 
 def search(evaluate: Evaluate, x: np.ndarray, centre: np.ndarray, *, summed: bool) -> Slopes:
     """Returns the slopes for the elements `x`, at which the result is `centre[row, entry]`."""
-    # The extrapolation's error, step**3, equals that of rounding, eps / step, at about this step.
+    # At about this step, the truncation error (step**3) equals the rounding error (eps / step).
     usual = 2 * float(np.finfo(x.dtype).eps) ** (1 / 4)
     undefined = ~np.isfinite(centre.sum(-1, keepdims=True)) if summed else np.isnan(centre)
     # An infinite element, such as a masked logit, stays where it is and gets no gradient.
@@ -93,7 +94,8 @@ def search(evaluate: Evaluate, x: np.ndarray, centre: np.ndarray, *, summed: boo
             effect[active] = (quotients * unit)[active]
 
     with np.errstate(all="ignore"):
-        # A tiny element is first tried on its own scale, which suits a rate under a logarithm.
+        # An element below `_TINY` first gets a step in proportion to its own size. A function such
+        # as `log(x)` changes on that scale, and a step sized for 1 would be far too long.
         tiny = (size > 0) & (size < _TINY)
         attempt(usual * size, tiny, is_short=True)
         pending &= ~(error < _goal(x) * np.abs(slope)).all(-1)
@@ -124,10 +126,10 @@ def _goal(x: np.ndarray) -> float:
 
 
 class _Function:
-    """Probes the callback near `x`, and learns its rounding and its domain from the results.
+    """Evaluates the callback near `x`, and tracks its rounding error and where it is defined.
 
-    `is_short` says that the steps are on a tiny element's own scale, where an entry may stay still
-    only because of rounding. The other arguments are those of `search`.
+    `is_short` says that the steps are in proportion to an element below `_TINY`. They are then so
+    small that rounding alone may leave a result unchanged. The other arguments are as in `search`.
     """
 
     def __init__(
@@ -135,16 +137,18 @@ class _Function:
     ) -> None:
         self.evaluate, self.x, self.centre, self.summed = evaluate, x, centre, summed
         self.is_short = is_short
-        # Zero has no scale of its own and no sign to keep, so no step is long beside it.
+        # Steps are limited by `abs(x)`, so that no probe changes the sign of `x`. Zero has no sign
+        # to keep, so its limit is infinite.
         self.scale = np.where(x == 0, np.inf, np.abs(x, dtype=np.float64))
         # 1 or -1 once a probe has failed on the other side, which may lie outside the domain.
         self.side = np.zeros(x.shape)
-        # Whether each entry has ever differed from `centre`, and the finest last bit it has had.
+        # For each entry of the result: whether any probe has changed it, and the smallest lowest
+        # set bit among its values, which estimates how coarsely the callback rounds.
         self.moved = np.zeros((len(x), *centre.shape), bool)
         self.last_bit = np.tile(_last_bit(centre), (len(x), 1, 1))
 
     def pair(self, step: np.ndarray) -> list[np.ndarray]:
-        """Returns two signed steps, on both sides of `x` if they can be. Neither reaches 0."""
+        """Returns two signed steps, in opposite directions if possible. Neither moves `x` to 0."""
         outward, is_long = np.where(self.x < 0, -1, 1), step > self.scale / 2
         # A long step toward 0 is cut short, smoothly, so that successive steps still differ.
         limit = 0.95 * self.scale
@@ -153,7 +157,7 @@ class _Function:
         # choice only once the step toward 0 is under a quarter of the other.
         one_sided = (self.side != 0) | (step > 4 * self.scale)
         side = np.where(is_long | ~one_sided, outward, self.side)
-        # On one side, the second probe falls between this step and the next.
+        # If both probes are on one side, the second lies between this round's step and the next.
         return [side * step, side * np.where(one_sided, step / _RATIO**0.5, -inward)]
 
     def probe(self, steps: Sequence[np.ndarray], active: np.ndarray) -> list[_Probe]:
@@ -170,7 +174,7 @@ class _Function:
         bits[changes != 0] = _last_bit(values[changes != 0])
         self.last_bit[columns] = np.minimum(self.last_bit[columns], bits.min(0))
         self.moved[columns] |= (changes != 0).any(0)
-        # Subtracting before the sum keeps the terms that did not move out of the rounding.
+        # The sum is of differences, so a term that did not change adds no rounding error.
         changes = changes.sum(-1, keepdims=True) if self.summed else changes
         quotients = np.zeros((*taken.shape, changes.shape[-1]))
         quotients[:, columns] = changes / taken[:, columns, :, None]
@@ -182,18 +186,23 @@ class _Function:
     def noise(self) -> np.ndarray:
         """Returns the rounding error of one value of each entry, or of their sum."""
         moved, size, bit = self.moved, np.abs(self.centre), _last_bit(self.centre)
-        # A round number, of 12 bits or fewer, shows nothing of its precision. The input's is used.
+        # A result with 12 significant bits or fewer, such as 0.5, does not reveal the precision
+        # that it was computed in. It is assumed to have the precision of the input's dtype.
         unseen = np.where(bit > size / 2**12, np.finfo(self.x.dtype).eps * size, bit)
-        # An entry that stays still while others move does not depend on the element, unless the
-        # steps are too short to tell.
+        # If the probes change some entries of the result, the unchanged entries do not depend on
+        # the element and add no error. With very short steps, that cannot be concluded.
         may_depend = np.isfinite(size) & (self.is_short | ~moved.any(-1, keepdims=True))
         bits = np.where(moved, self.last_bit, np.where(may_depend, unseen, 0))
-        # 0.7 of the last bit is 2.5 standard deviations, and those of terms add in quadrature.
+        # Rounding has a standard deviation of 0.29 times the last bit, so 0.7 is about 2.5 of
+        # those. The errors of a loss's terms are independent, so they add in quadrature.
         return 0.7 * (np.linalg.norm(bits, axis=-1, keepdims=True) if self.summed else bits)
 
 
 def _last_bit(values: np.ndarray) -> np.ndarray:
-    """Returns the value of each lowest set bit. It shows rounding from before a cast, too."""
+    """Returns the value of each number's lowest set bit, as an estimate of its rounding error.
+
+    Unlike the dtype's epsilon, this also detects a float64 result that was computed in float32.
+    """
     fraction, exponent = np.frexp(np.where(np.isfinite(values), values, 0))
     bits = (fraction * 2.0**53).astype(np.int64)
     # A value with under 7 bits, such as the 1 of a saturated tanh, is exact rather than rounded.
@@ -202,7 +211,10 @@ def _last_bit(values: np.ndarray) -> np.ndarray:
 
 
 def _shrink(function: _Function, step: np.ndarray, active: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Shrinks `step` until no entry can gain. Returns slopes, errors and the largest quotients."""
+    """Shrinks `step` until no estimate improves.
+
+    Returns the slopes, their errors, and each element's largest difference quotient.
+    """
     # The first estimate needs only one probe of the second pair, so most elements take three calls.
     probes = function.probe([*function.pair(step), function.pair(step / _RATIO)[0]], active)
     largest = np.nan_to_num(np.abs([probe.quotient for probe in probes])).max((0, -1))
@@ -212,8 +224,8 @@ def _shrink(function: _Function, step: np.ndarray, active: np.ndarray) -> tuple[
     step = step / _RATIO
     for _ in range(_ROUNDS):
         new = _extrapolate(probes, function.noise(), previous)
-        # The estimate that follows the best one checks it. Their gap is divided by _RATIO, because
-        # the shorter step has that much more rounding error.
+        # The best estimate's error is checked against the estimate of the next round. Their gap is
+        # divided by _RATIO, because the shorter step has that much more rounding error.
         gap = np.abs(new.slope - slope)
         error = np.where(searching & (slope == previous), np.fmax(error, gap / _RATIO), error)
         # Two estimates contradict each other if neither one's error explains their gap. The factors
@@ -221,20 +233,21 @@ def _shrink(function: _Function, step: np.ndarray, active: np.ndarray) -> tuple[
         # kink errs by up to 8 times its estimated error. The shorter step is then believed, unless
         # rounding inside the callback produced its slope.
         contradicts = searching & (gap > 30 * new.disagreement + 2 * new.rounding + 8 * error)
-        fooled = _is_staircase(function, new.slope, gap, step, best_step, contradicts)
-        # Probes that all give exactly the same value show a flat stretch, as beside a maximum.
+        is_rounding = _is_staircase(function, new.slope, gap, step, best_step, contradicts)
+        # If all probes give exactly the same value, the function is flat here, as `max(x, 1)` is
+        # below 1.
         plateau = (new.disagreement == 0) & (new.slope == 0) & (gap < 8 * error)
-        better = searching & ~fooled & (contradicts | plateau | (new.error < error))
+        better = searching & ~is_rounding & (contradicts | plateau | (new.error < error))
         slope, error = np.where(better, new.slope, slope), np.where(better, new.error, error)
         best_step = np.where(better, _RATIO * step[..., None], best_step)
-        searching = searching & ~fooled & ~_is_final(function, new, step, better, len(probes))
+        searching = searching & ~is_rounding & ~_is_final(function, new, step, better, len(probes))
         if not searching.any():
             break
         if len(probes) == 3:
             steps = function.pair(step)[1:]
         else:
-            # A tiny element has many steps to go, so every other one is skipped while they are
-            # over 100 times its size.
+            # The step must shrink for many rounds to reach the size of a tiny element. So it
+            # shrinks by the square of the ratio while it is over 100 times the element.
             step = step / np.where(step > 100 * np.abs(function.x), _RATIO**2, _RATIO)
             steps = function.pair(step)
         probes, previous = [*probes, *function.probe(steps, searching.any(-1))][-4:], new.slope
@@ -246,8 +259,9 @@ def _is_final(
 ) -> np.ndarray:
     """Returns the entries that need no shorter step than the one that gave `new`."""
     magnitude, goal = np.abs(new.slope), _goal(function.x)
-    # A kink between `x` and all the probes shifts their values alike, and a long step divides that
-    # shift away. So the error counts for more if the step is longer than the element itself.
+    # A kink between `x` and the nearest probe adds the same offset to all probes' values. Divided
+    # by a long step, that offset looks like a small error. So the error is scaled up when the step
+    # is longer than `abs(x)`.
     excess = np.maximum(_RATIO * step / function.scale, 1)[..., None]
     error = new.error * excess
     converged = error <= goal * magnitude
@@ -258,9 +272,9 @@ def _is_final(
     # Three probes agree by chance wherever the third derivative passes through 0. So a step over
     # which the slope changes by a tenth is trusted only after a fourth probe.
     converged &= (probes > 3) | (new.curvature <= largest / 10)
-    # Ridders' rule ends the search when an acceptable slope begins to get worse.
+    # As in Ridders' method, the search ends when the error is acceptable and stops falling.
     worsening = ~improved & (error <= _RESOLVED * magnitude)
-    # The next step has _RATIO times the rounding, so it cannot mend an error of about that size.
+    # A shorter step has more rounding error, so it cannot help once rounding dominates the error.
     # But near a result of exactly 0, the values and their rounding shrink along with the step.
     is_zero = function.centre == 0
     is_zero = is_zero.any(-1, keepdims=True) if function.summed else is_zero
@@ -311,9 +325,10 @@ def _is_staircase(
     """
     if not entries.any():
         return entries
-    # Float32 can still add the short step to a distance of 10,000 such steps.
+    # The test points lie at most 10,000 short steps from `x`, where float32 still resolves one
+    # step.
     far = np.minimum(np.where(entries, long_step, np.inf).min(-1), 1e4 * step)
-    # Each side gets two short steps, since one of them may cross the edge of a stair.
+    # Each side gets two short steps, since one of them may cross a jump of the rounded function.
     steps = [start - np.sign(start) * n * step for start in function.pair(far) for n in range(3)]
     probes = function.probe(steps, entries.any(-1))
     distances, quotients = (np.reshape(a, (2, 3, *a[0].shape)) for a in zip(*probes, strict=True))

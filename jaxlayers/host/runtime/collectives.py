@@ -53,11 +53,11 @@ def failing_together(send: Transport, alarm: Transport, axes: tuple[Hashable, ..
 
 
 def from_first_device(devices: int) -> Transport:
-    """Returns a transport that calls once, with whole arrays, for a computation on many CPUs.
+    """Returns a transport for several CPU devices, of which only the first calls the function.
 
-    `pure_callback` also calls once, but the other devices hang if the callback raises. In JAX 0.10
-    it also deadlocks on large inputs, because it copies them on a thread pool whose threads are all
-    taken by the waiting devices.
+    The function gets unsharded arrays. `pure_callback` does the same, but the other devices hang if
+    the callback raises. In JAX 0.10 it also deadlocks on large inputs, because it copies them on a
+    thread pool whose threads are all taken by the waiting devices.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:

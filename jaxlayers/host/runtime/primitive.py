@@ -250,7 +250,8 @@ def _lower(
     if isinstance(context, mlir.SPMDAxisContext):
         whole_mesh = context.manual_axes == frozenset(context.mesh.axis_names)
         send = transport.in_place if on_cpu and whole_mesh else transport.portable
-        # Only mesh axes have other devices that must fail too. An axis of vmap has none.
+        # A failure must reach the other devices along each mesh axis in `axes`. The names of `vmap`
+        # axes are dropped, since those involve no other device.
         axes = tuple(axis for axis in axes if axis in context.manual_axes)
         call = failing_together(send, send, axes) if axes else send
     elif not on_cpu:
@@ -259,7 +260,7 @@ def _lower(
         call = transport.in_place
     else:
         call = from_first_device(context.num_devices)
-        # That transport may use a mesh of its own, so the input types must not name another mesh.
+        # `from_first_device` may make a mesh of its own, so the inputs' types must not name one.
         avals = cast(Sequence[jax.core.ShapedArray], ctx.avals_in)
         ctx = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in avals])
     guarded = transport.with_context(function, on_cpu=on_cpu)

@@ -69,7 +69,7 @@ _NOTHING = contextlib.nullcontext()
 
 
 def with_context(function: HostFunction, *, on_cpu: bool) -> HostFunction:
-    """Wraps `function` for XLA's threads: it gets the caller's settings, and fails with text."""
+    """Wraps `function` to run with this thread's JAX settings, and to raise `CallbackError`."""
     context = HostContext(
         jax.enable_x64.value, "spare" if on_cpu and device_for_callbacks() else None
     )
@@ -88,8 +88,8 @@ def with_context(function: HostFunction, *, on_cpu: bool) -> HostFunction:
 
 
 def failure(report: str) -> CallbackError:
-    """Returns the exception to raise into XLA, and sees that it is not reported twice."""
-    # Exit handlers run in reverse, so registering again puts this one before JAX's.
+    """Returns the exception to raise into XLA, and stops JAX from reporting it again at exit."""
+    # Exit handlers run last in, first out. Registering anew makes this one run before JAX's own.
     atexit.unregister(forget_failure)
     atexit.register(forget_failure)
     return CallbackError(report)
@@ -108,7 +108,7 @@ def forget_failure() -> None:
 def in_place(
     function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
 ) -> Sequence[jax.Array]:
-    """Lets `function` write straight into XLA's buffers. Every device, a CPU, calls it."""
+    """Calls `function` once for each CPU device, and lets it write straight into XLA's buffers."""
 
     def run(_: object, outputs: Sequence[Buffer], *buffers: Buffer) -> None:
         # Inputs are copied, since a callback may keep them and native code ignores read-only flags.

@@ -118,7 +118,7 @@ class _JobPickler(shared_memory.Pickler):
         # Each function that is sent by value, with the id of each of its closure's cells.
         self.closures: list[tuple[types.FunctionType, list[int]]] = []
         self.modules: set[str] = set()
-        # If pickling fails, it fails on the object that it looked at last.
+        # The last object that the pickler looked at, which is the one to name if pickling fails.
         self.latest: object = None
         self._memories: dict[tuple[int, int], _Memory] = {}
 
@@ -136,12 +136,12 @@ class _JobPickler(shared_memory.Pickler):
                 raise pickle.PicklingError(_WOULD_GO_STALE)
         elif seeding.is_generator(value):
             for index, generator in enumerate(seeding.global_generators()):
-                if value is generator:  # As after `from random import random`.
+                if value is generator:  # `from random import random` refers to the global one.
                     return seeding.global_generator, (index,)
             self.generators.append(value)
         elif isinstance(value, _CachedFunction) and not object_paths.can_import(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
-        elif type(value) is functools.cached_property:  # It holds a lock before Python 3.12.
+        elif type(value) is functools.cached_property:  # Before Python 3.12, it holds a lock.
             return type(value), (value.func,), {"attrname": value.attrname}
         reduced = super().reducer_override(value)
         if isinstance(value, types.ModuleType):
@@ -201,12 +201,12 @@ def _bytes_under(array: np.ndarray) -> np.ndarray | None:
 
 
 def _is_shared(owner: Any) -> bool:
-    """Whether this owns memory through which the training process may mean to steer its workers."""
+    """Whether `owner` holds shared memory, whose later changes the workers are meant to see."""
     if is_instance(owner, "torch", "Tensor"):
         return owner.is_cpu and owner.layout == sys.modules["torch"].strided and owner.is_shared()
     if isinstance(owner, mmap.mmap):
         return not memoryview(owner).readonly
-    attributes = getattr(owner, "__dict__", {}).values()  # As of a `multiprocessing.RawArray`.
+    attributes = getattr(owner, "__dict__", {}).values()  # This finds a `multiprocessing.RawArray`.
     return any(type(value).__module__ == "multiprocessing.heap" for value in attributes)
 
 

@@ -87,7 +87,7 @@ def repeat(assignments: list[Assignment], function: Callable[[], object]) -> Non
 
 @contextlib.contextmanager
 def cells_joined(closures: list[tuple[Any, list[int]]]) -> Iterator[None]:
-    """Shows what the block assigns to a `nonlocal` variable to all functions that share it.
+    """Copies each `nonlocal` assignment in the `with` block to all closures over that variable.
 
     Cloudpickle gives each function cells of its own. `closures` has each function with the ids
     that its cells had before pickling.
@@ -139,7 +139,7 @@ def _children(value: Any) -> dict[Step, object]:
     kind = type(value)  # `isinstance` would ask a proxy for its class, which can raise.
     is_code = issubclass(kind, type | types.FunctionType)
     if issubclass(kind, types.ModuleType) or (is_code and can_import(value)):
-        return {}  # Each process has its own, and pickling copies nothing out of it.
+        return {}  # Modules and importable code are pickled by name, without their contents.
     if issubclass(kind, dict | list | tuple):
         # Copied in one call, since a thread of the user's may be changing the container.
         items = list(value.items() if isinstance(value, dict) else enumerate(value))
@@ -154,7 +154,7 @@ def _children(value: Any) -> dict[Step, object]:
     if kind in _WRAPPERS:
         attributes = {key: getattr(value, key) for key in _WRAPPERS[kind]}
     else:
-        with contextlib.suppress(Exception):  # It has no `__dict__`, or is a proxy for nothing.
+        with contextlib.suppress(Exception):  # `vars` fails on slots, and on an unbound proxy.
             attributes = {**vars(value), **attributes}
     return {Step("attribute", key): child for key, child in attributes.items()}
 

@@ -30,7 +30,7 @@ from functools import partial
 from typing import IO
 
 from jaxlayers.data.core import timing
-from jaxlayers.data.core.threads import Stopped, Threads, tell_of_forks
+from jaxlayers.data.core.threads import Stopped, Threads, register_for_forks
 from jaxlayers.data.core.trees import Batch
 from jaxlayers.data.loader.batches import BatchMaker
 from jaxlayers.data.loader.ordered_source import OrderedSource
@@ -48,7 +48,7 @@ class _Process:
 
     def __init__(self) -> None:
         self.requests, theirs = socket.socketpair()
-        # How many threads are waiting for its replies.
+        # How many threads are waiting for a reply from this process.
         self.waiting = 0
         with theirs:
             arguments = map(str, [theirs.fileno(), os.getpid(), *sys.path])
@@ -88,7 +88,7 @@ class ProcessPool:
         self._jobs: dict[int, Threads] = {}
         self._numbers = itertools.count()
         self._released = False
-        tell_of_forks(self)
+        register_for_forks(self)
 
     def add_job(self, threads: Threads, size: int) -> int:
         """Returns a number for a new job, after starting processes until `size` are alive."""
@@ -130,7 +130,7 @@ class ProcessPool:
                 self._replace(lambda code: code == worker.GAVE_UP)
                 process = min(self._processes, key=lambda process: process.waiting)
                 descriptors = [job_file.fileno(), message.fileno(), theirs.fileno()]
-                with contextlib.suppress(ConnectionError):  # The loop below finds out how it died.
+                with contextlib.suppress(ConnectionError):  # The loop below reports a dead worker.
                     socket.send_fds(process.requests, [b"?"], descriptors)
                 process.waiting += 1
             try:
@@ -162,7 +162,7 @@ class ProcessPool:
         self._released = True
         self.close_if_idle()
 
-    def _left_behind(self) -> None:
+    def _reset_after_fork(self) -> None:
         for process in self._processes:
             # In a forked child, this makes `Popen` see that it has no process to wait for.
             process.exit_code()
@@ -220,7 +220,8 @@ class ProcessBatchMaker:
             shared_memory.write(message, request, pickler.pack(rows))
             with timing.timed("wait"):
                 code: int | None = worker.GAVE_UP
-                while code == worker.GAVE_UP:  # That worker never got as far as this request.
+                # A worker that hung on an abandoned batch has exited, so the request is sent again.
+                while code == worker.GAVE_UP:
                     code = self._pool.call(job_number, job_file, message)
             if code is not None:
                 raise _died(code, number)

@@ -31,7 +31,8 @@ from jaxlayers.data.loader.block_reader import ReadContext
 from jaxlayers.data.loader.processes import object_paths, seeding, shared_memory
 from jaxlayers.data.loader.processes.job import Environment, Job
 
-# The exit code of a worker that gave up on an unwanted batch. The pool replaces such a worker.
+# The exit code of a worker that quit because it hung on a batch that nobody waits for any more. The
+# pool replaces such a worker.
 GAVE_UP = 113
 # How long a batch that is no longer wanted may hold up the batches behind it.
 _UNWANTED_SECONDS = 5.0
@@ -80,7 +81,7 @@ def main() -> None:
 def _is_wanted(reply: socket.socket) -> bool:
     try:
         return reply.recv(1) != b""
-    except OSError:  # Nothing is ever sent this way, so an open socket has nothing to read.
+    except OSError:  # The training process sends nothing, so `recv` on an open socket raises.
         return True
 
 

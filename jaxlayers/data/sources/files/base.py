@@ -79,7 +79,7 @@ class File(abc.ABC):
 
     @abc.abstractmethod
     def sizes(self, like: Columns, earlier: bool) -> list[int]:
-        """Returns the decoded bytes of each group; if `earlier`, the first release's estimate."""
+        """Returns each group's decoded bytes; if `earlier`, as `OrderVersion.FIRST` counts them."""
 
     def ranges(self, groups: range) -> Ranges:
         """Returns the least and greatest value of each column that may hold class labels."""
@@ -236,7 +236,7 @@ class Files(Loadable):
 
 
 def merged(sizes: Sequence[int], most: int) -> Iterator[range]:
-    """Yields ranges of neighbours whose sizes add up to `most` or less, or that stand alone."""
+    """Groups consecutive `sizes` into ranges that sum to at most `most`, or hold one item."""
     start = total = 0
     for index, size in enumerate(sizes):
         if index > start and total + size > most:
@@ -249,7 +249,7 @@ def merged(sizes: Sequence[int], most: int) -> Iterator[range]:
 def _leaves(
     file: File, conversion: Conversion, like: Columns, start: int, stop: int, streams: dict
 ) -> Iterator[np.ndarray]:
-    """Yields some rows of each column in the order of `like`, each as soon as it is whole."""
+    """Yields rows `start` to `stop` of each column in turn, as soon as that column is decoded."""
     rows, keys = stop - start, list(reversed(like))
     arrays: Columns = {}
     filled = dict.fromkeys(like, 0)

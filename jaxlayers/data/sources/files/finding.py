@@ -34,7 +34,8 @@ from jaxlayers.data.sources.files.store import Store, is_web, without_secrets
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-# What may follow a format's own suffix: a codec, or the number of a grid job's attempt.
+# What may follow a format's own suffix: a codec, as in `a.parquet.gz`, or the attempt number that
+# batch systems append, as in `a.root.1`.
 _TRAILERS = r"(\.(\d+|snappy|gz|gzip|zst|zstd|lz4|lzo|br|brotli))*"
 _SPLITS = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?:ing)?(?![a-z])")
 # For each table format: what its folder holds, its name, and how to list its live files.
@@ -56,7 +57,7 @@ class Found(NamedTuple):
     Attributes:
         store: Where it is kept.
         path: Its path there.
-        depth: How many of its folders a search or a wildcard went through.
+        depth: How many folders of the path lie below the part that the user spelled out.
         searched: How many of its folders lie inside a folder that was named or matched.
     """
 
@@ -91,8 +92,8 @@ def find(
         base.require(suffixes[0].lstrip("."), "tenacity")
         from jaxlayers.data.sources.files import remote, retrying
 
-        patience = retrying.Retrying(retries, math.inf if timeout is None else float(timeout))
-        store, path = remote.connect(entry, storage_options or {}, patience)
+        policy = retrying.Retrying(retries, math.inf if timeout is None else float(timeout))
+        store, path = remote.connect(entry, storage_options or {}, policy)
         return _Search(store, suffixes).run(path)
 
     files = []
@@ -162,7 +163,7 @@ class _Search:
         self._suffixes = suffixes
         self._usual_ending = re.compile(f"({'|'.join(map(re.escape, suffixes))}){_TRAILERS}$", re.I)
         self._listings: dict[str, dict[str, bool]] = {}
-        self._doubts: list[str] = []
+        self._warnings: list[str] = []
 
     def _name(self, path: str) -> str:
         return self._store.name(path) + self._store.archive
@@ -185,7 +186,7 @@ class _Search:
             raise FileNotFoundError(
                 f"Found no {self._suffixes[0]} file at {self._name(path)!r}.{reason}"
             )
-        return files, self._doubts
+        return files, self._warnings
 
     def _glob(self, path: str) -> list[Found]:
         parts = path.rstrip("/").split("/")
@@ -230,7 +231,7 @@ class _Search:
             except PermissionError:
                 if not self._listings:
                     raise  # This is the folder that the user named, not one such as `lost+found`.
-                self._doubts.append(f"Left out {self._name(folder)}, which you may not list.")
+                self._warnings.append(f"Left out {self._name(folder)}, which you may not list.")
             # S3 lists the marker of a folder as a file whose name ends in a slash.
             self._listings[folder] = {
                 path: entry["type"] == "directory" or entry["name"].endswith("/")
@@ -271,7 +272,8 @@ class _Search:
                     if marker := re.search(r"/(_delta_log/|metadata/.*\.metadata\.json$)", path):
                         possible_tables.add(path[: marker.start()])
         visible = {path for path in searched if not hidden(path)}
-        # A match such as `_a.parquet` is data: writers give their own files other endings.
+        # A match such as `_a.parquet` is data despite its underscore, because marker files such as
+        # `_SUCCESS` never have the format's ending.
         visible |= {
             path
             for path in matched_files
@@ -289,10 +291,10 @@ class _Search:
             for path in sorted(data, key=lambda path: path.split("/"))
         ]
         if files:
-            self._doubts += self._table_warnings(possible_tables)
-            self._doubts += self._split_warnings(files, top)
+            self._warnings += self._table_warnings(possible_tables)
+            self._warnings += self._split_warnings(files, top)
         if others := sorted(visible - data):
-            self._doubts.append(
+            self._warnings.append(
                 f"Left out {len(others)} files in {self._name(top)} that do not end in "
                 f"{self._suffixes[0]}, such as {posixpath.basename(self._store.name(others[0]))}. "
                 "To choose the files yourself, pass a glob with their ending, or a list."
@@ -325,7 +327,7 @@ class _Search:
             self._store.info(path := f"{root}/{folder}")
             names = (entry["name"] for entry in self._store.children(path)) if pattern else ()
             return not pattern or bool(fnmatch.filter(names, pattern))
-        except OSError:  # It is missing, or the user may read the data and nothing around it.
+        except OSError:  # The marker is missing, or the user may not read that folder.
             return False
 
     def _split_warnings(self, files: list[Found], top: str) -> Iterator[str]:

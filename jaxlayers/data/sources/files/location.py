@@ -31,7 +31,8 @@ class _Fingerprint(NamedTuple):
     versions: dict[str, str]
 
     def matches(self, other: "_Fingerprint") -> bool:
-        # A proxy may leave out a header now and then, so the best version that both have decides.
+        # A proxy may leave out a header now and then, so only the most reliable of the
+        # `_VERSION_KEYS` that both fingerprints have is compared.
         shared = [key for key in self.versions if key in other.versions][:1]
         same_version = all(self.versions[key] == other.versions[key] for key in shared)
         return same_version and (self.size, self.tail_hash) == (other.size, other.tail_hash)
@@ -87,7 +88,8 @@ class Location:
         except Stopped:
             raise
         except TransferError:
-            # The server has used up its retries, so it gets one attempt to explain the failure.
+            # The transfer may have failed because the file changed. The retries are used up, so
+            # that is checked with a single request.
             with contextlib.suppress(TransferError, FileNotFoundError):
                 self._check(retry=False)
             raise
@@ -124,7 +126,8 @@ class _RemoteFile(AbstractBufferedFile):
         self._store, self._remote_path = store, path
         # Arrow reads in threads of its own, which must give up when the opening thread is stopped.
         self._stopped = stop_signal()
-        # Decoders print the path of a file object in their errors, so it gets the safe name.
+        # pyarrow and uproot print a file object's path in their errors, so the path given here is
+        # the name without passwords or signatures.
         super().__init__(None, name, cache_type="none", size=size)
 
     def _fetch_range(self, start: int, end: int) -> bytes:

@@ -51,7 +51,7 @@ class _Column(NamedTuple):
 def open_all(
     found: Sequence[finding.Found], wanted: Sequence[str] | None, conversion: Conversion
 ) -> list["ParquetFile"]:
-    """Opens files, and gives a field that holds only nulls in one the type it has in the others."""
+    """Opens all files. A field that is all null in one file takes its type from the other files."""
     opened = finding.each(lambda file: ParquetFile(Location(file.store, file.path)), found)
     filled = [file for file in opened if file.edges[-1]]
     untyped = {name for file in filled for name in file.untyped}
@@ -172,7 +172,10 @@ class ParquetFile(base.File):
         return self.columns[name].values.dtype.kind == "M" and "INT96" in types_
 
     def beyond_nanoseconds(self, skip: Collection[str]) -> set[str]:
-        """Reads the INT96 columns, which have no statistics, and returns those that overflow."""
+        """Returns the INT96 timestamp columns whose dates do not fit into int64 nanoseconds.
+
+        Such columns have no statistics in the footer, so all their values are read.
+        """
         names = [name for name in self._stored if name not in skip and self._is_int96(name)]
         self._microseconds = set(names)
         far = set()
@@ -238,7 +241,7 @@ class ParquetFile(base.File):
         return sample.nbytes // len(sample)
 
     def sizes(self, like: base.Columns, earlier: bool) -> list[int]:
-        """Returns the decoded bytes of each row group: exact, but for an estimate of strings."""
+        """Returns the decoded bytes of each row group. The size of strings is an estimate."""
         texts = [name for name in self._text_bytes if like[name].dtype.hasobject]
         extras = [self._text_bytes[name] for name in texts]
         if earlier:
@@ -309,7 +312,7 @@ class ParquetFile(base.File):
                 )
 
     def _bundles(self, names: list[str], rows: int) -> Iterator[tuple[str, ...]]:
-        """Yields the sets of columns to read together, alike for every piece of a row group."""
+        """Yields the sets of columns to decode together, the same for each read of a row group."""
         weight = sum(self._row_bytes[name] for name in names)
         rows = min(rows, base.LARGEST_BLOCK_BYTES // max(weight, 1) + 1)
         # pyarrow takes one unit for all INT96 columns of a read, so the two units are read apart.

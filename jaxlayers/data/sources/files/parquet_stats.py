@@ -28,7 +28,7 @@ def _mostly_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
 
 
 def may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
-    """Whether a dictionary may stand for far more text than is stored.
+    """Whether a chunk's strings may repeat so often that decoding makes them far larger.
 
     The encoding alone does not tell. Writers start with a dictionary even for distinct strings, and
     switch to plain text once it is full. Reading such strings as a dictionary is much slower.
@@ -64,7 +64,7 @@ def fits_a_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
 
 
 def class_ends(chunk: pq.ColumnChunkMetaData, text: bool, rows: int) -> tuple[bytes | float, ...]:
-    """Returns the least and greatest value, if they are known and these rows have few values."""
+    """Returns the least and greatest value of a chunk that may hold class labels, or else ()."""
     known = chunk.statistics
     if known is None or not known.has_min_max:
         return ()

@@ -55,7 +55,7 @@ def connect(url: str, options: Mapping[str, Any], retrying: Retrying) -> tuple[S
             else:
                 links[index], options = _for_the_web(link, given | options, retrying.timeout)
     if links[0].startswith("tar://") and is_web(links[-1]) and "compression" not in options:
-        # fsspec goes by the end of the URL, which a signature would hide.
+        # fsspec infers the compression from the end of the URL, but a signed URL ends in a query.
         compression = infer_compression(links[-1].partition("?")[0])
         options["tar"] = {"compression": compression} | options.get("tar", {})
     # Opening an archive reads its index, which may take any time, so this has no time-out.
@@ -103,7 +103,8 @@ class _Remote(Store):
         self._system, self._retrying, self.archive = system, retrying, archive
         self._lock: contextlib.AbstractContextManager = contextlib.nullcontext()
         protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
-        # This asks the class, because a cache passes questions on to the file system behind it.
+        # `async_impl` is read from the class, because an instance of a caching file system forwards
+        # attribute lookups to the file system that it wraps.
         if not type(system).async_impl and _THREAD_SAFE.isdisjoint(protocols):
             self._lock = _locks.setdefault(id(system), threading.Lock())
             # A request may wait long for its turn, or download a whole file. So only the time-out

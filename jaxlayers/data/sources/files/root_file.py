@@ -68,11 +68,13 @@ class RootFile(base.File):
                 file = location.open()
                 if isinstance(file, str):
                     # After an error, the garbage collector may free the file object before this
-                    # generator. It would warn of an unclosed file if that owned the descriptor.
+                    # generator. A file object that owned the descriptor would then warn that it was
+                    # never closed.
                     descriptor = os.open(file, os.O_RDONLY | getattr(os, "O_BINARY", 0))
                     stack.callback(os.close, descriptor)
                     file = io.FileIO(descriptor, closefd=False)
-                # No caches, no threads, and no memory map, whose pages would count as resident.
+                # uproot's caches and threads are turned off. So is its memory map, whose pages
+                # would count toward the process's resident memory.
                 directory = uproot.open(
                     file,
                     array_cache=None,
@@ -118,7 +120,7 @@ class RootFile(base.File):
         return self._array(table, name, end, end)
 
     def sizes(self, like: base.Columns, earlier: bool) -> list[int]:
-        """Returns the decoded bytes of each cluster: exact, but for an estimate of strings."""
+        """Returns the decoded bytes of each cluster. The size of strings is an estimate."""
         size = row_bytes(list(like.values()))
         if not earlier:
             size += sum(x for name, x in self._text_bytes.items() if like[name].dtype.hasobject)
@@ -218,7 +220,7 @@ def _is_plain(kind: uproot.interpretation.Interpretation) -> bool:
 
 
 def _holds_objects(branch: uproot.TBranch) -> bool:
-    """Whether this is a branch of a TTree with more than numbers, lists of them or a string."""
+    """Whether a TTree's branch holds C++ objects, and not numbers, lists of numbers or strings."""
     kind = getattr(branch, "interpretation", None)
     if isinstance(kind, uproot.AsJagged):
         kind = kind.content

@@ -23,8 +23,8 @@ class VirtualColumn(NamedTuple):
         value: One value for all rows, which may be None, or a range with one for each.
         dtype: The type of the values.
         default: Whether it is read without being named.
-        counted: Whether the first release had this column, and so counted it in the size of a row.
-            The blocks of that release's saved states depend on it.
+        counted: Whether `OrderVersion.FIRST` counts this column in the size of a row.
+            The size decides the blocks, which saved states of that version need.
     """
 
     value: int | str | range | None
