@@ -84,7 +84,7 @@ def describe(like: PyTree) -> tuple[Types, PyTreeDef]:
 def estimator_inputs(
     gradient: object, key: jax.Array | None, axis_name: Hashable | None, user_state: object
 ) -> list[jax.Array]:
-    """Checks that an estimator has what it needs, and returns its seed, if it has one."""
+    """Checks an estimator's `key` and `user_state`. Returns a list with its seed, if any."""
     if not isinstance(gradient, Estimator):
         return []
     if gradient.executor is not None and user_state is not None and gradient.probe_state is None:

@@ -15,7 +15,7 @@ from jaxlayers.host.trees import PyTree, flatten_like, for_each_leaf, is_floatin
 
 
 class LossResult(NamedTuple):
-    """What the callback of `memory_loss` returns. A plain tuple in this order does too.
+    """The result of a `memory_loss` callback. A plain tuple in this order is accepted too.
 
     Attributes:
         loss: A scalar, or an array of per-example values. Those that a masked array hides are left

@@ -28,7 +28,7 @@ _AHEAD_BYTES = 112 * MIB
 
 
 class ReadContext:
-    """What all the readers of one iterator share. A mix or a partitioned source has several.
+    """The threads and open files that an iterator's readers share, as a mix's sources do.
 
     Attributes:
         as_rows: Whether readers give lists of rows, for `row_transform` or `collate`.

@@ -248,7 +248,7 @@ class DataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `iter` start at this epoch, counted from 0."""
-        # A new object, because the iterators that are still running update the old one.
+        # `NextStart` is replaced, because iterators that are still running update the old object.
         self._next_start = NextStart(self._next_start.ordered, checks.integer("epoch", epoch, 0))
 
     def _maker(self) -> BatchMaker:

@@ -22,7 +22,9 @@ Leaves = list[np.ndarray]
 
 
 class Decoded(NamedTuple):
-    """A block in memory. It gives the rows of its `runs` in `order`, and then those of its `tails`.
+    """A decoded block, cut into short runs of consecutive rows that are shuffled as units.
+
+    Its rows are handed out run by run, in `order`, followed by the leftover rows in `tails`.
 
     Attributes:
         runs: Each leaf, with the shape `[runs, rows in a run, ...]`.

@@ -55,7 +55,7 @@ class WorkerOptions(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class LoaderWorkers:
-    """A loader's options for its workers, and what must last from one iterator to the next."""
+    """A loader's options for its workers, and the process pool that its iterators share."""
 
     workers: int | None
     read_ahead: int | None

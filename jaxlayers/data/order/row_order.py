@@ -26,7 +26,7 @@ def by_window(positions: Positions, size: int) -> Iterator[tuple[int, slice | np
 
 
 class RowOrder:
-    """Maps a position in an epoch to a row: the same one, a shuffled one or a weighted draw."""
+    """Maps a position in an epoch to a row: in stored order, shuffled, or drawn by weight."""
 
     layout = "rows"
 

@@ -6,9 +6,9 @@ import enum
 class OrderVersion(enum.IntEnum):
     """A new loader uses `CURRENT`. `set_state` picks the version whose layout the state names."""
 
-    # Sizes the blocks of files without their strings, pandas indices and HDF5 array types.
+    # Leaves strings, pandas indices and HDF5 array types out of the size of a block.
     FIRST = 1
-    # Sizes those correctly, and adds mixes, groups and partitions.
+    # Counts those three in the size of a block, and supports mixes, groups and partitions.
     SECOND = 2
     # Spreads a mix's sources over shards and partitions, and reads its small sources by row. Reads
     # overlapping windows of a memmap by row. Gives the padded last batch of groups distinct labels.

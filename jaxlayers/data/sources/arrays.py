@@ -86,7 +86,7 @@ class Arrays(Loadable):
 
     @cached_property
     def _in_memory(self) -> list[Leaf]:
-        """The leaves, with the stored ones read whole if together they are small."""
+        """The leaves. Those on disk (`Stored`) are read into memory if together they are small."""
         if self._stored_bytes > IN_MEMORY_BYTES:
             return self._leaves
         return [leaf[:] if isinstance(leaf, Stored) else leaf for leaf in self._leaves]

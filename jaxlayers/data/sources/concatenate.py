@@ -80,7 +80,7 @@ class Concatenation(Joined):
             yield index, places, rows[places] - self._edges[index]
 
     def read_rows(self, rows: np.ndarray) -> list[Row]:
-        """Returns a dataset's rows as they are, and those of arrays in the common dtypes."""
+        """Returns these rows as a list, in the promoted dtypes unless a part is a dataset."""
         return super().read_rows(rows) if self.opaque else unstack(self.read(rows))
 
     def earlier(self, version: OrderVersion) -> Loadable:

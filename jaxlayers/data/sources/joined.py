@@ -142,7 +142,7 @@ class Joined(Loadable):
 
     @abc.abstractmethod
     def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yields a part's index, its indices into `rows`, and its own numbers for those rows."""
+        """Yields each part's index, the places in `rows` that it fills, and its row numbers."""
 
     @property
     def runs_user_code(self) -> bool:
@@ -173,7 +173,10 @@ class Joined(Loadable):
         return _common_like(parts or {0: self.parts[0]})
 
     def _labelled(self, rows: Row | Batch, pick: Callable[[np.ndarray], np.ndarray]) -> Row | Batch:
-        """Adds the constants and the label. `pick` turns the parts' values into those to add."""
+        """Adds the constant columns and the label to `rows`.
+
+        `pick` gets an array with one value for each part, and returns the column to add.
+        """
         for name, values in self._constants.items():
             rows = _with_constant(rows, name, pick(values))
         return rows if self.labels is None else _with_label(rows, pick(self.labels))

@@ -81,7 +81,7 @@ class RebatchingQueue:
         # The most rows to take in: the capacity, or the size of a larger dequeue that is waiting.
         self._limit = self._capacity
         self._buffer = RowBuffer(example_like)
-        # While this is held, the memory of dropped batches is reused for new ones.
+        # While this reference is alive, new batches reuse the memory of dropped batches.
         self._spare_memory = host_arrays.spare_memory()
         self._closed = False
         self._error: BaseException | None = None
@@ -284,7 +284,7 @@ class _Signal:
         return True
 
     def offer(self, available: float) -> None:
-        """Wakes all waiters if `available` rows, or free places, satisfy at least one."""
+        """Wakes all waiters if `available` rows, or free places, are enough for any waiter."""
         if available >= self._least_needed < math.inf:
             self._condition.notify_all()
             self._least_needed = math.inf

@@ -57,7 +57,7 @@ class _Probe(NamedTuple):
 
 
 class _Estimate(NamedTuple):
-    """What the last few probes show.
+    """The slope and the error estimates that come from the last three or four probes.
 
     Attributes:
         slope: The extrapolated slope.
@@ -140,7 +140,8 @@ class _Function:
         # Steps are limited by `abs(x)`, so that no probe changes the sign of `x`. Zero has no sign
         # to keep, so its limit is infinite.
         self.scale = np.where(x == 0, np.inf, np.abs(x, dtype=np.float64))
-        # 1 or -1 once a probe has failed on the other side, which may lie outside the domain.
+        # The only direction (1 or -1) in which to probe an element, once a probe in the opposite
+        # direction has failed. It is 0 while both directions are allowed.
         self.side = np.zeros(x.shape)
         # For each entry of the result: whether any probe has changed it, and the smallest lowest
         # set bit among its values, which estimates how coarsely the callback rounds.

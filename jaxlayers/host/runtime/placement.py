@@ -6,7 +6,7 @@ from jaxlayers import compat
 
 
 def like(result: jax.Array, example: object) -> jax.Array:
-    """Returns `result` with the sharding of `example`, an array or a type, if it has one."""
+    """Shards `result` like `example`, an array or a type, if `example` has a sharding."""
     if isinstance(example, jax.Array):
         result = compat.shard_like(result, example, result.ndim)
     typed = jax.typeof(example) if isinstance(example, jax.Array) else example

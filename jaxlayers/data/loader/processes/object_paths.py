@@ -62,7 +62,7 @@ def name_of(target: object, root: object) -> str | None:
 
 
 def call_and_record(function: Callable[[], object]) -> list[Assignment]:
-    """Calls `function`, and returns what it assigned in the objects that it refers to."""
+    """Calls `function`, and returns the assignments that it made to objects it can reach."""
     before = [
         (path, value, _children(value)) for path, value in walk(function) if not _is_data(value)
     ]

@@ -45,7 +45,7 @@ class Nulls(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """Some rows of a column: all values end to end, and what groups them, from the outside in."""
+    """Some rows of a column: a flat array of values, and its nesting, outermost level first."""
 
     values: np.ndarray
     levels: Sequence[Lists | Fixed | Nulls] = ()
@@ -218,7 +218,7 @@ class Conversion:
         return found.reshape(values.shape)
 
     def fill(self, name: str) -> Any:
-        """Returns what `fill_values` has for a column, or None."""
+        """Returns the user's replacement for a column's nulls, or None if none was given."""
         return self._for_column(self.fill_values, name)
 
     def _fill(self, name: str, where: str, dtype: np.dtype, for_list: bool) -> Any:

@@ -21,7 +21,7 @@ NOT_THE_FILES_FAULT = (FileNotFoundError, MemoryError, PermissionError, Stopped,
 
 
 class _Fingerprint(NamedTuple):
-    """What shows whether a file has changed.
+    """The size, hash and version tags that are compared to detect a change of a file.
 
     A clock ticks too slowly to show every rewrite, so a hash of the file's end is part of it.
     """
@@ -120,7 +120,7 @@ class Location:
 
 
 class _RemoteFile(AbstractBufferedFile):
-    """A file object that fetches exactly the bytes that are read. fsspec's own ones read ahead."""
+    """A file object that fetches only the bytes that are read, where fsspec's would read ahead."""
 
     def __init__(self, store: Store, path: str, name: str, size: int) -> None:
         self._store, self._remote_path = store, path

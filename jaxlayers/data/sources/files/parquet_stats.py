@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from jaxlayers.data.core.host_arrays import MIB
 
-# Reading strings as a dictionary holds all distinct ones of a row group, so it has this size limit.
+# The largest column chunk to read as a dictionary, which keeps all its distinct strings in memory.
 _DICTIONARY_BYTES = 64 * MIB
 _PAGE_HEADER_BYTES = 32
 # Whole numbers may be class labels if there are at least this many rows for each possible value.
@@ -68,7 +68,7 @@ def class_ends(chunk: pq.ColumnChunkMetaData, text: bool, rows: int) -> tuple[by
     known = chunk.statistics
     if known is None or not known.has_min_max:
         return ()
-    # A writer may cut a long string in the middle of a character, so those stay bytes.
+    # A writer may cut a long string in the middle of a character, so strings are not decoded.
     low, high = (known.min_raw, known.max_raw) if text else (known.min, known.max)
     if isinstance(low, bytes):
         few = low == high or chunk.total_uncompressed_size < 2 * chunk.num_values

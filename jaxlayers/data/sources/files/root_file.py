@@ -205,7 +205,10 @@ class RootFile(base.File):
 
 
 def _names(table: Tree) -> tuple[list[str], list[str]]:
-    """Returns all names that a user may ask for, and the default ones, which repeat no data."""
+    """Returns all branch names that a user may ask for, and the names to read by default.
+
+    A branch can have several names, of which the defaults include only one.
+    """
     if isinstance(table, RNTuple):
         return table.keys(), table.keys(recursive=False)
     # A branch with sub-branches is only their container.

@@ -49,13 +49,13 @@ class _FollowingLinks(LocalFileSystem):
 
 
 class Store:
-    """The local disk. Its subclasses in `remote.py` stand for what URLs name.
+    """The local disk. The subclasses in `remote.py` read from servers, archives and caches.
 
     Any number of threads may use a store at once, and it pickles.
     """
 
     local = True
-    # What messages add to the name of a file that lies in an archive.
+    # For a file inside an archive, the archive's URL, which messages append to the file's name.
     archive = ""
 
     def __init__(self) -> None:
@@ -93,5 +93,5 @@ class Store:
         return self._system.cat_file(path, start=start, end=stop)
 
     def prepare(self, path: str) -> tuple["Store", str]:
-        """Returns the store and the path to read a file from. Only a cache gives other ones."""
+        """Returns the store and the path to read a file from. A cache returns its local copy."""
         return self, path
