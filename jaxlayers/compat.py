@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 from jax.extend.core import Effect, JaxprEqn, Primitive
@@ -185,6 +186,22 @@ def scatter_repeats_into_zeros(
     """
     zeros = jnp.zeros_like(updates, shape=shape)
     return lax.scatter_add(zeros, indices, updates, numbers, mode="drop")
+
+
+def reduce_groups_in_order(
+    rows: jax.Array,
+    size: int,
+    combine: Callable[[jax.Array, jax.Array], jax.Array],
+    identity: float,
+) -> jax.Array:
+    """Combines each group of `size` consecutive rows into one, in an order that a GPU keeps fixed.
+
+    XLA promises no order for any reduction, and on a GPU autotuning chooses that of a `reduce`. But
+    there it compiles a small `reduce_window` to a plain loop, in which one thread adds a whole
+    window. `tests/test_compiled_for_gpus.py` checks that. A CPU may add in another order.
+    """
+    window, initial = (size, *[1] * (rows.ndim - 1)), np.array(identity, rows.dtype)
+    return lax.reduce_window(rows, initial, combine, window, window, "VALID")
 
 
 def without_scan3() -> contextlib.AbstractContextManager[object]:

@@ -175,6 +175,16 @@ def test_xla_scatters_repeats_in_order_on_a_cpu(width):
         np.testing.assert_array_equal(scatter(ids, updates), in_order, "XLA changed the order.")
 
 
+def test_groups_of_rows_are_reduced_as_windows():
+    # test_compiled_for_gpus.py checks the code that a GPU gets for a window.
+    rows = np.arange(24, dtype=np.float32).reshape(12, 2)
+    add = jax.jit(lambda x: compat.reduce_groups_in_order(x, 3, jax.lax.add, 0))
+    np.testing.assert_array_equal(add(rows), rows.reshape(4, 3, 2).sum(1))
+    assert (
+        "stablehlo.reduce_window" in jax.export.export(add, platforms=["cuda"])(rows).mlir_module()
+    )
+
+
 def test_scan_is_differentiable_without_scan3():
     def total(x):
         return jax.lax.scan(lambda c, x: (c + x * x, None), 0.0, x)[0]

@@ -7,6 +7,7 @@ unless `JAXLAYERS_REQUIRE_CUDA_PLUGIN` is set, as it is in `.ci/run`. To see all
 
 import json
 import os
+import re
 
 import jax
 import pytest
@@ -29,11 +30,15 @@ RECORDED = {
 
 
 @pytest.fixture
-def count_on():
-    """Gives a function that compiles a step for a GPU, once for each of some implementations."""
+def plugin():
     if not compiled.has_plugin():
         assert "JAXLAYERS_REQUIRE_CUDA_PLUGIN" not in os.environ, "JAX's CUDA plugin is missing."
         pytest.skip("needs JAX's CUDA plugin")
+
+
+@pytest.fixture
+def count_on(plugin):
+    """Gives a function that compiles a step for a GPU, once for each of some implementations."""
     # Each call has a process of its own, because Mosaic GPU keeps the first GPU it compiles for.
     code = """
         import json, sys
@@ -88,6 +93,26 @@ def test_the_kernel_compiles_with_no_spills(target, architecture, launches, coun
     assert f"for '{architecture}'" in report
     assert " 0 bytes spill stores" in report
     assert counts.launches <= launches
+
+
+@pytest.mark.slow
+def test_one_thread_adds_a_window_from_first_to_last(plugin, tmp_path):
+    code = """
+        import sys, jax
+        from benchmarks import compiled, compiled_steps
+        from jaxlayers import compat
+        compiled.use_no_gpu()
+        add = jax.jit(lambda x: compat.reduce_groups_in_order(x, 8, jax.lax.add, 0))
+        compiled.compile_for("H100", add, compiled_steps.floats(2**16, 64), xla_dump_to=sys.argv[1])
+    """
+    run_python(code, str(tmp_path), timeout=280)
+    [ptx] = (path.read_text() for path in tmp_path.glob("*.ptx"))
+    assert not re.search(r"\b(shfl|atom|red|bar)\.", ptx), "Threads share a window."
+    # A sum in order is a chain, in which no addition reads two results of earlier additions.
+    additions = re.findall(r"add\.rn\.f32\s+(%\w+), (\S+), (\S+);", ptx)
+    results = {result for result, _, _ in additions}
+    assert len(additions) >= 7
+    assert not any(set(operands) <= results for _, *operands in additions)
 
 
 def test_loops_count_by_their_trips_and_those_of_unknown_length_apart():

@@ -4,16 +4,16 @@ A sum needs each segment's entries side by side, and its gradient needs each row
 the ids in their original order, and also sorted by each end. For the indices [2, 0, 1] and the
 segment ids [1, 1, 0], the arrays are:
 
-| Sorted by | The other end | That end | Original positions | Offsets |
-| --- | --- | --- | --- | --- |
-| segment (`BY_TARGET`) | [1, 2, 0] | [0, 1, 1] | [2, 0, 1] | [0, 1, 3] |
-| row (`BY_SOURCE`) | [1, 0, 1] | [0, 1, 2] | [1, 2, 0] | [0, 1, 2, 3] |
-
-The offsets are those of a CSR matrix: segment 1 has the sorted positions from 1 up to 3. With them,
-a sum on an accelerator need not search the ids for the start and the end of each segment.
+| Sorted by | The other end | That end | Original positions |
+| --- | --- | --- | --- |
+| segment (`BY_TARGET`) | [1, 2, 0] | [0, 1, 1] | [2, 0, 1] |
+| row (`BY_SOURCE`) | [1, 0, 1] | [0, 1, 2] | [1, 2, 0] |
 
 The public functions pass those arrays to their primitive as further operands, and `local.py` hands
-the first four to the backend. A transposed primitive swaps the two rows of the table.
+the first three to the backend. A transposed primitive swaps the two rows of the table.
+
+Checkpoints and exported programs store these arrays by name and by position, so adding a leaf would
+break them. That is why there are no CSR offsets: a sum finds them from the sorted ids, in one pass.
 """
 
 import functools
@@ -42,9 +42,6 @@ from jaxlayers.reindex.primitives import bind_sum, order_p
 
 _SORTED = (*BY_TARGET, *BY_SOURCE)
 
-# An end with more ids than this for each edge gets no offsets, which would dwarf the other leaves.
-_MOST_IDS_PER_EDGE = 8
-
 
 @jax.tree_util.register_pytree_with_keys_class
 class Edges:
@@ -54,10 +51,10 @@ class Edges:
     where several layers or steps use one graph. `batch_reindex(x, edges)` reads `edges.indices`,
     `segment_sum(data, edges)` sums by `edges.segment_ids`, and `edges.T` swaps the two.
 
-    `Edges` is a pytree of 34 bytes for each edge and at most 4 for each row and segment, and can be
-    made inside or outside `jit`. Its leaves belong together, so make a new one to change or reorder
-    the edges. If all leaves are cut or indexed alike, the edges are sorted again in each call. Any
-    edit of the leaves that keeps their shapes gives wrong sums.
+    `Edges` is a pytree of 34 bytes for each edge, and can be made inside or outside `jit`. Its
+    leaves belong together, so make a new one to change or reorder the edges. If all leaves are cut
+    or indexed alike, the edges are sorted again in each call. Any edit of the leaves that keeps
+    their shapes gives wrong sums.
 
     The result is right, but the ids are sorted again, with the modes "clip", "wrap" and a traced
     "raise", under `vmap` over the edges or over the weights alone, and where devices split the
@@ -151,28 +148,12 @@ class Edges:
         edges._ids, edges._sorted, edges._sizes = (leaves[0], leaves[1]), (*leaves[2:],), sizes
         return edges
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        # A pickle from a release whose `Edges` had no offsets has two arrays fewer.
-        if len(self._sorted) == len(_SORTED) - 1:
-            Edges.__init__(self, self.indices, self.segment_ids, self.num_rows, self.num_segments)
-
-
-def _read_exported_sizes(text: bytes) -> tuple[int, ...]:
-    saved = json.loads(text)
-    if not isinstance(saved, dict):
-        raise ValueError(
-            "This program was exported by an earlier release of jaxlayers, whose Edges had 9 "
-            "arrays where this release's have 11. Export it again, or load it with that release."
-        )
-    return tuple(saved["sizes"])
-
 
 jax.export.register_pytree_node_serialization(
     Edges,
     serialized_name="jaxlayers.Edges",
-    serialize_auxdata=lambda sizes: json.dumps({"sizes": sizes}).encode(),
-    deserialize_auxdata=_read_exported_sizes,
+    serialize_auxdata=lambda sizes: json.dumps(sizes).encode(),
+    deserialize_auxdata=lambda text: tuple(json.loads(text)),
 )
 
 
@@ -193,9 +174,8 @@ def _describe_degrees(ids: object, size: int) -> str:
 
 def sorted_arrays(edges: Edges) -> dict[str, jax.Array]:
     """Returns the sorted arrays by role, or none if the leaves were cut, shuffled or stacked."""
-    num_rows, num_segments, count = edges._sizes
-    ends = ([count] * 3 + [_offsets_length(size, count)] for size in (num_segments, num_rows))
-    shapes = [(length,) for end in ends for length in end] + [(2 * count,)]
+    count = edges._sizes[2]
+    shapes = [(count,)] * len(_SORTED) + [(2 * count,)]
     if edges.indices.size != count or [x.shape for x in edges._sorted] != shapes:
         return {}
     return dict(zip(_SORTED, edges._sorted, strict=False))
@@ -282,10 +262,7 @@ def _sort_both_ways(
 
 
 def _sort(others: jax.Array, keys: jax.Array, size: int) -> tuple[jax.Array, ...]:
-    """Returns `others`, `keys` and the positions, sorted by key, and the offset of each key.
-
-    Keys out of range come last.
-    """
+    """Returns `others`, `keys` and the positions, sorted by key. Keys out of range come last."""
     keys = jnp.where(in_range(keys, size), keys, size)
     order = order_p.bind(keys, size=size)
 
@@ -293,19 +270,4 @@ def _sort(others: jax.Array, keys: jax.Array, size: int) -> tuple[jax.Array, ...
         arrays = {"source": ids, "source_ids": order}
         return bind_sum(gather_layout(1, 0, 1), arrays, out_dtype=ids.dtype, implementation=None)
 
-    offsets = jnp.zeros_like(keys, shape=_offsets_length(size, keys.size))
-    if offsets.size != 0:
-        # Each edge is counted one place after its key, so the running total starts at 0.
-        arrays = {"source": jnp.ones_like(keys), "target_ids": keys + 1}
-        params: dict[str, Any] = {"out_dtype": keys.dtype, "implementation": None}
-        degrees = bind_sum(
-            gather_layout(1, 0, 1).reversed(), arrays, num_segments=size + 1, **params
-        )
-        offsets = jax.lax.cumsum(degrees)
-    return in_order(others), in_order(keys), order, offsets
-
-
-def _offsets_length(size: int, count: int) -> int:
-    """Returns the length of the offsets of an end with `size` ids, which is 0 if it has none."""
-    is_symbolic = jax.export.is_symbolic_dim(size) or jax.export.is_symbolic_dim(count)
-    return 0 if is_symbolic or size > _MOST_IDS_PER_EDGE * count else size + 1
+    return in_order(others), in_order(keys), order

@@ -40,12 +40,11 @@ IDS = ("source_ids", "target_ids")
 # The tables that a sum over ties compares. They have the shapes of the source and of the target.
 KEYS = ("source_keys", "target_keys")
 # The arrays that `Edges` prepares. Each tuple describes the entries sorted stably by one end: the
-# ids of the other end, the ids of that end, the original position of each entry, and the position
-# at which each id's entries start.
-BY_TARGET = ("source_ids_by_target", "target_ids_by_target", "order_by_target", "target_offsets")
-BY_SOURCE = ("target_ids_by_source", "source_ids_by_source", "order_by_source", "source_offsets")
-# The dimensions of those arrays: the offsets have their own. A mesh never splits them.
-SORTED_DIMS = ("sorted", "target_offsets", "source_offsets")
+# ids of the other end, the ids of that end, and the original position of each entry.
+BY_TARGET = ("source_ids_by_target", "target_ids_by_target", "order_by_target")
+BY_SOURCE = ("target_ids_by_source", "source_ids_by_source", "order_by_source")
+# The dimensions of each of those arrays. A mesh never splits them.
+SORTED_DIMS = ("sorted",)
 
 _PAIRS = (TABLES, IDS, KEYS, *zip(BY_TARGET, BY_SOURCE, strict=True))
 _OPPOSITE = {role: other for pair in _PAIRS for role, other in (pair, pair[::-1])}
@@ -104,8 +103,7 @@ class Layout(NamedTuple):
         if self.matched:
             dims |= zip(KEYS, (self.source, self.target), strict=True)
         if self.presorted:
-            for role in self._sorted_roles():
-                dims[role] = (role if role in SORTED_DIMS else "sorted",)
+            dims |= dict.fromkeys(self._sorted_roles(), SORTED_DIMS)
         return dims
 
     def _sorted_roles(self) -> tuple[str, ...]:

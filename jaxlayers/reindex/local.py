@@ -279,11 +279,10 @@ class _Flat(NamedTuple):
             weights = weights.reshape(self.size(layout.entries), self.size(layout.heads))
             weights = weights.astype(sum_dtype(arrays["source"].dtype))
         if self._uses_order(arrays["source"].dtype, backend):
-            source_ids, target_ids, order, offsets = map(arrays.get, BY_TARGET)
+            source_ids, target_ids, order = map(arrays.get, BY_TARGET)
             # A source that is not indexed has one row for each entry, in the original order.
             sources = order if source_ids is None else source_ids
-            has_offsets = arrays["target_offsets"].size != 0
-            return Entries(sources, target_ids, weights, order, offsets if has_offsets else None)
+            return Entries(sources, target_ids, weights, order)
         row_for_each_entry = self.rows(layout.source) == layout.entries
         sources = None if row_for_each_entry else self.ids(arrays, "source")
         target_rows = self.rows(layout.target)

@@ -3,7 +3,6 @@ import pytest
 
 from tests.reindex.backends import interpreter
 
-
 # Without `--all`, backends/test_gpu.py and backends/test_atomic.py still reach these two.
 OPT_IN = [pytest.param(name, marks=pytest.mark.slow) for name in ("gpu", "atomic")]
 

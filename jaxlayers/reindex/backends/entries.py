@@ -24,8 +24,6 @@ class Entries(NamedTuple):
             Position k of those two then describes entry `order[k]`, while `weights` and dots stay
             in the original order. A target that is out of range is stored as the number of
             targets, and so comes last.
-        offsets: `[targets + 1]` or None, and given only with `order`. As in a CSR matrix, the
-            entries of target t are at the positions from `offsets[t]` up to `offsets[t + 1]`.
     """
 
     sources: jax.Array | None

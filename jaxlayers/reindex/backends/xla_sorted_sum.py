@@ -31,6 +31,8 @@ import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 
+from jaxlayers import compat
+
 # Takes positions and a mask. Gives the rows at those positions in the dtype of the sums, with the
 # monoid's identity (for a sum, zero) where the mask is False.
 Load = Callable[[jax.Array, jax.Array], jax.Array]
@@ -128,7 +130,7 @@ def bag_ids(num_bags: int, size: int) -> jax.Array:
 def sum_bags(load: Load, num_bags: int, size: int, monoid: Monoid = SUM) -> jax.Array:
     """Sums bags of `size` consecutive positions. Long bags are summed in pieces first."""
     if is_symbolic_dim(size):
-        return sum_sorted(load, bag_ids(num_bags, size), num_bags, monoid=monoid)  # type: ignore[arg-type]
+        return sum_sorted(load, bag_ids(num_bags, size), num_bags, monoid)  # type: ignore[arg-type]
     pieces = -(-size // _LONGEST_PIECE)
     length = -(-size // pieces)
     bag, piece = (lax.broadcasted_iota(np.int32, (num_bags, pieces), i).ravel() for i in (0, 1))
@@ -138,22 +140,9 @@ def sum_bags(load: Load, num_bags: int, size: int, monoid: Monoid = SUM) -> jax.
     return sum_bags(load_from(sums, monoid.identity), num_bags, pieces, monoid)
 
 
-def sum_sorted(
-    load: Load,
-    ids: jax.Array,
-    num_segments: int,
-    offsets: jax.Array | None = None,
-    monoid: Monoid = SUM,
-) -> jax.Array:
-    """Sums the positions by their sorted `ids`, dropping those whose id is `num_segments`.
-
-    `offsets`, as `Entries` describes them, save finding where each run starts and ends.
-    """
-    if offsets is None:
-        runs = _find_runs(ids, num_segments)
-    else:
-        offsets = offsets.astype(np.int32)
-        runs = Runs(ids, offsets[:-1], offsets[1:] - offsets[:-1])
+def sum_sorted(load: Load, ids: jax.Array, num_segments: int, monoid: Monoid = SUM) -> jax.Array:
+    """Sums the positions by their sorted `ids`, dropping those whose id is `num_segments`."""
+    runs = _find_runs(ids, num_segments)
     width = math.prod(jax.eval_shape(lambda: load(runs.starts, runs.lengths > 0)).shape[1:])
     length = _piece_length(ids.shape[0], num_segments, width)
     return _sum_runs(load, runs, length, monoid, is_last_level=False)
@@ -230,6 +219,17 @@ def _fold(table: jax.Array, remaining: jax.Array, monoid: Monoid) -> jax.Array:
     return table
 
 
+def _number_slots(pieces: int, length: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the piece of each of `pieces * length` slots, and the slot's place in that piece."""
+    if is_symbolic_dim(pieces) or pieces * length >= 2**31:
+        piece, place = (lax.broadcasted_iota(np.int32, (pieces, length), i) for i in (0, 1))
+        return piece.ravel(), place.ravel()
+    # This gives the same numbers where int32 can count the slots. Given the form above, XLA's GPU
+    # compiler stores a mask of the used slots, which costs a kernel and a byte for each slot.
+    slot = lax.iota(np.int32, pieces * length)
+    return lax.div(slot, np.int32(length)), lax.rem(slot, np.int32(length))
+
+
 def _sum_pieces(
     load: Load,
     starts: jax.Array,
@@ -241,19 +241,17 @@ def _sum_pieces(
     """Sums, from each start, `length` rows that lie `stride` apart, but none past `remaining`."""
 
     def in_one_kernel() -> jax.Array:
-        # XLA's GPU compiler fuses the gather into the windows, so these rows are never stored. One
-        # thread adds a whole window in order, whereas the order of a `reduce` may be autotuned.
+        # XLA's GPU compiler fuses the gather into the additions, so these rows are never stored.
         groups = -(-length // _GROUP)
         size = -(-length // groups)
-        shape = (starts.shape[0], groups * size)
-        offset = lax.broadcasted_iota(np.int32, shape, 1) * stride
-        first, limit = (lax.broadcast_in_dim(x, shape, [0]) for x in (starts, remaining))
+        piece, place = _number_slots(starts.shape[0], groups * size)
+        offset = place * stride
+        limit = take(remaining, piece)
         if groups * size > length:
             limit = lax.min(limit, np.int32(length * stride))
-        rows = load((first + offset).ravel(), (offset < limit).ravel())
+        rows = load(take(starts, piece) + offset, offset < limit)
         for count in (size, groups):
-            window, initial = (count, *[1] * (rows.ndim - 1)), np.array(monoid.identity, rows.dtype)
-            rows = lax.reduce_window(rows, initial, monoid.combine, window, window, "VALID")
+            rows = compat.reduce_groups_in_order(rows, count, *monoid)
         return rows
 
     def in_a_loop() -> jax.Array:

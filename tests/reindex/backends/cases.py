@@ -61,10 +61,9 @@ def case(form, count, num_segments, shape=(2, 7, 3, 2), dtype=np.float32, seed=0
     elif form.startswith("sorted"):
         clipped = np.where(kept, targets, num_segments).astype(index)
         order = np.argsort(clipped, kind="stable").astype(index)
-        # `Edges` has offsets unless it has very few edges, so both kinds are among the forms.
-        offsets = np.searchsorted(clipped[order], np.arange(num_segments + 1)).astype(index)
-        by_target = (sources[order], offsets) if indexed else (None, None)
-        entries = Entries(by_target[0], clipped[order], entries.weights, order, by_target[1])
+        entries = Entries(
+            sources[order] if indexed else None, clipped[order], entries.weights, order
+        )
     return x, entries, Entries(sources, targets, weights)
 
 

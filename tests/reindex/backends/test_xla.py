@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
+import jaxlayers as jl
 from jaxlayers.reindex.backends import xla, xla_sorted_sum
 from jaxlayers.reindex.backends.entries import Entries
 from tests import reference
@@ -170,10 +171,31 @@ def test_partial_sums_stay_in_float32(dtype):
     assert (sums.dtype, sums.item()) == (np.float32, 2049)
 
 
+def test_skewed_degrees_give_the_same_bits_with_and_without_edges():
+    ids, segments = np.random.default_rng(0).zipf(1.3, (2, 3000)).astype(np.int32) % 50
+    x, weights = reference.normal((50, 9)), reference.normal((3000,), seed=1)
+
+    @jax.jit
+    def both(edges):
+        options = {"weights": weights, "implementation": "xla"}
+        return jl.gather_sum(x, edges, **options), jl.gather_sum(x, ids, segments, 50, **options)
+
+    with_edges, without = both(jl.Edges(ids, segments, 50, 50))
+    np.testing.assert_array_equal(with_edges, without)
+    expected = reference.gather_sum(x, ids, segments, 50, weights)
+    np.testing.assert_allclose(with_edges, expected, atol=1e-4)
+
+
 def test_a_hot_segment_does_not_drift():
     ids = np.zeros(2**22, np.int32)
     sums = summing(5)(np.full((1, 1, 1, 1), 0.1, np.float32), Entries(ids, ids, order=ids))
     np.testing.assert_allclose(sums[0, 0], 0.1 * 2**22, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("pieces", "is_divided"), [(2**28 - 1, True), (2**28, False)])
+def test_slots_are_never_counted_past_int32(pieces, is_divided):
+    program = jax.make_jaxpr(lambda: xla_sorted_sum._number_slots(pieces, 8))()
+    assert any(eqn.primitive is lax.div_p for eqn in program.eqns) == is_divided
 
 
 @contextlib.contextmanager
@@ -185,6 +207,38 @@ def as_for_cuda():
             yield
         finally:
             xla_sorted_sum.take_and_broadcast.clear_cache()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "num_segments", "most_to_fold"),
+    [
+        (jnp.bfloat16, 30, 0),
+        pytest.param(np.float16, 700, 0, marks=pytest.mark.slow),
+        pytest.param(np.float32, 9000, 0, marks=pytest.mark.slow),
+        pytest.param(np.float16, 30, 10**6, marks=pytest.mark.slow),
+    ],
+)
+def test_the_form_for_gpus_with_skew_empty_segments_dropped_ids_and_nan(
+    dtype, num_segments, most_to_fold, monkeypatch
+):
+    monkeypatch.setattr(xla_sorted_sum, "_MOST_ELEMENTS_TO_FOLD", most_to_fold)
+    lengths = [edge + i for edge in (1, 8, 16, 24, 136, 272, 408, 792) for i in (-1, 0, 1)]
+    ids = with_lengths(lengths + [0] * (num_segments - len(lengths)) + [70])
+    data = cases.whole_numbers((len(ids), 9), dtype)
+    data[ids == num_segments] = np.nan
+    ids[np.flatnonzero(ids == num_segments)[::2]] = -1
+    # These must reach one element of their own segment's sum, and nothing else.
+    for column, (segment, value) in enumerate([(1, np.nan), (23, np.nan), (13, np.inf)]):
+        data[np.flatnonzero(ids == segment)[-1], column] = value
+
+    with as_for_cuda():
+        lowered = summing(num_segments, dtype).lower(data[None, :, None], Entries(None, ids))
+    assert "reduce_window" in lowered.as_text()
+    assert "while" not in lowered.as_text()
+    sums = np.asarray(lowered.compile()(data[None, :, None], Entries(None, ids)))[0, :, 0]
+    expected = reference.segment_sum(data, ids, num_segments).astype(dtype)
+    assert np.isnan(expected.astype(np.float32)).sum() == 2
+    np.testing.assert_array_equal(sums.astype(np.float32), expected.astype(np.float32))
 
 
 @pytest.mark.parametrize("form", ["unsorted-indexed", "sorted-indexed-weighted", "bags-weighted"])
