@@ -112,7 +112,7 @@ class DeviceEdges:
         filled = [
             where_rows(found, x, jnp.broadcast_to(of_all_graphs(x)[lender], x.shape)) for x in own
         ]
-        return [*filled, lax.pmax(found.any(), mesh_axes)]
+        return [*filled, lax.pmax(found.any(), mesh_axes) if mesh_axes else found.any()]
 
     def add(self, step: jax.Array, totals: Arrays, outputs: Arrays) -> Arrays:
         """Returns the totals with the body's outputs for one step added to them."""
