@@ -87,7 +87,7 @@ def sum_then_gather(add: Add, entries: Entries, size: int) -> jax.Array:
     own = slots.at[entries.targets].get(
         mode="fill", fill_value=count + 1, wrap_negative_indices=False
     )
-    sums = add(entries._replace(targets=own, offsets=None), count + 1)
+    sums = add(entries._replace(targets=own), count + 1)
     return sums.at[:, slots].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -99,7 +99,7 @@ def sum_distinct(
     In sorted order, the first entry of each row gets the sum of all that row's entries. Each other
     entry gets a negative row number of its own, which a scatter drops.
     """
-    sources, targets, weights, order, _ = entries
+    sources, targets, weights, order = entries
     assert targets is not None
     if order is None:
         targets = jnp.where(in_range(targets, size), targets, size)

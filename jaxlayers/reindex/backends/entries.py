@@ -30,7 +30,6 @@ class Entries(NamedTuple):
     targets: jax.Array | None
     weights: jax.Array | None = None
     order: jax.Array | None = None
-    offsets: jax.Array | None = None
 
     def length(self, x: jax.Array) -> int:
         """Returns the number of entries, given the table `[..., rows, heads, width]` they read."""

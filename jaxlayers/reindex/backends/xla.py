@@ -103,7 +103,7 @@ def _reduce(
 ) -> jax.Array:
     """Combines each segment's rows with `monoid`, in the dtype of sums."""
     count, is_indexed = entries.length(x), entries.sources is not None
-    sources, targets, weights, order = _sort(entries, num_segments)[:4]
+    sources, targets, weights, order = _sort(entries, num_segments)
     rows_at = _row_reader(x)
 
     # All work on an entry happens here, where XLA fuses it into the additions. Anything that was
@@ -186,7 +186,7 @@ def _halves(x: jax.Array, entries: Entries, num_segments: int) -> list[tuple[jax
 
 def _by_position(entries: Entries) -> tuple[jax.Array | None, ...]:
     """Returns the sources, targets and weights, with the weights in the order of the ids."""
-    sources, targets, weights, order = entries[:4]
+    sources, targets, weights, order = entries
     if order is None:
         return sources, targets, weights
     weights = None if weights is None else take(weights, order)
@@ -198,7 +198,7 @@ def _sort(entries: Entries, num_segments: int) -> Entries:
 
     The result has an `order` only if the weights or the rows need one.
     """
-    sources, targets, weights, order = entries[:4]
+    sources, targets, weights, order = entries
     if targets is None or order is not None:
         return entries
     targets = _replace_out_of_range(targets, num_segments, num_segments)
