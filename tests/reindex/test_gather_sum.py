@@ -320,7 +320,11 @@ def test_against_the_sparse_products_of_pytorch():
             ValueError,
             r"weights has shape \(2, 3\)",
         ),
-        (lambda: jl.gather_sum(X, [0, 1], weights=2.0), ValueError, r"weights has shape \(\)"),
+        (
+            lambda: jl.gather_sum(X, [[0, 1]], weights=[2.0]),
+            ValueError,
+            r"weights has shape \(1,\)",
+        ),
         (lambda: jl.gather_sum(X, [0], mean="sum"), TypeError, "mean must be True or False"),
         (lambda: jl.gather_sum({"x": X}, [0]), TypeError, "x must be one array, got a dict"),
         (lambda: jl.gather_sum([np.int64([2**40])], [0]), OverflowError, "do not fit"),
