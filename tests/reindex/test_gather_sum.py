@@ -248,6 +248,7 @@ def test_edges_as_a_pytree():
         assert_close(sums[1], reference.gather_sum(X, IDS[6:], SEGMENTS[6:], 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_nothing_holds_the_gathered_rows(implementation):
     def loss(x, w, ids):

@@ -32,6 +32,7 @@ def with_gradient(function, data):
     return out, pull_back(jnp.asarray(normal(out.shape, out.dtype, 5)))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("default_promotion", "unoptimized")
 @pytest.mark.parametrize("name", NAMES[:-1])
 def test_against_jraph(implementation, name):

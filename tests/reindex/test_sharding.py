@@ -152,6 +152,7 @@ def test_uneven_split_sums_no_padding(implementation):
     np.testing.assert_array_equal(sums, [2, 2, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["replicated", "by column"])
 @pytest.mark.parametrize("inside", [False, True], ids=["grad outside", "grad inside"])
 def test_shard_map(implementation, layout, inside):

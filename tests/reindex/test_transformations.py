@@ -74,6 +74,7 @@ def example(x, dim, i):
     return x if dim is None else np.take(x, i, dim)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("dims", [(0, None), (2, None), (None, 0), (None, 2), (0, 0), (1, 2)])
 def test_vmap(take, add, dims, axis):
@@ -99,6 +100,7 @@ def test_nested_vmap_and_per_example_gradients(take):
     np.testing.assert_allclose(gradients, 3 * counts[..., None] * x**2, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_table_shared_under_vmap_gets_one_sum(take, wrap):
     # Each example's 257 would round to 256 by itself, and the total to 768.

@@ -46,6 +46,7 @@ def test_any_shape(implementation, shape, index_shape, axis, dtype):
     np.testing.assert_array_equal(gradient(x, ids, cotangent, **options), sums)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*FLOATS, jnp.float64, jnp.complex64, jnp.complex128])
 def test_inexact_dtypes(implementation, dtype, x64):
     data, ids = normal((300, 37), dtype), uniform_ids(300, 0, 11)
@@ -89,6 +90,7 @@ def test_skewed_bfloat16_gradient(implementation):
     np.testing.assert_allclose(reference.widen(result), expected, rtol=4e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_nan_and_inf_stay_in_their_segments(implementation, dtype):
     data, ids = np.ones((90, 20), dtype), np.arange(90) % 6 - 1
