@@ -1,4 +1,4 @@
-"""Gradients of tables as rows, and optimizers that update only those."""
+"""Sparse gradients of embedding tables, and optimizers that update only the touched rows."""
 
 from jaxlayers.sparse.grad.value_and_grad import sparse_value_and_grad
 from jaxlayers.sparse.optim.adagrad import rowwise_adagrad

@@ -28,7 +28,7 @@ def bind(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def line_of(*nested: JaxprEqn) -> str:
-    """Returns the user's line that led to the first equation, which lies inside the others.
+    """Returns the user's source line for `nested[0]`, given the equations that enclose it.
 
     An equation may know only the frames inside its own `jit`, which in `jnp.take` are all JAX's.
     """

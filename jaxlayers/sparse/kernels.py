@@ -72,7 +72,7 @@ def group(ids: jax.Array, rows: int) -> _Arrays:
 
 @jax.custom_jvp
 def sum_runs(runs: Runs) -> jax.Array:
-    """Returns the sum of each run."""
+    """Returns one row for each distinct id: the sum of that id's entries."""
     [sums] = _sum_runs_p.bind(runs.starts, runs.owners, *runs.operands())
     return sums.reshape(len(sums), *runs.values.shape[1:])
 
@@ -127,7 +127,8 @@ def _group(ids: jax.Array, *, rows: int) -> _Arrays:
 
 def _native_group(target: str, ids: jax.Array, *, rows: int) -> _Arrays:
     capacity = min(ids.size, rows)
-    # The last result is the sort's scratch, which XLA thereby plans and counts.
+    # The sort's scratch space is declared as a last result, so that XLA allocates it and includes
+    # it in its memory analysis.
     sizes = (capacity, capacity + 1, ids.size, 4 * ids.size)
     call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct((size,), _INT) for size in sizes])
     distinct, starts, order, _ = call(ids, rows=np.int64(rows))
@@ -185,7 +186,7 @@ def _native_put(target: str, table: jax.Array, ids: jax.Array, rows: jax.Array) 
 
 def is_native(ctx: mlir.LoweringRuleContext, target: str, reads_table: bool) -> bool:
     """Returns whether a program for a CPU should call the native kernel `target`."""
-    # XLA gives a native call its operands whole, which a sharded table cannot afford. An exported
+    # XLA would gather a sharded table onto every device to pass it to a native call. An exported
     # program must run where jaxlayers is not installed.
     return (
         (not reads_table or compat.sees_whole_arrays(ctx))

@@ -40,7 +40,8 @@ MAX_COUNT = 2**31 - 2**20
 class Term(NamedTuple):
     """Says that row `ids[e]` of a gradient gains `weights[e] * values[sources[e]]`.
 
-    An id out of range is padding. The axes of `weights` after the first are a row's leading ones.
+    An id out of range is padding. `weights` has one axis of entries, followed by any leading axes
+    of a row, such as attention heads.
     """
 
     ids: jax.Array
@@ -53,7 +54,8 @@ class Term(NamedTuple):
 class _Static:
     """The part of a RowGrad that is no leaf. Two are equal if their tables have the same type.
 
-    Its references are weak and are not compared, so JAX's caches neither keep arrays nor miss.
+    JAX's caches store this object. Its references are weak, so that a cache keeps no array alive,
+    and do not affect equality, so that a new gradient causes no new compilation.
 
     Attributes:
         shape: The table's shape.
@@ -178,7 +180,7 @@ class RowGrad:
             return from_terms([_as_term(self), _as_term(other)], self.shape, self.dtype)
 
     def __radd__(self, other: object) -> "RowGrad":
-        if _is_python_zero(other):  # `sum` starts from it.
+        if _is_python_zero(other):  # Python's `sum` starts from 0.
             return self
         raise TypeError(
             f"Cannot add {type(other).__name__} and a RowGrad. To update a table, use "
@@ -242,7 +244,7 @@ jax.tree_util.register_pytree_with_keys(RowGrad, RowGrad._flatten, RowGrad._unfl
 
 
 def _check_not_mixed(result: RowGrad, first: RowGrad, second: RowGrad) -> None:
-    """Raises if a map over two gradients kept the ids of one, and put other rows beside them."""
+    """Raises if a `jax.tree.map` over two gradients combined rows whose ids may differ."""
     operands = first, second
     kept = [x for x in operands if x._ids is result._ids]
     if not kept or kept[0]._rows is result._rows or not isinstance(result._rows, jax.Array):
@@ -319,7 +321,7 @@ def from_terms(
 
 
 def from_sorted(grad: SortedGrad) -> RowGrad:
-    """Returns the RowGrad that remembers `grad`."""
+    """Returns `grad` as a RowGrad, which caches it as its sorted form."""
     leaves = sealed_ids.seal(grad.ids), grad.rows
     result = RowGrad._unflatten(_Static(grad.shape, grad.dtype), leaves)
     # Outside `jit` the rows have been summed already, and their terms would only hold memory.
@@ -329,7 +331,7 @@ def from_sorted(grad: SortedGrad) -> RowGrad:
 
 
 def sorted_form(grad: RowGrad) -> SortedGrad:
-    """Returns the gradient with its ids sorted, from what it remembers if that still holds."""
+    """Returns the gradient with sorted, distinct ids, reusing its cached form where valid."""
     known = grad._sorted
     if known is not None and known.rows is grad._rows:
         return known
@@ -341,7 +343,7 @@ def sorted_form(grad: RowGrad) -> SortedGrad:
 
 
 def _term_of_leaves(grad: RowGrad) -> Term:
-    """Returns what the leaves say, and raises if a `jax.tree.map` has made them unusable."""
+    """Returns the pytree leaves as a `Term`, and raises if `jax.tree.map` has corrupted them."""
     ids, rows = grad._ids, grad._rows
     if sealed_ids.is_sealed(ids) and ids.ndim > 1:
         raise ValueError(
@@ -398,7 +400,7 @@ def _scaled(grad: SortedGrad, factor: jax.Array) -> SortedGrad:
 
 
 def _joined(terms: Sequence[Term], shape: tuple[int, ...], dtype: np.dtype) -> Term:
-    """Concatenates terms. If any has weights, those that have none get ones."""
+    """Concatenates terms. If any term has weights, the terms without get weights of 1."""
     dtype = sum_dtype(dtype)
     if not terms:
         padding = jnp.full(1, -1, np.int32)

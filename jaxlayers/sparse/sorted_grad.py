@@ -27,7 +27,8 @@ from jaxlayers.sparse.kernels import Runs
 
 Carry = TypeVar("Carry")
 
-# The values in a chunk of rows. With an optimizer's state, they should fit a CPU core's cache.
+# The number of values in a chunk of rows. The chunk and the same rows of the optimizer's state
+# should fit a CPU core's cache together.
 _CHUNK_VALUES = 2**17
 # On an accelerator, chunks only limit the scratch of a large batch, and each costs kernel launches.
 _ACCELERATOR_CHUNK_VALUES, _MOST_ACCELERATOR_CHUNKS = 2**24, 4

@@ -39,8 +39,8 @@ ffi::Error HandleGroup(Ints ids, int64_t rows, ffi::Result<Ints> distinct, ffi::
   return ffi::Error::Success();
 }
 
-// Returns nothing unless the arrays are starts [runs + 1], sources [count], weights
-// [count or 0, heads] and values [rows, heads, width].
+// Wraps the arrays as Runs. Returns nullopt unless they are starts [runs + 1], sources [count],
+// weights [count or 0, heads] and values [rows, heads, width].
 template <typename T>
 std::optional<Runs<T>> RunsOf(const Ints& starts, const Ints& sources, const Any& weights,
                               const Any& values) {
@@ -78,7 +78,8 @@ ffi::Error HandleSumRuns(ffi::ThreadPool pool, Ints starts, Ints sources, Any we
                                            : sum(static_cast<double*>(out->untyped_data()));
 }
 
-// The results after the first alias those of `arrays` that the code stores to.
+// The first result holds the updates. Each further result shares its buffer with one of the
+// `arrays` that the bytecode writes to.
 ffi::Error HandleUpdate(ffi::ThreadPool pool, Ints ids, Ints starts, Ints sources, Any weights,
                         Any values, ffi::BufferR1<ffi::F32> scalars, ffi::RemainingArgs arrays,
                         ffi::Span<const int32_t> code, int64_t rows,

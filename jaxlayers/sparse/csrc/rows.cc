@@ -12,7 +12,7 @@ constexpr int64_t kRowsPerTask = 64;
 
 // Calls body(first, last) for ranges that cover [0, count). More `bytes` get more threads.
 template <typename Body>
-void ForStretches(const Threads& threads, int64_t count, int64_t bytes, const Body& body) {
+void ForRanges(const Threads& threads, int64_t count, int64_t bytes, const Body& body) {
   ParallelFor(threads.For(bytes), (count + kRowsPerTask - 1) / kRowsPerTask,
               [&](int64_t task, int64_t) {
                 body(task * kRowsPerTask, std::min(count, (task + 1) * kRowsPerTask));
@@ -33,7 +33,7 @@ void ForRows(const Rows& rows, const char* table, const Threads& threads, const 
                                                                   : -1;
   };
   const int64_t fetched = std::min(rows.row_bytes, kMostLines * kLine);
-  ForStretches(threads, rows.count, rows.count * rows.row_bytes, [&](int64_t first, int64_t last) {
+  ForRanges(threads, rows.count, rows.count * rows.row_bytes, [&](int64_t first, int64_t last) {
     for (int64_t i = first; i < last; ++i) {
       if (const int64_t next = offset(i + kAhead); next >= 0) {
         for (int64_t b = 0; b < fetched; b += kLine) __builtin_prefetch(table + next + b);
@@ -94,8 +94,8 @@ void Group(const int32_t* ids, int64_t count, int32_t rows, int64_t capacity, in
 template <typename T>
 void SumRuns(const Runs<T>& runs, T* out, const Threads& threads) {
   const int64_t rows = std::max(runs.runs, runs.Start(runs.runs) - runs.Start(0));
-  ForStretches(threads, runs.runs, rows * runs.heads * runs.width * int64_t{sizeof(T)},
-               [&](int64_t first, int64_t last) { SumSome(runs, first, last, out); });
+  ForRanges(threads, runs.runs, rows * runs.heads * runs.width * int64_t{sizeof(T)},
+            [&](int64_t first, int64_t last) { SumSome(runs, first, last, out); });
 }
 
 template void SumRuns(const Runs<float>&, float*, const Threads&);

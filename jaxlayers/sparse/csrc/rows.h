@@ -1,4 +1,5 @@
-// The four steps of a sparse update. None reads or writes out of bounds, whatever the ids are.
+// The four steps of a sparse update: group the entries by id, sum each group, read rows of a table,
+// and write them. No step reads or writes out of bounds, whatever the ids are.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +17,7 @@ namespace jaxlayers::sparse {
 void Group(const int32_t* ids, int64_t count, int32_t rows, int64_t capacity, int32_t* distinct,
            int32_t* starts, int32_t* order, uint64_t* scratch);
 
-// Writes the sum of every run to `out`.
+// Writes to `out` one row for each distinct id: the sum of that id's entries.
 template <typename T>
 void SumRuns(const Runs<T>& runs, T* out, const Threads& threads);
 

@@ -1,4 +1,4 @@
-// Sums one run of entries: one row of a gradient.
+// Sums a run, which is all the entries that share an id, to give one row of a table's gradient.
 #pragma once
 
 #include <algorithm>

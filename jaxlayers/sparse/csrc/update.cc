@@ -166,7 +166,8 @@ bool Run(const Update& update, const Threads& threads) {
   if (update.updates) {
     std::fill(update.updates + rows * width, update.updates + gradient.runs * width, 0);
   }
-  // A row of a table counts four times, since random access is much slower than streaming.
+  // The number of threads follows the bytes that are touched. A table's row counts four times,
+  // since random access is much slower than streaming.
   const Threads workers = threads.For((gradient.count + 4 * rows * arrays) * width * 4);
   const int64_t size = registers * Machine::RegisterSize(width);
   const Scratch memory(workers.count * size * sizeof(float));

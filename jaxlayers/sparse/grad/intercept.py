@@ -137,7 +137,7 @@ class TableTrace(jax.core.Trace):
                 types = types_of(lambda: evaluate(None).taps)
                 # Adding -0.0 changes no bit, where 0.0 would change those of -0.0.
                 probes = {site: sharding.full(tap.result, -0.0) for site, tap in types.items()}
-                self._cotangents |= probes  # These zeros stay if the loss ignores a lookup.
+                self._cotangents |= probes  # An unused lookup's cotangent stays zero.
                 keep = functools.partial(_keep_nonzero, self._cotangents)
                 result = evaluate(_report_cotangent(probes, self._seed, keep))
             self.taps |= result.taps

@@ -1,4 +1,4 @@
-"""Evaluates a jaxpr that receives tables, and records each lookup of one.
+"""Evaluates a jaxpr that receives tables, and records each lookup in a table.
 
 A cotangent must have the shape of its primal, so the cotangent of a table would be dense. Instead,
 the table stays a constant, and the interpreter changes each lookup in two ways:
@@ -39,7 +39,7 @@ Arrays = list[jax.Array]
 Site = tuple[int, ...]
 Probes = Mapping[Site, jax.Array]
 Taps = dict[Site, Tap]
-# For each of some arrays, the table that it is, or None if it is an ordinary array.
+# Parallel to a list of arrays: the `Table` for each array that is one, and None for the others.
 Tables = Sequence[Table | None]
 
 # These operations return their operand, perhaps on other devices, so their result is a table too.
@@ -337,7 +337,7 @@ def _cond(call: _Call) -> Result:
 
 
 def _shard_map(call: _Call) -> Result:
-    """Rebuilds a `shard_map`. A tap says where its device's part of the table starts."""
+    """Rebuilds a `shard_map`, and records for each lookup where its device's shard starts."""
     params = call.eqn.params
     mesh, checked = params["mesh"], params["check_vma"]
     axes = tuple(axis for axis in mesh.axis_names if axis in params["newly_manual_axes"])
@@ -359,7 +359,7 @@ def _shard_map(call: _Call) -> Result:
             spread[site] = tuple(axis for axis in axes if axis in varying or not checked)
             part = jaxpr.invars[call.tables.index(tap.table)].aval
             corner = sharding.corner(part.shape, specs[tap.table], axes)
-            corner = lax.broadcast(corner, tap.sample.shape)  # The tap may be a stack.
+            corner = lax.broadcast(corner, tap.sample.shape)  # An inner `scan` adds leading axes.
             corner = corner if tap.corner is None else corner + tap.corner
             tap = vary(dataclasses.replace(tap, corner=corner), varying)
             taps[site] = jax.tree.map(lambda x: x[None], tap)

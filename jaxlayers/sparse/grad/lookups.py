@@ -70,7 +70,7 @@ class Tap:
     sample: jax.Array
 
     def padding(self) -> "Tap":
-        """For a tap that holds types instead of arrays, returns a tap whose ids are all padding."""
+        """Returns a record that touches no row, given one that holds only abstract values."""
         return jax.tree.map(lambda x: sharding.full(x, -1), self)
 
 
@@ -173,7 +173,10 @@ def _is_mostly_unread(layout: Layout, arrays: Mapping[str, jax.Array]) -> bool:
 def _with_rows_of_entries(
     layout: Layout, arrays: Mapping[str, jax.Array]
 ) -> tuple[Layout, dict[str, jax.Array]]:
-    """Replaces the target of a dot, which may be another large table, by the rows that it reads."""
+    """Replaces a `gather_dot`'s other table by the rows that were read from it, one per entry.
+
+    The gradient of one table needs those rows of the other, which may itself be too large to keep.
+    """
     other, ids = arrays["target"], arrays["target_ids"]
     dims = (*layout.entries, *layout.source[1:])
     rows = bind_sum(
@@ -195,7 +198,10 @@ def sample_of(x: jax.Array) -> jax.Array:
 
 
 def term(tap: Tap, shape: tuple[int, ...]) -> Term:
-    """Returns what a tap adds to the gradient of a table of `shape`. The tap must be replicated."""
+    """Returns one lookup's contribution to the gradient of a table of `shape`.
+
+    The arrays of `tap`, the record of that lookup, must be replicated on all devices.
+    """
     if tap.sample.ndim:  # A `scan` or a `shard_map` added an axis, for its steps or its devices.
         terms = jax.vmap(functools.partial(term, shape=shape))(tap)
         count, rows = terms.values.shape[:2]
@@ -219,7 +225,7 @@ def term(tap: Tap, shape: tuple[int, ...]) -> Term:
 
 
 def _term_of_part(tap: Tap) -> Term:
-    """Returns what a tap adds to the gradient of the array that it read, of `tap.shape`."""
+    """Returns a lookup's contribution to the gradient of the table, or shard, that it read."""
     layout, arrays = tap.layout, tap.arrays | {tap.role: tap.result}
     ids, row = arrays["source_ids"], layout.source[1:]
     leading = [dim for dim in layout.target if dim not in row]

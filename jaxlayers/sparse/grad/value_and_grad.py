@@ -141,7 +141,7 @@ def differentiate(
         with set_current_trace(trace):
             result = fun(jax.tree.unflatten(tree, inputs))
         value, aux = split_aux(result, has_aux)
-        # Flax's transforms return the tables. The caller gets its own arrays back for those.
+        # Flax's transforms return the tables in `aux`. Each is swapped for the caller's array.
         aux = jax.tree.map(lambda x: arrays[t] if (t := trace.table_of(x)) else x, aux)
         return value, (aux, trace.taps)
 
@@ -151,8 +151,9 @@ def differentiate(
 
     with sharding.mesh_of(leaves):
         taps = {k: dataclasses.replace(tap, result=cotangents[k]) for k, tap in taps.items()}
-        # Every read of a table contributes to one of these results, so a table that may be read
-        # late is updated only after all of them. Any other waits only for its own lookups.
+        # A table must not be overwritten while it can still be read. Under `stop_gradient` or
+        # `checkpoint` (`read_late`), any of these results may need such a read, so the table's
+        # update waits for all of them. Any other table waits only for its own lookups.
         results = value, aux, grads, [(tap.result, tap.arrays) for tap in taps.values()]
         end = [_sample_of_all(results, arrays.values())] if read_late else []
         for table, array in arrays.items():

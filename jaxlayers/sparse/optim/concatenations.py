@@ -48,7 +48,8 @@ def joined(x: Any) -> jax.Array:
 def scalar_of(eqn: JaxprEqn, operands: Sequence[Any], scalars: Sequence[Any]) -> jax.Array | None:
     """Returns the scalar that fills an equation's result, if that is a constant vector.
 
-    `scalars` holds the same for each operand. `jnp.where` and `jnp.zeros_like` make such vectors.
+    `scalars` holds the scalar that fills each operand, or None. `jnp.where` and `jnp.zeros_like`
+    make such vectors.
     """
     if eqn.primitive is lax.broadcast_in_dim_p and type_of(eqn.outvars[0]).ndim == 1:
         return None if type_of(eqn.invars[0]).shape else operands[0]

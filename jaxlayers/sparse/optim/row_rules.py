@@ -1,4 +1,4 @@
-"""The list of operations that are safe on some rows of a table in place of all of them.
+"""Lists the operations that give the same rows whether they run on a whole table or on a part.
 
 An array *has rows* if its first axis runs over a table's rows. After a reshape, each row may take
 several consecutive places of that axis. An equation is *row-wise* if each row of its results
@@ -66,7 +66,7 @@ def takes_magnitude(eqn: JaxprEqn, have_rows: Sequence[bool]) -> bool:
 
 
 def operands_with_rows(eqn: JaxprEqn, length: int) -> list[bool] | None:
-    """Says which operands have rows if the results do, or None if the equation is not row-wise.
+    """Returns which operands have the table's rows, or None if the equation is not row-wise.
 
     The other operands are the same for every row. `length` is the number of rows in the table.
     """
@@ -111,7 +111,7 @@ def _rule(
             if left:
                 return [True, True] if (left[0], right[0]) == (0, 0) else None
             return only_first if spans[0] and 0 not in contracted else None
-        case "gather":  # Of columns, as in `g[:, columns]`.
+        case "gather":  # A gather of columns, as in `g[:, columns]`.
             numbers = params["dimension_numbers"]
             whole = spans[0] and params["slice_sizes"][0] == size and 0 in numbers.offset_dims
             dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
@@ -132,7 +132,7 @@ def bind_to_rows(
     result = type_of(eqn.outvars[0])
     per_row = result.shape[0] // length
     shape = (ids.size * per_row, *result.shape[1:])
-    if eqn.primitive.name == "sharding_constraint":  # Every device has all of a chunk.
+    if eqn.primitive.name == "sharding_constraint":  # A chunk of rows is always replicated.
         return list(operands)
     if eqn.primitive.name == "random_bits":
         # Each row has a key of its own, so its noise does not depend on the rest of the batch.

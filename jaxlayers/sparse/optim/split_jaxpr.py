@@ -155,8 +155,8 @@ class Program:
     def row_function(self, number: int, wanted: Sequence[Atom]) -> RowFunction:
         """Returns the function that computes rows of the `wanted` values for one table.
 
-        A value that no table leads to may be needed by the row too, such as `zeros_like(g)` or
-        noise. That is allowed if row-wise equations alone make it.
+        A value that depends on no table may still be needed row by row, such as `zeros_like(g)` or
+        noise. That is allowed if row-wise equations alone compute it.
         """
         length, inputs = self._tables[number].grad.shape[0], self._inputs[number]
         eqns: dict[int, tuple[JaxprEqn, list[bool]]] = {}

@@ -21,7 +21,8 @@ from jaxlayers.sparse.row_grad import RowGrad, is_row_grad
 if TYPE_CHECKING:
     import optax
 
-# Wide enough that an optimizer which factors only large matrices does so.
+# Added to each width of the resized tables. Adafactor keeps factored statistics only for large
+# matrices, and this makes it do so, so that such a state is detected.
 _EXTRA_WIDTH = 1024
 
 
@@ -30,7 +31,8 @@ def paths_with_rows(
 ) -> list[list[KeyPath]]:
     """Returns, for each RowGrad in `grads`, the paths of the leaves of `state` that have its rows.
 
-    Paths and not positions, because a state may gain leaves, as that of `optax.monitor` does.
+    Leaves are named by path and not by position, because a state may gain leaves, as that of
+    `optax.monitor` does.
     """
     leaves, tree = jax.tree.flatten(grads, is_leaf=is_row_grad)
     longest = max(size for leaf in leaves for size in getattr(leaf, "shape", ()))

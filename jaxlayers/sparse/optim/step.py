@@ -172,7 +172,8 @@ def _run(
         for i, atom in enumerate(outputs)
     ]
     for old, new in step.carried:
-        # Rows in float32 can widen what is shared too, such as an injected learning rate.
+        # The rows are computed in float32, which can promote other leaves of the state, such as an
+        # injected learning rate. Those leaves are cast back to their own dtype.
         if all(jnp.issubdtype(x.dtype, jnp.floating) for x in (shared[old], results[new])):
             results[new] = results[new].astype(shared[old].dtype)
 

@@ -65,7 +65,8 @@ def _write_chunks(
 
     def write_chunk(chunk: Chunk, carry: Arrays) -> Arrays:
         stored, *arrays = carry
-        # Were a gather fused into the scatter of another array, XLA might have to copy a table.
+        # The barrier finishes all reads before any write. If XLA fused the read of one array into
+        # the write of another, it might have to copy a whole table.
         inputs = lax.optimization_barrier(read(chunk, arrays))
         change, *rows = function(chunk.ids, inputs)
         change = change.astype(stored.dtype)
