@@ -166,6 +166,7 @@ def test_list_of_traced_indices():
     np.testing.assert_array_equal(rows, [2, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.one_stack
 @pytest.mark.skipif(psutil.virtual_memory().total < 20e9, reason="needs 20 GB of memory")
 @pytest.mark.parametrize("implementation", ["cpu", "xla"])
