@@ -1,25 +1,12 @@
 // Exposes batch_rows.h as XLA FFI handlers, and checks what XLA passes to them.
-#include <new>
-
 #include "batch_rows.h"
+#include "run_on_pool.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxlayers {
 namespace {
 
-namespace ffi = xla::ffi;
 using Buffer = ffi::AnyBuffer;
-
-template <typename Kernel>
-ffi::Error Run(ffi::ThreadPool& pool, Kernel kernel) {
-  const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
-  try {
-    kernel(Threads{pool.num_threads(), schedule});
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxlayers ran out of memory");
-  }
-  return ffi::Error::Success();
-}
 
 // The length of the first axis, or 0 for a scalar.
 int64_t Length(const Buffer& table) {

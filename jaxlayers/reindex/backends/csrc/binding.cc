@@ -1,16 +1,15 @@
 // Exposes the kernels as XLA FFI handlers, and checks what XLA passes to them. A handler looks only
 // at an array's number of elements, not at its shape. An absent operand comes as an empty array.
-#include <new>
 #include <optional>
 
 #include "kernels.h"
+#include "run_on_pool.h"
 #include "softmax.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxlayers {
 namespace {
 
-namespace ffi = xla::ffi;
 using Buffer = ffi::AnyBuffer;
 
 std::optional<Dtype> FloatDtype(const Buffer& buffer) {
@@ -60,17 +59,6 @@ std::optional<Entries> ReadEntries(const Buffer& sources, const Buffer& targets,
   return Entries{
       Optional(sources), Optional(targets), Optional(order), type == ffi::S64, count, rows,
       segments};
-}
-
-template <typename Kernel>
-ffi::Error Run(ffi::ThreadPool& pool, Kernel kernel) {
-  const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
-  try {
-    kernel(Threads{pool.num_threads(), schedule});
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxlayers ran out of memory");
-  }
-  return ffi::Error::Success();
 }
 
 ffi::Error Sum(ffi::ThreadPool pool, Buffer x, Buffer weights, Buffer sources, Buffer targets,
