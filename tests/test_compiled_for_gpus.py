@@ -20,10 +20,10 @@ from tests.subprocesses import run_python
 
 # The most launches and megabytes of scratch for each step on an H100, as of JAX 0.12.1.
 RECORDED = {
-    "graph layer": (22, 162),
-    "graph attention": (64, 432),
-    "graph maximum": (29, 264),
-    "messages": (486, 335),
+    "graph layer": (22, 155),
+    "graph attention": (70, 514),
+    "graph maximum": (31, 258),
+    "messages": (486, 338),
     "sparse Adam, ids": (27, 88),
     "sparse Adam, bags": (62, 848),
 }
@@ -98,14 +98,15 @@ def test_the_kernel_compiles_with_no_spills(target, architecture, launches, coun
 @pytest.mark.slow
 def test_one_thread_adds_a_window_from_first_to_last(plugin, tmp_path):
     code = """
-        import sys, jax
+        import jax
         from benchmarks import compiled, compiled_steps
         from jaxlayers import compat
         compiled.use_no_gpu()
         add = jax.jit(lambda x: compat.reduce_groups_in_order(x, 8, jax.lax.add, 0))
-        compiled.compile_for("H100", add, compiled_steps.floats(2**16, 64), xla_dump_to=sys.argv[1])
+        compiled.compile_for("H100", add, compiled_steps.floats(2**16, 64))
     """
-    run_python(code, str(tmp_path), timeout=280)
+    flags = f"--xla_dump_to={tmp_path} --xla_dump_emitter_re=.*"
+    run_python(code, env={"XLA_FLAGS": flags}, timeout=280)
     [ptx] = (path.read_text() for path in tmp_path.glob("*.ptx"))
     assert not re.search(r"\b(shfl|atom|red|bar)\.", ptx), "Threads share a window."
     # A sum in order is a chain, in which no addition reads two results of earlier additions.

@@ -186,6 +186,28 @@ def test_skewed_degrees_give_the_same_bits_with_and_without_edges():
     np.testing.assert_allclose(with_edges, expected, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_edges_with_far_more_rows_than_edges():
+    ids, segments = np.int32([900, 7, 900]), np.int32([1, 1, 640])
+    x, weights = reference.normal((1000, 2)), reference.normal((3,), seed=1)
+
+    def plain(x, weights):
+        sums = jax.ops.segment_sum(weights[:, None] * x[ids], segments, 1000)
+        return sums, jax.ops.segment_max(x[ids], segments, 1000), (x[ids] * x[segments]).sum(1)
+
+    def ours(x, weights):
+        edges, options = jl.Edges(ids, segments, 1000, 1000), {"implementation": "xla"}
+        sums = jl.gather_sum(x, edges, weights=weights, **options)
+        return sums, jl.gather_max(x, edges, **options), jl.gather_dot(x, edges, x, **options)
+
+    def with_gradients(layer):
+        results, pull_back = jax.vjp(layer, x, weights)
+        return results, pull_back(jax.tree.map(jnp.ones_like, results))
+
+    actual, expected = jax.jit(lambda: (with_gradients(ours), with_gradients(plain)))()
+    jax.tree.map(reference.assert_close, actual, expected)
+
+
 def test_a_hot_segment_does_not_drift():
     ids = np.zeros(2**22, np.int32)
     sums = summing(5)(np.full((1, 1, 1, 1), 0.1, np.float32), Entries(ids, ids, order=ids))
