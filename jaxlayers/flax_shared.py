@@ -44,7 +44,7 @@ def keywords(function: Callable[..., Any]) -> list[str]:
 
 
 def check_table_options(options: Mapping[str, Any]) -> None:
-    """Raises for an option of `Embed` or `EmbedBag` that no input could make right."""
+    """Checks the options of `Embed` or `EmbedBag`, as far as that is possible without inputs."""
     if options.get("mode") in ("sum", "mean", "max"):
         raise ValueError(
             f"mode says what an id out of range does, got {options['mode']!r}, which is PyTorch's "

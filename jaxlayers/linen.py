@@ -64,7 +64,7 @@ class BatchReindex(nn.Module):
 
 
 class _Table(nn.Embed):
-    """Flax's table, with the options of a lookup."""
+    """The base of `Embed` and `EmbedBag`: Flax's `Embed`, plus `mode` and `implementation`."""
 
     mode: Mode | None = None
     implementation: Implementation | None = None

@@ -90,7 +90,7 @@ class BatchReindex(nnx.Module):
 
 
 class _Table(nnx.Embed):
-    """Flax's table, with the options of a lookup."""
+    """The base of `Embed` and `EmbedBag`: Flax's `Embed`, plus `mode` and `implementation`."""
 
     def __init__(
         self,

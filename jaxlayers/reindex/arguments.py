@@ -20,7 +20,7 @@ _LEAF = jax.tree.structure(0)
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    """Raises for a keyword of the public functions that no input could make right."""
+    """Checks the public functions' keywords, as far as that is possible without their arrays."""
     backends.check_name(options.get("implementation"))
     mode = as_mode(options.get("mode"))
     if options.get("fill_value") is not None:

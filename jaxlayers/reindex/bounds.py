@@ -2,7 +2,7 @@
 
 Ids that can be read during the call are checked in NumPy. Traced ids with `mode="raise"` are
 checked by the compiled program, which calls back to the host only if it finds a bad one. Other
-traced ids are not checked, but `checkify.index_checks` is given something to look at.
+traced ids are not checked, but `checkify.index_checks` can still report them.
 """
 
 import functools

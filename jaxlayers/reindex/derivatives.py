@@ -38,7 +38,7 @@ from jaxlayers.reindex.primitives import (
 def gradient(
     role: str, primal: ShapedArray, layout: Layout, arrays: Arrays, implementation: str | None
 ) -> jax.Array:
-    """Returns the cotangent of one operand. `arrays` has the others and the result's cotangent."""
+    """Returns one operand's cotangent, given the other operands and the result's cotangent."""
     # Inside shard_map, devices that share an array share its gradient too. Their sums are reduced
     # here, because JAX would do it only after they have been rounded.
     shared = max((extra_varying_axes(x, beyond=primal) for x in arrays.values()), key=len)

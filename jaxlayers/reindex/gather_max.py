@@ -1,4 +1,4 @@
-"""`gather_max`, the maximum of gathered rows that are never held."""
+"""`gather_max`, which takes the maximum of gathered rows without storing those rows."""
 
 import jax
 from jax.typing import ArrayLike

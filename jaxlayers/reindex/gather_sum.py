@@ -1,4 +1,4 @@
-"""`gather_sum` and `gather_dot`, which use gathered rows without ever holding them."""
+"""`gather_sum` and `gather_dot`, which reduce gathered rows without storing those rows."""
 
 import functools
 from collections.abc import Sequence

@@ -127,7 +127,7 @@ def narrow(ids: Ids, dtype: np.dtype) -> Ids:
 
 @functools.cache
 def _limits(have: np.dtype, want: np.dtype) -> tuple[np.integer, ...]:
-    """Returns the lowest and highest value of both dtypes, or () if `want` holds all of `have`."""
+    """Returns the range that the two dtypes have in common, or () if `want` holds all of `have`."""
     own, other = jnp.iinfo(have), jnp.iinfo(want)
     if own.max <= other.max:
         return ()

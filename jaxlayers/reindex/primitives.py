@@ -1,5 +1,8 @@
 """The primitives, their types and their rule for `vmap`.
 
+The rule for `vmap` adds a dimension to the layout and binds the same primitive again. For example,
+a gather from `(rows, w)` to `(e, w)`, mapped over its ids, becomes one to `(m, e, w)`.
+
 Each takes its operands in the order of `Layout.roles`, and has the parameters `layout` and
 `out_dtype`. `derivatives.py` differentiates them, and `lowering.py` says what they compile to.
 """
@@ -127,7 +130,7 @@ def _batch(
     layout: Layout,
     **params: Any,
 ) -> tuple[jax.Array, int | None]:
-    """Adds the mapped dimension to the layout, so that one call does it all.
+    """The rule for `vmap`: adds the mapped dimension to the layout, so one call serves a batch.
 
     A table that the examples share is never broadcast, and so gets one gradient for them all.
     """
@@ -157,7 +160,7 @@ def _batch(
     # same entries. Otherwise each example gets entries of its own.
     if not tables <= mapped <= tables | {"weights", *KEYS}:
         entries, presorted = (name, *entries), False
-        # Each example's ids may ascend, but into a shared table they start again with each example.
+        # Even if each example's ids ascend, the joined ids into a shared table do not.
         ascending &= "source" in mapped or not indexed(layout.source)
         for role in arrays.keys() & {*IDS, "weights"}:
             map_along(role, 0)

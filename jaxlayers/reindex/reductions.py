@@ -31,7 +31,8 @@ class Segments(NamedTuple):
     """How the rows of one array fall into segments.
 
     Attributes:
-        layout: The array is its source. That source is indexed only in `gather_max`.
+        layout: The reduction's dimensions, with the array as the source table. That table is read
+            through ids only in `gather_max`.
         size: The number of segments, or None for bags.
         mesh_axes: The Explicit mesh axes that split the segments of the result.
         implementation: The backend.
@@ -208,7 +209,7 @@ def segment_argmax(segments: Segments, data: jax.Array, ids: Arrays, _: np.dtype
 def _exponentials(
     segments: Segments, logits: jax.Array, ids: Arrays
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns each segment's maximum, which rows count, and `exp(logit - maximum)` for those."""
+    """Returns each segment's maximum, a mask of the rows that count, and `exp(logit - maximum)`."""
     maxima = _extreme(True, segments, logits, ids)
     largest = segments.spread(maxima, ids, logits)
     counted = segments.kept(ids, logits) & (logits != -jnp.inf)

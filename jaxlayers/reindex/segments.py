@@ -16,7 +16,8 @@ from jaxlayers.reindex.indices import Ids, Indices, Mode, as_indices, as_mode, r
 from jaxlayers.reindex.layout import gather_layout
 from jaxlayers.reindex.mesh_axes import explicit_axes, place
 
-# The reductions that need real numbers and accept booleans, and those that turn integers to floats.
+# The `_COMPARING` reductions refuse complex numbers and accept booleans. The `_FLOATING` ones
+# convert integers to floats.
 _EXPONENTIAL = (reductions.segment_softmax, reductions.segment_logsumexp)
 _COMPARING = (
     reductions.segment_max,

@@ -42,7 +42,7 @@ class Reduction(NamedTuple):
 def _assign(claims: Iterable[tuple[str, Axes]]) -> dict[str, Axes]:
     """Gives mesh axes to dimensions, from pairs of a dimension and the axes that it asks for.
 
-    Earlier pairs win. A dimension is served once, and a mesh axis is given away once.
+    Earlier pairs win. Each dimension takes at most one pair's axes, and no axis is used twice.
     """
     granted: dict[str, Axes] = {}
     for dim, axes in claims:
@@ -65,7 +65,7 @@ def _of_result(layout: Layout, result: str, axes: Mapping[str, Axes], segments: 
 def result_sharding(
     layout: Layout, result: str, operands: Mapping[str, ShapedArray], segment_axes: Axes
 ) -> NamedSharding:
-    """Shards the result as the entries, and further as the tables where a mesh axis is free."""
+    """Returns the result's sharding: that of the ids, plus any unused mesh axes of the tables."""
     dims = layout.dims()
     roles = [role for role in (*TABLES, *IDS, "weights") if role in operands]
     claims = (
@@ -210,7 +210,8 @@ def on_auto_mesh(
             ]
 
         def run(*operands: jax.Array) -> jax.Array:
-            # This is traced during compilation, where the caller's mesh is still set.
+            # The compiler traces this function for one device's shards, while the caller's mesh is
+            # still set. So that mesh is cleared here.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 return plan.run(dict(zip(roles, operands, strict=True)), **options)
 

@@ -32,7 +32,8 @@ Add = Callable[[Entries, int], jax.Array]
 # A backend's `merge_repeats`.
 MergeRepeats = Callable[[jax.Array, jax.Array], jax.Array]
 
-# Sorting takes about as long as writing this many bytes of a table, once and for each entry.
+# The cost of a sort, as the number of bytes of a table that could be written in the same time: a
+# fixed part, and a part for each entry.
 _SORT_BYTES, _SORT_BYTES_PER_ENTRY = 32 << 10, 256
 
 
@@ -49,16 +50,19 @@ def choose(
     if entries.targets is None or any(map(jax.export.is_symbolic_dim, (*x.shape, count, size))):
         return "whole"
     row_bytes = x.size // x.shape[1] * jnp.dtype(dtype).itemsize
-    # A gather's slots and short table must take at most half of the memory of the whole table. A
-    # slot of four bytes counts twice, for the time that it takes to write and to look up.
+    # The form "gather" stores a short table of sums, and a 4-byte index into it for each row of the
+    # whole table. Together they must take at most half the memory of the whole table. An index
+    # counts as 8 bytes, for the time that it takes to write and to look up.
     may_gather = 2 * (count * row_bytes + size * 8) <= size * row_bytes
     is_plain = entries.sources is None and entries.weights is None
     if not backend.deterministic:
-        # Such a backend's own sum is a scatter, but for half precision into a whole float32 table.
+        # The sum of such a backend is already XLA's scatter. In half precision, however, it
+        # scatters into a whole float32 table, which the form "gather" avoids.
         if sum_dtype(dtype) != dtype:
             return "gather" if may_gather else "whole"
         return "scatter rows" if is_plain and x.dtype == dtype else "whole"
-    # A gather passes over the whole table for each lookup, so the smallest lookups scatter.
+    # The form "gather" costs a pass over the whole table, so it is preferred only if the lookup has
+    # at least one entry for every 32 rows.
     if may_gather and 32 * count >= size:
         return "gather"
 

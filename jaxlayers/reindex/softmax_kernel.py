@@ -35,7 +35,7 @@ softmax_p = Primitive("segment_softmax")
 def apply(
     general: General, segments: Any, values: jax.Array, ids: Arrays, *shares: jax.Array
 ) -> jax.Array:
-    """Computes `general(segments, values, ids, *shares)`, with the C++ kernel where that can."""
+    """Computes `general(segments, values, ids, *shares)`, with the C++ kernel if possible."""
     operands = (values, *shares, *ids.values())
     on_a_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in operands)
     wanted = segments.implementation in (None, "cpu") and not on_a_mesh

@@ -177,8 +177,8 @@ class _Inputs:
             resolve(as_indices(getattr(edges, name), name), size, mode, name)
             for name, size in (("indices", edges.num_rows), ("segment_ids", edges.num_segments))
         ]
-        # In the order of their targets, the edges read `y` and write the result from start to end.
-        # But they would then read `edge_data` at random, so it keeps them in the order given.
+        # Edges that are sorted by target read `y` and write the result sequentially. But they would
+        # read `edge_data` at random, so with `edge_data` the edges keep their original order.
         if Role.EDGE not in self.roles and (in_order := usable_order(edges, *ids)):
             ids = [in_order[name] for name in BY_TARGET[:2]]
         ids = [x.ravel() for x in ids]
@@ -204,7 +204,7 @@ def _is_key(dtype: Any) -> bool:
 
 
 def _choose_batch_size(wanted: int | None, ids: jax.Array, tables: Arrays) -> int:
-    """Returns the number of edges in a batch: the same for each device, and at most all it has."""
+    """Returns the batch size: an equal number of edges from each device, up to all its edges."""
     aval = jax.typeof(ids)
     devices = math.prod(mesh_of([aval]).shape[axis] for axis in axes_of(aval)[0])
     widths = (math.prod(x.shape[1:]) for x in tables)

@@ -51,7 +51,7 @@ def take_or_spare(table: jax.Array, spare: jax.Array, ids: jax.Array, backend: s
 
 
 def set_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    """Writes each row to `table[id]`, and drops those whose id is -1. The others are distinct."""
+    """Writes each row to `table[id]`, unless its id is -1. No other id may repeat."""
     return _at_distinct(table, ids).set(rows, **_DISTINCT)
 
 

@@ -47,7 +47,7 @@ from jaxlayers.reindex.messages.rows import DeviceEdges
 
 # On an accelerator, one step of the loop works on about this many bytes for each device.
 _BYTES_IN_A_LARGE_STEP = 1 << 29
-# A float32 sum of this many terms, added one by one, is off by less than 1e-4 of their sizes.
+# Adding this many float32 terms one by one errs by under 1e-4 of the sum of their magnitudes.
 _MOST_STEPS_IN_A_BLOCK = 1024
 
 
@@ -137,7 +137,7 @@ def _batches_in_a_large_step(body: Jaxpr, stages: "_Stages") -> int:
     batch = sum(arguments) + max(arguments + inner)
     most = max(_BYTES_IN_A_LARGE_STEP * stages.devices // max(batch, 1), 1)
     batches = max(ceil_div(stages.ids_shape[-1], stages.mask.shape[-1]), 1)
-    # Steps of equal size leave the last one with the fewest edges to drop.
+    # The size is evened out over the steps, so that the last one needs the least padding.
     return ceil_div(batches, ceil_div(batches, most))
 
 
@@ -191,7 +191,7 @@ class _Stages:
     def find_stand_ins(self, ids: Arrays, tables: Arrays) -> Arrays:
         """Returns the rows that dropped edges read, and then whether any edge is kept."""
         # The body sums a shared result across devices, where one device's NaN would spoil the sum.
-        # So a device with no kept edge borrows its stand-in from the others that are in that sum.
+        # So a device whose edges are all dropped reads a valid edge of another device in that sum.
         summed = set()
         for aval, role in zip(self.result_types, self.plan.results, strict=True):
             if role is Role.SHARED:
@@ -230,7 +230,7 @@ class _Stages:
 
         def finish_one(total: jax.Array, role: Role, aval: ShapedArray) -> jax.Array:
             if role is Role.SHARED:
-                # With no kept edge there was no stand-in, so the total may be NaN.
+                # If every edge was dropped, the body ran on invalid rows, and may have given NaN.
                 total = jnp.where(any_kept, total, jnp.zeros_like(total))
             elif role is not Role.EDGE and self.edge_axes:
                 add = self._on_devices(lambda _, x: [lax.psum(x, self.edge_axes)], [aval])

@@ -71,7 +71,8 @@ def _apply(eqn: JaxprEqn, inputs: list[_Status], size: int) -> list[_Status]:
     earlier = [status for status in inputs if isinstance(status, str)]
     if earlier:
         return [earlier[0]] * len(eqn.outvars)
-    # Of the several results of a loop or a branch, any might have nothing to do with the edges.
+    # A loop or a branch with several results is not followed: some results may not depend on the
+    # edges, and would be reported by mistake.
     if True not in inputs or name in _GUARDS or (inner and len(eqn.outvars) > 1):
         return [False] * len(eqn.outvars)
     shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]

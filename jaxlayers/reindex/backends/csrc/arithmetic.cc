@@ -40,7 +40,7 @@ void AddById(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, i
       for (uintptr_t byte = 0; byte < width * sizeof(*data); byte += kLineBytes) {
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
       }
-      // A negative id turns into a large one.
+      // As unsigned, a negative id is huge, and so fails the range check.
       const uint32_t id = ids[i];
       if (__builtin_expect(id < num_rows, 1)) {
         AddRow<Format>(sums + id * sums_stride, data + i * data_stride, width, kUnscaled);
@@ -66,7 +66,7 @@ void AddById(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, i
 template <typename Format>
 void AddByMove(const Tile& reference, const Move* moves, int64_t count) {
   using Sum = typename Format::Sum;
-  const Tile tile = reference;  // A copy, which no store to the sums can change.
+  const Tile tile = reference;  // A local copy cannot alias the sums, so it stays in registers.
   const auto* data = static_cast<const typename Format::Stored*>(tile.data);
   const auto* weights = static_cast<const Sum*>(tile.weights);
   auto* sums = static_cast<Sum*>(tile.sums);

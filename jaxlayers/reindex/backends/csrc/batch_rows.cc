@@ -55,7 +55,7 @@ Lists LinkEqualIds(const Id* ids, int32_t count, uint64_t rows) {
   Lists lists{std::vector<uint64_t>(count + 1), std::vector<int32_t>(count),
               std::vector<int32_t>(count)};
   for (int32_t i = count - 1; i >= 0; --i) {
-    const uint64_t row = ids[i];  // A negative id turns into a large one.
+    const uint64_t row = ids[i];  // As unsigned, a negative id is out of range.
     if (row >= rows) continue;
     // An empty slot is made to match this id, so one comparison finds the id or a place for it.
     lists.rows[i] = lists.rows[count] = row;
@@ -109,7 +109,8 @@ INLINE inline void AddList(const Value* batch, int64_t width, const int32_t* nex
 
 template <typename Id>
 void TakeRows(const TakeProblem& p, const Id* ids, Threads threads) {
-  // Each id is read once for its copy: another thread may write the NumPy array behind it.
+  // The range check and the copy use one read of the id. The ids may share memory with a NumPy
+  // array that another thread changes in between.
   const auto find = [p, ids](int64_t i) INLINE -> const char* {
     const uint64_t id = ids[i];
     if (id < uint64_t(p.rows)) return p.table + id * p.row_bytes;

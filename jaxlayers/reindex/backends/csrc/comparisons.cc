@@ -20,7 +20,7 @@ INLINE inline void CompareRow(typename Format::Sum* extremes, const typename For
   ForVectors<kLanes<Format>>(width, [=](auto lanes, int64_t i) INLINE {
     const auto values = Format::template Load<decltype(lanes){}>(data + i);
     const auto held = Read<Vector<typename Format::Sum, decltype(lanes){}>>(extremes + i);
-    // A NaN that is held fails the comparison and so stays. A NaN that arrives is taken.
+    // NaN propagates: a stored NaN fails the comparison and stays, and a new NaN is written.
     const auto better =
         kLargest ? (values > held ? values : held) : (values < held ? values : held);
     Write(extremes + i, values != values ? values : better);
@@ -35,7 +35,7 @@ void Clear(void* extremes, int64_t count) {
 
 template <typename Format, bool kLargest>
 void CompareByMove(const Tile& reference, const Move* moves, int64_t count) {
-  const Tile tile = reference;  // A copy, which no store to the extremes can change.
+  const Tile tile = reference;  // A local copy cannot alias the output, so it stays in registers.
   const auto* data = static_cast<const typename Format::Stored*>(tile.data);
   auto* extremes = static_cast<typename Format::Sum*>(tile.sums);
   WithWidth<1, 4, 8, 64>(tile.width, [=](auto width) {

@@ -8,7 +8,7 @@ Arithmetic BestArithmeticFor(Dtype dtype) {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
     return avx512::ArithmeticFor(dtype);
   }
-  // F16C is older than AVX2, and comes with it on every processor.
+  // The AVX2 loops also use F16C's float16 conversions, which every processor with AVX2 has.
   if (__builtin_cpu_supports("avx2")) return avx2::ArithmeticFor(dtype);
 #endif
   return baseline::ArithmeticFor(dtype);

@@ -31,7 +31,7 @@ struct Entries {
   }
 };
 
-// Moves are handed on in batches, which stay in the first-level cache.
+// Checked entries (`Move`s) go to the inner loops this many at a time, to fit the L1 cache.
 constexpr int64_t kBatch = 512;
 
 // Calls take(moves, count) on batches of the entries at positions [begin, end). It leaves out an
@@ -50,7 +50,7 @@ void ForMoves(const Entries entries, int64_t begin, int64_t end, uint64_t first,
     for (int64_t start = begin; start < end; start += kBatch) {
       Move* next = moves;
       for (int64_t k = start, stop = std::min(start + kBatch, end); k < stop; ++k) {
-        // A negative index turns into a large one.
+        // As unsigned, a negative index is huge, and so fails the range check.
         const uint64_t from = sources ? sources[k] : k;
         const uint64_t to = (targets ? targets[k] : bag) - first;
         const uint64_t entry = order ? order[k] : k;

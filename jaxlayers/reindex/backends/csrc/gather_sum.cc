@@ -2,7 +2,7 @@
 //
 // The output is divided into blocks of rows. A piece adds some of the entries, in their original
 // order, into the sums of one block. A block with much to add has several pieces, each with partial
-// sums of its own, so that a hot row spreads over the cores.
+// sums of its own, so that several cores can share a row with very many entries.
 //
 // For example, a million entries into 8 rows are one block, cut into up to 64 pieces of consecutive
 // entries. A million entries into a million wide rows are many blocks of one piece each, and the
@@ -26,9 +26,9 @@ namespace {
 // These constants, and no property of the machine, fix the order of the sums.
 constexpr int64_t kTileWidth = 2048;           // wider rows are summed a tile of columns at a time
 constexpr int64_t kBlockBytes = 128 << 10;     // sums that stay in a core's own cache
-constexpr int64_t kSortedBytes = 32 << 10;     // the same for entries that need no sort
+constexpr int64_t kSortedBytes = 32 << 10;     // a block's sums, if the entries come sorted
 constexpr int64_t kStreamedBytes = 512 << 10;  // a table up to this size is one block
-constexpr int64_t kMaxBlocks = 2048;           // more blocks would each get too few entries a chunk
+constexpr int64_t kMaxBlocks = 2048;           // more would make BlockSort's runs too short
 constexpr int64_t kNarrowBytes = 48;           // rows up to this size are streamed, not sorted
 constexpr int64_t kPieces = 64;                // enough to keep a large machine busy
 constexpr int64_t kMinPieceBytes = 256 << 10;  // a piece that reads less is not worth merging
@@ -118,7 +118,7 @@ class Summation {
                   e_.count * columns_ * math_.data_bytes / kMinPieceBytes, kPieces / p_.outer});
     int64_t pieces = 1;
     while (2 * pieces <= worthwhile) pieces *= 2;
-    AddStretch(0, 0, e_.count, CeilDiv(e_.count, pieces));
+    AddPieces(0, 0, e_.count, CeilDiv(e_.count, pieces));
   }
 
   // Plans for entries that are sorted by target, so that each block's entries are consecutive.
@@ -128,7 +128,7 @@ class Summation {
     block_rows_ = std::max<int64_t>(1, std::min(fit, e_.segments / kPieces));
     for (int64_t block = 0, begin = 0; block * block_rows_ < e_.segments; ++block) {
       const int64_t end = FirstPosition(block * block_rows_ + BlockRows(block), begin);
-      AddStretch(block, begin, end, PieceLength());
+      AddPieces(block, begin, end, PieceLength());
       begin = end;
     }
   }
@@ -145,8 +145,8 @@ class Summation {
     });
   }
 
-  // Plans blocks that fit the cache, and sorts the entries by block so that each piece finds its
-  // own.
+  // Cuts the output into blocks that fit the cache, and sorts the entries by block, so that each
+  // task reads only the entries of its block.
   void PlanUnsorted() {
     int shift = 0;
     while (shift < BlockSort::kBits &&
@@ -175,7 +175,7 @@ class Summation {
     return std::max({32 * block_rows_, worthwhile, p_.outer * e_.count / kPieces});
   }
 
-  void AddStretch(int64_t block, int64_t begin, int64_t end, int64_t length) {
+  void AddPieces(int64_t block, int64_t begin, int64_t end, int64_t length) {
     const size_t first = pieces_.size();
     do {
       const int64_t cut = std::min(begin + length, end);
@@ -254,7 +254,7 @@ class Summation {
 
   void AddEntries(const Piece& piece, const Tile& tile, Keys keys, char* hot_memory) const {
     const int64_t rows = BlockRows(piece.block);
-    // An extreme has no rounding error, so none of its rows counts as hot.
+    // A maximum or minimum has no rounding error, so a length of 0 turns the float64 totals off.
     HotRows hot(tile, math_.sum_bytes, extreme_ ? 0 : piece.length, rows, hot_memory);
     const auto add = [&](const Move* moves, int64_t count) {
       if (extreme_) {
@@ -273,7 +273,7 @@ class Summation {
     } else if (sorted_ || e_.sources || e_.wide || p_.weights || p_.operation != Operation::kSum) {
       ForMoves(e_, piece.begin, piece.end, piece.block * block_rows_, rows, add);
     } else {
-      // Narrow rows take less time to add than to list as moves.
+      // This loop reads the ids directly: listing `Move`s would take longer than the additions.
       const int32_t* ids = static_cast<const int32_t*>(e_.targets);
       for (int64_t begin = piece.begin; begin < piece.end; begin += kBatch) {
         const int64_t end = std::min(begin + kBatch, piece.end);

@@ -35,8 +35,8 @@ class HotRows {
     std::memset(counts_, 0, rows);
   }
 
-  // Samples the `count` terms that were just added, and moves any row that has become hot. Term i
-  // went to row_of(i), if that is in range.
+  // Samples the `count` terms that were just added, and moves the sum of any row that has taken
+  // about 512 terms into its float64 total. Term i went to row_of(i), if that is in range.
   template <typename RowOf>
   void Count(int64_t count, RowOf row_of) {
     if (!counts_) return;

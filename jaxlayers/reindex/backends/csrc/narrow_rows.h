@@ -1,4 +1,5 @@
-// Loops for rows of a few elements, which take less time to combine than to list as moves.
+// Loops for rows of a few elements. They check and combine each entry in one step, because building
+// the usual list of checked entries (`Move`s) would take longer than the arithmetic.
 //
 // Such rows gain nothing from wider vectors, so these loops are compiled for the baseline only.
 #pragma once
@@ -22,7 +23,7 @@ void CombineNarrowRows(const Entries& entries, const Tile& tile, int64_t begin, 
   auto* sums = static_cast<Sum*>(tile.sums);
   const uint64_t rows = entries.rows, segments = entries.segments;
   for (int64_t e = begin; e < end; ++e) {
-    // A negative index turns into a large one.
+    // As unsigned, a negative index is huge, and so fails the range check.
     const uint64_t from = sources ? sources[e] : e, to = targets[e];
     if (__builtin_expect(from >= rows || to >= segments, 0)) continue;
     for (int i = 0; i < kWidth; i += N) {

@@ -44,26 +44,26 @@ void ParallelFor(const Threads& threads, int64_t tasks, const Body& body) {
   const int64_t workers = std::min(threads.count, tasks);
   if (workers == 0) return;
 
-  // The tasks are divided into one stretch of consecutive tasks for each worker. A worker starts on
-  // its own stretch, which keeps workers off each other's pages, and then helps with the others.
-  struct alignas(64) Stretch {
+  // Each worker has a share of consecutive tasks. It starts on its own share, so that workers write
+  // to different pages of memory, and then steals tasks from the other shares.
+  struct alignas(64) Share {
     std::atomic<int64_t> claimed{0}, done{0};
   };
   // A pool thread may start after this function has returned. It then finds no task left, and
   // touches only these counters, which it keeps alive.
-  const std::shared_ptr<Stretch[]> stretches(new Stretch[workers]);
+  const std::shared_ptr<Share[]> shares(new Share[workers]);
   const int64_t grain = 1 + tasks / (workers * 128);
-  const auto start = [=](int64_t stretch) { return tasks * stretch / workers; };
+  const auto start = [=](int64_t share) { return tasks * share / workers; };
 
   const auto work = [=, body = &body](int64_t worker) {
     const DefaultFloatEnvironment environment;
     for (int64_t turn = 0; turn < workers; ++turn) {
       const int64_t s = (worker + turn) % workers;
-      Stretch& stretch = stretches[s];
-      for (int64_t first; (first = start(s) + stretch.claimed.fetch_add(grain)) < start(s + 1);) {
+      Share& share = shares[s];
+      for (int64_t first; (first = start(s) + share.claimed.fetch_add(grain)) < start(s + 1);) {
         const int64_t last = std::min(first + grain, start(s + 1));
         for (int64_t task = first; task < last; ++task) (*body)(task, worker);
-        stretch.done += last - first;
+        share.done += last - first;
       }
     }
   };
@@ -74,7 +74,7 @@ void ParallelFor(const Threads& threads, int64_t tasks, const Body& body) {
     work(0);
   }();
   for (int64_t s = 0; s < workers; ++s) {
-    while (stretches[s].done < start(s + 1) - start(s)) std::this_thread::yield();
+    while (shares[s].done < start(s + 1) - start(s)) std::this_thread::yield();
   }
 }
 
