@@ -91,7 +91,7 @@ def _sum_runs_jvp(primals: tuple[Runs], tangents: tuple[Runs]) -> tuple[jax.Arra
 
 
 def some_sums(sums: jax.Array, runs: Runs, positions: jax.Array) -> jax.Array:
-    """Returns `take(sums, positions)`, given `sums = sum_runs(runs)` and consecutive positions.
+    """Returns the rows of `sums = sum_runs(runs)` at some consecutive `positions`.
 
     The native kernel sums those runs again, so that `sums` need never be stored.
     """

@@ -62,7 +62,7 @@ class SortedGrad:
         return lax.broadcast_in_dim(ids < self.shape[0], like.shape, [0])
 
     def as_runs(self) -> Runs:
-        """Returns `runs`, or else runs of one entry for each row."""
+        """Returns the terms that the rows are sums of. If unknown, each row is its own one term."""
         if self.runs is not None:
             return self.runs
         starts = lax.iota(np.int32, self.ids.size + 1)

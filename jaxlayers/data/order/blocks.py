@@ -172,7 +172,8 @@ class BlockOrder:
         """Gives each block its share of the weighted draws, in reads of at most its size."""
         # `cumsum` adds in a fixed order, whereas `sum` may round differently in another NumPy.
         ends = np.cumsum([np.cumsum(each)[-1] for each in weights])
-        # Rounding at a random offset gives each block its share on average, even one below a row.
+        # Rounding at a random offset gives each block its expected number of draws on average, even
+        # if that number is below 1.
         offset = make_key(self._seed, "offset", epoch) % MIB / MIB
         counts = np.diff(np.floor(ends / ends[-1] * self.rows + offset), prepend=0).astype(int)
         reads = []

@@ -58,7 +58,10 @@ class Arrays(Loadable):
             check_same_length(leaf.dataset, len(self), leaf.dataset.shape[0])
 
     def _size_in_blocks(self) -> int:
-        """Returns `block_bytes`. The leaf with the largest rows decides how all are read."""
+        """Returns how many bytes of the source are cheap to read only in blocks, and not by row.
+
+        The leaf with the largest rows decides how all leaves are read.
+        """
         largest, size = self._largest, row_bytes([self._largest])
         has_single_rows = isinstance(largest, Stored) and largest.chunk_rows == 1
         if has_single_rows and size >= _LARGE_ROW_BYTES and self._stored_bytes > IN_MEMORY_BYTES:

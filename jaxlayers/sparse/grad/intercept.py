@@ -8,7 +8,7 @@ operation that receives a table is traced to a jaxpr by itself, and `interpreter
 For `jnp.sin(batch_reindex(table, ids)).sum()`:
 
 1. `batch_reindex` receives the table. The interpreter computes `table[ids] + probe`, where the
-   probe is an array of zeros, and records `ids` in a tap.
+   probe is an array of zeros, and keeps `ids` in a `LookupRecord`.
 2. `sin` and `sum` receive no table, and JAX differentiates them as usual.
 3. The backward pass reaches the probe. Its cotangent, `cos(table[ids])`, holds one row of the
    table's gradient for each of `ids`.
@@ -25,7 +25,7 @@ from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.grad import interpreter
-from jaxlayers.sparse.grad.interpreter import Arrays, Scope, Site, Taps
+from jaxlayers.sparse.grad.interpreter import Arrays, Records, Scope, Site
 from jaxlayers.sparse.grad.lookups import Table
 from jaxlayers.sparse.jaxprs import types_of
 
@@ -41,7 +41,7 @@ class TableTrace(jax.core.Trace):
         read_late: Receives the tables that may still be read after their gradients are known.
 
     Attributes:
-        taps: A record of each lookup so far, by its site.
+        records: A record of each lookup so far, by its site.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class TableTrace(jax.core.Trace):
         with take_current_trace() as parent:
             self.parent_trace: Any = parent
         self.requires_low = self.parent_trace.requires_low
-        self.taps: Taps = {}
+        self.records: Records = {}
         self._seed, self._cotangents, self._read_late = seed, cotangents, read_late
         # By the id of a stand-in: its table, the array that it stands for, and the stand-in itself,
         # which is kept so that Python cannot give its id to another object.
@@ -134,13 +134,15 @@ class TableTrace(jax.core.Trace):
             inputs = [self._stand_ins[id(x)][1] if self.table_of(x) else x for x in jaxpr.consts]
             evaluate = functools.partial(interpreter.evaluate, jaxpr, inputs, tables, scope)
             with sharding.mesh_of(inputs):
-                types = types_of(lambda: evaluate(None).taps)
+                types = types_of(lambda: evaluate(None).records)
                 # Adding -0.0 changes no bit, where 0.0 would change those of -0.0.
-                probes = {site: sharding.full(tap.result, -0.0) for site, tap in types.items()}
+                probes = {
+                    site: sharding.full(record.result, -0.0) for site, record in types.items()
+                }
                 self._cotangents |= probes  # An unused lookup's cotangent stays zero.
                 keep = functools.partial(_keep_nonzero, self._cotangents)
                 result = evaluate(_report_cotangent(probes, self._seed, keep))
-            self.taps |= result.taps
+            self.records |= result.records
             return [
                 self.stand_in(table, x) if table else x
                 for x, table in zip(result.values, result.tables, strict=True)

@@ -5,13 +5,13 @@ the table stays a constant, and the interpreter changes each lookup in two ways:
 
 - It adds a *probe*, an array of zeros, to the result. The gradient with respect to the probe is the
   cotangent of the lookup, which holds the rows of the table's gradient.
-- It returns a *tap* beside the jaxpr's results. The tap holds the lookup's ids and weights, which
+- It returns a *record* beside the jaxpr's results, with the lookup's ids and weights, which
   say where those rows belong.
 
-Probes and taps are kept in dicts. The key of a lookup is its *site*: the positions of the nested
+Probes and records are kept in dicts. The key of a lookup is its *site*: the positions of the nested
 equations that lead to it. The interpreter rebuilds each `scan`, `cond`, `checkpoint` and
-`shard_map` around a lookup, so that probes can enter and taps can leave. Any other use of a table
-is an error.
+`shard_map` around a lookup, so that probes can enter and records can leave. Any other use of a
+table is an error.
 
 For example, if a `scan` of 4 steps looks up 8 ids a step in a table of 16 columns, the new `scan`
 takes a probe of shape `(4, 8, 16)` as one more of its `xs`, and returns ids of shape `(4, 8)` as
@@ -32,13 +32,13 @@ from jaxlayers.common.varying import vary, varying_axes
 from jaxlayers.reindex.primitives import extreme_p
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.grad import lookups
-from jaxlayers.sparse.grad.lookups import Table, Tap
+from jaxlayers.sparse.grad.lookups import LookupRecord, Table
 from jaxlayers.sparse.jaxprs import Atom, bind, line_of, type_of, types_of
 
 Arrays = list[jax.Array]
 Site = tuple[int, ...]
 Probes = Mapping[Site, jax.Array]
-Taps = dict[Site, Tap]
+Records = dict[Site, LookupRecord]
 # Parallel to a list of arrays: the `Table` for each array that is one, and None for the others.
 Tables = Sequence[Table | None]
 
@@ -79,7 +79,7 @@ class Result(NamedTuple):
 
     values: Arrays
     tables: Tables
-    taps: Taps
+    records: Records
 
 
 class _Call(NamedTuple):
@@ -97,13 +97,13 @@ def evaluate(
 ) -> Result:
     """Evaluates `jaxpr` on `inputs`, which are its constants followed by its arguments.
 
-    Call it first without `probes` to learn their types: each is the type of a tap's `result`.
+    Call it first without `probes` to learn their types: each is the type of a record's `result`.
     """
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     variables = [*jaxpr.constvars, *jaxpr.invars]
     values = dict(zip(variables, inputs, strict=True))
     table_of: dict[Var, Table | None] = dict(zip(variables, tables, strict=True))
-    taps: Taps = {}
+    records: Records = {}
 
     def read(atoms: Sequence[Atom]) -> tuple[Arrays, Tables]:
         return (
@@ -119,11 +119,11 @@ def evaluate(
             with eqn.ctx.manager:
                 results, returned, found = _rule(call)(call)
             table_of.update(zip(eqn.outvars, returned, strict=True))
-            taps |= found
+            records |= found
         else:
             results = bind(eqn, operands)
         values.update(zip(eqn.outvars, results, strict=True))
-    return Result(*read(jaxpr.outvars), taps)
+    return Result(*read(jaxpr.outvars), records)
 
 
 def _evaluate_body(
@@ -192,11 +192,11 @@ def _check_reads_rows(call: _Call) -> None:
 def _lookup(call: _Call) -> Result:
     _check_reads_rows(call)
     result = lookups.forward(call.eqn, call.operands)
-    found = lookups.taps(call.eqn, call.operands, call.tables, result)
-    taps = {(*call.scope.site, position): tap for position, tap in found.items()}
+    found = lookups.records(call.eqn, call.operands, call.tables, result)
+    records = {(*call.scope.site, position): record for position, record in found.items()}
     for probe in (call.probes or {}).values():
         result += probe
-    return Result([result], [None], taps)
+    return Result([result], [None], records)
 
 
 def _maximum(call: _Call) -> Result:
@@ -251,17 +251,17 @@ def _checkpoint(call: _Call) -> Result:
     # The backward pass repeats the lookups, perhaps only for the gradient of a dense parameter.
     call.scope.read_late.update(filter(None, call.tables))
 
-    def body(operands: Arrays, probes: Probes | None) -> tuple[Arrays, Taps]:
+    def body(operands: Arrays, probes: Probes | None) -> tuple[Arrays, Records]:
         result = _evaluate_body(params["jaxpr"], operands, call.tables, call.scope, probes)
         tables[:] = result.tables
-        return result.values, result.taps
+        return result.values, result.records
 
     # `prevent_cse` may be a tuple with a flag for each operand. The new checkpoint also takes the
     # probes, which the tuple does not cover, so it gets one flag that is true if any of them was.
     prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
     checkpointed = jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])
-    values, taps = checkpointed(call.operands, call.probes)
-    return _reuse_operands(call, Result(values, tables, taps))
+    values, records = checkpointed(call.operands, call.probes)
+    return _reuse_operands(call, Result(values, tables, records))
 
 
 def _scan(call: _Call) -> Result:
@@ -286,9 +286,12 @@ def _scan(call: _Call) -> Result:
         expected = [*carried, *[None] * (len(result.tables) - num_carry)]
         if moved := [a or b for a, b in zip(result.tables, expected, strict=True) if a != b]:
             raise _refusal(call, moved, "is stacked or replaced by `scan`")
-        return without_tables(result.values[:num_carry]), (result.values[num_carry:], result.taps)
+        return without_tables(result.values[:num_carry]), (
+            result.values[num_carry:],
+            result.records,
+        )
 
-    carry, (ys, taps) = lax.scan(
+    carry, (ys, records) = lax.scan(
         body,
         without_tables(initial),
         (call.operands[first_x:], call.probes),
@@ -296,32 +299,35 @@ def _scan(call: _Call) -> Result:
         reverse=params["reverse"],
         unroll=params["unroll"],
     )
-    return Result([*with_tables(carry), *ys], [*carried, *[None] * len(ys)], taps)
+    return Result([*with_tables(carry), *ys], [*carried, *[None] * len(ys)], records)
 
 
 def _cond(call: _Call) -> Result:
     index, *operands = call.operands
     branches, tables = call.eqn.params["branches"], {}
 
-    def branch(number: int, probes: Probes | None) -> tuple[Arrays, Taps]:
+    def branch(number: int, probes: Probes | None) -> tuple[Arrays, Records]:
         scope = call.scope._replace(site=(*call.scope.site, number))
         result = _evaluate_body(branches[number], operands, call.tables[1:], scope, probes)
         tables[number] = result.tables
-        return result.values, result.taps
+        return result.values, result.records
 
-    # All branches must return the same types. So each one returns the taps of every branch, and
-    # fills those of the other branches with padding.
-    types: Taps = {}
+    # All branches must return the same types. So each branch returns a record for every lookup in
+    # any branch. For the lookups that it does not make, the ids are all padding.
+    types: Records = {}
     for number in range(len(branches)):
         types |= types_of(functools.partial(branch, number, None))[1]
     for choices in zip(*tables.values(), strict=True):
         if len(set(choices)) > 1:
             raise _refusal(call, choices, "is chosen by `cond`")
 
-    def padded(number: int, probes: Probes | None) -> tuple[Arrays, Taps]:
-        values, taps = branch(number, probes)
-        taps = {site: taps[site] if site in taps else tap.padding() for site, tap in types.items()}
-        return values, vary(taps, varying_axes(index))
+    def padded(number: int, probes: Probes | None) -> tuple[Arrays, Records]:
+        values, records = branch(number, probes)
+        records = {
+            site: records[site] if site in records else record.padding()
+            for site, record in types.items()
+        }
+        return values, vary(records, varying_axes(index))
 
     functions = [functools.partial(padded, number) for number in range(len(branches))]
     if platforms := call.eqn.params.get("branches_platforms"):
@@ -330,10 +336,10 @@ def _cond(call: _Call) -> Result:
             for f, names in zip(functions, platforms, strict=True)
             for name in names or ["default"]
         }
-        values, taps = lax.platform_dependent(call.probes, **named)
+        values, records = lax.platform_dependent(call.probes, **named)
     else:
-        values, taps = lax.switch(index, functions, call.probes)
-    return _reuse_operands(call, Result(values, tables[0], taps))
+        values, records = lax.switch(index, functions, call.probes)
+    return _reuse_operands(call, Result(values, tables[0], records))
 
 
 def _shard_map(call: _Call) -> Result:
@@ -350,35 +356,37 @@ def _shard_map(call: _Call) -> Result:
     # For each site, the mesh axes along which devices make different lookups.
     spread: dict[Site, tuple[Hashable, ...]] = {}
 
-    def body(operands: Arrays, probes: Probes | None) -> tuple[Arrays, Taps]:
+    def body(operands: Arrays, probes: Probes | None) -> tuple[Arrays, Records]:
         probes = jax.tree.map(lambda x: x[0], probes)
         result = _evaluate_body(jaxpr, operands, call.tables, call.scope, probes)
-        tables[:], taps = result.tables, {}
-        for site, tap in result.taps.items():
-            varying = varying_axes(tap.result)
+        tables[:], records = result.tables, {}
+        for site, record in result.records.items():
+            varying = varying_axes(record.result)
             spread[site] = tuple(axis for axis in axes if axis in varying or not checked)
-            part = jaxpr.invars[call.tables.index(tap.table)].aval
-            corner = sharding.corner(part.shape, specs[tap.table], axes)
-            corner = lax.broadcast(corner, tap.sample.shape)  # An inner `scan` adds leading axes.
-            corner = corner if tap.corner is None else corner + tap.corner
-            tap = vary(dataclasses.replace(tap, corner=corner), varying)
-            taps[site] = jax.tree.map(lambda x: x[None], tap)
-        return result.values, taps
+            part = jaxpr.invars[call.tables.index(record.table)].aval
+            corner = sharding.corner(part.shape, specs[record.table], axes)
+            corner = lax.broadcast(
+                corner, record.sample.shape
+            )  # An inner `scan` adds leading axes.
+            corner = corner if record.corner is None else corner + record.corner
+            record = vary(dataclasses.replace(record, corner=corner), varying)
+            records[site] = jax.tree.map(lambda x: x[None], record)
+        return result.values, records
 
     mapped = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(axes), check_vma=checked)
     in_specs, out_specs = list(params["in_specs"]), list(params["out_specs"])
-    # The specs of the taps depend on `spread`, so the body is traced once just to fill that in.
-    without_taps = mapped(lambda x: body(x, None)[0], in_specs=(in_specs,), out_specs=out_specs)
-    jax.eval_shape(lambda: without_taps(call.operands))
+    # The specs of the records depend on `spread`, so the body is traced once just to fill that in.
+    without_records = mapped(lambda x: body(x, None)[0], in_specs=(in_specs,), out_specs=out_specs)
+    jax.eval_shape(lambda: without_records(call.operands))
     for table, spec in zip(tables, out_specs, strict=True):
         if table is not None and spec != specs[table]:
             raise _refusal(call, [table], "is rearranged by `shard_map`")
     stacked = {site: jax.P(over or None) for site, over in spread.items()}
     with_probes = (in_specs, None if call.probes is None else stacked)
-    values, taps = mapped(body, in_specs=with_probes, out_specs=(out_specs, stacked))(
+    values, records = mapped(body, in_specs=with_probes, out_specs=(out_specs, stacked))(
         call.operands, call.probes
     )
-    return Result(values, tables, taps)
+    return Result(values, tables, records)
 
 
 _RULES: dict[str, Callable[[_Call], Result]] = {

@@ -44,10 +44,10 @@ class Table(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Tap:
+class LookupRecord:
     """The record of one lookup of one table.
 
-    Each `scan` or `shard_map` around the lookup adds a leading axis to all of the tap's arrays.
+    Each `scan` or `shard_map` around the lookup adds a leading axis to all of the record's arrays.
 
     Attributes:
         table: The table that was read.
@@ -69,7 +69,7 @@ class Tap:
     result: jax.Array
     sample: jax.Array
 
-    def padding(self) -> "Tap":
+    def padding(self) -> "LookupRecord":
         """Returns a record that touches no row, given one that holds only abstract values."""
         return jax.tree.map(lambda x: sharding.full(x, -1), self)
 
@@ -134,10 +134,10 @@ def unfused_maximum(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
     return reduce(segments, rows, own_ids, params["out_dtype"])
 
 
-def taps(
+def records(
     eqn: JaxprEqn, operands: Sequence[jax.Array], tables: Sequence[Table | None], result: jax.Array
-) -> dict[int, Tap]:
-    """Returns a tap for each operand of a lookup that is a table, by the operand's position."""
+) -> dict[int, LookupRecord]:
+    """Returns a record for each operand of a lookup that is a table, by the operand's position."""
     layout, role = eqn.params["layout"], RESULT[eqn.primitive]
     arrays = layout.by_role(list(map(jnp.asarray, operands)), role)
     found, read = {}, [result]
@@ -155,7 +155,7 @@ def taps(
         found[operand] = table, oriented, others["source"].shape, kept
     sample = functools.reduce(jnp.add, map(sample_of, read))
     return {
-        operand: Tap(table, oriented, role, shape, None, kept, result, sample)
+        operand: LookupRecord(table, oriented, role, shape, None, kept, result, sample)
         for operand, (table, oriented, shape, kept) in found.items()
     }
 
@@ -197,19 +197,19 @@ def sample_of(x: jax.Array) -> jax.Array:
     return jnp.sum(lax.stop_gradient(x)[corner].astype(np.float32))
 
 
-def term(tap: Tap, shape: tuple[int, ...]) -> Term:
+def term(record: LookupRecord, shape: tuple[int, ...]) -> Term:
     """Returns one lookup's contribution to the gradient of a table of `shape`.
 
-    The arrays of `tap`, the record of that lookup, must be replicated on all devices.
+    The arrays of `record`, the record of that lookup, must be replicated on all devices.
     """
-    if tap.sample.ndim:  # A `scan` or a `shard_map` added an axis, for its steps or its devices.
-        terms = jax.vmap(functools.partial(term, shape=shape))(tap)
+    if record.sample.ndim:  # A `scan` or a `shard_map` added an axis, for its steps or its devices.
+        terms = jax.vmap(functools.partial(term, shape=shape))(record)
         count, rows = terms.values.shape[:2]
         terms = terms._replace(sources=terms.sources + rows * lax.iota(np.int32, count)[:, None])
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), terms)
 
-    ids, sources, weights, values = _term_of_part(tap)
-    ids, corner = jnp.asarray(narrow(ids, np.dtype(np.int32))), tap.corner
+    ids, sources, weights, values = _term_of_part(record)
+    ids, corner = jnp.asarray(narrow(ids, np.dtype(np.int32))), record.corner
     if corner is None:
         return Term(ids, sources, weights, values)
 
@@ -220,13 +220,13 @@ def term(tap: Tap, shape: tuple[int, ...]) -> Term:
         zeros = jnp.zeros_like(x, shape=(len(x), *shape[1 : x.ndim]))
         return lax.dynamic_update_slice(zeros, x, [np.int32(0), *corner[1 : x.ndim]])
 
-    ids = jnp.where(in_range(ids, tap.shape[0]), ids + corner[0], -1)
+    ids = jnp.where(in_range(ids, record.shape[0]), ids + corner[0], -1)
     return Term(ids, sources, *jax.tree.map(widened, (weights, values)))
 
 
-def _term_of_part(tap: Tap) -> Term:
+def _term_of_part(record: LookupRecord) -> Term:
     """Returns a lookup's contribution to the gradient of the table, or shard, that it read."""
-    layout, arrays = tap.layout, tap.arrays | {tap.role: tap.result}
+    layout, arrays = record.layout, record.arrays | {record.role: record.result}
     ids, row = arrays["source_ids"], layout.source[1:]
     leading = [dim for dim in layout.target if dim not in row]
     values = arrays["target"].transpose([layout.target.index(dim) for dim in (*leading, *row)])
@@ -246,10 +246,10 @@ def _term_of_part(tap: Tap) -> Term:
     if layout.weights is not None:
         # A Term's weights have every axis of a row up to the last one along which they differ.
         heads = row[: max((row.index(dim) + 1 for dim in layout.heads), default=0)]
-        dims, sizes = (*layout.entries, *heads), tap.shape[1 : 1 + len(heads)]
+        dims, sizes = (*layout.entries, *heads), record.shape[1 : 1 + len(heads)]
         present = [dim for dim in dims if dim in layout.weights]
         weights = arrays["weights"].transpose([layout.weights.index(dim) for dim in present])
         weights = lax.broadcast_in_dim(weights, ids.shape + sizes, list(map(dims.index, present)))
         weights = weights.reshape(ids.size, *sizes)
-    values = values.reshape(math.prod(lengths), *tap.shape[1:])
+    values = values.reshape(math.prod(lengths), *record.shape[1:])
     return Term(ids.ravel(), sources.ravel(), weights, values)

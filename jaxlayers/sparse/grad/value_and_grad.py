@@ -23,8 +23,8 @@ from jaxlayers.common.varying import varying_axes
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.grad import lookups
 from jaxlayers.sparse.grad.intercept import TableTrace
-from jaxlayers.sparse.grad.interpreter import Arrays, Site, Taps
-from jaxlayers.sparse.grad.lookups import Table, Tap
+from jaxlayers.sparse.grad.interpreter import Arrays, Records, Site
+from jaxlayers.sparse.grad.lookups import LookupRecord, Table
 from jaxlayers.sparse.row_grad import RowGrad, check_table, from_terms
 
 PyTree = Any
@@ -132,7 +132,7 @@ def differentiate(
     cotangents: dict[Site, jax.Array] = {}
     read_late: set[Table] = set()
 
-    def traced(dense: PyTree, seed: jax.Array) -> tuple[jax.Array, tuple[PyTree, Taps]]:
+    def traced(dense: PyTree, seed: jax.Array) -> tuple[jax.Array, tuple[PyTree, Records]]:
         trace = TableTrace(seed, cotangents, read_late)
         inputs = [
             trace.stand_in(table, arrays[table]) if table else leaf
@@ -143,22 +143,24 @@ def differentiate(
         value, aux = split_aux(result, has_aux)
         # Flax's transforms return the tables in `aux`. Each is swapped for the caller's array.
         aux = jax.tree.map(lambda x: arrays[t] if (t := trace.table_of(x)) else x, aux)
-        return value, (aux, trace.taps)
+        return value, (aux, trace.records)
 
     with compat.without_scan3():
         value_and_grad = jax.value_and_grad(traced, (0, 1), has_aux=True)
-        (value, (aux, taps)), (grads, _) = value_and_grad(dense, np.float32(0))
+        (value, (aux, records)), (grads, _) = value_and_grad(dense, np.float32(0))
 
     with sharding.mesh_of(leaves):
-        taps = {k: dataclasses.replace(tap, result=cotangents[k]) for k, tap in taps.items()}
+        records = {
+            k: dataclasses.replace(record, result=cotangents[k]) for k, record in records.items()
+        }
         # A table must not be overwritten while it can still be read. Under `stop_gradient` or
         # `checkpoint` (`read_late`), any of these results may need such a read, so the table's
         # update waits for all of them. Any other table waits only for its own lookups.
-        results = value, aux, grads, [(tap.result, tap.arrays) for tap in taps.values()]
+        results = value, aux, grads, [(record.result, record.arrays) for record in records.values()]
         end = [_sample_of_all(results, arrays.values())] if read_late else []
         for table, array in arrays.items():
-            own = [tap for tap in taps.values() if tap.table == table]
-            reads = end if table in read_late else [tap.sample for tap in own]
+            own = [record for record in records.values() if record.table == table]
+            reads = end if table in read_late else [record.sample for record in own]
             grads[table.position] = _row_grad(array, own, reads)
     return (value, aux) if has_aux else value, jax.tree.unflatten(tree, grads)
 
@@ -187,8 +189,8 @@ def _sample_of_all(results: PyTree, tables: Iterable[jax.Array]) -> jax.Array:
     return sum(samples, jnp.float32(0))
 
 
-def _row_grad(table: jax.Array, taps: list[Tap], reads: Arrays) -> RowGrad:
-    """Returns the gradient of `table`, from taps whose `result` is the cotangent of their lookup.
+def _row_grad(table: jax.Array, records: list[LookupRecord], reads: Arrays) -> RowGrad:
+    """Returns the gradient of `table`, from the records of its lookups and their cotangents.
 
     The optimizer overwrites the table in place. If any read of the table could come after that
     write, XLA would copy the whole table for it. So the ids of the gradient, which the write needs,
@@ -204,5 +206,5 @@ def _row_grad(table: jax.Array, taps: list[Tap], reads: Arrays) -> RowGrad:
 
     total = sum((on_every_device(x).sum() for x in reads), np.float32(0))
     zero = compat.zero_that_depends_on(total)
-    terms = [lookups.term(on_every_device(tap), table.shape) for tap in taps]
+    terms = [lookups.term(on_every_device(record), table.shape) for record in records]
     return from_terms(terms, table.shape, table.dtype, zero)
