@@ -76,7 +76,7 @@ def platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
 
 
 def axis_context(ctx: mlir.LoweringRuleContext) -> mlir.ShardingContext | mlir.SPMDAxisContext:
-    """Describes the program's devices: an `SPMDAxisContext` inside `shard_map`, else the other."""
+    """Returns an `SPMDAxisContext` inside `shard_map`, and a `ShardingContext` outside."""
     return ctx.module_context.axis_context
 
 
@@ -89,11 +89,12 @@ def sees_whole_arrays(ctx: mlir.LoweringRuleContext) -> bool:
 
 
 def partitioning_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext | None:
-    """Returns `ctx` with the mesh that `custom_partitioning` needs, if there is work for it.
+    """Returns `ctx` with a mesh for `custom_partitioning`, or None if none is needed or known.
 
     JAX supplies a mesh only if it saw that primitive while tracing, when the number of devices is
-    not known yet. The mesh serves only to spell out the compiler's shardings, so any device will
-    do, and axes of prime sizes can spell the most: a reshape may split an axis of the real mesh.
+    not known yet. The mesh serves only to express the compiler's shardings as `PartitionSpec`s, so
+    its devices do not matter. Its axes have prime sizes, because a reshape may shard a dimension
+    over only a factor of an axis of the real mesh.
     """
     context = axis_context(ctx)
     if not isinstance(context, mlir.ShardingContext) or context.num_devices == 1:
@@ -126,7 +127,7 @@ def register_dce_rule(
 ) -> None:
     """Lets `rule` simplify an equation, given which of its results are used.
 
-    Newer versions pass more between those two arguments.
+    Newer versions of JAX pass further arguments between those two, which `rule` does not get.
     """
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 

@@ -184,7 +184,7 @@ class MemoryLoss(nn.Module):
         super().__post_init__()
 
     def __call__(self, *inputs: Any, **overrides: Any) -> Any:
-        """Returns the loss. Keywords, such as `key` or a traced `weight`, replace the module's."""
+        """Returns the loss. Keywords, such as `key` or a traced `weight`, override the fields."""
         options = _options(self, memory_loss) | overrides
         if not self.is_initializing():
             if isinstance(options["gradient"], EvolutionStrategy) and options["key"] is None:

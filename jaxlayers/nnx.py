@@ -258,7 +258,7 @@ class MemoryLoss(nnx.Module):
         return self.held_state.value
 
     def __call__(self, *inputs: Any, **overrides: Any) -> Any:
-        """Returns the loss. Keywords, such as `key` or a traced `weight`, replace the module's."""
+        """Returns the loss. Keywords, such as `key` or a traced `weight`, override the options."""
         options = {"user_state": self.user_state, **self.options.values, **overrides}
         random = isinstance(options.get("gradient"), EvolutionStrategy)
         if random and options.get("key") is None and self.rngs is not None:
@@ -308,7 +308,7 @@ class ImageTransform(nnx.Module):
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None,
     ) -> jax.Array:
-        """Transforms a batch. `deterministic` and `rngs` (or a key) replace the module's."""
+        """Transforms a batch. `deterministic` and `rngs` (or a key) override the attributes."""
         deterministic = self.deterministic if deterministic is None else deterministic
         if deterministic is None:
             raise ValueError(

@@ -157,7 +157,7 @@ def _look_up_at_once(x: Any, indices: Any, axis: Any, mode: Any) -> jax.Array | 
 
 @functools.cache
 def _are_plain_arrays(table: type, indices: type) -> bool:
-    """Whether these types are JAX arrays that are not traced. The indices may be NumPy's."""
+    """Whether both types are untraced JAX arrays. The indices may also be a NumPy array."""
     kinds = (table,) if indices is np.ndarray else (table, indices)
     return all(issubclass(k, jax.Array) and not issubclass(k, jax.core.Tracer) for k in kinds)
 

@@ -310,7 +310,7 @@ def _arrange(x: jax.Array, dims: Dims, wanted: Dims) -> jax.Array:
 
 
 def _with_a_row(table: jax.Array, ids: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
-    """Gives an empty table one row, since XLA cannot gather from none. All ids become -1."""
+    """If the table is empty, which XLA's gather refuses, adds a row and sets all ids to -1."""
     if table.shape[axis] != 0:
         return table, ids
     shape = (*table.shape[:axis], 1, *table.shape[axis + 1 :])

@@ -178,7 +178,7 @@ def check_same_length(dataset: object, before: int, now: int) -> None:
 
 
 class Custom(Loadable):
-    """Wraps a user's subclass of `Source`, whose attributes then cannot clash with the loader's."""
+    """Wraps a user's subclass of `Source`, so that no attribute name clashes with `Loadable`."""
 
     def __init__(self, source: Source) -> None:
         self._source = source

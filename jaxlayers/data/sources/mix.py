@@ -98,7 +98,10 @@ class Mix(Joined):
 
     @cached_property
     def _unlabelled(self) -> Batch:
-        """A batch of no rows. It is a ragged part's, if any, so the loader asks for `collate`."""
+        """A batch of no rows, without labels.
+
+        It comes from a ragged part if there is one, so that the loader asks for a `collate`.
+        """
         for part in filter(len, self.parts):
             if any(map(ragged, jax.tree.leaves(part.like))):
                 return part.like

@@ -65,7 +65,7 @@ def batch(
 
 
 class _Examples(Stream):
-    """An iterator over a user's iterable. Its state is the iterator's, or else the iterable's."""
+    """Iterates over a user's iterable. The state comes from the iterator, or else the iterable."""
 
     def __init__(self, iterable: Iterable[Row], iterator: Iterator[Row]) -> None:
         self._iterable, self._iterator = iterable, iterator

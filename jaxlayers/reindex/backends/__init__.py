@@ -40,7 +40,7 @@ class Backend(NamedTuple):
         sorts: Whether `gather_sum` sorts entries that come with no order, even if their ids
             ascend. For such a backend, `indices_are_sorted=True` is turned into an order.
         merge_repeats: Prepares rows for XLA's scatter, as `cpu.merge_repeats` describes. It is None
-            if the backend needs a fixed order, and that scatter has none on its platforms.
+            if the backend is deterministic and XLA's scatter is not on its platforms.
         deterministic: Whether a sum has the same bits in every run.
     """
 

@@ -110,7 +110,8 @@ def softmax(
 ) -> jax.Array:
     """Returns the segment softmax of float32 logits, whose shape starts with that of the ids.
 
-    Given that softmax as `shares`, it takes a tangent of the logits and returns the softmax's.
+    With `shares`, it computes the derivative: `shares` is the softmax, `values` is a tangent of the
+    logits, and the result is the tangent of the softmax.
     """
     call = jax.ffi.ffi_call(_SOFTMAX, jax.ShapeDtypeStruct(values.shape, values.dtype))
     absent = jax.lax.iota(np.int32, 0)

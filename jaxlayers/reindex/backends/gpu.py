@@ -30,8 +30,9 @@ from jaxlayers.reindex.backends.entries import Entries, sum_dtype
 
 CAN_BE_LOWERED = jax.__version_info__ >= (0, 11, 2)
 
-# A T4's. The kernel uses only plain loads, stores and arithmetic. On a GPU that has no bfloat16
-# instructions, such as a T4, LLVM converts that dtype with integer ones.
+# This is the compute capability of a T4. The kernel uses only plain loads, stores and arithmetic.
+# On a GPU that has no bfloat16 instructions, such as a T4, LLVM converts that dtype with integer
+# instructions.
 _OLDEST_COMPUTE_CAPABILITY = (7, 5)
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -134,7 +135,10 @@ def gather_sum(
 
 
 def _chunk_length(work: int) -> int:
-    """Returns the longest chunk that still fills a GPU, given the list's length times the tiles."""
+    """Returns the longest chunk that still gives enough thread blocks to fill a GPU.
+
+    `work` is the number of entries and markers, times the number of tiles of columns.
+    """
     length = _SHORTEST_CHUNK
     while length < _LONGEST_CHUNK and work >= 2 * length * _BLOCKS_TO_FILL_A_GPU:
         length *= 2

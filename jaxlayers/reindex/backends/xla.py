@@ -32,7 +32,8 @@ from jaxlayers.reindex.backends.entries import (
 )
 from jaxlayers.reindex.backends.xla_sorted_sum import take, where_rows
 
-# Positions are int32, and the last piece of a run may reach past the last entry.
+# Positions are int32. The margin is for `xla_sorted_sum`, which sums a fixed number of positions at
+# a time, and so computes some that lie past the last entry.
 _MOST_ENTRIES = 2**31 - 64
 
 # Dots and extremes gather this many elements at a time, so that scratch stays small even where the

@@ -37,13 +37,15 @@ from jaxlayers import compat
 # monoid's identity (for a sum, zero) where the mask is False.
 Load = Callable[[jax.Array, jax.Array], jax.Array]
 
-# Long pieces give fewer partial sums. But every run, however short, executes the loads of a whole
-# piece, and each of those loads adds to the time to compile.
+# The most rows that are summed as one piece, and the same for rows of partial sums. Longer pieces
+# leave fewer partial sums. But even an id with a single row executes the loads of a whole piece,
+# and each load adds to the compile time.
 _LONGEST_PIECE, _PIECE_OF_PARTIAL_SUMS = 24, 16
-# A GPU adds a piece in groups of this many rows. XLA unrolls a group, and gives each
-# thread 16 bytes of every row. For a longer one it keeps a loop, and loads single elements.
+# A GPU adds a piece in groups of this many rows. XLA unrolls such a group, and gives each thread 16
+# bytes of every row. For a longer group, XLA keeps a loop and loads single elements.
 _GROUP = 8
-# Every pass of the fold rewrites its whole table, which costs little only while that is small.
+# The largest table of partial sums that goes straight to `_fold`, each of whose passes rewrites the
+# whole table.
 _MOST_ELEMENTS_TO_FOLD = 1 << 18
 
 
@@ -77,7 +79,7 @@ def take(x: jax.Array, index: jax.Array) -> jax.Array:
 def take_and_broadcast(
     x: jax.Array, index: jax.Array, shape: tuple[int, ...], axes: tuple[int, ...]
 ) -> jax.Array:
-    """Returns `take(x, index)` broadcast to `shape`, in which its own axes are `axes`."""
+    """Returns `lax.broadcast_in_dim(take(x, index), shape, axes)`, in a form that XLA fuses."""
 
     def broadcast_last() -> jax.Array:
         return lax.broadcast_in_dim(take(x, index), shape, axes)
@@ -105,8 +107,8 @@ def set_where(
     table: jax.Array, condition: jax.Array, index: jax.Array, values: jax.Array
 ) -> jax.Array:
     """Sets `table[index] = values` where `condition` holds. Those indices must be distinct."""
-    # Each other value gets a negative index of its own, which is dropped, so all indices are
-    # unique.
+    # Where `condition` is false, the index becomes a distinct negative number. The scatter drops
+    # those values, and the promise of unique indices still holds.
     index = lax.select(condition, index, ~lax.iota(index.dtype, index.shape[0]))
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, table.ndim)), (0,), (0,))
     index = lax.expand_dims(index, [1])
@@ -149,11 +151,12 @@ def sum_sorted(load: Load, ids: jax.Array, num_segments: int, monoid: Monoid = S
 
 
 def _piece_length(count: int, num_segments: int, width: int) -> int:
-    """Returns the shortest piece, in whole groups, that keeps the partial sums small."""
+    """Returns how many rows to sum as one piece: few, but enough to keep partial sums small."""
     # The partial sums of narrow rows take no more memory than the ids do.
     if any(map(is_symbolic_dim, (count, num_segments, width))) or width <= _GROUP:
         return _GROUP
-    # With pieces of twice the mean length, they take at most half the memory of the result.
+    # If a piece is twice as long as the mean segment, the partial sums take at most half the memory
+    # of the result.
     return min(_GROUP * -(-2 * count // (_GROUP * num_segments)), _LONGEST_PIECE)
 
 
@@ -255,7 +258,8 @@ def _sum_pieces(
         return rows
 
     def in_a_loop() -> jax.Array:
-        # Other compilers would store the gathered rows, so they get a row of each piece at a time.
+        # On other platforms XLA would store all the gathered rows. So this loop gathers only one
+        # row of each piece in each step.
         def add_row(step: jax.Array, total: jax.Array) -> jax.Array:
             offset = step.astype(np.int32) * stride
             return monoid.combine(total, load(starts + offset, offset < remaining))

@@ -63,7 +63,7 @@ def run_loop(
 ) -> Arrays:
     """Computes the primitive's results. `primitive.py` describes its operands, body and plan.
 
-    With `eagerly`, the loop is one of Python's, and the body runs one operation at a time.
+    With `eagerly`, the loop runs in Python, and the body runs one operation at a time.
     """
     types = [jax.typeof(x) for x in (sources, *operands)]
     with jax.sharding.use_abstract_mesh(mesh := mesh_of(types)):
@@ -190,7 +190,8 @@ class _Stages:
     @_stage
     def find_stand_ins(self, ids: Arrays, tables: Arrays) -> Arrays:
         """Returns the rows that dropped edges read, and then whether any edge is kept."""
-        # The body sums a shared result across devices, where one device's NaN would spoil the sum.
+        # The body sums a parameter's gradient across devices, where one device's NaN would spoil
+        # the sum.
         # So a device whose edges are all dropped reads a valid edge of another device in that sum.
         summed = set()
         for aval, role in zip(self.result_types, self.plan.results, strict=True):

@@ -123,7 +123,7 @@ def _derive(
     operands: Arrays,
     plan: Plan,
 ) -> Arrays:
-    """Applies the primitive with a new body, for batches of the same size as the original's."""
+    """Applies the primitive with a new body, and the batch size of the `original` body."""
     batch_size = types_of(original.invars)[0].shape[-1]
     body, constants = trace_body(function, ids, operands, plan.operands, batch_size)
     return bind_body(body, ids, operands, constants, plan)

@@ -43,7 +43,7 @@ def lazy(
     Raises:
         ValueError: From `update`, unless each operation on a table is known to treat the rows
             one by one, or is a sum, maximum or the like over them; the error names the operation
-            and its line. Also if the state does not mirror a table's rows, as Adafactor's.
+            and its line. Also if the state does not mirror a table's rows, as in Adafactor.
 
     Examples:
         >>> import jax.numpy as jnp, optax, jaxlayers as jl

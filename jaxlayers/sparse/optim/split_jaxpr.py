@@ -68,7 +68,9 @@ def refusal(reason: str) -> ValueError:
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(eq=False)
 class RowFunction:
-    """Row-wise equations for one table. As a pytree, it holds the shared values that they read.
+    """The equations of an optimizer that treat each row of one table by itself.
+
+    Its pytree leaves are the operands that are the same for all rows, such as the learning rate.
 
     Attributes:
         eqns: Each equation, with which of its operands have rows.
@@ -108,22 +110,22 @@ class RowFunction:
         return list(map(rows_of, self.outputs))
 
     def value(self, atom: Atom) -> jax.Array:
-        """Returns a value that has no rows."""
+        """Returns an operand that is the same for all rows, such as the learning rate."""
         return atom.val if isinstance(atom, Literal) else self.shared[atom]
 
     def tree_flatten(self) -> tuple[Arrays, "RowFunction"]:
-        """Returns the shared values, and a copy of this function without them."""
+        """Returns the operands that are the same for all rows, and the function without them."""
         empty = dataclasses.replace(self, shared=dict.fromkeys(self.shared))
         return list(self.shared.values()), empty
 
     @classmethod
     def tree_unflatten(cls, empty: "RowFunction", values: Arrays) -> "RowFunction":
-        """Puts the shared values back."""
+        """Rebuilds the function from its leaves: the operands that are the same for all rows."""
         return dataclasses.replace(empty, shared=dict(zip(empty.shared, values, strict=True)))
 
 
 class Program:
-    """An optimizer's flat jaxpr, with its equations sorted into kinds and its shared values known.
+    """An optimizer's flat jaxpr, in which every value without a table's rows is computed.
 
     The jaxpr's inputs are the `shared` values, and then each table's gradient and arrays.
 
@@ -147,7 +149,7 @@ class Program:
             self._visit(eqn)
 
     def value(self, atom: Atom, name: str = "a result") -> jax.Array:
-        """Returns a shared value, which errors call `name`."""
+        """Returns a value that is the same for all rows, or raises an error that names `name`."""
         if self._owner(atom) is not None:
             raise refusal(f"puts those rows into {name}, where init made no room for that table")
         return atom.val if isinstance(atom, Literal) else self._shared[atom]

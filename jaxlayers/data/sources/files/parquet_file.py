@@ -315,7 +315,8 @@ class ParquetFile(base.File):
         """Yields the sets of columns to decode together, the same for each read of a row group."""
         weight = sum(self._row_bytes[name] for name in names)
         rows = min(rows, base.LARGEST_BLOCK_BYTES // max(weight, 1) + 1)
-        # pyarrow takes one unit for all INT96 columns of a read, so the two units are read apart.
+        # pyarrow gives all INT96 timestamps of a read the same time unit. So the columns that need
+        # microseconds are read separately from the columns in nanoseconds.
         for _, group in itertools.groupby(names, self._microseconds.__contains__):
             alike = tuple(group)
             for span in base.merged([self._row_bytes[name] * rows for name in alike], _READ_BYTES):

@@ -39,7 +39,7 @@ constexpr int64_t kScanLength = 1 << 14;
 struct Piece {
   int64_t block;
   int64_t begin, end;  // positions of entries, or chunks of the BlockSort
-  int64_t length;      // in entries
+  int64_t length;      // the number of entries
   int64_t slot;        // the index of its partial sums, or kWhole if it sums into the output
 };
 constexpr int64_t kWhole = -1;
@@ -371,7 +371,7 @@ class Summation {
   const Extreme* const extreme_;  // null for a sum
   const Threads& threads_;
   const int64_t heads_, columns_, tile_width_;
-  const bool rounded_;  // the output's dtype is narrower than the sums'
+  const bool rounded_;  // whether the sums are rounded to a narrower dtype for the output
 
   bool sorted_ = false;  // whether the entries come in the order of their targets
   int64_t block_rows_ = 0;

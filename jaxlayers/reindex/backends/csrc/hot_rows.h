@@ -1,4 +1,4 @@
-// Keeps the sums of rows with many terms accurate.
+// Keeps the sums of hot rows, which are output rows with very many terms, accurate.
 #pragma once
 
 #include <algorithm>
@@ -88,12 +88,12 @@ class HotRows {
   const int64_t columns_;
   const bool wide_;
   const uint64_t rows_;
-  double* totals_ = nullptr;   // [slot, column]
-  uint64_t* hot_ = nullptr;    // the row of each slot
-  uint32_t* slots_ = nullptr;  // the slot of each row that has one
-  uint8_t* counts_ = nullptr;  // for each row
+  double* totals_ = nullptr;   // the float64 totals, as [hot row, column]
+  uint64_t* hot_ = nullptr;    // the output row that each float64 total belongs to
+  uint32_t* slots_ = nullptr;  // for each hot row, the index of its float64 total
+  uint8_t* counts_ = nullptr;  // for each row, its sampled terms so far, and the flag kHasSlot
   uint32_t used_ = 0;
-  int64_t next_ = 0, offset_ = 0;  // the next term to count, and its place in its stride
+  int64_t next_ = 0, offset_ = 0;  // the next term to sample, and its place among kStride terms
   uint64_t random_ = 0;
 };
 

@@ -11,7 +11,7 @@ constexpr int64_t kMaxSoftmaxWidth = 64;
 struct SoftmaxProblem {
   Entries entries;
   const float* values;  // [count, width]: the logits, or for the derivative their tangent
-  const float* shares;  // null, or for the derivative the softmax itself
+  const float* shares;  // the softmax, if its derivative is wanted, and else null
   float* out;           // [count, width]
   int64_t width;        // from 1 to kMaxSoftmaxWidth
 };
