@@ -43,7 +43,7 @@ KEYS = ("source_keys", "target_keys")
 # ids of the other end, the ids of that end, and the original position of each entry.
 BY_TARGET = ("source_ids_by_target", "target_ids_by_target", "order_by_target")
 BY_SOURCE = ("target_ids_by_source", "source_ids_by_source", "order_by_source")
-# The dimensions of each of those arrays. A mesh never splits them.
+# The one dimension of each sorted array that `Edges` prepares. A mesh never splits it.
 SORTED_DIMS = ("sorted",)
 
 _PAIRS = (TABLES, IDS, KEYS, *zip(BY_TARGET, BY_SOURCE, strict=True))

@@ -147,7 +147,8 @@ class ReadAhead:
         self._pool = Pool(threads, size, "loader")
         # For each chunk: the number of its first batch, the number after its last, and its task.
         self._chunks: deque[tuple[int, int, Task[list[Batch]]]] = deque()
-        # The same for the chunk that is being handed out, with its batches.
+        # The chunk being handed out: its first batch number, the number after its last, and its
+        # batches.
         self._current: tuple[int, int, list[Batch]] = (0, 0, [])
         # When the consumer reaches this batch number, another chunk fits into the read-ahead.
         self._room_at = 0

@@ -59,7 +59,10 @@ class Stagger(NamedTuple):
     depth: int = 0
 
     def offset(self, total: int) -> int:
-        """Returns `total` times the fraction that this partition adds before it rounds down."""
+        """Returns this partition's rounding offset, a fraction below 1, multiplied by `total`.
+
+        After `n` positions, a source with the share `p` has given `floor(n * p + offset)` rows.
+        """
         rank = _ranks(self.partitions, self.depth)[self.partition]
         return total * (2 * rank + 1) // (2 * self.partitions)
 

@@ -8,7 +8,7 @@ class OrderVersion(enum.IntEnum):
 
     # Leaves strings, pandas indices and HDF5 array types out of the size of a block.
     FIRST = 1
-    # Counts those three in the size of a block, and supports mixes, groups and partitions.
+    # Counts all of a row's data in the size of a block, and supports mixes, groups and partitions.
     SECOND = 2
     # Spreads a mix's sources over shards and partitions, and reads its small sources by row. Reads
     # overlapping windows of a memmap by row. Gives the padded last batch of groups distinct labels.

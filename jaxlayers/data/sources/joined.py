@@ -227,7 +227,7 @@ class Joined(Loadable):
         return result
 
     def _conform(self, index: int, leaves: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-        """Yields the leaves of a joined batch, given those of one part's batch."""
+        """Yields one part's leaves in the common dtypes, with its label and constants added."""
         # The first leaf is read early, since a constant that comes before it needs its length.
         ahead = {0: next(leaves)}
         rows, later = len(ahead[0]), enumerate(leaves, 1)

@@ -114,7 +114,7 @@ def _sum_steps(step: Callable[..., Arrays], count: int, stages: "_Stages", eager
 
 
 def _run_body(body: Jaxpr, stages: "_Stages", mask: jax.Array, inputs: Arrays) -> Arrays:
-    """Runs the body on each batch of a step. The batches lie along the first axis."""
+    """Runs the traced message function on each batch of a step, stacked along the first axis."""
 
     def run(*inputs: jax.Array) -> Arrays:
         return jax.core.eval_jaxpr(body, (), *inputs)
@@ -146,7 +146,7 @@ _stage = functools.partial(jax.jit, static_argnums=0, inline=True)
 
 @dataclasses.dataclass(frozen=True)
 class _Stages:
-    """The parts of the loop around the body, each of which spreads its work over the devices.
+    """The reads and sums around the traced message function (the body), spread over devices.
 
     They depend on the types of the body's inputs and outputs, but not on the body. So an eager call
     compiles them once, although every call traces a new body.
@@ -173,7 +173,7 @@ class _Stages:
 
     @property
     def row_types(self) -> list[ShapedArray]:
-        """The types of the body's inputs that have a row for each edge of a batch."""
+        """The types of the message function's inputs that have a row for each edge of a batch."""
         return without_shared(self.operand_types, self.plan.operands)
 
     @property
@@ -190,9 +190,8 @@ class _Stages:
     @_stage
     def find_stand_ins(self, ids: Arrays, tables: Arrays) -> Arrays:
         """Returns the rows that dropped edges read, and then whether any edge is kept."""
-        # The body sums a parameter's gradient across devices, where one device's NaN would spoil
-        # the sum.
-        # So a device whose edges are all dropped reads a valid edge of another device in that sum.
+        # A parameter's gradient is summed across devices, where one device's NaN would spoil the
+        # sum. So a device whose edges are all dropped reads a valid edge of another device.
         summed = set()
         for aval, role in zip(self.result_types, self.plan.results, strict=True):
             if role is Role.SHARED:
@@ -215,7 +214,7 @@ class _Stages:
 
     @functools.partial(_stage, donate_argnames="totals")
     def add(self, ids: Arrays, step: jax.Array, totals: Arrays, outputs: Arrays) -> Arrays:
-        """Returns the totals with the body's outputs for one step added to them."""
+        """Returns the totals with one step's messages, or their derivatives, added to them."""
         roles = self.plan.results
         add = self._on_devices(DeviceEdges.add, without_shared(self.total_types, roles))
         tables = add(ids, step, without_shared(totals, roles), without_shared(outputs, roles))
@@ -231,7 +230,7 @@ class _Stages:
 
         def finish_one(total: jax.Array, role: Role, aval: ShapedArray) -> jax.Array:
             if role is Role.SHARED:
-                # If every edge was dropped, the body ran on invalid rows, and may have given NaN.
+                # If every edge was dropped, the total came from invalid rows, and may be NaN.
                 total = jnp.where(any_kept, total, jnp.zeros_like(total))
             elif role is not Role.EDGE and self.edge_axes:
                 add = self._on_devices(lambda _, x: [lax.psum(x, self.edge_axes)], [aval])
@@ -242,12 +241,12 @@ class _Stages:
         return list(map(finish_one, totals, roles, self.whole_types(self.result_types, roles)))
 
     def whole_types(self, types: Sequence[ShapedArray], roles: Sequence[Role]) -> list[ShapedArray]:
-        """Returns the types of whole operands or results, given their types in the body."""
+        """Returns the types of whole operands or results, given their types for one batch."""
         pairs = zip(types, roles, strict=True)
         return [whole_type(aval, role, self.plan, self.ids_shape) for aval, role in pairs]
 
     def _total_type(self, rows: ShapedArray, role: Role) -> ShapedArray:
-        """Returns the type of a running total, given the type of the body's output.
+        """Returns the type of a running total, given the type of one batch's result.
 
         Each device sums its own edges into its own table of nodes. With 4 devices and 10 nodes, the
         total is therefore an array of 40 rows, of which each device holds 10.

@@ -27,7 +27,7 @@ class Role(enum.Enum):
 
 
 class Plan(NamedTuple):
-    """The static description of a loop, apart from its body.
+    """The static description of a loop over edges, apart from the traced message function.
 
     Attributes:
         operands: The role of each operand after the two arrays of ids.
@@ -60,7 +60,7 @@ def resized(aval: ShapedArray, axis: int, size: int, mesh_axes: Axes) -> ShapedA
 
 
 def whole_type(rows: ShapedArray, role: Role, plan: Plan, ids_shape: Sequence[int]) -> ShapedArray:
-    """Returns the type of a whole operand or result, given the type that it has in the body."""
+    """Returns the type of a whole operand or result, given its type for one batch of edges."""
     if role is Role.SHARED:
         return rows
     axis = len(ids_shape) - 1

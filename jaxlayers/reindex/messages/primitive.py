@@ -132,7 +132,7 @@ def _derive(
 def _restricted(
     body: Jaxpr, mask: jax.Array, inputs: Sequence[Any], free: Sequence[int], outputs: Sequence[int]
 ) -> Callable[..., Arrays]:
-    """Returns some outputs of the body as a function of the inputs at the positions `free`."""
+    """Returns some outputs of the jaxpr `body` as a function of its inputs numbered `free`."""
 
     def function(*values: jax.Array) -> Arrays:
         given = dict(enumerate(inputs)) | dict(zip(free, values, strict=True))

@@ -115,7 +115,7 @@ class DeviceEdges:
         return [*filled, lax.pmax(found.any(), mesh_axes) if mesh_axes else found.any()]
 
     def add(self, step: jax.Array, totals: Arrays, outputs: Arrays) -> Arrays:
-        """Returns the totals with the body's outputs for one step added to them."""
+        """Returns the totals with one step's messages, or their derivatives, added to them."""
         rows, arrives, kept = self._locate(self._positions(step))
 
         def add_one(total: jax.Array, output: jax.Array, role: Role) -> jax.Array:

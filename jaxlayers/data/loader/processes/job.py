@@ -128,7 +128,7 @@ class _JobPickler(shared_memory.Pickler):
             if view := self._reduce_view(value):
                 return view
         elif isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
-            # Cloudpickle would send a text file's contents, in which offsets mean something else.
+            # Cloudpickle would turn a text file into a StringIO, in which byte offsets are wrong.
             if value not in (sys.stdout, sys.stderr):
                 raise pickle.PicklingError("an open file belongs to the process that opened it")
         elif is_instance(value, "torch", "Tensor"):

@@ -82,7 +82,7 @@ class Location:
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Raises after the body if the file has changed, which may also be why the body failed."""
+        """Raises after the `with` block if the file has changed, even if the block failed."""
         try:
             yield
         except Stopped:
@@ -107,7 +107,7 @@ class Location:
 
     @contextlib.contextmanager
     def decoding(self, kind: str, what: str = "") -> Iterator[None]:
-        """Turns an error that a decoder raises in the body into one that names the file."""
+        """Turns a decoder's error in the `with` block into an error that names the file."""
         try:
             yield
         except NOT_THE_FILES_FAULT:

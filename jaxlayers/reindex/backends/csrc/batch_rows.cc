@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kRowsPerTask = 256;
 // The processor cannot guess which row of a table comes next, so it is told this many rows early.
 constexpr int64_t kRowsAhead = 16;
-// A list is summed in pieces of this many rows, and the pieces are added in float64.
+// The rows that share an id are summed this many at a time, and those sums are added in float64.
 constexpr int kPiece = 32;
 // The multiplier of Fibonacci hashing, which is 2**64 over the golden ratio.
 constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;

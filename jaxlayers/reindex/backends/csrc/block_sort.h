@@ -80,7 +80,9 @@ class BlockSort {
   }
 
  private:
-  static constexpr int64_t kRun = 64;  // a chunk has about this many entries for each block
+  // The entries are sorted in chunks, each long enough to hold about this many entries for each
+  // block of output rows.
+  static constexpr int64_t kRun = 64;
   static constexpr int64_t kRecordsInALine = 16;
 
   uint32_t* Bounds(int64_t chunk) const { return bounds_.get<uint32_t>() + chunk * (blocks_ + 2); }

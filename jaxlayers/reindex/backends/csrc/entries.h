@@ -15,7 +15,7 @@ struct Entries {
   const void* sources;  // null: entry e reads row e
   const void* targets;  // null: bags, where each target in turn has count / segments entries
   const void* order;    // if not null, the ids are sorted by target: position k is entry order[k]
-  bool wide;            // whether those three arrays are int64, not int32
+  bool wide;            // whether sources, targets and order are int64, not int32
   int64_t count, rows, segments;
 
   bool sorted() const { return order || !targets; }

@@ -44,7 +44,7 @@ struct Piece {
 };
 constexpr int64_t kWhole = -1;
 
-// A block whose partial sums have the slots [begin, end).
+// A block of output rows whose tables of partial sums, numbered [begin, end), must be added up.
 struct Merge {
   int64_t block;
   int64_t begin, end;
@@ -107,7 +107,8 @@ class Summation {
         [&](auto*, auto* targets, auto*) { return std::is_sorted(targets, targets + e_.count); });
   }
 
-  // Plans one block with no sort, in which each piece is a range of consecutive entries.
+  // Plans a sum with no sort: each task adds a range of consecutive entries into its own copy of
+  // the whole output.
   void PlanStreamed() {
     block_rows_ = e_.segments;
     // Each piece has a table of partial sums to clear and to merge, which pays only if the piece
@@ -285,7 +286,7 @@ class Summation {
     hot.Finish();
   }
 
-  // Whether a streamed piece can use the loops of narrow_rows.h. A plain sum into a table that
+  // Whether unsorted entries can use the loops of narrow_rows.h. A plain sum into a table that
   // outgrows a core's own cache is better served by add_by_id, which prefetches.
   bool HasNarrowRows() const {
     const bool prefetches = p_.operation == Operation::kSum && !e_.sources && !p_.weights &&

@@ -17,7 +17,8 @@ namespace jaxlayers {
 // terms that could cost it 1e-4 before it is moved is under 1e-9.
 class HotRows {
  public:
-  // Returns the scratch bytes for a piece of `length` entries into `rows` rows of `columns`.
+  // Returns the scratch bytes that this class needs while `length` entries are summed into a table
+  // of `rows` rows and `columns` columns.
   static int64_t Bytes(int64_t length, int64_t rows, int64_t columns) {
     if (length < kShortest) return 0;
     const int64_t bytes = Capacity(length, rows) * (columns + 1) * 8 + rows * 5;
@@ -93,7 +94,9 @@ class HotRows {
   uint32_t* slots_ = nullptr;  // for each hot row, the index of its float64 total
   uint8_t* counts_ = nullptr;  // for each row, its sampled terms so far, and the flag kHasSlot
   uint32_t used_ = 0;
-  int64_t next_ = 0, offset_ = 0;  // the next term to sample, and its place among kStride terms
+  // One term is sampled from each group of kStride consecutive terms. These are the position of the
+  // next term to sample, and its offset in its group.
+  int64_t next_ = 0, offset_ = 0;
   uint64_t random_ = 0;
 };
 
