@@ -22,7 +22,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jaxlayers.data.order.permutation import make_key, random_bits
 from jaxlayers.data.order.row_order import Positions
 
-# Weights become integers with about this sum, so an offset below 2**30 overflows no product.
+# The weights of a mix are scaled to integers with about this sum. A weight times a number of
+# positions below 2**30 then fits into int64.
 _TOTAL = 1 << 32
 # `_ranks` makes permutations from the square roots of these primes. The multiples of each root are
 # spread evenly modulo 1, and independently of those of the other roots.

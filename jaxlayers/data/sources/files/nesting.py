@@ -56,7 +56,10 @@ def parts(type_: pa.DataType) -> Iterator[Part]:
 
 
 def cells(array: pa.Array, steps: tuple[str | int, ...], null: np.dtype, where: str) -> Cells:
-    """Returns one part of an array. `null` is the dtype for values that have no type."""
+    """Returns the innermost field of a nested Arrow array that the path `steps` leads to.
+
+    `null` is the dtype to use if that field has Arrow's null type.
+    """
     levels: list[Lists | Fixed | Nulls] = []
     while True:
         type_ = array.type
