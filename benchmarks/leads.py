@@ -16,6 +16,12 @@ def fused(rows, *_):
     return f"Graph layers and bags are {ratios} times as fast as PyTorch's."
 
 
+def messages(layers, mean, *_):
+    ratio = span(mean, "over plain JAX, geometric mean")
+    saving = min(row["plain JAX scratch, MB"] / row["jaxlayers scratch, MB"] for row in layers[:3])
+    return f"Three layers run at {ratio} times plain JAX's speed, in 1/{saving:.0f} of its scratch."
+
+
 def reindex(summary, *_):
     ratios = span(summary[:2], "geometric mean, times")
     return f"The backward pass is on average {ratios} times as fast as the fastest peer's."
@@ -66,6 +72,7 @@ LEADS = {
     for lead in (
         steps,
         fused,
+        messages,
         reindex,
         sparse,
         loss,

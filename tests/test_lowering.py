@@ -20,8 +20,8 @@ from jax.sharding import PartitionSpec as P
 import jaxlayers as jl
 from jaxlayers.reindex.backends import gpu
 
-# Notes for the partitioner, which every compiler consumes.
-ANNOTATIONS = {"Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape"}
+# Every compiler consumes these: the result of `lax.empty`, and notes for the partitioner.
+ANNOTATIONS = {"AllocateBuffer", "Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape"}
 CUSTOM_CALLS = {
     "cuda": {
         *ANNOTATIONS,
