@@ -1,4 +1,8 @@
-"""Converts Arrow's columns to NumPy arrays. It imports pyarrow, so import it only when needed."""
+"""Converts Arrow's columns to NumPy arrays.
+
+This module imports pyarrow, an optional dependency. Import the module only inside a function that
+has been given Arrow data.
+"""
 
 from typing import TypeAlias
 
@@ -35,7 +39,11 @@ def is_jagged(type_: pa.DataType) -> bool:
 
 
 def from_column(column: Column, where: str) -> np.ndarray:
-    """Converts any column. Lists of one length give an axis, and others an array for each row."""
+    """Converts an Arrow column to a NumPy array. `where` names the column in errors.
+
+    If the rows are lists that all have the same length, the lists become a second axis. If their
+    lengths differ, the result is an object array that holds one array for each row.
+    """
     if not is_jagged(column.type):
         return rectangular(column, where)
     _check_no_null(column, where)
@@ -79,7 +87,8 @@ def rectangular(column: Column, where: str) -> np.ndarray:
             f"{where} holds values of type {type_}, which make no array; leave it out, or store "
             "its parts as columns of their own."
         )
-    if not (types.is_floating(type_) or types.is_temporal(type_)):  # NaN and NaT stand for a null.
+    # Only floats and times may hold nulls, which `to_numpy` turns into NaN and NaT.
+    if not (types.is_floating(type_) or types.is_temporal(type_)):
         _check_no_null(column, where)
     return column.to_numpy(zero_copy_only=False)
 

@@ -58,7 +58,10 @@ def last_batch(value: str, batch_size: int) -> None:
 
 
 def call(name: str, function: Callable[..., T], *arguments: object) -> T:
-    """Calls a user's function, whose `StopIteration` must not be taken for the end of the data."""
+    """Calls a user's function, and turns any `StopIteration` from it into a `RuntimeError`.
+
+    The calling loop would otherwise mistake the `StopIteration` for the end of the data.
+    """
     try:
         return function(*arguments)
     except StopIteration as error:
@@ -77,7 +80,10 @@ def same_settings(state: Mapping[str, object], settings: Mapping[str, object], o
 
 
 def state(value: object, keys: set[str], owner: str) -> None:
-    """Checks that `value` is a state in a known format, as `owner` writes it."""
+    """Checks that `value` is a saved state with the supported format version and all of `keys`.
+
+    `owner` names, in the error, the kind of iterator whose state was expected.
+    """
     if isinstance(value, Mapping) and value.get("version", STATE_VERSION) != STATE_VERSION:
         raise ValueError(
             f"The state has format version {value['version']!r} but this release reads version "

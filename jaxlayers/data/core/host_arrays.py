@@ -1,9 +1,13 @@
-"""Allocates the arrays of batches: aligned so that JAX need not copy them, and from spare memory.
+"""Allocates the arrays of batches, aligned so that JAX need not copy them, and reuses their memory.
 
 When one thread allocates a block of a few MiB and another thread frees it, the C allocator tends to
 return the block to the system. The next batch then pays a page fault for every page, which costs
 more than filling it. So the memory of a batch that has been dropped is kept for the next one, for
 as long as any loader or stream holds `spare_memory()`.
+
+For example, an array of 300 KiB takes a block of 512 KiB, the next power of two. When the last view
+of the array is dropped, the block goes into a free list, and the next array of more than 256 and up
+to 512 KiB reuses the block.
 """
 
 import math
@@ -16,12 +20,13 @@ MIB = 1 << 20
 
 # On a CPU, JAX uses an array in place if its address is a multiple of this, and else copies it.
 _ALIGNMENT = 64
-# For a smaller array, aligning it costs more than the copy that this would save.
+# Only arrays of at least this size are aligned. Aligning a smaller array takes longer than the copy
+# that JAX makes of an unaligned one.
 _ALIGNED_FROM_BYTES = 1 << 17
 
 
 class SpareMemory:
-    """Unused blocks of 256 KiB to 32 MiB, by the base-2 logarithm of their size."""
+    """Free lists of memory blocks of 256 KiB to 32 MiB, by the base-2 logarithm of their size."""
 
     def __init__(self) -> None:
         # Each queue keeps up to 16 MiB of blocks, but has room for at least eight, which is how
@@ -57,8 +62,8 @@ def _recycled(nbytes: int) -> np.ndarray:
         block = spare.blocks[bits].pop()
     except IndexError:
         block = _aligned(1 << bits).data
-    # Every view, including JAX's, keeps this array alive. So the finalizer returns the block to the
-    # spare memory only when the last view is gone.
+    # Every view of `array`, including a JAX array that shares its memory, keeps `array` alive. So
+    # the finalizer puts the block back into the free list only when the last view is gone.
     array = np.frombuffer(block, np.uint8, nbytes)
     weakref.finalize(array, _give_back, bits, block)
     return array
@@ -91,19 +96,22 @@ def copy(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
 
 
 def take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Returns a new array of these rows, which must be in range."""
+    """Returns `array[rows]` as a new array. The caller must ensure that `rows` are in range."""
     result = empty((len(rows), *array.shape[1:]), array.dtype)
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
-        # In its default mode, `take` writes to a buffer and then copies that to `out`.
+        # `mode="wrap"` is chosen for speed: in its default mode, NumPy's `take` writes to a
+        # temporary buffer and then copies the buffer to `out`.
         return array.take(rows, axis=0, out=result, mode="wrap")
-    result[...] = array[rows]  # `take` would first copy all of a strided array.
+    # Plain indexing is faster here, since NumPy's `take` would first copy all of a strided array.
+    result[...] = array[rows]
     return result
 
 
 def put(result: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
     """Does `result[places] = rows` for a contiguous result."""
     if result.ndim > 1 and rows.size and not result.dtype.hasobject:
-        # Viewed as a single opaque value, a row is moved by one `memcpy` and not a loop.
+        # Each row is viewed as one element of raw bytes, so that NumPy moves the row with one
+        # `memcpy` instead of looping over its values.
         record = np.dtype((np.void, result.nbytes // len(result)))
         rows = np.ascontiguousarray(rows, result.dtype)
         result, rows = (x.reshape(len(x), -1).view(record)[:, 0] for x in (result, rows))

@@ -1,4 +1,10 @@
-"""Pickles a memory-mapped array as a reference to its file, where NumPy would copy its values."""
+"""Pickles a memory-mapped array as a reference to its file, where NumPy would copy its values.
+
+The pickle holds the file's path and the array's shape, dtype, byte offset and strides, and
+unpickling maps the file again. For example, `Mapped(x[10:20])`, where `x` maps a raw file of
+float32 values, is pickled as the path, the shape (10,), float32, the offset 40 and the strides
+(4,).
+"""
 
 import contextlib
 import mmap
@@ -56,8 +62,9 @@ class Mapped:
 class SharedMappings:
     """Finds the files behind shared memory, such as that of `Tensor.share_memory_()`.
 
-    Such a file often has no name. But Linux lists what each address maps, and lets another process
-    open a file through this process's descriptor of it. On other systems nothing is found.
+    The file behind shared memory often has no name. But Linux lists the file that each address maps
+    in `/proc/self/maps`, and lets another process open the file as `/proc/<pid>/fd/<descriptor>`.
+    On other systems, `find` always returns None.
     """
 
     def __init__(self) -> None:
@@ -65,7 +72,8 @@ class SharedMappings:
         self._mappings: list[tuple[range, int, str, int]] = []
         descriptors = {}
         for link in Path(f"/proc/{os.getpid()}/fd").glob("*"):
-            with contextlib.suppress(OSError):  # Another thread may have closed it since.
+            # A descriptor is skipped if another thread has closed it since the folder was listed.
+            with contextlib.suppress(OSError):
                 descriptors[link.stat().st_ino, os.readlink(link)] = str(link)
         for line in Path("/proc/self/maps").read_text().splitlines() if descriptors else ():
             span, permissions, offset, _, inode, *name = line.split(maxsplit=5)

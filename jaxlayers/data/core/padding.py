@@ -41,7 +41,11 @@ class Padding:
     def pad(
         self, name: str, where: str, values: np.ndarray, lengths: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """Returns the columns `name` and `<name>_length`, given the rows' concatenated values."""
+        """Pads the rows of one column to a fixed length.
+
+        `values` holds all rows end to end, and `lengths` has the length of each row. The result has
+        the padded array under `name`, and each row's unpadded length under `<name>_length`.
+        """
         most = self.max_lengths
         most = most.get(name) if isinstance(most, Mapping) else most
         if most is None:

@@ -2,7 +2,11 @@
 
 NumPy's own promotion is exact except in two cases. It turns 64-bit integers into float64 when they
 meet floats or integers of the other signedness, which rounds ids and hashes above 2**53. And it
-gives times the finer of two units, which spans fewer years.
+converts times to the finer of two units, in which a distant date can overflow.
+
+So the functions here compare the values before and after a cast of either kind. For example,
+concatenating the int64 array [3] with the float64 array [0.5] gives [3.0, 0.5], but with [2**53 +
+1] in place of [3] it raises an error.
 """
 
 import contextlib
@@ -32,11 +36,16 @@ def may_change(given: np.dtype, common: np.dtype) -> bool:
 
 
 def cast(array: np.ndarray, dtype: np.dtype, name: Callable[[], str]) -> np.ndarray:
-    """Casts `array` to a `common_dtype`. If a value would change, the error names `name()`."""
+    """Casts `array` to a `dtype` from `common_dtype`, and raises if any value would change.
+
+    `name()` returns what the error calls the array.
+    """
     if not may_change(array.dtype, dtype):
         return array.astype(dtype, copy=False)
     if array.dtype.kind in "mM":
-        with contextlib.suppress(OverflowError):  # Newer versions of NumPy raise if a time wraps.
+        # The times fit if casting them back restores them. On overflow, older versions of NumPy
+        # wrap around and newer ones raise `OverflowError`; both lead to the error below.
+        with contextlib.suppress(OverflowError):
             result = array.astype(dtype)
             if np.array_equal(result.astype(array.dtype), array, equal_nan=True):
                 return result
@@ -63,7 +72,9 @@ def from_sequence(values: Sequence[object], where: str) -> np.ndarray:
         array = np.asarray(values)
     except ValueError as error:
         raise ValueError(f"{where} holds lists that differ in length; pad them.") from error
-    # For the short lists in a dataset's rows, looking at the types is the faster test.
+    # Integers can have been rounded only if the result is float64 or complex128, and not if all
+    # values were Python floats. For a short list, checking the types is faster than searching the
+    # array for large values, as is done below.
     if array.dtype.char not in "dD" or (len(values) < 64 and set(map(type, values)) == {float}):
         return array
     if _is_large(array).any():
@@ -80,7 +91,8 @@ def _is_large(array: np.ndarray) -> np.ndarray:
 
 def _check_integers(given: np.ndarray, result: np.ndarray, name: Callable[[], str]) -> None:
     """Raises if an integer in `given` has another value in `result`."""
-    # A negative number that was cast to uint64 is large too.
+    # Only results of 2**53 or more in size can be wrong. This test also catches a negative integer
+    # that was cast to uint64, since it wraps around to a huge value.
     large = _is_large(result)
     for before, after in zip(given[large].tolist(), result[large].tolist(), strict=True):
         # Python compares an int with a float exactly, whereas NumPy would round the int first.

@@ -31,7 +31,7 @@ def ragged(leaf: np.ndarray) -> str | None:
 
 
 def copied(row: Row) -> Row:
-    """Copies a row's containers and arrays, so that changing it changes nothing else."""
+    """Copies a row's containers and arrays, so that changing the copy leaves the original alone."""
     kind = type(row)
     if kind in _IMMUTABLE:
         return row
@@ -53,7 +53,8 @@ def copied(row: Row) -> Row:
 def unstack(batch: Batch) -> list[Row]:
     """Splits a freshly read batch into rows, which are views of it that the user may change."""
     leaves, structure = trees.flatten(batch)
-    # A new array of objects still refers to the source's objects, so those are copied.
+    # An object array holds references to Python objects that still belong to the source. Those
+    # objects are copied, so that a user who changes a row does not change the source.
     columns = (map(copied, x) if x.dtype.hasobject and not ragged(x) else x for x in leaves)
     return [structure.unflatten(row) for row in zip(*columns, strict=True)]
 
@@ -98,7 +99,11 @@ def is_sequence(value: Leaf) -> bool:
 
 
 def refuse_scalars(columns: dict[str, list[Leaf]], owner: str) -> None:
-    """Raises if no leaf has a first axis, as with untokenised text, or a row given as a batch."""
+    """Raises if every leaf of the first row is a scalar, so that there is nothing to pad or pack.
+
+    The usual causes are text that was not tokenised, or one row passed where a list of rows
+    belongs.
+    """
     if not any(is_sequence(column[0]) for column in columns.values()):
         row = {name: column[0] for name, column in columns.items()}
         raise TypeError(
@@ -132,14 +137,16 @@ def end_to_end(
     If all rows are empty Python lists, the result has the dtype of `pad_value`.
     """
     if all(type(x) is list and x and type(x[0]) is int for x in column):
-        # For lists of token ids, one conversion is much cheaper than one for each row.
+        # A fast path for lists of integers, such as token ids: converting all rows to one array at
+        # once is much cheaper than converting each row.
         values = trees.to_array(list(itertools.chain.from_iterable(column)), where)
         return values, np.array([len(x) for x in column])
     arrays = [x if type(x) is np.ndarray else trees.to_array(x, where) for x in column]
     if not all(x.ndim for x in arrays):
         raise ValueError(f"{where} must be a list or an array in every row, but one has a scalar.")
     lengths = np.array([len(x) for x in arrays])
-    # An empty Python list says nothing of the dtype or the other axes.
+    # An empty Python list has no dtype and no further axes, so the result takes both from the rows
+    # that are not empty. If all rows are empty, it takes both from any rows that are NumPy arrays.
     typed = [x for x in arrays if len(x)] or [x for x in column if type(x) is np.ndarray]
     if not typed:
         return trees.to_array([pad_value])[:0], lengths

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import jax
 from jax.sharding import Mesh
 
-# The options that can change a result. Each has a context manager `jax.<name>`, and a current value
-# `jax.config.jax_<name>`.
+# The thread-local JAX options that can change a computed result. Each has a context manager
+# `jax.<name>`, and a current value `jax.config.jax_<name>`.
 _OPTIONS = (
     "default_device",
     "default_matmul_precision",

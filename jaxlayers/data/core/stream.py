@@ -13,16 +13,16 @@ from jaxlayers.data.core.trees import Batch
 
 # The state of this package's streams is a JSON dict. Another library's iterator may use any type.
 State: TypeAlias = Any
-# What `snapshot` gives for a stream that cannot be saved.
+# The marker that `snapshot` returns in place of a state if a stream's position cannot be saved.
 NO_STATE = object()
 
 
 class NotResumable(TypeError):
-    """The position of a stream, or of one below it, cannot be saved."""
+    """The position of a stream, or of a stream that it reads from, cannot be saved."""
 
 
 class Lookahead(NamedTuple):
-    """Reads a stream ahead of its consumer.
+    """The three functions through which the prefetcher reads a stream ahead of its consumer.
 
     Attributes:
         take: `take(most)` waits for a batch, and returns a list of up to `most` that are ready, or
@@ -45,7 +45,8 @@ class Stream(abc.ABC):
 
     Attributes:
         shard: `(index, count)` if the batches are one slice each of global batches.
-        endless: Whether the stream is known never to end. `pack` takes a shard only if so.
+        endless: Whether the stream is known never to end. `pack` accepts one shard of several only
+            from an endless stream.
 
     Examples:
         >>> import numpy as np
@@ -73,10 +74,12 @@ class Stream(abc.ABC):
 
     shard: tuple[int, int] | None = None
     endless = False
-    # The number of the next batch, counted from the start of epoch 0 where that is known. The
-    # prefetcher folds it into its random key.
+    # The number of the next batch, counted from the start of epoch 0 if the stream knows its
+    # epochs. `prefetch_to_device` folds this number into the random key that it gives to its
+    # transform.
     number = 0
-    # Whether a batch or state never changes once it is returned, so that no stage needs to copy it.
+    # True if the stream never modifies a batch or a state after returning it. The stages that read
+    # from the stream then need not copy its batches and states.
     fresh = False
     # Whether each batch is a list of rows, as with `collate=list`. The batch itself cannot show
     # this, because a list of rows looks like a pytree whose leaves are columns.
@@ -91,7 +94,10 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def set_state(self, state: State) -> None:
-        """Goes to a saved position, after `close` too. A state that is refused changes nothing."""
+        """Goes to a saved position, even if the stream has been closed.
+
+        If the state is refused with an error, the stream stays where it was.
+        """
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -101,8 +107,14 @@ class Stream(abc.ABC):
         """Ends the threads but keeps the position. It does nothing while a `next` is running."""
 
     def lookahead(self, threads: Threads, own: Callable[[Batch], Batch]) -> Lookahead:
-        """Starts to read ahead in `threads`. `own` copies a batch that its source may overwrite."""
-        # With its own thread, a slow source makes its next batch while the last is being sent.
+        """Starts to read this stream ahead of its consumer, in a thread of the group `threads`.
+
+        This default implementation saves the stream's state after each batch that it reads, so that
+        it can report the state that belongs to the last batch handed to the consumer. `own(batch)`
+        returns a copy of a batch, and is called if the stream might overwrite its batches later.
+        """
+        # Reading gets a thread of its own, so that a slow stream makes its next batch while the
+        # prefetcher's thread is sending the previous batch to the device.
         reader = Pool(threads, 1, "reader")
         reads: deque[Task[list[Batch]]] = deque()
         states = deque([snapshot(self)])
@@ -144,11 +156,12 @@ class Stream(abc.ABC):
         return f"<{type(self).__name__} stream{shard}{', endless' * self.endless}>"
 
     def __bool__(self) -> bool:
-        return True  # Python would otherwise call `__len__`, which raises on an endless stream.
+        # Without `__bool__`, Python would call `__len__`, which raises on an endless stream.
+        return True
 
 
 def snapshot(stream: Stream) -> State:
-    """Returns a stream's state, safe from later changes, or `NO_STATE`."""
+    """Returns a stream's state, copied if it might change later, or `NO_STATE` if it has none."""
     try:
         return stream.get_state() if stream.fresh else copy.deepcopy(stream.get_state())
     except (NotResumable, NotImplementedError):
@@ -156,7 +169,11 @@ def snapshot(stream: Stream) -> State:
 
 
 def saved(stream: Stream, state: State) -> State:
-    """Returns a copy of a `snapshot`, or raises the stream's own error if it has no state."""
+    """Returns a copy of a state that `snapshot` returned.
+
+    If that state is `NO_STATE`, this calls `stream.get_state()`, so that the stream raises its own
+    explanation of why it cannot be saved.
+    """
     if state is NO_STATE:
         stream.get_state()
         raise NotResumable("The stream below gave no state when it was read, so none was kept.")
@@ -165,8 +182,8 @@ def saved(stream: Stream, state: State) -> State:
 
 def length(batches: object) -> int | None:
     """Returns how many batches are left, if that is known."""
-    # `len` raises TypeError on an endless loader, and on PyTorch's over a dataset with no length.
-    # It raises OverflowError if the length does not fit into 63 bits.
+    # `len` raises TypeError on an endless loader, and on a PyTorch loader whose dataset has no
+    # length. `len` raises OverflowError if the length does not fit into 63 bits.
     with contextlib.suppress(TypeError, OverflowError):
         if isinstance(batches, Sized):
             return len(batches)
@@ -182,7 +199,11 @@ def as_stream(batches: Iterable[Batch]) -> Stream:
 
 
 class _Foreign(Stream):
-    """Any other iterator. It can be saved if it has `get_state` and `set_state`, as Grain's do."""
+    """Wraps an iterator that is not a `Stream`, such as a generator or another library's loader.
+
+    Its position can be saved if the iterator has `get_state` and `set_state`, as Grain's iterators
+    do.
+    """
 
     def __init__(self, iterator: Iterator[Batch]) -> None:
         self._iterator = iterator

@@ -66,10 +66,11 @@ def as_arrow(column: Any) -> Any:
 
 
 def values(column: Any, where: str) -> np.ndarray:
-    """Returns a column's values in their stored order, with nulls as `nulls.py` says.
+    """Returns a column's values in their stored order, with nulls as NaN, NaT or an error.
 
-    Categories come as their values, and strings as objects. Lists of different lengths, and
-    whatever Python objects a pandas column holds, come as one object for each row.
+    A categorical column gives its values, not its codes, and strings give an object array. Lists of
+    different lengths, and any other Python objects in a pandas column, give an object array with
+    one element for each row.
     """
     if (array := as_arrow(column)) is not None:
         from jaxlayers.data.core import arrow
@@ -94,7 +95,8 @@ def _from_pandas(series: Any, where: str) -> np.ndarray:
         present = result[~is_missing]
         if dtype.kind != "O" or not len(present) or isinstance(present[0], str | bytes):
             raise null_error(where, dtype)
-        # The non-null objects may be floats, among which a null becomes NaN. That is known only
-        # once the caller has stacked them, so the nulls are passed on as None.
+        # Nulls in a column of objects are passed on as None. Whether they can become NaN depends on
+        # whether the other objects are floats, which `trees.to_numpy` finds out when it stacks
+        # them.
         result = np.where(is_missing, np.array(None), result)
     return result

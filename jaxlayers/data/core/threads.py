@@ -8,8 +8,9 @@ group's threads, and gives a `Task` for each call:
     batch = task.result()  # Raises `Stopped` if `threads.stop()` comes first.
     threads.close()
 
-`concurrent.futures` would not do. It joins its threads at exit with no time limit, so a source that
-blocks would hang the program, and its shutdown does not wake a thread that waits for a result.
+`concurrent.futures` is not used, for two reasons. It joins its threads at exit with no time limit,
+so a source that blocks would hang the program. And its shutdown does not wake a thread that waits
+for a result.
 """
 
 import atexit
@@ -30,7 +31,8 @@ from jaxlayers.data.core.settings import Settings
 
 T = TypeVar("T")
 
-# A thread that has not ended after this long is taken to be blocked in its source.
+# How long to wait for a thread that was told to stop. A thread that takes longer is assumed to be
+# blocked while reading the user's data, and is abandoned.
 _GRACE_SECONDS = 0.5
 # Python kills a daemon thread that wakes during shutdown, which aborts the process if the thread
 # has C++ frames. So the exit handler waits longer for a thread that is inside one of these
@@ -38,8 +40,9 @@ _GRACE_SECONDS = 0.5
 _NATIVE_LIBRARIES = ("jax.", "h5py.", "pyarrow.", "uproot.")
 _NATIVE_GRACE_SECONDS = 10.0
 
-# `stop` may run in a finalizer, where taking any lock but the group's own could deadlock. So a
-# thread that waits on another lock, such as a queue's, gets no notice and checks this often.
+# How often a waiting thread checks whether its `Threads` group was stopped, if it waits on a
+# condition that is not the group's, such as a queue's. `Threads.stop` cannot notify such a
+# condition: it may run in a finalizer, where taking any lock but the group's own could deadlock.
 _POLL_SECONDS = 0.05
 _FORKED = (
     "This iterator was started before the process forked, and its threads stayed in the parent. "
@@ -52,7 +55,8 @@ class Stopped(Exception):
 
 
 class _ThisThread(threading.local):
-    # The group that the calling thread belongs to, or None in a thread of the user's.
+    # The `Threads` group that the calling thread belongs to, or None if the user started the
+    # thread.
     owner: "Threads | None" = None
 
 
@@ -76,15 +80,19 @@ def wait_unless_stopped(condition: threading.Condition, seconds: float) -> None:
 
 
 def stop_signal() -> Callable[[], bool]:
-    """Returns a function that tells any thread whether the calling thread has been told to end."""
+    """Returns a function that says whether the current thread's `Threads` group has been stopped.
+
+    The function keeps referring to that group, even when it is called from another thread.
+    """
     owner = _this_thread.owner
     return lambda: owner is not None and owner.stopped
 
 
 def note_live_input() -> None:
-    """Marks the calling thread's group as reading from a `RebatchingQueue`.
+    """Marks the calling thread's `Threads` group as reading from a `RebatchingQueue`.
 
-    A prefetcher then holds only one batch, so that training sees recent rows.
+    A prefetcher whose group has this mark holds only one batch ahead by default, so that training
+    sees the rows that were queued most recently.
     """
     if _this_thread.owner is not None:
         _this_thread.owner.live_input = True
@@ -98,15 +106,16 @@ def register_for_forks(owner: _Forkable) -> None:
 class LostLock:
     """In a forked child, replaces a lock that a thread of the parent held at the fork.
 
-    That thread does not exist in the child, so the real lock would never be released. This one
-    raises an error instead of blocking, and so no caller has to test for a fork.
+    The thread that held the lock does not exist in the child, so the real lock would never be
+    released. Entering a `LostLock` raises an error instead of blocking for ever, so code that takes
+    the lock needs no test for a fork.
     """
 
     def __init__(self, message: str) -> None:
         self._message = message
 
     def acquire(self, blocking: bool) -> bool:
-        """Returns False, as a lock that is held does."""
+        """Returns False, as a non-blocking `acquire` does on a lock that another thread holds."""
         return False
 
     def __enter__(self) -> NoReturn:
@@ -144,7 +153,8 @@ class Threads:
     """
 
     def __init__(self, settings: Settings | None = None, after: "Threads | None" = None) -> None:
-        # Reentrant, because the garbage collector may run a finalizer in a thread that holds it.
+        # The lock is reentrant because the garbage collector may run an iterator's finalizer, which
+        # calls `stop`, in a thread that already holds the lock.
         self.lock = threading.RLock()
         self.stopped = False
         self.live_input = False
@@ -165,7 +175,9 @@ class Threads:
     def start(self, name: str, target: Callable[[], None]) -> None:
         """Runs `target` in a new thread, unless these threads have been stopped."""
         self._settings = self._settings or Settings.current()
-        # The context carries NumPy's `errstate`, and the timings that the prefetcher collects.
+        # The new thread runs in a copy of this thread's context variables, so that it inherits
+        # NumPy's `errstate` and the `Timings` object that the prefetcher collects its statistics
+        # in.
         run = partial(contextvars.copy_context().run, self._run, self._settings, target)
         thread = threading.Thread(target=run, name=f"jaxlayers-{name}", daemon=True)
         with self.lock:
@@ -187,7 +199,7 @@ class Threads:
                 condition.notify_all()
 
     def close(self) -> None:
-        """Stops the threads and gives them a moment to end; a blocked one is abandoned."""
+        """Stops the threads and waits briefly for them to end. A blocked thread is abandoned."""
         self.stop()
         self.join(time.monotonic() + _GRACE_SECONDS)
 
@@ -209,7 +221,8 @@ class Threads:
     def _reset_after_fork(self) -> None:
         if self._threads:
             self._forked = not self.stopped
-            # A thread that no longer exists may hold the lock.
+            # The child gets a new lock, since the old lock may be held by one of the parent's
+            # threads, which do not exist in the child.
             self.lock, self.stopped = threading.RLock(), True
             self._earlier, self._threads, self._conditions = [], [], []
 
@@ -219,7 +232,10 @@ class Threads:
 
 
 class Pool:
-    """Runs tasks first in, first out. With no threads, a task runs when its result is wanted."""
+    """Runs tasks first in, first out, in up to `size` threads of a `Threads` group.
+
+    With `size=0`, a task runs in the thread that first asks for its result.
+    """
 
     def __init__(self, threads: Threads, size: int, name: str) -> None:
         self.threads = threads
@@ -251,7 +267,9 @@ class Pool:
                     return
                 task = self._waiting.popleft()
             task.run()
-            del task  # An idle thread must not keep a result alive.
+            # Without this, the variable would keep the task's result alive while the thread is
+            # idle.
+            del task
 
 
 class Task(Generic[T]):
@@ -267,23 +285,28 @@ class Task(Generic[T]):
         self.done = False
 
     def run(self) -> None:
-        """Makes the call, in this thread."""
+        """Calls the task's function in the current thread, and stores its result or exception."""
         assert self._function is not None
         try:
             self._value = self._function()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and not self._pool.size:
-                self._claimed = False  # Ctrl-C is not stored, so the next caller tries again.
+                # Ctrl-C is not stored as the task's error. The task is marked as unclaimed, so the
+                # next call of `result` runs it again.
+                self._claimed = False
                 raise
             if self._pool.threads.stopped:
-                # The error is dropped: nobody will read it, and its traceback holds batches.
+                # The pool has been stopped, so nobody will ask for this error. It is not stored,
+                # because its traceback would keep batches in memory.
                 return
             self._error = error
         with self._pool.threads.lock:
             self._function = None
             self.done = True
             self._pool.finished.notify_all()
-        del self  # A stored error's traceback holds this frame, so `self` would close a cycle.
+        # A stored error's traceback refers to this frame. Deleting `self` from the frame avoids the
+        # reference cycle task -> error -> frame -> task.
+        del self
 
     def wait(self) -> None:
         """Waits until the task is done, or raises `Stopped` if the caller's group is stopped."""
@@ -311,7 +334,9 @@ class Task(Generic[T]):
         try:
             raise self._error
         finally:
-            del self  # The error's traceback holds this frame, so `self` would close a cycle.
+            # The raised error's traceback refers to this frame. Deleting `self` from the frame
+            # avoids the reference cycle task -> error -> frame -> task.
+            del self
 
 
 def _in_native_library(thread: threading.Thread) -> bool:

@@ -15,7 +15,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Literal, TypeAlias, get_args
 
-# "wait" is time spent waiting for another thread or process, which counts its own work.
+# "wait" is time spent waiting for another thread or process. It is kept apart from the other
+# activities because that thread or process reports the same time as its own work.
 Activity: TypeAlias = Literal["read", "transform", "transfer", "wait"]
 
 
@@ -33,7 +34,8 @@ class Timings:
 
 
 class _ThisThread(threading.local):
-    # The seconds in finished sections directly inside the section that is running.
+    # The total seconds of the finished `timed` blocks that are directly nested in this thread's
+    # current `timed` block. The current block subtracts them from its own duration.
     nested = 0.0
 
 
@@ -43,7 +45,7 @@ _this_thread = _ThisThread()
 
 @contextlib.contextmanager
 def collected(timings: Timings) -> Iterator[None]:
-    """Sends to `timings` what is timed in the block, and in the threads that it starts."""
+    """Makes `timed` add to `timings`, within this `with` block and in threads started from it."""
     token = _timings.set(timings)
     try:
         yield

@@ -21,7 +21,8 @@ from jaxlayers.data.core import promotion, tables
 from jaxlayers.data.core.nulls import is_null, missing, null_error
 from jaxlayers.data.core.tables import is_instance
 
-# These are pytrees, which no type can describe. A batch's leaves have a first axis of rows.
+# Batches and rows are pytrees, which no type annotation can describe. Each leaf of a batch has a
+# first axis that runs over the rows.
 Batch: TypeAlias = Any
 Row: TypeAlias = Any
 Leaf: TypeAlias = Any
@@ -54,7 +55,7 @@ def is_mapping(value: object) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_plain(kind: type) -> bool:
-    """Whether `np.asarray` converts leaves of this class, so that they can skip the other tests."""
+    """Whether leaves of this class need only `np.asarray`, and no test for tables or tensors."""
     return kind is np.ndarray or issubclass(kind, (int, float, np.number, np.bool_, jax.Array))
 
 
@@ -70,7 +71,8 @@ def flatten(
     """Flattens a pytree that may hold containers which JAX does not know.
 
     Any mapping, and any pandas, polars or Arrow table, counts as a dict. The columns of those
-    libraries come as NumPy arrays. An error names the leaf, starting from `root`.
+    libraries are converted to NumPy arrays. Errors name a leaf by `root` and its path, as in
+    `batch['x']`.
     """
     leaves, structure = jax.tree_util.tree_flatten(tree, is_leaf)
     for leaf in leaves:
@@ -124,7 +126,10 @@ def _stacked_field(values: Sequence[Leaf], where: str) -> np.ndarray:
 
 
 def is_leaf_of_row(value: Leaf) -> bool:
-    """Whether `value` is one leaf in a single row, although JAX takes it for a container."""
+    """Whether `value` is None or a list of values, each of which counts as one leaf of a row.
+
+    JAX would otherwise treat both as containers when it flattens the row.
+    """
     return value is None or is_list_of_values(value)
 
 
@@ -162,8 +167,9 @@ def to_numpy(value: Leaf, where: str = "The data") -> np.ndarray:
             _stacked_objects(array, where) if array.dtype == object and array.ndim == 1 else array
         )
     if tables.is_table(value):
-        # `flatten` opens the tables in a batch. A table gets here only as an argument that must be
-        # one array, such as `labels`, so its columns become the columns of a matrix.
+        # The table's columns become the columns of one matrix. A table gets here only as an
+        # argument that must be one array, such as `labels`, because `flatten` turns each table in a
+        # batch into a dict.
         columns = [to_numpy(x, where)[None] for x in tables.columns(value, where).values()]
         return np.moveaxis(promotion.concatenate(columns, where), 0, 1)
     if is_instance(value, "numpy.ma", "MaskedArray") and 1 in np.ma.getmask(value).tobytes():
@@ -176,7 +182,8 @@ def to_numpy(value: Leaf, where: str = "The data") -> np.ndarray:
 
 def to_array(value: Leaf, where: str = "The data") -> np.ndarray:
     """As `to_numpy`, but Python's strings stay objects, and a null in a list is NaN or NaT."""
-    # NumPy's own strings have a width that would differ between batches, and lose trailing zeros.
+    # Strings are kept as Python objects. NumPy's fixed-width string dtypes would differ from batch
+    # to batch, and would drop trailing NUL characters.
     if holds_text(value):
         return np.array(value, object)
     if type(value) is not list:
@@ -223,7 +230,10 @@ def to_arrays(leaves: Sequence[Leaf], structure: Structure, root: str) -> list[n
     try:
         return [np.asarray(x) if _is_plain(x.__class__) else to_array(x) for x in leaves]
     except ValueError:
-        pass  # Working out the names is slow, so it is done only to repeat a failed conversion.
+        # Working out the leaves' names is slow, so the first attempt goes without them. After a
+        # failure, the conversion is repeated below with names, and raises an error that names the
+        # leaf.
+        pass
     return [to_array(x, leaf_name(root, structure, slot)) for slot, x in enumerate(leaves)]
 
 
@@ -258,7 +268,7 @@ class _Unquoted(str):
 
 
 def describe(batch: Batch, scalar: str = "") -> str:
-    """Writes one row of a batch as in `{'x': float32[28, 28], 'y': int64}`."""
+    """Describes the dtypes and shapes of one row, as in `{'x': float32[28, 28], 'y': int64}`."""
     return repr(
         jax.tree.map(lambda x: _Unquoted(f"{x.dtype.name}{[*x.shape[1:]] or scalar}"), batch)
     )
