@@ -27,27 +27,31 @@ import numpy as np
 from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.order.permutation import apportion, draw, make_key, permutation
 
-# The memory for the lanes' open blocks.
+# The default memory budget for the decoded blocks that are held at once, one for each lane.
 _OPEN_BYTES = 128 * MIB
-# More lanes mix better, but each adds a copy for every column of every window.
+# The default limit on the number of lanes. More lanes shuffle better, but filling a window takes at
+# least one NumPy copy for each lane and column.
 _MOST_LANES = 32
-# The limit if the user passes `shuffle_memory`, and so asks for better mixing despite slower
-# copies.
+# The limit on the number of lanes if the user passes `shuffle_memory`, and thereby asks for a
+# better shuffle even if windows take longer to fill.
 _MOST_LANES_ON_REQUEST = 1024
-# Up to this many sources of a concatenation get lanes of their own.
+# Each source that was passed to `concatenate` gets lanes of its own, unless there are more sources
+# than this.
 _MOST_PARTS = 256
 _WINDOW_BYTES = 8 * MIB
 _MOST_WINDOW_ROWS = 1 << 16
-# A window draws on at least this many runs, so that few rows of a batch were stored side by side.
+# Rows are shuffled within a block in runs of consecutive rows. The runs are made short enough that
+# a window holds at least this many (or else are single rows), so that few rows of a batch were
+# neighbours in the file.
 _RUNS_IN_WINDOW = 1024
 
 
 class ShuffleMemory(NamedTuple):
-    """The memory for open blocks.
+    """The memory budget for the decoded blocks that the shuffle holds at once.
 
     Attributes:
         total: The loader's `shuffle_memory` in bytes, or None for the default.
-        partitions: How many partitions share it.
+        partitions: The loader's number of `partitions`, which share the budget equally, or 1.
     """
 
     total: int | None = None
@@ -61,10 +65,11 @@ class BlockInfo:
     Attributes:
         rows: How many rows the block gives.
         nbytes: About how much memory they take.
-        part: Which argument of `concatenate` it belongs to, with one index for each nesting.
+        part: The index of the argument of `concatenate` that the block comes from. Nested calls of
+            `concatenate` each contribute an index.
         file: Which file it belongs to.
-        continues: Whether it is only cheap to read right after the block before it, as are the
-            later pieces of a huge Parquet row group.
+        continues: Whether the block is cheap to read only right after the previous block. This is
+            true of every piece but the first of a huge Parquet row group.
     """
 
     rows: int
@@ -78,8 +83,10 @@ class BlockInfo:
 class BlockRead(NamedTuple):
     """One read of a block.
 
-    An epoch reads each block once and takes all its rows. With sampling weights, it takes `rows`
-    random draws in their place, starting at draw `first_draw`, and may read a block several times.
+    Without sampling weights, an epoch reads each block once and takes all its rows, and
+    `first_draw` is None. With sampling weights, the epoch draws a sequence of random rows from each
+    block, and may need several reads to take them. One read takes `rows` of the draws, starting at
+    `first_draw`.
     """
 
     block: int
@@ -89,14 +96,19 @@ class BlockRead(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The plan of a window. It names a block read by its lane and its index in that lane.
+    """Says which rows make up one window, and which blocks to start decoding for later windows.
+
+    A `BlockRead` is identified here by a pair: the index of its lane, and its index within that
+    lane.
 
     Attributes:
         rows: How many rows the window has.
-        pieces: Each block read that it takes rows from, and which of that read's shuffled rows.
+        pieces: Each block read that the window takes rows from, with the slice of that read's
+            shuffled rows to take.
         soon: The block reads that later windows need, and that are worth starting now.
         reached: How many rows each lane has given by the end of the window.
-        shift: How far to rotate the permutation that all windows of this size share.
+        shift: All windows of one size are shuffled by the same permutation. This number is added to
+            its entries, modulo the size, to vary it from window to window.
     """
 
     rows: int
@@ -116,7 +128,11 @@ class Lane:
         self.edges = list(itertools.accumulate((read.rows for read in self.reads), initial=0))
 
     def between(self, start: int, stop: int) -> Iterator[tuple[int, slice]]:
-        """Yields each block read's index, and its slice of the lane's rows `start` to `stop`."""
+        """Finds the block reads that hold rows `start` to `stop` of the lane.
+
+        Yields the index of each such read, and the slice of that read's own rows that lies in the
+        range.
+        """
         while start < stop:
             index = bisect.bisect_right(self.edges, start) - 1
             first, end = self.edges[index], min(self.edges[index + 1], stop)
@@ -154,7 +170,9 @@ class BlockOrder:
         if memory.total is not None:
             self.layout += f"-in-{memory.total}-bytes"
         longest = max((sequence for lane in lanes for sequence in lane), key=len)
-        # The most blocks that must be read one after the other, and so cannot be shuffled.
+        # The indices of the longest chain of blocks that must be read in their stored order (see
+        # `BlockInfo.continues`). The loader warns if this chain is long, since it cannot be
+        # shuffled.
         self.longest_sequence = [read.block for read in longest]
 
     def lanes(self, epoch: int) -> list[Lane]:
@@ -169,11 +187,16 @@ class BlockOrder:
         return lanes
 
     def _drawn(self, epoch: int, weights: list[np.ndarray]) -> list[BlockRead]:
-        """Gives each block its share of the weighted draws, in reads of at most its size."""
-        # `cumsum` adds in a fixed order, whereas `sum` may round differently in another NumPy.
+        """Shares an epoch's weighted draws among the blocks, in proportion to their total weights.
+
+        A block that gets more draws than it has rows is read several times.
+        """
+        # Each block's weights are totalled with `cumsum`, which adds in a fixed order. `sum` may
+        # round differently in another version of NumPy, which would change the order of the rows.
         ends = np.cumsum([np.cumsum(each)[-1] for each in weights])
-        # Rounding at a random offset gives each block its expected number of draws on average, even
-        # if that number is below 1.
+        # This is systematic sampling: the running totals are rounded down after adding one random
+        # offset below 1. Each block then gets its expected number of draws on average, even if that
+        # number is below 1.
         offset = make_key(self._seed, "offset", epoch) % MIB / MIB
         counts = np.diff(np.floor(ends / ends[-1] * self.rows + offset), prepend=0).astype(int)
         reads = []
@@ -184,14 +207,18 @@ class BlockOrder:
         return reads
 
     def draws(self, epoch: int, read: BlockRead) -> np.ndarray:
-        """Returns the rows that a weighted read draws from its block."""
+        """Returns the row numbers, within its block, that `read` draws by sampling weight."""
         assert self._weights is not None and read.first_draw is not None  # noqa: PT018
         key = make_key(self._seed, "draws", epoch, read.block)
         cumulative = np.cumsum(self._weights[read.block])
         return draw(key, cumulative, read.first_draw, read.first_draw + read.rows)
 
     def runs_key(self, epoch: int, lane: int, place: int) -> int | None:
-        """Returns the key that shuffles the runs of rows in a block read, or else None."""
+        """Returns the random key for shuffling the rows of read number `place` in a lane.
+
+        The rows are shuffled in runs of `run_rows` consecutive rows. Without a shuffle, the key is
+        None.
+        """
         return make_key(self._seed, "block", epoch, lane, place) if self._shuffle else None
 
     def window(self, epoch: int, lanes: list[Lane], index: int, rows_ahead: int) -> Window:
@@ -213,7 +240,8 @@ class BlockOrder:
     def permutations(self, epoch: int) -> dict[int, np.ndarray]:
         """Returns the permutations for a full window and for the last one, by their sizes.
 
-        Computing one for each window would be slow, and their rows differ anyway.
+        All windows of one size share a permutation, since computing one for each window would be
+        slow. Sharing does no harm to the shuffle, because every window holds different rows.
         """
         sizes = (self.window_rows, self.rows % self.window_rows) if self._shuffle else ()
         return {size: permutation(make_key(self._seed, "window", epoch), size) for size in sizes}
@@ -224,8 +252,9 @@ def _into_lanes(
 ) -> list[list[list[BlockRead]]]:
     """Cuts the reads into as many lanes as the memory allows.
 
-    Each lane is a list of sequences, which the caller shuffles. A sequence is one read, followed
-    by the reads of any blocks that `continues` ties to it.
+    Each lane is a list of sequences, which the caller shuffles. A sequence is a list of reads that
+    must stay in order: one read, followed by the reads of any later blocks that are cheap to read
+    only right after their predecessor (`BlockInfo.continues`).
     """
 
     def origin(read: BlockRead) -> tuple[tuple[int, ...], Hashable]:
@@ -246,15 +275,17 @@ def _into_lanes(
     fewest_lanes = 2 if memory.partitions == 1 else 1
     wanted = min(max(open_bytes // max(largest(sequences), 1), fewest_lanes), most_lanes)
     if memory.total and wanted > len(sequences):
-        # Cut the sequences to get more lanes. This is slow, and so happens only on request: each
-        # piece must be decoded from the start of its row group.
+        # There are fewer sequences of reads than lanes wanted, so cut the sequences into pieces.
+        # This is done only if the user passed `shuffle_memory`, because it is slow: each piece must
+        # be decoded from the start of its Parquet row group.
         length = -(-len(reads) // wanted)
         sequences = [
             x[start : start + length] for x in sequences for start in range(0, len(x), length)
         ]
 
     # Give each argument of `concatenate`, and then each file, lanes of its own if the memory
-    # allows. It then keeps its exact share of every window.
+    # allows. Every window takes rows from each lane in proportion, so an argument or file with its
+    # own lanes has its exact share of every window.
     groups = [sequences]
     for key, most, most_bytes in (
         (lambda sequence: origin(sequence[0])[0], _MOST_PARTS, 3 * open_bytes),

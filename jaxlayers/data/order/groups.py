@@ -2,9 +2,11 @@
 
 Each label's rows are shuffled and cut into groups. The groups are lined up label by label, and
 dealt to the batches like cards, in rounds that give each batch one group. A label's groups are
-neighbours in the line, so they go to different batches. For example, the groups A A B B C C make
-three batches of two: the first round deals A A B, and the second deals B C C, with its B going to a
-batch that has an A.
+neighbours in the line, so they go to different batches.
+
+For example, six groups with the labels A A B B C C make three batches of two. The first round deals
+A A B. The second deals B C C, and gives its B to a batch that has no B yet. The batches are then,
+in some order, [A B], [A C] and [B C].
 """
 
 import copy
@@ -20,10 +22,11 @@ class GroupOrder:
     """Cuts the rows of each label into groups, and gives a label's groups to different batches.
 
     Args:
-        labels: For each row, a number from 0 up. Every number up to the largest occurs.
+        labels: Each row's label, as an integer from 0 up. Every number up to the largest occurs.
         size: The rows in a group.
         per_batch: The groups in a batch.
-        fill: Whether to fill a label's last group by repeating rows. Otherwise it is left out.
+        fill: Whether to fill a label's last group by repeating rows. If false, a group that is not
+            full is left out.
     """
 
     def __init__(
@@ -35,13 +38,14 @@ class GroupOrder:
         self._groups = -(-self.counts // size) if fill else self.counts // size
         self.rows = int(self._groups.sum()) * size
         self._digest = hashlib.blake2b(labels.astype("<i8").data, digest_size=8).hexdigest()
-        # Whether the groups of a short last batch are chosen by label, and not at random.
+        # True if the epoch ends in a short batch whose groups are picked to have distinct labels.
+        # If false, a short last batch gets random groups.
         self._chooses_last = fill and self.rows % (size * per_batch) > 0
         self._epochs: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     @property
     def layout(self) -> str:
-        """Names the labels and the version of the order, for a state."""
+        """Identifies this order in a saved state, by its group size, labels and version."""
         return f"groups-{self._size}-{self._digest}" + "-last-by-label" * self._chooses_last
 
     def earlier(self) -> "GroupOrder":
@@ -61,7 +65,8 @@ class GroupOrder:
     def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         epochs = self._epochs
         if epoch not in epochs:
-            # A slower worker may still need the epoch before.
+            # The previously computed epoch stays cached too, since a slower worker may still need
+            # it.
             self._epochs = epochs = dict(list(epochs.items())[-1:]) | {epoch: self._lay_out(epoch)}
         return epochs[epoch]
 
@@ -91,9 +96,10 @@ class GroupOrder:
         if not batches or self._per_batch == 1:
             return groups
         if self._chooses_last:
-            # The short last batch takes the groups at the end of this array. To give it distinct
-            # labels, each label's last group is sorted to the end. Labels with more groups than
-            # there are full batches come last of all, since a full batch would hold them twice.
+            # The short last batch takes the groups at the end of `groups`. To give that batch
+            # distinct labels, each label's last group is sorted to the end. Among those, labels
+            # with more groups than there are full batches come last of all, because otherwise some
+            # full batch would have to hold two groups of such a label.
             of_label = self._groups[label[groups]]
             groups = groups[np.lexsort((of_label > batches, nth[groups] - of_label))]
         whole = batches * self._per_batch
@@ -102,8 +108,9 @@ class GroupOrder:
         for number, given in enumerate(rounds):
             to = self._order(batches, epoch, "round", number)
             if number:
-                # If a label's groups continue from the previous round of dealing, they go first to
-                # the batches that do not have that label yet.
+                # Each round gives one group to every batch. The first label of this round may also
+                # have been the last label of the previous round, so its groups go first to the
+                # batches that did not get that label in the previous round.
                 has_it = label[table[to, number - 1]] == label[given[0]]
                 first = np.argsort(has_it, kind="stable")[: (label[given] == label[given[0]]).sum()]
                 to = np.concatenate([to[first], np.delete(to, first)])

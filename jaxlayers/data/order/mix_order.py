@@ -1,12 +1,15 @@
 """Which source of a mix fills each position, and how many rows that source has given before.
 
-The pattern is regular, so that any batch holds the sources in proportion. After `n` positions, a
-source with the share `p` has filled `floor(n * p + 1/2)` of them: at 3 to 1, the pattern is
-A A B A, A A B A and so on. More than two sources are halved repeatedly by the same rule.
+The *pattern* is the sequence of sources over the positions. It is regular, so that any batch holds
+the sources in proportion. After `n` positions, a source with the share `p` has filled
+`floor(n * p + 1/2)` of them: with two sources at 3 to 1, the pattern is A A B A, A A B A and so on.
+A list of more than two sources is cut into two halves, the same rule shares the positions between
+the halves, and each half is then cut again.
 
-A regular pattern would line up with the slices of a batch: on four shards, the third would get
-every B. So each batch rotates its part of the pattern by a random amount. Partitions would line up
-too, by all giving their B in the same batch. So each replaces the 1/2 with an offset of its own.
+A regular pattern would line up with the shards' slices of a batch: with batches of 4 on four
+shards, the third shard would get every B. So each batch rotates its part of the pattern by a random
+amount. With the loader's `partitions`, each partition is a mix of its own, and all would give their
+B in the same batch. So each partition replaces the 1/2 with a different offset.
 """
 
 import dataclasses
@@ -32,14 +35,15 @@ _SPAN_ROWS = 1 << 12
 
 
 class Draws(NamedTuple):
-    """The rows that one source gives to some positions.
+    """Which of some requested positions one source of a mix fills, and with which of its rows.
 
     Attributes:
         source: The source's index in the mix.
         places: The indices, among the positions asked for, of those that it fills.
-        first: A Python integer to add to `offsets`. The sum may be too large for int64.
-        offsets: With `first`, how many rows the source has given before each of these. It is a
-            range if the positions are.
+        first: A Python integer to add to `offsets`. It is kept separate because the sum may be too
+            large for int64.
+        offsets: `first + offsets[i]` is how many rows the source has given before it fills
+            `places[i]`. This is a range if the requested positions are a range.
     """
 
     source: int
@@ -49,10 +53,14 @@ class Draws(NamedTuple):
 
 
 class Stagger(NamedTuple):
-    """Gives each partition another rounding offset, so that they take turns.
+    """Shifts a mix's pattern of sources in each partition, so that partitions take turns.
 
-    The offsets are evenly spaced between 0 and 1, which makes the partitions' rounding errors
-    cancel. Each halving of the sources, counted by `depth`, deals them out in another order.
+    After `n` positions, a source with the share `p` has given `floor(n * p + offset)` rows. The
+    partitions' offsets are evenly spaced between 0 and 1, such as 1/4 and 3/4 for two partitions,
+    so their rounding errors cancel within a batch.
+
+    A mix of many sources is split into halves recursively, and `depth` is the level of that
+    recursion. Each level assigns the offsets to the partitions in a different order.
     """
 
     partition: int = 0
@@ -68,7 +76,7 @@ class Stagger(NamedTuple):
         return total * (2 * rank + 1) // (2 * self.partitions)
 
     def deeper(self, halvings: int) -> "Stagger":
-        """Returns the offsets to use `halvings` levels further down the tree of sources."""
+        """Returns the stagger to use after the list of sources is halved `halvings` more times."""
         return self._replace(depth=self.depth + halvings)
 
 
@@ -90,8 +98,9 @@ def _halve(
 ) -> tuple[list[int], list[int], int, np.ndarray]:
     """Cuts `sources` into two halves, and counts the positions that the first half fills.
 
-    Each halving rounds once, so over any range of positions a source is off its share by less than
-    one row for each halving.
+    Callers apply this recursively until one source is left. Each level rounds once, so over any
+    range of positions, a source's count differs from its exact share by less than one row for each
+    level.
 
     Returns:
         The two halves, how many positions before `start` the first half has filled, and how many
@@ -127,7 +136,7 @@ def pattern(shares: Sequence[int], start: int, offsets: np.ndarray) -> Iterator[
 
 
 class Span(NamedTuple):
-    """The pattern over consecutive positions of an epoch.
+    """Which source of a mix fills each of some consecutive positions of an epoch.
 
     Attributes:
         start: The first position.
@@ -141,7 +150,7 @@ class Span(NamedTuple):
     sources: list[tuple[int, np.ndarray, int]]
 
     def draws(self, positions: Positions) -> Iterator[Draws]:
-        """Yields the draws of each source that fills some of these positions."""
+        """Yields which of `positions` each source fills, and with which of its rows."""
         if isinstance(positions, range):
             ends = positions.start - self.start, positions.stop - self.start
             for source, filled, given in self.sources:
@@ -158,14 +167,15 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MixOrder:
-    """The pattern of one mix, with its rotation.
+    """Computes the pattern of a mix: which source fills each position of an epoch.
 
     Attributes:
         shares: The sources' weights, as integers.
         rows: The length of an epoch.
-        seed: Fixes the rotations.
-        batch_size: The pattern is rotated within batches of this size. With 1, it stays as it is.
-        stagger: Which partition this mix is.
+        seed: Fixes the random amount by which each batch's part of the pattern is rotated.
+        batch_size: The pattern is rotated within batches of this size, so that no shard always gets
+            the same source. A size of 1 turns rotation off.
+        stagger: The rounding offset of this mix, if it is one of the loader's partitions.
     """
 
     shares: Sequence[int]
@@ -189,7 +199,7 @@ class MixOrder:
         return max(_SPAN_ROWS // self.batch_size, 1) * self.batch_size
 
     def span(self, epoch: int, positions: range) -> Span:
-        """Computes the pattern over a range that `around` has returned."""
+        """Computes which source fills each position of a range that `around` has returned."""
         given: dict[int, int] = {}
         dtype = np.min_scalar_type(len(self.shares))
 
@@ -209,13 +219,17 @@ class MixOrder:
         start = epoch * self.rows + positions.start
         owners = share_out(sources, start, len(positions), self.stagger)
         if self.batch_size > 1:
-            # Only the pattern moves: each source fills its new places with its rows in their order.
+            # The rotation changes only which source fills which place of a batch. Each source still
+            # gives the same rows to the batch, in the same order.
             self._rotate(owners, epoch, positions.start // self.batch_size)
         found = [(i, np.flatnonzero(owners == i), given[i]) for i in sources]
         return Span(positions.start, owners, found)
 
     def _rotate(self, owners: np.ndarray, epoch: int, first: int) -> None:
-        """Rotates each batch's part of the pattern in place. `owners` starts with batch `first`."""
+        """Rotates each batch's slice of `owners` in place, by a random amount for each batch.
+
+        `owners` holds the source of each position, starting at batch number `first` of the epoch.
+        """
         full, short = divmod(len(owners), self.batch_size)
         bits = random_bits(make_key(self.seed, "rotation", epoch), first, first + full + 1)
         shifts = (bits >> np.uint64(1)).astype(np.int64)

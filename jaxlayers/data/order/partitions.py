@@ -13,7 +13,8 @@ import numpy as np
 from jaxlayers.data.order.permutation import make_key, permutation
 from jaxlayers.data.order.row_order import WINDOW_ROWS, Positions, RowOrder
 
-# A part of the key from which each partition's seed is made. Saved states depend on the text.
+# This string is hashed into each partition's seed. The word itself means nothing, but changing it
+# would change the shuffle, on which saved states depend.
 SEED_NAME = "stretch"
 
 
@@ -27,8 +28,9 @@ class Partitions:
     """Maps positions in an epoch to partitions.
 
     Each partition gives an equal slice to every full batch, and its remaining rows to the short
-    last batch. `edges` cuts that batch as it cuts the source, so if it divides evenly among the
-    shards, each shard again gets the rows of its own partitions.
+    last batch. The function `edges` divides both the source and that last batch among the
+    partitions. So if the last batch divides evenly among the shards, each shard's slice of it holds
+    only rows of that shard's own partitions, as in a full batch.
     """
 
     rows: int
@@ -36,7 +38,11 @@ class Partitions:
     count: int
 
     def locate(self, positions: Positions) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yields each partition, its indices into `positions`, and the positions in its order."""
+        """Finds the partition that fills each of `positions`.
+
+        For each partition that occurs, yields its number, the indices into `positions` that it
+        fills, and the corresponding positions in the partition's own order.
+        """
         if isinstance(positions, range):
             positions = np.arange(positions.start, positions.stop)
         size = self.batch_size // self.count
@@ -53,10 +59,10 @@ class Partitions:
             yield int(partitions[indices[0]]), indices, places[indices]
 
     def padded(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the positions that fill these slots of the last batch, and which are real.
+        """Returns the positions at these indices of the padded last batch, and a mask of real rows.
 
-        Each slice repeats the remaining rows of its own partition. A partition with none left
-        repeats the last row that it gave to the batch before.
+        Each partition pads its slice of the batch by repeating its own remaining rows. A partition
+        with no rows left repeats the last row that it gave to the previous batch.
         """
         size, short = self.batch_size // self.count, self.rows % self.batch_size
         partitions, places = np.divmod(slots, size)

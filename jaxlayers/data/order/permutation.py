@@ -3,6 +3,12 @@
 Any range of a permutation can be computed without the entries before it, so resuming in the middle
 of an epoch costs nothing. Saved states depend on every result here. That is why these functions are
 integer arithmetic, and use none of NumPy's generators, whose streams may change between versions.
+
+A large permutation is a Feistel network on a grid. For example, the numbers below 10,000 form a
+grid of 100 by 100, in which 1,234 is at row 12 and column 34. The first round adds to the row,
+modulo 100, a random amount that depends on the column. The second adds to the column an amount that
+depends on the row. Each round can be undone, so no two numbers collide. The cell reached after six
+rounds is entry 1,234 of the permutation.
 """
 
 import hashlib
@@ -10,13 +16,14 @@ import math
 
 import numpy as np
 
-# Up to this size, a permutation sorts random numbers: so small a Feistel network mixes poorly.
+# A permutation of up to this size is made by sorting random numbers. The Feistel network that makes
+# larger permutations would shuffle so few entries poorly.
 _SORTED_UP_TO = 4096
 _ROUNDS = 6
 
 
 def make_key(*parts: int | str) -> int:
-    """Returns 64 bits that depend on every part."""
+    """Hashes the parts, such as a seed, a purpose and an epoch, into a 64-bit random key."""
     text = "/".join(map(str, parts))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
@@ -34,7 +41,10 @@ def random_bits(key: int, start: int, stop: int) -> np.ndarray:
 
 
 def draw(key: int, cumulative: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """Returns draws `start` to `stop`, with replacement, given the running sum of the weights."""
+    """Samples indices by weight, with replacement, and returns samples number `start` to `stop`.
+
+    `cumulative` is the running sum of the weights.
+    """
     uniform = (random_bits(key, start, stop) >> np.uint64(11)) * 2.0**-53
     return np.searchsorted(cumulative, uniform * cumulative[-1], side="right")
 
@@ -81,7 +91,11 @@ def permutation(key: int, size: int, start: int = 0, stop: int | None = None) ->
 
 
 def apportion(count: int, sizes: list[int]) -> list[int]:
-    """Shares `count` items in proportion to `sizes`. No share shrinks as `count` grows."""
+    """Splits `count` into integer shares that are in proportion to `sizes`.
+
+    A larger `count` never gives a smaller share, so the shares can serve as positions that only
+    advance.
+    """
     shares = []
     rest = sum(sizes)
     for size in sizes:

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxlayers.data.order.permutation import draw, make_key, permutation
 
-# Indices into an epoch's sequence of rows. A shard's are an array, since they have gaps.
+# Indices into an epoch's sequence of rows: a range if they are consecutive, and otherwise an array,
+# as when a shard takes only a slice of each batch.
 Positions = range | np.ndarray
 
 # The order is computed for a window of this many positions at once, to amortise NumPy's overhead.

@@ -28,10 +28,14 @@ def divide(sizes: list[int], seed: int) -> list["Members"]:
 
 
 class Members:
-    """The rows of one part, in their stored order.
+    """The rows of a source that belong to one part of a split, in their stored order.
 
-    It can tell where the part's n-th row lies in the source, for reading by row, and which rows of
-    a range belong to the part, for reading in blocks.
+    `at` tells where the part's n-th row lies in the source, for reading by row. `between` tells
+    which rows of a range belong to the part, for reading in blocks.
+
+    The source is cut into *strata*, which are ranges of consecutive rows. The part's rows in a
+    stratum are a *pattern*, which is a sorted slice of a permutation, rotated by that stratum's
+    shift.
 
     Args:
         size: The rows in a stratum. The last may have fewer.
@@ -54,27 +58,31 @@ class Members:
         given = np.diff(before, axis=0)
         self._lengths, self._counts = given.sum(axis=1), given[:, part]
         self._shifts = shifts % self._lengths
-        # The strata's shares differ only by rounding, so a few patterns serve them all.
+        # A stratum's pattern, the sorted list of this part's rows before rotation, depends only on
+        # the stratum's length and on which slice of the permutation the part gets. Those differ
+        # between strata only by rounding, so each distinct pattern is stored once.
         kinds = np.stack([self._lengths, given[:, :part].sum(axis=1), self._counts], axis=1)
         kinds, kind_of = np.unique(kinds, axis=0, return_inverse=True)
         patterns = [np.sort(orders[length][first:][:count]) for length, first, count in kinds]
         self._patterns = np.concatenate([*patterns, np.zeros(0, np.int64)])
         self._starts = (np.cumsum(kinds[:, 2]) - kinds[:, 2])[kind_of.ravel()]
-        # For each stratum, the index of the pattern's entry that is the lowest after rotation.
+        # Rotating subtracts the stratum's shift from each entry of its sorted pattern, modulo the
+        # stratum's length. `_firsts` has, for each stratum, the index of the entry that becomes the
+        # smallest.
         self._firsts = np.zeros_like(self._shifts)
         for kind, pattern in enumerate(patterns):
             strata = kind_of.ravel() == kind
             self._firsts[strata] = np.searchsorted(pattern, self._shifts[strata])
 
     def at(self, indices: np.ndarray) -> np.ndarray:
-        """Returns where these rows of the part lie in the source."""
+        """Converts row numbers within this part of the split to row numbers in the whole source."""
         strata = np.searchsorted(self.before, indices, side="right") - 1
         entries = (indices - self.before[strata] + self._firsts[strata]) % self._counts[strata]
         places = self._patterns[self._starts[strata] + entries] - self._shifts[strata]
         return strata * self._size + places % self._lengths[strata]
 
     def between(self, start: int, stop: int) -> np.ndarray:
-        """Returns which of the source's rows `start` to `stop` are in the part, less `start`."""
+        """Returns this part's rows among source rows `start` to `stop`, as offsets from `start`."""
         pieces = []
         for stratum in range(start // self._size, -(-stop // self._size)):
             pattern = self._patterns[self._starts[stratum] :][: self._counts[stratum]]

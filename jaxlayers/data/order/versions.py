@@ -6,11 +6,15 @@ import enum
 class OrderVersion(enum.IntEnum):
     """A new loader uses `CURRENT`. `set_state` picks the version whose layout the state names."""
 
-    # Leaves strings, pandas indices and HDF5 array types out of the size of a block.
+    # In this version, the size of a block in bytes does not count strings, pandas indices or HDF5
+    # array types. The sizes of the blocks decide the lanes and windows, and so the order.
     FIRST = 1
-    # Counts all of a row's data in the size of a block, and supports mixes, groups and partitions.
+    # In this version, the size of a block in bytes counts all of its rows' data. The version also
+    # supports mixes, groups and partitions.
     SECOND = 2
-    # Spreads a mix's sources over shards and partitions, and reads its small sources by row. Reads
-    # overlapping windows of a memmap by row. Gives the padded last batch of groups distinct labels.
-    # Names the rows of a split or a subset in the layout.
+    # This version differs from `SECOND` in five ways. The sources of a mix are spread evenly over
+    # shards and partitions. A mix reads its small sources by row instead of in blocks. A memmap
+    # that is viewed as overlapping sliding windows is read by row too. With `groups`, the padded
+    # last batch has distinct labels. And the state's layout string names the split or subset that
+    # is read.
     CURRENT = 3
