@@ -1,4 +1,9 @@
-"""Turns the rows that were read into the batches that the user gets."""
+"""Turns the rows that were read into the batches that the user gets.
+
+The steps are `row_transform` on each row, `collate` or else stacking, `transform` on the batch, and
+the mask of `last_batch="pad"`. Without `row_transform` and `collate`, several batches can be read
+at once: for three batches of 4 rows, one array of 12 rows is read and cut into three views.
+"""
 
 import copy
 import dataclasses
@@ -24,7 +29,10 @@ Collate: TypeAlias = Callable[[list[Row]], Batch]
 
 @dataclasses.dataclass(frozen=True)
 class BatchMaker:
-    """The work on a batch after its rows are read. It pickles if the user's functions do."""
+    """Applies the loader's `row_transform`, `collate`, `transform` and padding mask to read rows.
+
+    It can be pickled for a worker process if the user's functions can.
+    """
 
     schedule: Schedule
     transform: Transform | None
@@ -137,8 +145,12 @@ def _lengths(batch: Batch) -> dict[str, int]:
 
 
 def _check_rows(given: dict[str, int], returned: dict[str, int], function: str) -> None:
-    """Refuses a result with another number of rows, which the padding mask would not fit."""
-    # A leaf that the transform added, such as a list of edges, need not have rows.
+    """Raises if the user's function changed the number of rows, which the padding mask must match.
+
+    `given` and `returned` hold the length of each leaf before and after the function, by path.
+    """
+    # A leaf that the user's function added, such as a list of edges, may have any length, provided
+    # that some returned leaf still has the original number of rows.
     rows = next(iter(given.values()))
     for name, count in returned.items():
         if count != rows and (name in given or rows not in returned.values()):

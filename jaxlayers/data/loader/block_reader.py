@@ -3,7 +3,8 @@
 The work is a graph of tasks in three steps. Decoder threads read blocks, mixer threads copy rows
 from those blocks into shuffled windows, and the loader's workers cut batches out of the windows.
 Asking for a position in window 3 submits windows 3 and 4, the blocks that they need, and the blocks
-that come soon after. A task refers to its inputs, so a block is freed with its last window.
+that come soon after. A task refers to its inputs, so a decoded block is freed once the last window
+that needs it has been filled.
 """
 
 from collections.abc import Callable
@@ -21,19 +22,22 @@ from jaxlayers.data.order.blocks import BlockOrder
 from jaxlayers.data.order.row_order import Positions, by_window
 from jaxlayers.data.sources.loadable import Block
 
-# The most bytes to decode ahead. Within this limit, the reader decodes 3/4 of a block ahead in each
-# lane (see `order/blocks.py`). With a whole block, a lane would briefly hold three blocks in memory
-# each time that it starts a new one.
+# The most bytes of blocks to decode before they are needed. Within this limit, the reader looks
+# ahead by 3/4 of a block in each lane. If it looked ahead by a whole block, a lane would briefly
+# hold three blocks whenever it moved on: the old block, the new block and the block after.
 _AHEAD_BYTES = 112 * MIB
 
 
 class ReadContext:
-    """The threads and open files that an iterator's readers share, as a mix's sources do.
+    """The threads and open files that all readers of one iterator share.
+
+    An iterator has several readers if it reads a mix or partitions: one for each source or
+    partition.
 
     Attributes:
         as_rows: Whether readers give lists of rows, for `row_transform` or `collate`.
-        decoders: The threads that decode blocks. They are separate from the loader's workers, or a
-            slow block would hold up batches whose rows are decoded already.
+        decoders: The threads that decode blocks. They are separate from the loader's workers, so
+            that a slow block does not hold up batches whose rows are decoded already.
         mixers: The threads that shuffle windows.
         streams: File readers that stay open after a block, so that the next block can use them.
         block_readers: How many `BlockReader`s share the memory for decoding ahead.
@@ -48,7 +52,7 @@ class ReadContext:
 
 
 class BlockReader:
-    """The `Reader` of a source in blocks. Only one thread may call it."""
+    """The `Reader` of a source that is read in blocks. Only one thread may call it."""
 
     def __init__(
         self, blocks: list[Block], like: Batch, order: BlockOrder, context: ReadContext
@@ -121,6 +125,7 @@ class BlockReader:
 
 
 def _gather(structure: Structure, parts: list[tuple[Task[Leaves], slice | np.ndarray]]) -> Batch:
-    # A view of the window is safe to hand out, since no two batches share a position.
+    # A batch may be a view of the window's arrays, with no copy. Batches do not overlap, so a user
+    # who changes one batch in place cannot affect another.
     columns = zip(*([leaf[at] for leaf in window.result()] for window, at in parts), strict=True)
     return structure.unflatten(x[0] if len(x) == 1 else np.concatenate(x) for x in columns)

@@ -23,15 +23,18 @@ def pad_to(
 ) -> Callable[[Sequence[Row]], dict[str, np.ndarray]]:
     """Returns a `collate` for `DataLoader` that pads the first axis of leaves to a fixed length.
 
-    Each padded leaf gains `<name>_length`, as a file's lists do. Other leaves are stacked. Rows are
-    dicts, whose nested names come dotted, or lone arrays, which are named `"values"`.
+    For each padded leaf, the batch gains a leaf `<name>_length` with the rows' true lengths, as it
+    does for the list columns of `from_parquet`. Other leaves are stacked. A row is a dict, whose
+    nested keys are joined with dots, or a single array, which gets the name `"values"`.
 
-    Only the first axis may vary, up to a length of 16,777,216. A leaf that has a `<name>_length`
-    already is first cut to it. An empty Python list has no dtype or further axes, so give arrays if
-    a whole batch may be empty. These rules hold for `pack` too.
+    Only the first axis may vary, up to a length of 16,777,216. If a row already has a
+    `<name>_length`, the leaf `<name>` is first cut to that length. An empty Python list has no
+    dtype or further axes, so use arrays if a leaf may be empty in all rows of a batch. These rules
+    hold for `pack` too.
 
     Args:
-        max_lengths: A length for each leaf to pad, by name, or one for all leaves but scalars.
+        max_lengths: A dict with the length of each leaf to pad, or one length for all leaves that
+            are not scalars.
         pad_value: One value, or a dict by name.
         truncate: Whether to cut a row that is too long. Otherwise it is an error.
 

@@ -19,7 +19,10 @@ def group_order(
     seed: int,
     shuffle: bool,
 ) -> GroupOrder:
-    """Returns the order, and warns the caller of `DataLoader` of labels that are never drawn."""
+    """Checks the loader's `groups` and `group_size`, and returns the order that they ask for.
+
+    Warns if some labels have too few rows to fill a group, so that their rows would never be used.
+    """
     if groups is None or size is None:
         raise ValueError("groups and group_size go together; pass both, or neither.")
     size = checks.integer("group_size", size, 1)

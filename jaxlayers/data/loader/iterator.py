@@ -1,8 +1,9 @@
 """A loader's iterator, which holds the number of the next batch and starts the workers.
 
-Batches are numbered from the start of epoch 0, and that number is the whole position. With 10
-batches an epoch, the number 23 is saved as epoch 2, batch 3. The workers read ahead of it, so
-pausing or restoring only discards their results, and new workers start from the number.
+Batches are numbered from the start of epoch 0, and the number of the next batch is all that the
+iterator needs in order to resume. With 10 batches an epoch, the number 23 is saved as epoch 2,
+batch 3. The workers read ahead without changing that number. So pausing or restoring only discards
+the workers' results, and new workers start from the number.
 """
 
 import dataclasses
@@ -79,25 +80,31 @@ class LoaderIterator(LockedIterator, Stream):
         except Stopped:
             if threads.stopped:
                 raise StopIteration from None
-            # The calling thread was stopped, as when a prefetcher closes. This iterator can go on.
+            # `Stopped` refers to the thread that called `next`, such as the thread of a prefetcher
+            # that is closing, and not to this iterator's workers. So the iterator is only paused,
+            # and can be used again.
             self.pause()
             raise
         except Exception:
             self.close()
             raise
         except KeyboardInterrupt:
-            if self._options.processes is not None:  # Restart the workers: one may hang.
+            # The user may have pressed Ctrl-C because a worker process hangs. So the processes are
+            # ended, and the next call of `next` starts new ones.
+            if self._options.processes is not None:
                 self.pause()
                 self._options.processes.close_if_idle()
             raise
         finally:
-            # A notebook keeps the last traceback, and with it this frame's variables. Clearing them
-            # lets a dropped iterator end its threads.
+            # A notebook keeps the last traceback, and with it this frame's variables. They are
+            # cleared so that an iterator which the user has dropped is still garbage collected,
+            # which ends its threads.
             self = workers = threads = None  # type: ignore[assignment]
 
     def _start(self, threads: Threads) -> ReadAhead:
-        # `set_state` may have switched to an older `OrderVersion` of the groups. The padding masks
-        # depend on the order, so the schedule takes its groups from the order in use.
+        # `set_state` may have switched to an older version of the order for the loader's `groups`.
+        # The padding masks depend on that order, so the schedule is given the `GroupOrder` that is
+        # in use.
         schedule = dataclasses.replace(self._maker.schedule, groups=self._ordered.groups)
         maker = dataclasses.replace(self._maker, schedule=schedule)
         return ReadAhead(threads, self._ordered, maker, self._options, self._end)
@@ -108,7 +115,10 @@ class LoaderIterator(LockedIterator, Stream):
         self.number += 1
 
     def lookahead(self, threads: Threads, own: Callable[[Batch], Batch]) -> Lookahead:
-        """Runs the workers in `threads`. The position moves only as batches are handed out."""
+        """Lets the prefetcher take batches straight from workers that run in the group `threads`.
+
+        The iterator's position moves only when the prefetcher hands a batch to its consumer.
+        """
         self._threads.refuse_after_fork()
         taken = handed_out = self.number
         end = taken if self._threads.stopped else self._end
@@ -153,7 +163,10 @@ class LoaderIterator(LockedIterator, Stream):
         self._threads = Threads(after=self._threads)
 
     def get_state(self) -> State:
-        """Returns the position after the last batch handed out, as JSON. All shards agree on it."""
+        """Returns the position after the last batch handed out, as a dict that JSON can store.
+
+        The state is the same on all shards.
+        """
         epoch, batch = divmod(self.number, self._per_epoch)
         return {
             "version": checks.STATE_VERSION,

@@ -1,4 +1,11 @@
-"""The data loader."""
+"""`DataLoader`, which checks the user's options and puts the parts of this package together.
+
+`ordering.py` chooses the order of the rows, `schedule.py` says which positions make up each batch,
+`workers.py` reads the batches ahead of time, `batches.py` applies the user's functions, and
+`iterator.py` hands out the results. For example, with 10 rows and `batch_size=4`, the schedule
+gives batch 1 the positions 4 to 7. A shuffled order might map them to rows 9, 0, 3 and 6, which a
+worker then reads from the source.
+"""
 
 import dataclasses
 import hashlib
@@ -31,9 +38,9 @@ class DataLoader:
     """Shuffled batches of NumPy arrays, which worker threads make ahead of time.
 
     The order depends on `seed`, the epoch and the source alone. Each `iter(loader)` runs `epochs`
-    epochs, and the next one goes on with the following epoch. Its iterator is a `Stream`. Several
-    threads may call `next` on one iterator, and each batch goes to one of them. An iterator whose
-    threads have started raises in a forked child; make a new one there.
+    epochs, and the next `iter(loader)` goes on with the following epoch. The iterator is a
+    `Stream`. Several threads may call `next` on one iterator, and each batch goes to one of them.
+    An iterator whose threads have started raises in a forked child; make a new one there.
 
     Args:
         source: An array (NumPy, memmap, h5py, JAX, torch or SciPy sparse), a tuple or dict of
@@ -60,35 +67,40 @@ class DataLoader:
         collate: `collate(rows)` makes the batch from a list of rows, in place of stacking them.
             `pad_to(...)` pads ragged rows, and `list` leaves them as they are, for `pack`.
         transform: `transform(batch, rng)` returns a new batch, and runs in the workers. `rng` is a
-            NumPy `Generator` fixed by the seed, the epoch, the batch number and the shard. Under
-            `"pad"` it must keep the rows and their order, as must `collate`, since neither sees
-            the mask. Another number of rows is an error. Another order cannot be detected, and nor
-            can rows that are dropped from a renamed leaf while some other leaf keeps all of them.
+            NumPy `Generator` fixed by the seed, the epoch, the batch number and the shard. With
+            `last_batch="pad"`, `transform` and `collate` must keep the rows and their order, since
+            neither sees the mask. Returning a different number of rows is an error. Two mistakes
+            cannot be detected: reordering the rows, and dropping rows from a renamed leaf while
+            some other leaf keeps all of them.
         workers: The number of threads that make batches, at most 256; with 0, `next` makes them.
             The default is up to four, by the number of cores, but one for a source with its own
             `__getitem__`, which may not be safe in several threads. A source that is read in blocks
-            has as many again to decode them, and as many to mix them. All workers have the JAX
-            settings that held at the first `next`: x64, matmul precision, promotion and the PRNG.
-            Threads also have the default device and the mesh.
-        processes: Whether the workers are processes, for functions or a dataset that are bound by
-            Python. They live as long as the loader, and each `iter` sends them the dataset anew.
-            Before each batch, a process seeds the global generators of Python, NumPy and PyTorch,
-            and those that the dataset holds, from the seed, the epoch, the batch and the shard.
-            If the dataset creates a generator while it is read, and keeps it in an attribute or a
-            global variable, the process seeds that one too and makes the batch again.
+            gets the same number of threads again to decode the blocks, and again to shuffle their
+            rows. All workers have the JAX settings that held at the first `next`: x64, matmul
+            precision, promotion and the PRNG. Worker threads, unlike processes, also have the
+            default device and the mesh.
+        processes: Whether the workers are processes, which helps if the functions or the dataset
+            spend their time in Python code that holds the GIL. The processes live as long as the
+            loader, and each `iter` sends them the dataset anew. Before each batch, a process seeds
+            the global generators of Python, NumPy and PyTorch, and those that the dataset holds,
+            from the seed, the epoch, the batch and the shard. If the dataset creates a generator
+            while it is read, and keeps it in an attribute or a global variable, the process seeds
+            that one too and makes the batch again.
 
-            Arrays, lists and files are read in this process, which hands each batch's rows on. A
-            dataset or a subclass of `Source` is read in the workers, unless it is joined with a
-            file that is read in blocks. The workers share one copy of its arrays and tensors, open
-            its memmaps by name, and each copy its other objects. On Linux they also see changes to
-            its arrays in shared memory; on other systems such arrays are refused.
-            A script's pytree nodes must be dataclasses or have `tree_flatten`.
+            Arrays, lists and files are read in the training process, which sends each batch's rows
+            to a worker. A dataset or a subclass of `Source` is read in the workers, unless it is
+            joined with a file that is read in blocks. The workers share one copy of the dataset's
+            arrays and tensors, open its memmaps by name, and each copy its other objects. On Linux
+            they also see changes to its arrays in shared memory; on other systems such arrays are
+            refused. A pytree class that is defined in the main script must be a dataclass or have
+            `tree_flatten`.
 
             Workers see no GPU, and have `OMP_NUM_THREADS=1` unless it is set. Python's `hash` of a
             string differs between them unless `PYTHONHASHSEED` is set. Ctrl-C in a waiting `next`
-            ends them, and the next `next` starts new ones. A worker that dies is a `RuntimeError`.
+            ends the workers, and the following `next` starts new ones. If a worker dies, `next`
+            raises `RuntimeError`.
         read_ahead: The most batches to make ahead, at most 10,000. The default is two for each
-            thread or four for each process, or a few MiB of small ones.
+            thread or four for each process, or a few MiB of batches if they are small.
         shard: `(index, count)` takes one equal slice of each batch. The default, read at `iter`,
             is this process's place in `jax.distributed`.
         partitions: Cuts the source into this many contiguous parts, and fills an equal slice of
@@ -97,8 +109,9 @@ class DataLoader:
         shuffle_memory: The bytes of blocks to mix at once, for a source that is read in blocks. The
             default is 128 MiB. More mixes sorted files better.
         worker_init: `worker_init()` runs once in each worker process, before its first batch, to
-            open files and connections. What it assigns, to a global variable or to an attribute
-            of the dataset, stays for later epochs. Without processes, it runs once in this one.
+            open files and connections. What it assigns, to a global variable or to an attribute of
+            the dataset, stays for later epochs. Without worker processes, it runs once in the
+            training process.
 
     Examples:
         >>> import numpy as np
@@ -208,7 +221,8 @@ class DataLoader:
         self._shard = None if shard is None else self._sharded(shard)
 
     def __setattr__(self, name: str, value: object) -> None:
-        # A subclass may keep an attribute such as `batch_size` for its own methods to read.
+        # Only `DataLoader` itself refuses to assign to an option's name. A subclass may keep an
+        # attribute such as `batch_size` for its own methods to read.
         if type(self) is DataLoader and name in _OPTIONS:
             raise AttributeError(
                 f"A DataLoader's options are fixed when it is made, so assigning {name} would have "
@@ -237,7 +251,9 @@ class DataLoader:
             with LoaderIterator(start, maker, options, self._settings, 1) as batches:
                 return next(batches)
         finally:
-            del self  # A notebook keeps the last traceback, which must not keep the workers alive.
+            # A notebook keeps the last traceback, and with it this frame's variables. Deleting
+            # `self` lets a dropped loader be garbage collected, which ends its worker processes.
+            del self
 
     def close(self) -> None:
         """Ends the worker processes, and every iterator whose workers are running.
@@ -248,7 +264,8 @@ class DataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `iter` start at this epoch, counted from 0."""
-        # `NextStart` is replaced, because iterators that are still running update the old object.
+        # A new `NextStart` is made instead of changing the old one. Iterators that are still
+        # running write to the old object, and would overwrite the epoch that is set here.
         self._next_start = NextStart(self._next_start.ordered, checks.integer("epoch", epoch, 0))
 
     def _maker(self) -> BatchMaker:

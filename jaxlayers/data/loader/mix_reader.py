@@ -28,7 +28,11 @@ from jaxlayers.data.sources.mix import Mix
 def order_mix(
     mix: Mix, options: OrderOptions, batch_size: int = 1, stagger: Stagger | None = None
 ) -> OrderedSource:
-    """Orders a mix and each of its sources. `batch_size` and `stagger` are as in `MixOrder`."""
+    """Orders a mix and each of its sources.
+
+    The sequence of sources is rotated at random within each batch of `batch_size` positions; 1
+    means no rotation. `stagger` shifts that sequence if the mix is one of several partitions.
+    """
     stagger = stagger or Stagger()
     parts: dict[int, OrderedSource] = {}
     for index, part in enumerate(mix.parts):
@@ -38,11 +42,13 @@ def order_mix(
             parts[index] = order_mix(part, its_options, stagger=stagger.deeper(halvings))
         elif mix.shares[index]:
             parts[index] = order_plain(part, its_options, in_mix=True)
-    # A source's seed depends on its index in the list, in which the sources of weight 0 count too.
+    # The layout names each source's index in the mix, because the source's seed depends on that
+    # index. Adding a source of weight 0 can shift the indices, and so change the order.
     named = [(i, mix.shares[i], len(part.source), part.layout) for i, part in parts.items()]
     layout = f"mix-{make_key(str(named)):016x}"
     layout += "-rotated" * (batch_size > 1) + "-staggered" * (stagger.partitions > 1)
-    # `order_plain` may have replaced a source with a cached one.
+    # The mix is rebuilt from the ordered sources, since `order_plain` may have replaced a small
+    # source with a `Cached` one that keeps its rows in memory.
     mix = mix.with_parts([parts[i].source if i in parts else x for i, x in enumerate(mix.parts)])
     order = MixOrder(mix.shares, len(mix), options.seed, batch_size, stagger)
     block_orders = [each for part in parts.values() for each in part.block_orders]
@@ -54,8 +60,9 @@ def _reader(
 ) -> Reader:
     numbers = {i: row_reader(np.asarray, x.row_numbers) for i, x in parts.items() if x.row_numbers}
     if len(numbers) == len(parts) and not context.as_rows and mix.can_gather:
-        # All sources are read by row, so they can write straight into the batch. The rows are
-        # looked up for many batches at once, as each short NumPy call makes threads swap the GIL.
+        # All sources are read by row, so `mix.gather` can write their rows straight into the batch.
+        # The source and row number of each position are computed for many batches at once, because
+        # many short NumPy calls would make the threads keep passing the GIL back and forth.
         size = max(WINDOW_ROWS // order.span_rows, 1) * order.span_rows
         window = partial(_sources_and_rows, mix, order, numbers, size)
         return row_reader(lambda table: mix.gather(*table.T), window, size)

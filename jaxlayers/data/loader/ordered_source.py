@@ -50,14 +50,17 @@ class OrderedSource(NamedTuple):
 
     Attributes:
         source: The rows.
-        layout: Names all that the order depends on beyond the loader's plain options, such as the
-            sizes of the blocks. A state stores it, and resumes only where it is the same.
+        layout: A string that identifies what the order depends on besides the loader's simple
+            options, such as the sizes of the blocks. A saved state stores it, and only a loader
+            with the same layout accepts that state.
         reader: Returns a new reader, for one iterator.
         row_numbers: The order as row numbers, if the source is read by row.
-        block_orders: For each source in it that is shuffled in blocks, the blocks and the order of
-            each partition. The warning about a poor shuffle is worked out from them.
-        groups: The order, if batches consist of groups. It tells which rows are padding.
-        in_version: Returns the same source in the order of another version.
+        block_orders: One list for each underlying source that is shuffled in blocks, holding the
+            blocks and the `BlockOrder` of each of its partitions. `poor_shuffle` in
+            `shuffle_warning.py` decides from such a list whether to warn.
+        groups: The `GroupOrder`, if the loader was given `groups`. It tells which rows are padding.
+        in_version: Returns the same source in the order of a given `OrderVersion`, for resuming a
+            state that an older release saved.
     """
 
     source: Loadable
@@ -69,7 +72,7 @@ class OrderedSource(NamedTuple):
     in_version: "Callable[[OrderVersion], OrderedSource] | None" = None
 
     def for_layout(self, layout: str | None) -> "OrderedSource":
-        """Returns the version of the order that has a state's layout, or this one if none has."""
+        """Returns this source in the `OrderVersion` whose layout is `layout`, or else `self`."""
         if layout == self.layout or self.in_version is None:
             return self
         versions = map(self.in_version, reversed(OrderVersion))
@@ -89,8 +92,9 @@ def order_plain(
     if fits_in_memory(blocks, options.memory.partitions):
         cached = Cached(source.like, blocks)
         blocks = cached.blocks()
-        # A mix may go through a tiny source many times in one batch, and planning each of those
-        # epochs in blocks is slow. The first window would have needed every block anyway.
+        # A source of a mix that fits into one window is read by row from the cache. The mix may go
+        # through many epochs of so small a source in one batch, and planning each epoch in blocks
+        # is slow. No extra decoding results, since the first window would need every block anyway.
         if in_mix and options.version == OrderVersion.CURRENT and order.rows <= order.window_rows:
             return order_plain(cached, options)._replace(block_orders=[[]] if shuffle else ())
     reader = partial(BlockReader, blocks, source.like, order)
@@ -112,8 +116,10 @@ def row_reader(
     read: Callable[[np.ndarray], Batch], row_numbers: RowNumbers, window_rows: int = WINDOW_ROWS
 ) -> Reader:
     """Returns a reader that passes row numbers to `read`. Any thread may call this reader."""
-    window = lru_cache(4)(row_numbers)  # A slower worker may still need an earlier window.
-    lock = threading.Lock()  # Without it, several workers would compute the same window at once.
+    # Several windows are cached, since a slower worker may still need an earlier window.
+    window = lru_cache(4)(row_numbers)
+    # The lock keeps several workers from computing the same window at once.
+    lock = threading.Lock()
 
     def read_at(epoch: int, positions: Positions) -> Batch:
         with lock:

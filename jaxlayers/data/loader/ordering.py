@@ -32,7 +32,10 @@ def order_source(
 
 @dataclasses.dataclass(frozen=True)
 class _Ordering:
-    """Keeps the loader's arguments, so that an old state can ask for an earlier version."""
+    """Builds the order from the loader's arguments, in any `OrderVersion`.
+
+    The loader keeps this object, so that `set_state` can build the order of an older saved state.
+    """
 
     source: Loadable
     schedule: Schedule

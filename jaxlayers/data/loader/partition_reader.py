@@ -1,8 +1,13 @@
 """Reads a source in partitions, so that a shard opens only the blocks of its own partitions.
 
-Each partition is ordered as a source by itself, and `Partitions` says which slice of a batch it
-fills. A partition's reader starts when a position in its slice is first asked for, so a shard never
-starts the readers of the others. Partition `p` of a mix is a mix of each source's partition `p`.
+A partition is a range of consecutive rows. Each is ordered as a source by itself, and `Partitions`
+says which slice of a batch it fills. A partition's reader starts when a position in its slice is
+first asked for, so a shard never starts the readers of other shards' partitions. Partition `p` of a
+mix is a mix of each source's partition `p`.
+
+For example, take 1,000 rows in blocks of 100, with 2 partitions, 2 shards and batches of 8. Shard 0
+takes the first 4 rows of each batch, which all come from rows 0-499, and so decodes only blocks
+0-4.
 """
 
 import bisect
@@ -43,7 +48,8 @@ def order_partitions(
     # Partitions change the order even without a shuffle, so the layout always names them.
     name = f"{count}-partitions"
     if not (isinstance(source, Mix) or source.in_blocks):
-        # One gather for all of a shard's slices costs less than one for each.
+        # A source that is read by row gets one order over all partitions, so that a batch is read
+        # with one gather. That costs less than a separate reader and gather for each partition.
         order = PartitionedRows(partitions, options.seed, options.shuffle)
         return by_row(source, f"{name}-{order.layout}", order.window)
     parts = []
@@ -62,10 +68,11 @@ def order_partitions(
 
 
 def _staggers(partitions: list[Loadable]) -> Iterator[Stagger]:
-    """Yields each partition's rounding offset for a mix, spread among partitions of one length.
+    """Yields a `Stagger` for each partition, so that partitions of a mix take turns with a source.
 
-    Lengths can differ by one row. The longer partitions then move one position further through a
-    mix's pattern in each epoch, so only those of one length stay in step.
+    Partitions are staggered only against partitions of the same length. Lengths can differ by one
+    row, and a longer partition moves one position further through the mix's sequence of sources in
+    each epoch, so its offset from a shorter partition would drift.
     """
     lengths = [len(partition) for partition in partitions]
     for index, length in enumerate(lengths):

@@ -57,12 +57,15 @@ class Schedule:
     def together(self, number: int, most: int) -> int:
         """Returns how many batches from `number` on can be read at once, from 1 to `most`.
 
-        Several can be if all are full and lie in one epoch.
+        Batches can be read together only if all of them are full and lie in one epoch.
         """
         return max(min(most, self.rows // self.batch_size - number % self.per_epoch), 1)
 
     def positions(self, number: int, batches: int) -> Positions:
-        """Returns this shard's positions for `batches` batches, as many as `together` allows."""
+        """Returns this shard's positions in `batches` consecutive batches, from batch `number` on.
+
+        `batches` must not exceed what the method `together` returns for `number`.
+        """
         start = number % self.per_epoch * self.batch_size
         real = min(self.batch_size, self.rows - start)
         size = real if self.last_batch == "keep" else self.batch_size
@@ -89,7 +92,7 @@ class Schedule:
         return masks
 
     def rng(self, number: int) -> np.random.Generator:
-        """Returns the random numbers for this shard's slice of a batch."""
+        """Returns the `rng` that the loader's `transform` gets for this shard's part of a batch."""
         place = (*divmod(number, self.per_epoch), self.index, self.count)
         seeds = np.random.SeedSequence(self.seed, spawn_key=place)
         return np.random.Generator(np.random.PCG64(seeds))
@@ -100,7 +103,11 @@ class Schedule:
         return _NamedSeeds(f"worker/{self.seed}/{epoch}/{batch}/{self.index}/{self.count}/{name}")
 
     def row_rngs(self, number: int) -> list[np.random.Generator]:
-        """Returns the random numbers for each row of a batch. They do not depend on the shard."""
+        """Returns a generator for each row of a batch, for the loader's `row_transform`.
+
+        A row's generator depends on the seed, the epoch and the row's position, but not on the
+        shard.
+        """
         prefix = f"{self.seed}/{number // self.per_epoch}/"
         seeds = (_NamedSeeds(f"{prefix}{position}") for position in self.positions(number, 1))
         return [np.random.Generator(np.random.PCG64(seed)) for seed in seeds]  # type: ignore[arg-type]
@@ -109,8 +116,8 @@ class Schedule:
 class _NamedSeeds(ISpawnableSeedSequence):
     """Derives seeds from the hash of a name.
 
-    Each row needs seeds of its own, and creating a NumPy `SeedSequence` takes longer than reading
-    and transforming a typical row.
+    This class stands in for NumPy's `SeedSequence`. Each row needs seeds of its own, and creating a
+    `SeedSequence` takes longer than reading and transforming a typical row.
     """
 
     def __init__(self, name: str) -> None:

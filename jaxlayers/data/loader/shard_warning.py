@@ -19,8 +19,12 @@ _ENOUGH_ROWS = 4
 
 
 def starved_shard(source: Loadable, schedule: Schedule) -> str | None:
-    """Returns a warning, or None, for an unshuffled loader. It is the same on every shard."""
-    # Under `partitions`, each shard reads whole mixes of its own.
+    """Returns a warning if some shard of an unshuffled mix gets no row of some source, else None.
+
+    All shards are checked, so every process gives the same warning.
+    """
+    # With `partitions` no shard can miss a source, since each partition is a mix of all the
+    # sources.
     if not isinstance(source, Mix) or schedule.count == 1 or schedule.partitions is not None:
         return None
     size, shards = schedule.batch_size, schedule.count
@@ -38,7 +42,10 @@ def starved_shard(source: Loadable, schedule: Schedule) -> str | None:
 
 
 def _places_of_sources(mix: Mix, rows: np.ndarray, prefix: str) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields the name of each source, of nested mixes too, and its indices into `rows`."""
+    """Yields each source's name, and the indices into `rows` of the rows that come from it.
+
+    The sources of nested mixes are included.
+    """
     for index, places, its_rows in mix._by_part(rows):
         name, part = f"{prefix}sources[{index}]", mix.parts[index]
         yield name, places

@@ -1,4 +1,10 @@
-"""Finds out when shuffling in blocks will mix a sorted file poorly."""
+"""Finds out when shuffling in blocks will mix a sorted file poorly.
+
+A batch draws on only one block of each lane. The file's metadata gives each block's least and
+greatest value of a column, from which this module estimates how many blocks it takes to cover all
+values. For example, if each of 100 blocks holds a single label that no other block holds, it takes
+all 100, and a loader with 32 lanes warns that its batches will lack some labels.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +18,10 @@ _MOST_BLOCKS_SEEN = 512
 
 
 def poor_shuffle(partitions: Sequence[tuple[list[Block], BlockOrder]]) -> str | None:
-    """Returns a warning, or None, given the blocks and the order of each partition of a source."""
+    """Returns a warning if the shuffle of a source in blocks will be poor, and otherwise None.
+
+    `partitions` has the blocks and the order of each partition of the source.
+    """
     for blocks, order in partitions:
         if len(order.longest_sequence) > 2:
             block = blocks[order.longest_sequence[0]]
@@ -43,7 +52,10 @@ def poor_shuffle(partitions: Sequence[tuple[list[Block], BlockOrder]]) -> str | 
 
 
 def _lanes_needed(ranges: list[tuple]) -> int:
-    """Estimates how many blocks must be open to cover a column, from each block's range."""
+    """Estimates how many blocks must be open at once to hold all the values of a column.
+
+    `ranges` has the column's least and greatest value in each block.
+    """
     lows, highs = zip(*ranges, strict=True)
     if max(lows) <= min(highs):  # All ranges overlap, so the column is not sorted.
         return 1

@@ -30,7 +30,8 @@ class Decoded(NamedTuple):
         runs: Each leaf, with the shape `[runs, rows in a run, ...]`.
         tails: The rows of each leaf that fill no run.
         order: A permutation of the runs.
-        places: If only some of the rows are wanted, their indices in that sequence.
+        places: If only some of the block's rows are wanted, as in a split or a subset, their
+            indices in the shuffled sequence of rows. None means all rows.
     """
 
     runs: Leaves
@@ -41,11 +42,14 @@ class Decoded(NamedTuple):
 
 def decode(block: Block, key: int | None, run: int, streams: dict, after: Task | None) -> Decoded:
     """Reads a block. With a `key`, it cuts the block into runs of `run` rows and shuffles them."""
-    if after is not None:  # This block goes on with the previous block's open file reader.
+    # `after` is the task that decodes the previous block. This block continues from the file reader
+    # that the previous block leaves open, so that task must finish first.
+    if after is not None:
         after.result()
     pick = None if block.pick is None else block.pick()
-    # If most rows are wanted, copying them out here would cost more than skipping the others in
-    # the gather that each window makes anyway.
+    # `pick` lists the wanted rows of the block. If they ascend and are most of the rows, the block
+    # is kept whole, and `shuffle_window` skips the unwanted rows in the gather that it makes
+    # anyway. That is cheaper than copying the wanted rows out here.
     pick_later = pick is not None and 2 * len(pick) > pick[-1] and bool((np.diff(pick) > 0).all())
     leaves = [
         np.ascontiguousarray(leaf, host_arrays.native(leaf.dtype))
@@ -77,7 +81,9 @@ def shuffle_window(
         order: The permutation of the window's rows, or None to keep them as they come.
         shift: A number that is added to the permutation's entries, modulo its length.
     """
-    # Each copy has a block, the runs or the slice of the tail to take, and its place in `scratch`.
+    # The copies to make from the blocks into the array `scratch`. Each has a block, what to take
+    # from it (indices of runs of rows, or a slice of the leftover rows in `tails`), and the
+    # destination slice of `scratch`.
     copies: list[tuple[Decoded, np.ndarray | slice, slice]] = []
     wanted = []
     size = 0

@@ -25,9 +25,11 @@ from jaxlayers.data.loader.ordered_source import OrderedSource
 from jaxlayers.data.loader.processes.pool import ProcessBatchMaker, ProcessPool
 from jaxlayers.data.sources.loadable import Loadable
 
-# More threads than this mostly wait for the GIL and for memory.
+# The default number of workers is at most this. Further threads would mostly wait for the GIL and
+# for memory.
 _MOST_DEFAULT_WORKERS = 4
-# A chunk of this size hides the cost of handing it between threads, and still fits in the cache.
+# The target size of a chunk, the consecutive batches that one worker reads together. It is large
+# enough to hide the cost of handing a chunk between threads, and small enough for the CPU's cache.
 _CHUNK_BYTES = 2 * MIB
 _MOST_CHUNK_BATCHES = 64
 _FEW_ROWS = 512
@@ -39,10 +41,11 @@ class WorkerOptions(NamedTuple):
     Attributes:
         workers: The number of threads or processes.
         read_ahead: The most batches that are made ahead.
-        chunk: The most batches in a chunk.
+        chunk: The most consecutive batches that a worker reads together, as one task.
         processes: The loader's pool, or None if the workers are threads.
-        worker_init: What each of those processes runs once.
-        running: Where the iterator lists its threads, for `DataLoader.close` to find.
+        worker_init: The user's function that each worker process runs once.
+        running: The set to which the iterator adds its threads, so that `DataLoader.close` can stop
+            them.
     """
 
     workers: int
@@ -78,7 +81,10 @@ class LoaderWorkers:
     def may_read_here(self, source: Loadable) -> bool:
         """Whether the loader may read a row of `source` just to learn its shapes.
 
-        The user's code might open a file that cannot be sent to a worker, or need `worker_init`.
+        Reading is not allowed if rows come one at a time from a dataset or a list
+        (`source.opaque`). Nor is it if reading runs the user's code and there are worker processes
+        or a `worker_init`: that code might open a file that cannot be sent to a worker, or need
+        `worker_init` to run first.
         """
         needs_worker = self._pool is not None or self.worker_init is not None
         return not (source.opaque or (source.runs_user_code and needs_worker))
@@ -90,10 +96,12 @@ class LoaderWorkers:
             self._pending_init = None
         rows = maker.schedule.batch_size // maker.schedule.count
         chunk = 1
-        # The user's code may be slow or make large batches, so it gets one batch at a time.
+        # Several batches are made in one task (a chunk) only if no dataset or transform of the
+        # user's is involved, since such code may be slow or make large batches.
         if self.may_read_here(source) and not (maker.as_rows or maker.transform is not None):
-            # The prefetcher sends batches in groups of up to eight. A chunk whose size is a power
-            # of two usually splits into whole groups.
+            # The number of batches in a chunk is a power of two, so that a chunk usually splits
+            # evenly into the groups of up to eight batches that `device/transfer.py` sends in one
+            # call.
             chunk = 2 ** (_CHUNK_BYTES // 2 // (source.row_bytes * rows)).bit_length()
             chunk = min(chunk, _MOST_CHUNK_BATCHES)
         workers = self.workers
@@ -105,7 +113,8 @@ class LoaderWorkers:
             maybe_unsafe = source.opaque and not self.processes
             workers = 1 if maybe_unsafe else min(cores, _MOST_DEFAULT_WORKERS)
         chunks = 2 * max(workers, 1)
-        # Processes finish out of order, and must not sit idle until the oldest batch is taken.
+        # Processes get twice the default read-ahead of threads. They finish their batches out of
+        # order, and would otherwise sit idle until the consumer has taken the oldest batch.
         read_ahead = self.read_ahead or chunks * chunk * (2 if self.processes else 1)
         chunk = min(chunk, max(read_ahead // chunks, 1))
         return WorkerOptions(
@@ -121,7 +130,10 @@ class LoaderWorkers:
 
 
 class ReadAhead:
-    """Gives one consumer the batches before number `end`, in order."""
+    """Makes batches ahead of time in workers, and gives them to one consumer in order.
+
+    It stops before batch number `end`, or never if `end` is None.
+    """
 
     def __init__(
         self,
@@ -145,18 +157,21 @@ class ReadAhead:
         self._options = options
         self._end = end
         self._pool = Pool(threads, size, "loader")
-        # For each chunk: the number of its first batch, the number after its last, and its task.
+        # For each submitted chunk of consecutive batches: the number of its first batch, the number
+        # after its last batch, and the task that makes it.
         self._chunks: deque[tuple[int, int, Task[list[Batch]]]] = deque()
         # The chunk being handed out: its first batch number, the number after its last, and its
         # batches.
         self._current: tuple[int, int, list[Batch]] = (0, 0, [])
-        # When the consumer reaches this batch number, another chunk fits into the read-ahead.
+        # When the consumer reaches this batch number, the limit `read_ahead` leaves room to submit
+        # another chunk of batches.
         self._room_at = 0
 
     def take(self, number: int, most: int) -> list[Batch]:
-        """Waits for batch `number`, and returns up to `most` batches of its chunk from there on.
+        """Waits for batch `number`, and returns a list of up to `most` batches that starts with it.
 
-        A call can be repeated after an interrupt, but `number` must never go down.
+        The list holds only batches that were made in the same task. A call can be repeated after an
+        interrupt, but `number` must never go down.
         """
         start, stop, batches = self._current
         if number >= stop:
@@ -174,12 +189,13 @@ class ReadAhead:
         start, stop, task = self._chunks[0]
         with timed("wait"):
             if self._options.processes is not None:
-                # Unlike `result`, this returns at once if a prefetcher above is closed.
+                # Unlike `task.result`, `task.wait` raises `Stopped` as soon as the calling thread
+                # is told to end, as when it belongs to a prefetcher that is being closed.
                 task.wait()
             return start, stop, task.result()
 
     def _submit(self, number: int) -> None:
-        """Submits as many chunks as fit into the read-ahead of a consumer at batch `number`."""
+        """Submits chunks of batches to the workers, up to `read_ahead` batches beyond `number`."""
         chunk, read_ahead = self._options.chunk, self._options.read_ahead
         start = self._chunks[-1][1] if self._chunks else number
         while start + chunk <= number + read_ahead and start != self._end:
@@ -196,5 +212,7 @@ class ReadAhead:
 
 
 def _begin_epoch(source: Loadable, make: Callable[[], list[Batch]]) -> list[Batch]:
-    source.check_length()  # The check runs in a task, so its error follows the earlier batches.
+    # The dataset's length is checked in the task for an epoch's first batch, and not when that task
+    # is submitted. The consumer so gets all earlier batches before any error from the check.
+    source.check_length()
     return make()

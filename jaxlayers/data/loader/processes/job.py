@@ -1,14 +1,18 @@
 """The job that an iterator sends to the worker processes, and how it is pickled.
 
 A job holds the user's dataset and functions. A copy that behaved differently from the original
-would give wrong rows in silence, so each kind of object that pickle mishandles is dealt with here:
+would silently give wrong rows, so each kind of object that pickle mishandles is dealt with here:
 
-    an open file                                           is refused by name
-    a memmap, or a view of one                             is opened again from its file
-    an array or tensor in shared memory                    is shared, or else refused by name
-    overlapping views of one array                         are sent as that array, once
-    a random generator                                     is listed, for the worker to reseed
-    a function under `functools.cache`                     gets a new, empty cache
+    an open file                           is refused, with an error that names the object
+    a memmap, or a view of one             is opened again from its file
+    an array or tensor in shared memory    is shared with the worker, or else refused likewise
+    overlapping views of one array         are sent as that array, once
+    a random generator                     is listed, for the worker to reseed
+    a function under `functools.cache`     gets a new, empty cache
+
+For example, a dataset might hold 1,000 overlapping slices of 1 MB, all of one array of 2 MB. Pickle
+would write 1 GB. Here the first slice is copied, the array is sent once, and each of the other 999
+slices is sent as an offset, a shape and strides.
 """
 
 import dataclasses
@@ -74,10 +78,14 @@ class Environment(NamedTuple):
 
 
 def write(file: IO[bytes], job: Job) -> list[type]:
-    """Writes the job with its generators and closures, and returns the classes sent by value."""
+    """Pickles the job into `file`, with lists of the random generators and closures that it holds.
+
+    Returns the classes that were pickled by value, because a worker could not import them.
+    """
     pickler = _JobPickler()
     try:
-        # The pickler fills both lists while it pickles the job, and so before it reaches them.
+        # `pickler.generators` and `pickler.closures` are still empty here. The pickler fills them
+        # while it pickles `job`, which comes first in the tuple, so they are complete in time.
         packed = pickler.pack((job, pickler.generators, pickler.closures))
     except Exception as error:
         kind = f"a {type(pickler.latest).__name__}"
@@ -88,7 +96,8 @@ def write(file: IO[bytes], job: Job) -> list[type]:
             f"{str(error).rstrip('.')}. Create it in the workers instead, in a function that you "
             "pass as worker_init."
         ) from error
-    # The training process's devices and mesh do not exist in a worker.
+    # The worker gets JAX's settings without the default device and the mesh, since the training
+    # process's devices do not exist in a worker.
     settings = Settings(Settings.current().options | {"default_device": None}, None)
     modules = sorted(pickler.modules & sys.modules.keys() - {"__main__"})
     environment = Environment(sys.path, sys.argv, os.getcwd(), modules, settings, np.geterr())
@@ -98,11 +107,12 @@ def write(file: IO[bytes], job: Job) -> list[type]:
 
 @dataclasses.dataclass
 class _Memory:
-    """All the bytes that some arrays are views of.
+    """One allocation of memory, of which the job's arrays may be views.
 
     Attributes:
         data: The bytes, as a flat array.
-        file: The reference to their file, if they are memory-mapped or shared.
+        file: If the bytes are memory-mapped or shared, an object that unpickles as a mapping of the
+            same file. Otherwise None.
         viewed: The summed sizes of the views that the pickler has met.
     """
 
@@ -115,7 +125,8 @@ class _JobPickler(shared_memory.Pickler):
     def __init__(self) -> None:
         super().__init__()
         self.generators: list[object] = []
-        # Each function that is sent by value, with the id of each of its closure's cells.
+        # Each closure that is pickled by value, with the ids of its cells. From the ids,
+        # `object_paths.cells_joined` can tell in the worker which closures shared a variable.
         self.closures: list[tuple[types.FunctionType, list[int]]] = []
         self.modules: set[str] = set()
         # The last object that the pickler looked at, which is the one to name if pickling fails.
@@ -128,7 +139,8 @@ class _JobPickler(shared_memory.Pickler):
             if view := self._reduce_view(value):
                 return view
         elif isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
-            # Cloudpickle would turn a text file into a StringIO, in which byte offsets are wrong.
+            # Open files are refused. Cloudpickle would silently turn a text file into a StringIO,
+            # in which seeking to a byte offset would land in the wrong place.
             if value not in (sys.stdout, sys.stderr):
                 raise pickle.PicklingError("an open file belongs to the process that opened it")
         elif is_instance(value, "torch", "Tensor"):
@@ -136,12 +148,17 @@ class _JobPickler(shared_memory.Pickler):
                 raise pickle.PicklingError(_WOULD_GO_STALE)
         elif seeding.is_generator(value):
             for index, generator in enumerate(seeding.global_generators()):
-                if value is generator:  # `from random import random` refers to the global one.
+                # A library's global generator is pickled as a reference to the worker's own global
+                # generator. A job can hold one through `from random import random`, which is a
+                # bound method of it.
+                if value is generator:
                     return seeding.global_generator, (index,)
             self.generators.append(value)
         elif isinstance(value, _CachedFunction) and not object_paths.can_import(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
-        elif type(value) is functools.cached_property:  # Before Python 3.12, it holds a lock.
+        elif type(value) is functools.cached_property:
+            # A `cached_property` is rebuilt from its function, because before Python 3.12 it holds
+            # a lock, which cannot be pickled.
             return type(value), (value.func,), {"attrname": value.attrname}
         reduced = super().reducer_override(value)
         if isinstance(value, types.ModuleType):
@@ -163,7 +180,9 @@ class _JobPickler(shared_memory.Pickler):
             self._memories[key] = _Memory(data, self._file_under(array, data))
         memory = self._memories[key]
         memory.viewed += array.nbytes
-        # Views are copied one by one until together they are as large as the memory under them.
+        # Returning None pickles the array as a plain copy. Views are copied until their sizes add
+        # up to the size of the allocation under them, after which sending the allocation once is
+        # cheaper. Memory that a file backs is always sent as a reference to the file.
         if array is memory.data or (memory.file is None and memory.viewed < data.nbytes):
             return None
         offset = array.ctypes.data - data.ctypes.data
@@ -206,7 +225,8 @@ def _is_shared(owner: Any) -> bool:
         return owner.is_cpu and owner.layout == sys.modules["torch"].strided and owner.is_shared()
     if isinstance(owner, mmap.mmap):
         return not memoryview(owner).readonly
-    attributes = getattr(owner, "__dict__", {}).values()  # This finds a `multiprocessing.RawArray`.
+    # A `multiprocessing.RawArray` is recognised by an attribute from `multiprocessing.heap`.
+    attributes = getattr(owner, "__dict__", {}).values()
     return any(type(value).__module__ == "multiprocessing.heap" for value in attributes)
 
 

@@ -1,9 +1,13 @@
 """Walks through the attributes, items and variables that an object refers to.
 
 A path is the steps from one object to another, such as "the variable `dataset` of this function,
-then its attribute `file`". Paths name the part of a dataset that cannot be pickled, and the random
-generators that it creates. They also serve to repeat, on each new copy of a dataset, what
-`worker_init` assigned to the first copy.
+then its attribute `file`". Paths are used to name, in an error, the part of a dataset that cannot
+be pickled, and to name the random generators that a dataset creates.
+
+Paths also serve to repeat, on each new copy of a dataset, what `worker_init` assigned to the first
+copy. For example, if `worker_init` runs `dataset.file = open(name)`, `call_and_record` notes the
+path to `dataset`, the attribute `file` and the open file. In the next epoch, `repeat` follows that
+path to the new copy of `dataset`, and assigns the same open file to it.
 """
 
 import contextlib
@@ -24,14 +28,18 @@ _MISSING = object()
 
 
 class Step(NamedTuple):
-    """One way in which an object refers to another. A variable is a function's global or cell."""
+    """A reference from one object to another: an attribute, an item, or a function's variable.
+
+    A function's variables are its globals and the variables of its closure.
+    """
 
     kind: Literal["attribute", "item", "variable"]
     key: Any
 
 
 Path: TypeAlias = tuple[Step, ...]
-# The path to an object, one of its steps, and the value that was put there.
+# A recorded assignment: the path to the object that was changed, which of its attributes, items or
+# variables was assigned, and the assigned value.
 Assignment: TypeAlias = tuple[Path, Step, object]
 
 
@@ -54,7 +62,9 @@ def name_of(target: object, root: object) -> str | None:
         elif step.kind == "item":
             name = name and f"{name}[{step.key!r}]"
         elif kind.__module__.startswith("jaxlayers."):
-            name = ""  # The user knows nothing of this package's attributes.
+            # The name starts afresh after an object of jaxlayers, whose private attributes would
+            # mean nothing to the user.
+            name = ""
         elif kind not in _WRAPPERS and step.key != "__class__":
             name = f"{name or kind.__name__}.{step.key}"
         holder = _children(holder).get(step)
@@ -76,7 +86,10 @@ def call_and_record(function: Callable[[], object]) -> list[Assignment]:
 
 
 def repeat(assignments: list[Assignment], function: Callable[[], object]) -> None:
-    """Makes the recorded assignments in the objects that another copy of the function refers to."""
+    """Replays assignments from `call_and_record` on the objects that `function` refers to.
+
+    `function` is a newly unpickled copy of the function that was recorded, and is not called.
+    """
     for path, step, value in assignments:
         holder: Any = function
         for part in path:
@@ -89,8 +102,9 @@ def repeat(assignments: list[Assignment], function: Callable[[], object]) -> Non
 def cells_joined(closures: list[tuple[Any, list[int]]]) -> Iterator[None]:
     """Copies each `nonlocal` assignment in the `with` block to all closures over that variable.
 
-    Cloudpickle gives each function cells of its own. `closures` has each function with the ids
-    that its cells had before pickling.
+    Closures that shared a variable stop sharing it when they are unpickled, because cloudpickle
+    gives each function cells of its own. `closures` has each function with the ids that its cells
+    had before pickling, so equal ids mark the cells that were one variable.
     """
     cells = [
         (original, cell, _contents(cell))
@@ -136,12 +150,15 @@ def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
 
 
 def _children(value: Any) -> dict[Step, object]:
-    kind = type(value)  # `isinstance` would ask a proxy for its class, which can raise.
+    # `type` and `issubclass` are used because `isinstance` reads `value.__class__`, which can raise
+    # if `value` is a lazy proxy object.
+    kind = type(value)
     is_code = issubclass(kind, type | types.FunctionType)
     if issubclass(kind, types.ModuleType) or (is_code and can_import(value)):
         return {}  # Modules and importable code are pickled by name, without their contents.
     if issubclass(kind, dict | list | tuple):
-        # Copied in one call, since a thread of the user's may be changing the container.
+        # The items are copied into a list in one call, since one of the user's threads may be
+        # changing the container, which would break a Python loop over it.
         items = list(value.items() if isinstance(value, dict) else enumerate(value))
         return {Step("item", key): child for key, child in items}
     if kind is types.FunctionType:
@@ -154,7 +171,9 @@ def _children(value: Any) -> dict[Step, object]:
     if kind in _WRAPPERS:
         attributes = {key: getattr(value, key) for key in _WRAPPERS[kind]}
     else:
-        with contextlib.suppress(Exception):  # `vars` fails on slots, and on an unbound proxy.
+        # `vars` fails on an object with `__slots__`, and on a proxy object that has no target yet.
+        # The attributes of such an object are not visited.
+        with contextlib.suppress(Exception):
             attributes = {**vars(value), **attributes}
     return {Step("attribute", key): child for key, child in attributes.items()}
 
@@ -165,7 +184,8 @@ def _assign(holder: Any, step: Step, value: object) -> None:
     elif step.kind == "variable":
         holder.__globals__[step.key] = value
     elif isinstance(holder, list):
-        holder[step.key : step.key + 1] = [value]  # At the end of the list, this appends.
+        # Assigning to a slice replaces the item, or appends it if the index is past the list's end.
+        holder[step.key : step.key + 1] = [value]
     elif step.kind == "item":
         holder[step.key] = value
     elif isinstance(holder, type):

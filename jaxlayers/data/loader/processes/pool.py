@@ -9,7 +9,7 @@ goes like this:
 1. The iterator's `ProcessBatchMaker` pickles the dataset and the user's functions into a file in
    memory, the job, and has the pool start any worker that is missing.
 2. For each batch, a thread sends a request to the least busy worker, and waits for the reply.
-   `worker.py` describes both.
+   `worker.py` describes the request and the reply.
 3. When the iterator's threads stop, the job is freed. The workers stay for the next iterator.
 
 The workers are in process groups of their own, so a terminal's Ctrl-C or hang-up reaches only the
@@ -37,7 +37,8 @@ from jaxlayers.data.loader.ordered_source import OrderedSource
 from jaxlayers.data.loader.processes import job, shared_memory, worker
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {worker.__name__} import main; main()"
-# Without this, each worker's BLAS and PyTorch would start a thread for every core.
+# Each worker is limited to one OpenMP thread, unless the user has set the variable. Otherwise BLAS
+# and PyTorch would start a thread for every core in every worker.
 _DEFAULT_VARIABLES = {"OMP_NUM_THREADS": "1"}
 _NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 _POLL_SECONDS = 0.05
@@ -66,7 +67,8 @@ class _Process:
     def end(self) -> None:
         """Kills the process, and any that the user's code has started in it."""
         if self.exit_code() is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # It has just exited.
+            # `killpg` raises one of these errors if the process has exited since the check above.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._popen.pid, signal.SIGKILL)
             self._popen.wait()
         self.requests.close()
@@ -75,13 +77,14 @@ class _Process:
 class ProcessPool:
     """The worker processes of one loader. They start with the first job.
 
-    They end on `close`, or once the loader is gone and no iterator is using them. The loader's
-    finalizer holds the pool, so the pool must hold none of the user's objects: one of them might
-    refer to the loader, which would then never be collected.
+    The processes end on `DataLoader.close`, or once the loader is gone and no iterator is using
+    them. The loader's finalizer holds the pool, so the pool must hold none of the user's objects:
+    one of those objects might refer to the loader, which would then never be garbage collected.
     """
 
     def __init__(self) -> None:
-        # Reentrant, because the garbage collector may call `release` in a thread that holds it.
+        # The lock is reentrant because the garbage collector may call `release` in a thread that
+        # already holds the lock.
         self._lock = threading.RLock()
         self._processes: list[_Process] = []
         # The threads of each job, by the job's number.
@@ -120,7 +123,11 @@ class ProcessPool:
             return [number for number, threads in self._jobs.items() if not threads.stopped]
 
     def call(self, number: int, job_file: IO[bytes], message: IO[bytes]) -> int | None:
-        """Has a worker answer a request of job `number`. Returns its exit code if it died first."""
+        """Sends the request in `message` to the least busy worker, and waits for its answer.
+
+        The request belongs to job `number`. Returns None once the worker has written its answer
+        into `message`, or the worker's exit code if it died first.
+        """
         reply, theirs = socket.socketpair()
         with reply, theirs:
             with self._lock:
@@ -130,7 +137,8 @@ class ProcessPool:
                 self._replace(lambda code: code == worker.GAVE_UP)
                 process = min(self._processes, key=lambda process: process.waiting)
                 descriptors = [job_file.fileno(), message.fileno(), theirs.fileno()]
-                with contextlib.suppress(ConnectionError):  # The loop below reports a dead worker.
+                # Sending fails if the worker has died. The loop below then returns its exit code.
+                with contextlib.suppress(ConnectionError):
                     socket.send_fds(process.requests, [b"?"], descriptors)
                 process.waiting += 1
             try:
@@ -145,7 +153,8 @@ class ProcessPool:
                     if code is not None:
                         return code
             finally:
-                # Closing would not be enough, since a forked child may hold a copy of the socket.
+                # `shutdown` tells the worker that nobody is waiting for this reply any more.
+                # Closing the socket would not do that if a forked child still held a copy of it.
                 reply.shutdown(socket.SHUT_WR)
                 with self._lock:
                     process.waiting -= 1
@@ -164,7 +173,8 @@ class ProcessPool:
 
     def _reset_after_fork(self) -> None:
         for process in self._processes:
-            # In a forked child, this makes `Popen` see that it has no process to wait for.
+            # The workers are children of the parent, not of this forked process. Polling makes
+            # `Popen` notice that, so that it does not warn later of a process that still runs.
             process.exit_code()
             process.requests.close()
         self._lock, self._processes, self._jobs = threading.RLock(), [], {}
@@ -186,7 +196,8 @@ class ProcessBatchMaker:
         # Arrays, lists and files are read in this process, so that no worker needs a copy of them.
         self._sends_source = ordered.source.runs_user_code and not ordered.source.in_blocks
         self._reading = threading.Lock() if ordered.source.opaque else contextlib.nullcontext()
-        # The job's number, its file, and the classes that it holds by value.
+        # The job's number, the file that holds the pickled job, and the classes that were pickled
+        # by value (by their definitions, because a worker cannot import them).
         self._job: Future[tuple[int, IO[bytes], list[type]]] = Future()
         contents = job.Job(ordered if self._sends_source else None, maker, worker_init)
         threads.start("job", partial(self._hold_job, contents, size, threads))
@@ -220,7 +231,9 @@ class ProcessBatchMaker:
             shared_memory.write(message, request, pickler.pack(rows))
             with timing.timed("wait"):
                 code: int | None = worker.GAVE_UP
-                # A worker that hung on an abandoned batch has exited, so the request is sent again.
+                # The exit code `GAVE_UP` means that the worker quit because it was stuck in an
+                # earlier batch that nobody wanted any more. This request is not at fault, so it is
+                # sent again.
                 while code == worker.GAVE_UP:
                     code = self._pool.call(job_number, job_file, message)
             if code is not None:

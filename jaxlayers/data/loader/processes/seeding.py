@@ -1,8 +1,12 @@
 """Seeds the random generators of a worker process, so that a batch is the same in any worker.
 
-Every epoch brings a new copy of the dataset, so a generator left alone would repeat its draws in
-every epoch and every worker. Each generator has a name that is the same in all workers, such as
-`augment.rng` for a variable of a module. Its seed comes from that name and the batch.
+Each iterator sends the workers a new copy of the dataset, so a generator that was not reseeded
+would repeat its draws in every worker and for every iterator. Each generator gets a name that is
+the same in all workers, and before each batch it is seeded from that name and the batch.
+
+For example, the variable `rng` of the module `augment` has the name `augment.rng`. With seed 0, for
+batch 5 of epoch 2 on shard 0 of 1, its seed is a hash of "worker/0/2/5/0/1/augment.rng", whichever
+worker makes that batch.
 """
 
 import itertools
@@ -16,16 +20,19 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from jaxlayers.data.loader.processes import object_paths
 
-# The search for generators is repeated, so it skips longer lists and dicts, which hold data.
+# The search for random generators skips lists, tuples and dicts with more items than this. They
+# probably hold data, and the search must be quick because it runs several times for each job.
 _MOST_ITEMS_SEARCHED = 32
-# The search is breadth first. This limit stops it if the dataset refers to a whole library.
+# The breadth-first search for random generators stops after this many objects, in case the dataset
+# refers to the objects of a whole library.
 _MOST_OBJECTS_SEARCHED = 5000
 _GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
 
 
 def is_generator(value: object) -> bool:
     """Whether this is a random generator of Python, NumPy or PyTorch."""
-    # `isinstance` would ask a proxy for its class, which can raise or start an import.
+    # `issubclass(type(value), ...)` is used because `isinstance` reads `value.__class__`, which can
+    # raise or start an import if `value` is a lazy proxy object.
     torch = getattr(sys.modules.get("torch"), "Generator", ())
     return issubclass(type(value), (_GENERATORS, torch))
 
@@ -33,7 +40,7 @@ def is_generator(value: object) -> bool:
 def global_generators() -> list[Any]:
     """Returns the generators behind `random.random`, `np.random.rand` and `torch.rand`.
 
-    The last is None if PyTorch has not been imported.
+    The entry for `torch.rand` is None if PyTorch has not been imported.
     """
     torch = getattr(sys.modules.get("torch"), "default_generator", None)
     return [random.random.__self__, np.random.rand.__self__, torch]  # type: ignore[attr-defined]
@@ -45,12 +52,12 @@ def global_generator(index: int) -> Any:
 
 
 class Generators:
-    """The generators that one job can draw from.
+    """Finds and reseeds the random generators that a job's dataset and functions can reach.
 
     Args:
         job: The unpickled job.
-        sent: The generators that came in its pickle.
-        modules: The names of the modules that it refers to.
+        sent: The generators that were pickled as part of the job.
+        modules: The names of the modules that the job refers to.
     """
 
     def __init__(self, job: object, sent: Sequence[Any], modules: Sequence[str]) -> None:
@@ -74,7 +81,9 @@ class Generators:
         for index, generator in enumerate([*global_generators(), *self._sent]):
             if generator is not None:
                 yield str(index), generator
-        # The variables of imported modules and of their classes, which no pickle holds.
+        # Next come the generators in the variables of imported modules and of their classes.
+        # Modules are pickled by name, so these generators are not among those that were sent with
+        # the job.
         for module in self._modules:
             for name, value in _variables(sys.modules.get(module)):
                 if is_generator(value):
@@ -97,7 +106,8 @@ def _seed(generator: Any, seed: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator = generator.bit_generator
     if isinstance(generator, np.random.BitGenerator):
-        # Unlike `state`, this also replaces the seed sequence, from which `spawn` derives others.
+        # `__setstate__` is used instead of assigning `generator.state`, because it also replaces
+        # the seed sequence, from which `generator.spawn` derives child generators.
         generator.__setstate__(type(generator)(seed).__getstate__())  # type: ignore[attr-defined]
     elif isinstance(generator, np.random.RandomState):
         algorithm = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])

@@ -35,7 +35,8 @@ import numpy as np
 from jaxlayers.data.core import host_arrays
 from jaxlayers.data.core.trees import is_instance, to_numpy
 
-# A smaller array is cheaper to copy into the pickle than to write with a call of its own.
+# An array of at least this many bytes is written to the file separately, after the pickle. A
+# smaller array is cheaper to copy into the pickle itself.
 LARGE_BYTES = 1 << 14
 _ALIGNMENT = 64
 
@@ -52,7 +53,7 @@ class Packed(NamedTuple):
 def new_file() -> IO[bytes]:
     """Returns an empty file with no name: in memory on Linux, and else in the temporary folder."""
     if hasattr(os, "memfd_create"):
-        # Such a file does not count against /dev/shm, which Docker limits to 64 MiB.
+        # A file from `memfd_create` does not count against /dev/shm, which Docker limits to 64 MiB.
         return open(os.memfd_create("jaxlayers"), "r+b")
     return tempfile.TemporaryFile()
 
@@ -70,7 +71,8 @@ def write(file: IO[bytes], header: object, packed: Packed) -> None:
 def read_copy(file: IO[bytes]) -> tuple[Any, Packed]:
     """Returns the header and the object, with its arrays copied out of the file.
 
-    This suits batches, since a mapping would hold a file descriptor for every batch in use.
+    Batches are read this way and not memory-mapped, since a mapping would keep a file descriptor
+    open for every batch in use.
     """
     with open(file.fileno(), "rb", closefd=False) as reader:
         reader.seek(0)
@@ -85,7 +87,8 @@ def read_copy(file: IO[bytes]) -> tuple[Any, Packed]:
 def read_shared(file: IO[bytes]) -> tuple[Any, Packed]:
     """Returns the header and the object, with its arrays mapped from the file.
 
-    All processes that do so share one copy of the arrays. A write changes only the writer's copy.
+    All processes that map the file share one copy of the arrays. The mapping is copy-on-write, so a
+    process that writes to an array changes only its own copy.
     """
     memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     header, pickled, sizes = pickle.load(memory)
@@ -97,13 +100,14 @@ def read_shared(file: IO[bytes]) -> tuple[Any, Packed]:
 
 
 class Pickler(cloudpickle.Pickler):
-    """Packs one object.
+    """Pickles one object for another process, and keeps its large arrays out of the pickle.
 
     Args:
         known: Classes that the receiver has, and will pass to `unpack` in the same order.
 
     Attributes:
-        classes: The other classes that `pack` sent by value.
+        classes: The classes, apart from those in `known`, whose definitions `pack` put into the
+            pickle because the receiver cannot import them.
     """
 
     def __init__(self, known: Sequence[type] = ()) -> None:
@@ -132,11 +136,13 @@ class Pickler(cloudpickle.Pickler):
         if issubclass(type(value), type):
             return self._reduce_class(value)
         if type(value) is types.CodeType:
-            # Cloudpickle would drop the file's name, and a traceback would then show no source.
+            # Code objects go through `marshal`, because cloudpickle would drop the name of their
+            # source file, and a traceback would then show no source lines.
             return marshal.loads, (marshal.dumps(value),)
         is_array = type(value) in (np.ndarray, np.memmap)
         if is_array and value.nbytes >= LARGE_BYTES and not value.dtype.hasobject:
-            # NumPy itself would put times, bfloat16 and strided arrays into the pickle.
+            # A large array is passed as raw bytes, which stay out of the pickle. NumPy's own
+            # pickling would copy arrays of times or bfloat16, and strided arrays, into the pickle.
             raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             return _array, (pickle.PickleBuffer(raw), value.dtype, value.shape)
         if is_instance(value, "torch", "Tensor") and travels_as_array(value):
@@ -179,7 +185,9 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpack(packed: Packed, known: Sequence[type] = ()) -> tuple[Any, list[type]]:
-    """Returns the object, and this process's versions of the pickler's `classes`.
+    """Unpickles an object, and returns it with the list of classes that were sent by value.
+
+    That list matches the sender's `Pickler.classes`, and `known` must match the sender's `known`.
 
     A class that is a pytree node in the sender becomes one in this process too.
     """
@@ -197,7 +205,8 @@ def unpack(packed: Packed, known: Sequence[type] = ()) -> tuple[Any, list[type]]
 def _data_fields(kind: type) -> list[str] | None:
     """Returns the fields that JAX treats as a dataclass's children, or None for any other class.
 
-    JAX has no call that tells them, so this flattens an instance whose fields hold their own names.
+    JAX has no function that lists those fields, so this flattens an instance in which each field
+    holds its own name.
     """
     try:
         names = [field.name for field in dataclasses.fields(kind)]

@@ -6,7 +6,12 @@ Each request arrives on the worker's socket as three file descriptors:
     the message   a file with a `Request` and any rows, which the worker overwrites with the batches
     the reply     a socket, on which one byte says that the batches are written
 
-The training process closes the reply socket if it no longer wants the batches, as after `break`.
+For example, `Request(number=7, batches=1, job=0, live_jobs=[0])` makes the worker unpickle job 0 if
+it has not yet, seed the random generators for batch 7, make that batch, write it into the message
+file, and send the byte.
+
+The training process closes the reply socket if it no longer wants the batches, as when the user
+breaks out of the training loop.
 """
 
 import contextlib
@@ -34,7 +39,8 @@ from jaxlayers.data.loader.processes.job import Environment, Job
 # The exit code of a worker that quit because it hung on a batch that nobody waits for any more. The
 # pool replaces such a worker.
 GAVE_UP = 113
-# How long a batch that is no longer wanted may hold up the batches behind it.
+# How long a worker may go on with a batch that nobody waits for any more. After that the worker
+# exits with `GAVE_UP`, so that the requests queued behind that batch can go to a new worker.
 _UNWANTED_SECONDS = 5.0
 _POLL_SECONDS = 0.2
 
@@ -61,7 +67,11 @@ class Failure(NamedTuple):
 
 
 def main() -> None:
-    """Serves requests until the training process ends. The arguments are a socket and its pid."""
+    """Serves requests until the training process ends.
+
+    The command line gives the file descriptor of the socket for requests, and then the process id
+    of the training process.
+    """
     requests = socket.socket(fileno=int(sys.argv[1]))
     requests.setblocking(True)
     worker = _Worker()
@@ -81,7 +91,9 @@ def main() -> None:
 def _is_wanted(reply: socket.socket) -> bool:
     try:
         return reply.recv(1) != b""
-    except OSError:  # The training process sends nothing, so `recv` on an open socket raises.
+    # The training process never sends on this non-blocking socket. So `recv` raises while the other
+    # end is open, and returns b"" once the other end is closed.
+    except OSError:
         return True
 
 
@@ -114,9 +126,11 @@ class _LoadedJob:
         return maker(number, request.batches, read)
 
     def created_a_generator(self) -> bool:
-        """Whether the last `make` stored a new generator, whose draws were then not seeded.
+        """Whether the user's code created and kept a new random generator during the last `make`.
 
-        A dataset nearly always does so on its first row, so only calls 1, 2, 4, 8... search.
+        Such a generator was not seeded, so the batch must be made again. Searching for generators
+        is slow, and a dataset nearly always creates its generator on its first row, so only calls
+        1, 2, 4, 8 and so on of this method search.
         """
         self._made += 1
         return self._made.bit_count() == 1 and self.generators.search()
@@ -174,7 +188,9 @@ class _Worker:
 
     def _load(self, request: Request, file: IO[bytes]) -> _LoadedJob:
         self._jobs = {key: job for key, job in self._jobs.items() if key in request.live_jobs}
-        gc.collect()  # Functions and their globals form cycles, which keep an old dataset alive.
+        # Collect the jobs that were just dropped. Their functions and globals form reference
+        # cycles, which would keep an old copy of the dataset in memory.
+        gc.collect()
         environment, packed = shared_memory.read_shared(file)
         sys.path[:], sys.argv[:] = environment.path, environment.argv
         os.chdir(environment.folder)
@@ -205,14 +221,17 @@ class _Worker:
     def _import(self, modules: list[str]) -> None:
         """Imports modules, and hides what they hold from the garbage collector.
 
-        Each collection would otherwise walk through all of JAX and PyTorch. Hidden objects are
-        never collected, so this comes before the job is unpickled, and only if no other is loaded.
+        Without `gc.freeze`, each collection would walk through all the objects of JAX and PyTorch.
+        Frozen objects are never collected, so no job may be among them: this method is called
+        before a job is unpickled, and does nothing if another job is loaded.
         """
         if self._jobs or self._frozen.issuperset(modules):
             return
         importlib.invalidate_caches()
         for name in modules:
-            with contextlib.suppress(ImportError):  # Unpickling reports a module that it needs.
+            # A failed import is ignored here. If the job needs the module, unpickling raises the
+            # error.
+            with contextlib.suppress(ImportError):
                 importlib.import_module(name)
         self._frozen.update(modules)
         gc.freeze()
