@@ -45,7 +45,8 @@ def prefetch_to_device(
     Args:
         iterable: A `DataLoader`, a `Stream`, or any other iterable of pytrees.
         size: The most batches to hold ahead, at most 1,000,000. The default is two, or a few MiB of
-            small ones, but one if they come from a `RebatchingQueue`, so that they are recent.
+            batches if they are small. If the batches come from a `RebatchingQueue`, the default is
+            one, so that training sees recent rows.
         sharding: A device, a `Sharding`, a `PartitionSpec` or a pytree prefix of them. In a job of
             several processes, each gives its slice of the batch and gets global arrays.
         transform: Called in `next` with the device batch, as `transform(batch)`. Jit it.
@@ -132,7 +133,8 @@ class Prefetcher(LockedIterator, Stream):
         self._transform = transform
         self._key = key
         self._eager = start
-        # A loader numbers its batches from epoch 0, so each epoch's prefetcher derives new keys.
+        # The batch number is folded into `key`. Counting goes on from the source's number, which a
+        # loader counts from epoch 0, so a new prefetcher for each epoch does not repeat the keys.
         self.number = source.number
         self._batches = 0
         self._waited = self._first_time = self._latest_time = 0.0
@@ -175,7 +177,10 @@ class Prefetcher(LockedIterator, Stream):
                         self._latest_time = time.perf_counter()
                         self._waited += self._latest_time - asked
                 if self._threads.live_input:
-                    note_live_input()  # An outer prefetcher then also holds only one batch.
+                    # The batches come from a `RebatchingQueue`, so only one is held ahead. If the
+                    # caller is the thread of another prefetcher, this tells that prefetcher to do
+                    # the same.
+                    note_live_input()
                 # The batch stays queued until the transform returns, so Ctrl-C loses no batch.
                 batch = sender.ready[0]
                 if self._transform is not None:
@@ -194,7 +199,8 @@ class Prefetcher(LockedIterator, Stream):
                 return batch
         except Exception as error:
             if isinstance(error, IndexError) and self._closed:
-                raise StopIteration from None  # Another thread has just emptied the queue.
+                # Another thread has just called `close`, which emptied the queue of ready batches.
+                raise StopIteration from None
             self.close()
             raise
         finally:
@@ -242,7 +248,10 @@ class Prefetcher(LockedIterator, Stream):
             try:
                 self._source.set_state(state["source"])
             except Exception:
-                if was_open:  # Closing discarded the read-ahead, so the source must be rewound.
+                # The source refused the state, so this prefetcher must go on from where it was.
+                # `close` discarded the batches that had been read ahead, so the source is rewound
+                # to read them again.
+                if was_open:
                     self._source.set_state(before)
                     self._reset()
                 raise

@@ -53,8 +53,9 @@ class Sender:
         """Waits until more batches are needed, and returns how many fit, or 0 once stopped."""
         with self._threads.lock:
             if len(self.ready) > self._high:
-                # `pop` reads this flag without the lock. If the flag were set after the length is
-                # tested, `pop` could drain the queue in between and never wake this thread.
+                # `_asleep` must be set before the loop below tests the queue's length, because
+                # `pop` reads the flag without the lock. If it were set after the test, `pop` could
+                # drain the queue in between and never wake this thread.
                 self._asleep = True
                 while len(self.ready) > self._low and not self._threads.stopped:
                     self._changed.wait()
@@ -70,11 +71,13 @@ class Sender:
                     return False
                 self.ready.extend(sent)
                 if self._size is None and self._threads.live_input:
-                    # Rows from a `RebatchingQueue` should be recent, and would only age here.
+                    # The batches come from a `RebatchingQueue`, whose rows should reach training
+                    # while they are recent. So only one batch is held ahead.
                     self._capacity, self._high, self._low = 1, 0, 0
                 elif self._size is None:
                     self._capacity = min(max(_AHEAD_BYTES // max(nbytes, 1), 2), _MOST_AHEAD)
-                    # Waking the thread for each small batch would cost more than sending it.
+                    # The thread sleeps until the queue is half empty, since waking it for each
+                    # small batch would cost more than sending the batch.
                     self._low = self._capacity // 2
                     self._high = max(self._capacity - len(batches), self._low)
         with self._threads.lock:
@@ -93,10 +96,12 @@ class Sender:
         try:
             raise StopIteration if error is None else error
         finally:
-            del error  # The error's traceback holds this frame, so the name would close a cycle.
+            # The error's traceback refers to this frame. Deleting the variable avoids the reference
+            # cycle error -> frame -> error.
+            del error
 
     def pop(self) -> None:
-        """Drops the first ready batch."""
+        """Removes the first ready batch, and wakes the sending thread if the queue has run low."""
         self.ready.popleft()
         if self._asleep and len(self.ready) <= self._low:
             with self._threads.lock:

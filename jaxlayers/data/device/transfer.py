@@ -27,15 +27,16 @@ from jaxlayers.data.core.settings import Settings
 from jaxlayers.data.core.timing import timed
 from jaxlayers.data.core.trees import Batch, Leaf, Structure, leaf_name
 
-# A jitted identity converts NumPy arguments in C++, in a third of the time that `device_put` spends
-# in Python. It compiles for each shape and always copies, so it is used only for small batches
-# of a common shape. It is used on a CPU only: an accelerator would run its copy between two
-# training steps, whereas the copy of `device_put` overlaps with a step.
+# Calling a jitted identity function puts NumPy arrays on the device through C++, in a third of the
+# time that `device_put` spends in Python. But the function compiles for each shape and always
+# copies. So it is used only for batches of up to `_SMALL_BYTES` whose shapes have already been seen
+# `_REGULAR_AFTER` times. It is also used only on a CPU: an accelerator would run the function's
+# copy between two training steps, whereas the copy of `device_put` overlaps with a step.
 _identity = jax.jit(lambda arrays: arrays, donate_argnums=0)
 _SMALL_BYTES = 2 * MIB
 _REGULAR_AFTER = 16
-# Batches that are ready together are sent in one call, since each call releases the GIL and must
-# wait to get it back.
+# Batches that are ready together are sent to the device in one call, of at most this many batches
+# and arrays. Fewer calls are faster, since each releases the GIL and must wait to get it back.
 _GROUP_BATCHES = 8
 _GROUP_ARRAYS = 64
 
@@ -46,9 +47,11 @@ Placement: TypeAlias = Any
 
 @contextlib.contextmanager
 def explicit_transfers() -> Iterator[None]:
-    """Turns off the debugging options that would reject a transfer through `_identity`.
+    """Turns off JAX's debugging options while batches are sent to the device.
 
-    They treat the arguments and results of a jitted function more strictly than `device_put`.
+    Small batches are sent by calling `_identity`, a jitted function. The transfer guard,
+    `disable_jit` and the checks for NaN and infinity would interfere with that call, although they
+    leave `device_put` alone.
     """
     with (
         jax.transfer_guard_host_to_device("allow"),
@@ -138,7 +141,12 @@ class Transfer:
     def _prepare_all(
         self, batch: Batch, private: bool
     ) -> tuple[list[Leaf], Structure, list[int], int]:
-        """Returns the prepared leaves, their structure, which of them to send, and their bytes."""
+        """Flattens a batch, and converts each leaf to JAX's dtype with `_prepare`.
+
+        Returns the leaves, their structure, the indices of the numeric leaves, which are the ones
+        to send, and the leaves' total bytes. `private` means that nothing else will write to the
+        batch's arrays, so that they need no protective copy.
+        """
         leaves, structure = trees.flatten(batch)
         slots, nbytes = [], 0
         for slot, leaf in enumerate(leaves):
@@ -174,9 +182,10 @@ class Transfer:
     def _prepare(self, leaf: Leaf, private: bool) -> tuple[Leaf, bool]:
         """Returns the leaf, safe from later writes and in JAX's dtype, and whether to send it.
 
-        A `private` array has no other writer, and is copied only to change its dtype.
-        JAX may read a NumPy array long after `device_put` returns: on a CPU for the whole life of
-        the result, and on an accelerator until an asynchronous copy ends.
+        If `private` is true, nothing else will write to the array, and it is copied only to change
+        its dtype. Otherwise it is always copied, because JAX may read a NumPy array long after
+        `device_put` returns: on a CPU for the whole life of the result, and on an accelerator until
+        an asynchronous copy ends.
         """
         array = leaf
         if type(leaf) is not np.ndarray:
@@ -249,7 +258,9 @@ class Transfer:
         return jax.device_put(array, target)
 
     def _put_global(self, array: Leaf, target: Sharding) -> jax.Array:
-        # `device_put` would start a collective, and all hosts must start those in one order.
+        # The global array is built from this host's own data, without `device_put`. `device_put`
+        # would start a collective, and all hosts must start their collectives in the same order,
+        # which a background thread cannot guarantee.
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
             if array.sharding.is_equivalent_to(target, array.ndim):
                 return array
