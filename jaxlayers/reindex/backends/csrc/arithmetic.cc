@@ -1,4 +1,10 @@
-// The inner loops of the sums, the dots and the exponentials.
+// The inner loops of the sums, the dot products and the exponentials. arithmetic.h documents what
+// each loop computes, and gather_sum.cc, gather_dot.cc and softmax.cc call the loops.
+//
+// This file is compiled once for each instruction set. A loop is a template over a `Format` from
+// formats.h, which loads the stored dtype and converts it to the type of the sums. A row is covered
+// by SIMD vectors of decreasing size. For example, with AVX2 a float32 row of 21 columns is added
+// as vectors of 8, 8, 4 and 1 columns.
 #include "loops.h"
 
 namespace jaxlayers {
@@ -7,11 +13,13 @@ namespace {
 constexpr uint64_t kCacheBytes = 512 << 10;
 constexpr int64_t kIdsAhead = 96;
 constexpr int64_t kStreamAhead = 8 << 10;
-// Each lane of a dot adds at most 256 float32 products before they move into a float64 total.
+// A long dot product is computed in blocks of this many columns, whose results are added in
+// float64. Each of the 16 SIMD lanes therefore adds at most 256 products in float32.
 constexpr int64_t kDotBlock = 4096;
 
-// Adds a row of data to a row of sums, passing each vector through scale(values, column) first.
-// Columns that do not fill a vector are left to vectors of half the size.
+// Adds a row of `data` to a row of `sums`, passing each SIMD vector of data through scale(values,
+// column) first. The last columns, too few to fill a vector of N elements, are added by a recursive
+// call with vectors of N / 2.
 template <typename Format, int N = kLanes<Format>, typename Scale>
 INLINE inline void AddRow(typename Format::Sum* sums, const typename Format::Stored* data,
                           int64_t width, Scale scale, int64_t first = 0) {
@@ -35,7 +43,8 @@ void AddById(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, i
   auto* sums = static_cast<typename Format::Sum*>(tile.sums);
   const auto loop = [=](auto width, auto data_stride, auto sums_stride) {
     const auto add = [=](int64_t i) INLINE {
-      // The hardware prefetcher stops at the end of each page, so the data is prefetched here.
+      // The data is read in sequence, but the hardware prefetcher stops at the end of each memory
+      // page, so the data is also prefetched explicitly.
       const uintptr_t ahead = reinterpret_cast<uintptr_t>(data + i * data_stride) + kStreamAhead;
       for (uintptr_t byte = 0; byte < width * sizeof(*data); byte += kLineBytes) {
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
@@ -50,7 +59,8 @@ void AddById(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, i
     if (num_rows * sums_stride * sizeof(*sums) > kCacheBytes) {
       for (const int64_t stop = end < last - kIdsAhead ? end : last - kIdsAhead; i < stop; ++i) {
         const uint32_t id = ids[i + kIdsAhead];
-        // Few short rows cross a cache line, so only the start of such a row is prefetched.
+        // Prefetch the row of sums that a later entry adds to. A row of up to 4 columns rarely
+        // crosses a cache line, so only its first line is prefetched.
         if (id < num_rows)
           PrefetchRow(sums + id * sums_stride, width > 4 ? width * sizeof(*sums) : 0);
         add(i);
@@ -66,7 +76,9 @@ void AddById(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, i
 template <typename Format>
 void AddByMove(const Tile& reference, const Move* moves, int64_t count) {
   using Sum = typename Format::Sum;
-  const Tile tile = reference;  // A local copy cannot alias the sums, so it stays in registers.
+  // The tile is copied so that the compiler can keep its fields in registers: a write to the sums
+  // cannot alias a local variable.
+  const Tile tile = reference;
   const auto* data = static_cast<const typename Format::Stored*>(tile.data);
   const auto* weights = static_cast<const Sum*>(tile.weights);
   auto* sums = static_cast<Sum*>(tile.sums);
@@ -102,7 +114,8 @@ void AddByMove(const Tile& reference, const Move* moves, int64_t count) {
   } else if (tile.width > 1) {
     WithWidth<8, 16, 32>(tile.width, [=](auto width) { add_heads(tile.heads, width); });
   } else {
-    // A weight for each column: the vectors run across the heads.
+    // Each head (a group of columns that share a weight) is one column wide, so each column has its
+    // own weight. A SIMD vector of data is therefore multiplied by a vector of weights.
     loop(tile.heads, Fixed<true>{}, [=](Sum* to, auto* from, const Sum* weight) INLINE {
       AddRow<Format>(to, from, tile.heads, [=](auto values, int64_t column) INLINE {
         return values * Read<decltype(values)>(weight + column);
@@ -111,7 +124,8 @@ void AddByMove(const Tile& reference, const Move* moves, int64_t count) {
   }
 }
 
-// Keeps the first kVectors of a row's sums in registers for as long as the row stays the same.
+// Adds data rows to rows of sums, for entries (`moves`) in which equal targets are consecutive. The
+// first kVectors SIMD vectors of a target's sums stay in registers until the target changes.
 template <typename Format, int kVectors, bool kWeighted>
 void AddRuns(const Tile tile, const Move* moves, int64_t count) {
   using Sum = typename Format::Sum;
@@ -157,8 +171,9 @@ void AddByRun(const Tile& tile, const Move* moves, int64_t count) {
   }
 }
 
-// Finishes a dot whose N lanes hold `partial`, with fewer than N columns left: it adds the upper
-// half of the lanes to the lower, then the next N / 2 columns if there are that many, and so on.
+// Finishes a dot product. `partial` is a SIMD vector of N partial sums, and `left % N` columns of
+// `x` and `y` remain. Each level of recursion adds the upper half of the vector to the lower half,
+// and then adds the products of the next N / 2 columns, if that many remain.
 template <typename X, typename Y, int N>
 INLINE inline typename X::Sum FinishDot(Vector<typename X::Sum, N> partial,
                                         const typename X::Stored* x, const typename Y::Stored* y,
@@ -174,8 +189,9 @@ INLINE inline typename X::Sum FinishDot(Vector<typename X::Sum, N> partial,
   }
 }
 
-// A dot keeps 64 bytes of partial sums, in kParts vectors, so that every instruction set adds the
-// products in the same order.
+// Returns the dot product of two rows. The partial sums always fill 64 bytes, in as many SIMD
+// vectors (kParts) as that takes, so that every instruction set adds the products in the same
+// order.
 template <typename X, typename Y>
 INLINE inline typename X::Sum Dot(const typename X::Stored* x, const typename Y::Stored* y,
                                   int64_t width) {
@@ -195,7 +211,8 @@ INLINE inline typename X::Sum Dot(const typename X::Stored* x, const typename Y:
   return FinishDot<X, Y, N>(parts[0], x + i, y + i, width);
 }
 
-// Keeps the rounding error of a dot from growing with the width of the rows.
+// Returns the dot product of two long rows. The results of blocks of kDotBlock columns are added in
+// float64, so that the rounding error does not grow with the width of the rows.
 template <typename X, typename Y>
 double WideDot(const typename X::Stored* x, const typename Y::Stored* y, int64_t width) {
   double total = 0;
@@ -247,14 +264,17 @@ void Round(void* out, const void* sums, int64_t count) {
   for (; i < count; ++i) Format::template Store<1>(to + i, Read<Vector<Sum, 1>>(from + i));
 }
 
-// exp(x) for x <= 88 or NaN, to about one unit in the last place. Results that would be subnormal
-// are 0. The C library's exp is not vectorized, and its bits differ between systems.
+// Returns exp(x), to about one unit in the last place. Each x must be at most 88, or NaN. Results
+// that would be subnormal are 0. The C library's exp is not used, because it is not vectorized and
+// its bits differ between systems.
 template <int N>
 INLINE inline Vector<float, N> Exp(Vector<float, N> x) {
   using Floats = Vector<float, N>;
-  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds x / ln 2 to the integer n, in the lowest bits.
+  // Write x = n * ln 2 + r with an integer n, so that exp(x) = 2^n * exp(r). Adding 1.5 * 2^23
+  // rounds x / ln 2 to the integer n, and leaves n in the lowest bits of `shifted`.
   const Floats shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
-  // The first part of ln 2 has so few bits that its product with n is exact.
+  // To compute r = x - n * ln 2 accurately, ln 2 is split into 0x1.63p-1 and a small remainder. The
+  // first part has so few bits that its product with n is exact.
   const Floats r = (x - n * 0x1.63p-1f) - n * float(0.6931471805599453 - 0x1.63p-1);
   Floats series = r * (1.f / 5040) + 1.f / 720;
   constexpr float kTerms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};

@@ -8,8 +8,10 @@ namespace jaxlayers {
 
 enum class Dtype { kFloat16, kBfloat16, kFloat32, kFloat64 };
 
-// Rows of `heads * width` data elements, and the table of sums that they are added to. Sums and
-// weights are float64 for float64 data and float32 otherwise. Strides count elements.
+// The arrays that an inner loop works on: a range of columns of the input table (`data`), and the
+// same columns of the table of sums that input rows are added to. A row has `heads` groups of
+// `width` columns, and each entry has one weight for each group. Sums and weights are float64 for
+// float64 data and float32 otherwise. Strides are the distances between rows, in elements.
 struct Tile {
   const void* data;
   int64_t data_stride;
@@ -20,7 +22,8 @@ struct Tile {
   int64_t heads, width;
 };
 
-// Two tables whose rows have `heads * width` elements, and a row of `heads` dots for each entry.
+// The arrays of the dot-product loops. A row of the tables `x` and `y` has `heads` groups of
+// `width` columns. The output `dots` has a row for each entry, with one dot product for each group.
 struct Factors {
   const void* x;
   const void* y;
@@ -34,17 +37,18 @@ struct Move {
   uint64_t from, to, entry;
 };
 
-// The keys of a sum over ties. Source keys are laid out as a tile's data, and target keys have the
-// same stride but a row for each row of its sums.
+// The two tables that a sum over ties compares: an element is added only if its value in `source`
+// equals the value of its target row in `target`, such as the segment's maximum. `source` has the
+// layout of `Tile::data`. `target` has the same row stride, and a row for each row of `Tile::sums`.
 struct Keys {
   const void* source;
   const void* target;
 };
 
-// The loops that find a maximum, or those that find a minimum. A NaN replaces any other value. The
-// extremes are kept where a tile has its sums, and in the same type.
+// The inner loops of one reduction, which is either the maximum or the minimum. A NaN in the data
+// makes the result NaN. The running extremes are stored in `Tile::sums`, in the type of the sums.
 struct Extreme {
-  // Writes the extreme of no values, which is an infinity.
+  // Sets `count` extremes to their initial value: -inf for a maximum, and +inf for a minimum.
   void (*clear)(void* extremes, int64_t count);
   void (*by_move)(const Tile& tile, const Move* moves, int64_t count);
   void (*merge)(void* extremes, const void* more, int64_t count);
@@ -52,36 +56,43 @@ struct Extreme {
 
 struct Comparisons {
   Extreme max, min;
-  // Adds only the elements whose source key equals their target key. The keys have this table's
-  // dtype, and the tile's data has the type of the sums. Null data stands for ones.
+  // Adds data rows to rows of sums, but only the elements that are ties: those whose value in
+  // `keys.source` equals the target row's value in `keys.target`. The keys have the dtype that was
+  // passed to ComparisonsFor, and `tile.data` has the type of the sums. If `tile.data` is null,
+  // each tie adds 1.
   void (*add_ties)(const Tile& tile, Keys keys, const Move* moves, int64_t count);
 };
 
 struct Arithmetic {
   int64_t data_bytes;
   int64_t sum_bytes;
-  // For i in [begin, end), adds data row i to the sums' row ids[i], unless that is outside
-  // [0, rows). It takes no weights, and reads ahead as far as ids[last - 1].
+  // For i in [begin, end), adds data row i to row ids[i] of the sums, unless that id is outside [0,
+  // rows). The loop applies no weights. To prefetch, it may read ids as far as ids[last - 1].
   void (*add_by_id)(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, int64_t last,
                     uint32_t rows);
-  // For each move in order, adds the data row `from`, times the entry's weights, to the row `to`.
+  // For each `Move` (a checked entry) in order, adds row `from` of the data, times the entry's
+  // weights, to row `to` of the sums.
   void (*add_by_move)(const Tile& tile, const Move* moves, int64_t count);
-  // Gives the same bits as add_by_move, and is faster if the moves to a row are consecutive.
+  // Gives the same bits as add_by_move, and is faster if entries with equal targets are
+  // consecutive.
   void (*add_by_run)(const Tile& tile, const Move* moves, int64_t count);
-  // Takes the dots of x, which has this table's dtype, and y, whose dtype is the index into this
-  // array. Either both are float64 or neither is.
+  // For each entry, writes the dot products of row `from` of `factors.x` and row `to` of
+  // `factors.y`. x has the dtype that was passed to ArithmeticFor, and the dtype of y is the index
+  // into this array. Either both dtypes are float64 or neither is.
   void (*dot_by_move[4])(const Factors& factors, const Move* moves, int64_t count);
   void (*add_sums)(void* sums, const void* more, int64_t count);
-  // Converts sums to this dtype, to nearest with ties to even.
+  // Rounds sums to the dtype that was passed to ArithmeticFor, to nearest with ties to even.
   void (*round)(void* out, const void* sums, int64_t count);
   Comparisons compare;
-  // Writes exp(x) for each float32 x, whatever this table's dtype. -inf gives 0, and any other x
-  // outside [-limit, limit] gives NaN. No x within those limits may be above 88.
+  // Writes exp(x) for each x, always in float32. -inf gives 0, and any other x outside [-limit,
+  // limit] gives NaN. The caller must ensure that no x within the limits exceeds 88, where exp
+  // overflows.
   void (*exponentials)(float* out, const float* x, int64_t count, float limit);
 };
 
-// Every instruction set gives the same bits: vectors run along a row and never across rows, a dot
-// has the same lanes on all, and no product is fused with its addition.
+// A function that returns one instruction set's inner loops for a dtype. All instruction sets give
+// the same bits, for three reasons: a SIMD vector holds columns of one row and never several rows,
+// a dot product keeps the same number of partial sums on each, and fused multiply-add is not used.
 using InstructionSet = Arithmetic (*)(Dtype dtype);
 namespace baseline {
 Arithmetic ArithmeticFor(Dtype dtype);

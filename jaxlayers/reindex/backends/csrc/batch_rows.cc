@@ -1,6 +1,10 @@
-// AddRows sorts nothing. A hash table links the positions that share an id into a list: for the ids
-// [7, 3, 7], the lists are 0 -> 2 for row 7 and 1 for row 3. Each list is summed in its own order
-// and added to its row. No two lists have the same row, so any thread may take any list.
+// Implements TakeRows, which gathers a batch of rows from a table, and AddRows, which adds a batch
+// of rows into a table.
+//
+// AddRows does not sort the ids. A hash table links the positions that share an id into a list: for
+// the ids [7, 3, 7], the lists are 0 -> 2 for table row 7, and 1 for table row 3. The batch rows of
+// each list are summed in order and added to the list's table row. No two lists have the same table
+// row, so threads can process different lists without locks.
 #include "batch_rows.h"
 
 #include <cstring>
@@ -14,15 +18,16 @@ namespace jaxlayers {
 namespace {
 
 constexpr int64_t kRowsPerTask = 256;
-// The processor cannot guess which row of a table comes next, so it is told this many rows early.
+// The hardware cannot predict which table row comes next, so rows are prefetched this many ahead.
 constexpr int64_t kRowsAhead = 16;
 // The rows that share an id are summed this many at a time, and those sums are added in float64.
 constexpr int kPiece = 32;
 // The multiplier of Fibonacci hashing, which is 2**64 over the golden ratio.
 constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
 
-// Calls work(i) for each i in [0, count), and prefetch(i) a little earlier on the same thread. Pass
-// INLINE lambdas: GCC deletes a call to a function that only prefetches.
+// Calls work(i) for each i in [0, count), and prefetch(i) a little earlier on the same thread. Mark
+// both lambdas INLINE, because GCC deletes a call that is not inlined if the callee only
+// prefetches.
 template <typename Prefetch, typename Work>
 void ForRows(const Threads& threads, int64_t count, Prefetch prefetch, Work work) {
   ParallelFor(threads, CeilDiv(count, kRowsPerTask), [=](int64_t task, int64_t) {
@@ -34,22 +39,24 @@ void ForRows(const Threads& threads, int64_t count, Prefetch prefetch, Work work
   });
 }
 
-// The positions of a batch, linked into one list for each id that is in range.
+// Linked lists of positions in an array of ids. There is one list for each distinct id in range.
 struct Lists {
   std::vector<uint64_t> rows;  // the id at each position
   std::vector<int32_t> next;   // the next position with the same id, or `count` if there is none
   std::vector<int32_t> heads;  // the first position of each list
 };
 
-// Whether an id has occurred before is too random to predict, so no branch here depends on it.
+// Links the positions of equal ids into lists, using a hash table with linear probing. The code
+// does not branch on whether an id has occurred before, because that branch would be unpredictable.
 template <typename Id>
 Lists LinkEqualIds(const Id* ids, int32_t count, uint64_t rows) {
-  // At most an eighth of the slots fill up, so a search rarely meets another id. If there are
-  // enough slots, each id is its own slot.
+  // The hash table has at least 8 slots for each id, so collisions are rare, or else a slot for
+  // each of the `rows` possible ids, in which case the id itself is the slot's index.
   int bits = 1;
   while (uint64_t{1} << bits < std::min<uint64_t>(8 * int64_t{count}, rows)) ++bits;
   const uint64_t mask = (uint64_t{1} << bits) - 1;
-  // A slot holds the earliest position found so far for its id, or `count` while it is empty.
+  // A slot of the hash table holds the earliest position found so far for its id, or `count` while
+  // the slot is empty.
   std::vector<int32_t> slots(mask + 1, count);
   std::vector<uint8_t> is_head(count + 1);
   Lists lists{std::vector<uint64_t>(count + 1), std::vector<int32_t>(count),
@@ -57,7 +64,8 @@ Lists LinkEqualIds(const Id* ids, int32_t count, uint64_t rows) {
   for (int32_t i = count - 1; i >= 0; --i) {
     const uint64_t row = ids[i];  // As unsigned, a negative id is out of range.
     if (row >= rows) continue;
-    // An empty slot is made to match this id, so one comparison finds the id or a place for it.
+    // An empty slot holds the position `count`. Storing this id at rows[count] as a sentinel lets
+    // one comparison stop the search at either this id's slot or an empty slot.
     lists.rows[i] = lists.rows[count] = row;
     uint64_t slot = rows <= mask + 1 ? row : row * kGoldenRatio >> (64 - bits);
     while (lists.rows[slots[slot]] != row) slot = (slot + 1) & mask;
@@ -75,7 +83,8 @@ Lists LinkEqualIds(const Id* ids, int32_t count, uint64_t rows) {
   return lists;
 }
 
-// Adds kColumns columns of the list that starts at `i` to `total`. The sums stay in registers.
+// Sums kColumns columns of the rows of `batch` at positions i, next[i], next[next[i]] and so on
+// until `end`, and adds the result to `total`. The running sums stay in registers.
 template <int kColumns, typename Value>
 INLINE inline void AddList(const Value* batch, int64_t width, const int32_t* next, int32_t i,
                            int32_t end, Value* total) {
@@ -109,8 +118,9 @@ INLINE inline void AddList(const Value* batch, int64_t width, const int32_t* nex
 
 template <typename Id>
 void TakeRows(const TakeProblem& p, const Id* ids, Threads threads) {
-  // The range check and the copy use one read of the id. The ids may share memory with a NumPy
-  // array that another thread changes in between.
+  // Returns the address of the row for ids[i], or null if the id is out of range. The id is read
+  // only once, because the ids may share memory with a NumPy array that another thread could change
+  // between the range check and the use.
   const auto find = [p, ids](int64_t i) INLINE -> const char* {
     const uint64_t id = ids[i];
     if (id < uint64_t(p.rows)) return p.table + id * p.row_bytes;

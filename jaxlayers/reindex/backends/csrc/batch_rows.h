@@ -1,5 +1,6 @@
-// Reads a batch of rows from a table, and adds a batch of rows into one. A loop over the edges of a
-// graph calls these in each step, so their cost follows the batch and never the size of the table.
+// Reads a batch of rows from a table, and adds a batch of rows into a table. The loop of
+// `message_sum` calls these functions for each batch of edges, so their cost must depend only on
+// the size of the batch, and never on the size of the table.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +9,9 @@
 
 namespace jaxlayers {
 
-// Row i of `out` is row ids[i] of `table`. A negative id reads row ~ids[i] of `spare`, and an id
-// that is in the range of neither gives zeros.
+// The arguments of TakeRows, which sets row i of `out` to row ids[i] of `table`. A negative id
+// reads from a second table instead: row ~ids[i] of `spare`, so -1 reads its row 0. An id that is
+// in the range of neither table gives zeros.
 struct TakeProblem {
   const char* table;  // [rows, row_bytes]
   const char* spare;  // [spare_rows, row_bytes]

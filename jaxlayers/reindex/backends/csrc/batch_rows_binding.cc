@@ -13,7 +13,8 @@ int64_t Length(const Buffer& table) {
   return table.dimensions().size() ? table.dimensions()[0] : 0;
 }
 
-// Whether `ids` are int32 or int64, and `rows` holds a row like those of `table` for each.
+// Returns whether `ids` are int32 or int64, `table` has rows, and `rows` holds one row for each id,
+// with the dtype and row size of `table`.
 bool IsBatchOf(const Buffer& table, const Buffer& ids, const Buffer& rows) {
   return (ids.element_type() == ffi::S32 || ids.element_type() == ffi::S64) && Length(table) &&
          rows.element_type() == table.element_type() &&
@@ -40,7 +41,7 @@ ffi::Error Take(ffi::ThreadPool pool, Buffer table, Buffer spare, Buffer ids,
   });
 }
 
-// The result shares its buffer with `totals`.
+// The handler of AddRows, which adds `rows` into `totals` in place: `out` must alias `totals`.
 ffi::Error Add(ffi::ThreadPool pool, Buffer totals, Buffer rows, Buffer ids,
                ffi::Result<Buffer> out) {
   const bool is_float = totals.element_type() == ffi::F32 || totals.element_type() == ffi::F64;

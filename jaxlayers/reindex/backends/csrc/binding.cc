@@ -26,7 +26,8 @@ ffi::DataType SumType(const Buffer& buffer) {
   return buffer.element_type() == ffi::F64 ? ffi::F64 : ffi::F32;
 }
 
-// The number of rows of `columns` elements in a floating table whose sums have the given type.
+// Returns how many rows of `columns` elements `table` holds. Returns nothing if its size is not a
+// whole number of rows, or if its dtype is not a float that is summed in the type `sums`.
 std::optional<int64_t> CountRows(const Buffer& table, ffi::DataType sums, int64_t columns) {
   const int64_t size = table.element_count();
   if (!FloatDtype(table) || SumType(table) != sums || columns <= 0 || size % columns) return {};
@@ -41,7 +42,8 @@ const void* Optional(const Buffer& buffer) {
   return buffer.element_count() ? buffer.untyped_data() : nullptr;
 }
 
-// Returns the entries from table x to table y, or nothing if the sizes or dtypes do not agree.
+// Builds the `Entries` that link rows of the source table x to rows of the target table y. Returns
+// nothing if the sizes or dtypes of the buffers do not agree.
 std::optional<Entries> ReadEntries(const Buffer& sources, const Buffer& targets,
                                    const Buffer& order, const Buffer& x, const Buffer& y,
                                    int64_t columns) {
@@ -171,7 +173,7 @@ ffi::Error Shares(ffi::ThreadPool pool, Buffer values, Buffer shares, Buffer ids
   return Run(pool, [&](Threads threads) { Softmax(problem, BestArithmeticFor, threads); });
 }
 
-// The result shares its buffer with `rows`.
+// The handler of MergeRepeats, which changes `rows` in place: `out` must alias `rows`.
 ffi::Error Repeats(ffi::ThreadPool pool, Buffer rows, Buffer ids, ffi::Result<Buffer> out) {
   const int64_t count = ids.element_count(), size = rows.element_count();
   const bool wide = ids.element_type() == ffi::S64;
@@ -191,7 +193,7 @@ ffi::Error Repeats(ffi::ThreadPool pool, Buffer rows, Buffer ids, ffi::Result<Bu
   });
 }
 
-// Binds the thread pool and kCount arrays.
+// Starts an FFI signature whose arguments are the thread pool and kCount arrays.
 template <int kCount>
 auto WithArrays() {
   if constexpr (kCount == 0) {
@@ -201,7 +203,8 @@ auto WithArrays() {
   }
 }
 
-// Binds the thread pool, kCount arrays, a result, and the shape of a row.
+// Builds an FFI signature with the thread pool, kCount input arrays, one result, and the attributes
+// `heads` and `width`, which give the shape of a table's row.
 template <int kCount>
 auto WithRows() {
   return WithArrays<kCount>()

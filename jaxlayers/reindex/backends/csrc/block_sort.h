@@ -1,4 +1,11 @@
-// A stable counting sort of the entries by the block of targets that they fall in.
+// A stable counting sort that groups the entries by block, which is a range of target rows.
+//
+// The list of entries is cut into chunks, and each chunk is sorted separately. For each entry, the
+// sort stores a record of its position in the chunk and its target row within the block. For
+// example, with blocks of 4 rows, a chunk with the targets [5, 0, 4, 1] gives:
+//
+//     block 0: records (position 1, row 0), (position 3, row 1)
+//     block 1: records (position 0, row 1), (position 2, row 0)
 #pragma once
 
 #include <algorithm>
@@ -10,15 +17,17 @@
 
 namespace jaxlayers {
 
-// Each chunk of consecutive entries is sorted by itself, in cache and in one parallel pass. A
-// block then has one run of records in each chunk, and these runs, chunk after chunk, list its
-// entries in their original order.
+// Sorts the entries by block, which is a range of target rows. Each chunk of consecutive entries is
+// sorted separately, so that it stays in cache and the chunks can be sorted in parallel. In a
+// sorted chunk, the entries of one block are consecutive, and are called a run. Reading a block's
+// run from each chunk in turn gives the block's entries in their original order.
 class BlockSort {
  public:
-  // A record holds a position in its chunk and a row in its block, in this many bits each.
+  // The sort stores a 32-bit record for each entry: the entry's position in its chunk of entries,
+  // and its target row within its block of rows. Each of the two takes this many bits.
   static constexpr int kBits = 16;
 
-  // Blocks have 2^shift rows.
+  // Sorts `entries` by block, where a block is 2^shift consecutive target rows.
   BlockSort(const Entries& entries, int shift, const Threads& threads)
       : entries_(entries),
         shift_(shift),
@@ -42,7 +51,8 @@ class BlockSort {
     return Bounds(chunk)[block + 1] - Bounds(chunk)[block];
   }
 
-  // Calls take(moves, count) on the block's entries in chunks [begin, end), a batch at a time.
+  // Calls take(moves, count) on batches of the checked entries whose targets lie in `block`. Only
+  // the sorted chunks [begin, end) of the list of entries are read.
   template <typename Take>
   void ForMoves(int64_t block, int64_t begin, int64_t end, Take take) const {
     entries_.Typed([&](auto* unsorted, auto*, auto*) {
@@ -87,8 +97,9 @@ class BlockSort {
 
   uint32_t* Bounds(int64_t chunk) const { return bounds_.get<uint32_t>() + chunk * (blocks_ + 2); }
 
-  // The targets are read once, into `copy`, because another thread may change them. If the two
-  // passes saw different targets, the second would write out of bounds.
+  // Sorts one chunk of entries, with a pass that counts and a pass that places. The targets are
+  // read only once, into `copy`, because another thread may change them. If the two passes saw
+  // different targets, the second would write out of bounds.
   template <typename Id>
   void Sort(const Id* sources, const Id* targets, int64_t chunk, uint64_t* copy) const {
     const int64_t first = chunk * chunk_size_;
@@ -99,14 +110,15 @@ class BlockSort {
     Id* sorted_sources = sources ? sources_.get<Id>() + first : nullptr;
     uint32_t* bounds = Bounds(chunk);
 
-    // Block b is counted in bounds[b + 2], so after the prefix sum bounds[b + 1] is where it
-    // starts. Placing its entries advances that value to its end, and its run is bounds[b] to
-    // bounds[b + 1].
+    // The first pass counts the entries of block b in bounds[b + 2], so after the prefix sum,
+    // bounds[b + 1] is the position where block b starts. The second pass increments bounds[b + 1]
+    // for each entry that it places. In the end, block b occupies [bounds[b], bounds[b + 1]).
     std::fill_n(bounds, blocks_ + 2, 0);
     for (int64_t i = 0; i < size; ++i) {
       const uint64_t id = copy[i] = targets[first + i];
       if (id < segments) ++bounds[(id >> shift) + 2];
-      // The second pass writes the records at random, and would otherwise miss the cache.
+      // Prefetch `records` for the second pass, whose scattered writes would otherwise miss the
+      // cache.
       if (i % kRecordsInALine == 0) __builtin_prefetch(records + i, 1);
     }
     for (int64_t block = 2; block < blocks_ + 2; ++block) bounds[block] += bounds[block - 1];

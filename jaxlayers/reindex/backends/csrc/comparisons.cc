@@ -4,7 +4,8 @@
 namespace jaxlayers {
 namespace {
 
-// Calls body(Fixed<n>, column) on vectors of n columns that cover a row, the widest ones first.
+// Covers a row of `width` columns with SIMD vectors of N, then N / 2, ... columns. For each vector
+// it calls body(Fixed<n>{}, column), with the vector's size n and its first column.
 template <int N, typename Body>
 INLINE inline void ForVectors(int64_t width, Body body, int64_t first = 0) {
   int64_t i = 0;
@@ -35,7 +36,9 @@ void Clear(void* extremes, int64_t count) {
 
 template <typename Format, bool kLargest>
 void CompareByMove(const Tile& reference, const Move* moves, int64_t count) {
-  const Tile tile = reference;  // A local copy cannot alias the output, so it stays in registers.
+  // The tile is copied so that the compiler can keep its fields in registers: a write to the output
+  // cannot alias a local variable.
+  const Tile tile = reference;
   const auto* data = static_cast<const typename Format::Stored*>(tile.data);
   auto* extremes = static_cast<typename Format::Sum*>(tile.sums);
   WithWidth<1, 4, 8, 64>(tile.width, [=](auto width) {

@@ -1,4 +1,5 @@
-// The list of entries that a kernel works through, and the checked form that the arithmetic takes.
+// The list of entries that a kernel works through, and ForMoves, which checks their ids and
+// converts them to the `Move` structs that the inner loops take.
 #pragma once
 
 #include <algorithm>
@@ -10,11 +11,14 @@ namespace jaxlayers {
 
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Entry e links row sources[e] of a table of `rows` to row targets[e] of a table of `segments`.
+// Entry e links row sources[e] of a source table, which has `rows` rows, to row targets[e] of a
+// target table, which has `segments` rows. There are `count` entries.
 struct Entries {
-  const void* sources;  // null: entry e reads row e
-  const void* targets;  // null: bags, where each target in turn has count / segments entries
-  const void* order;    // if not null, the ids are sorted by target: position k is entry order[k]
+  const void* sources;  // if null, entry e reads row e
+  const void* targets;  // if null, each target in turn has a bag of count / segments entries
+  // If `order` is not null, `sources` and `targets` are already sorted by target, and their
+  // position k holds the entry whose original number is order[k].
+  const void* order;
   bool wide;            // whether sources, targets and order are int64, not int32
   int64_t count, rows, segments;
 
@@ -34,11 +38,12 @@ struct Entries {
 // Checked entries (`Move`s) go to the inner loops this many at a time, to fit the L1 cache.
 constexpr int64_t kBatch = 512;
 
-// Calls take(moves, count) on batches of the entries at positions [begin, end). It leaves out an
-// entry whose source is out of range or whose target is outside [first, first + rows), and
-// subtracts `first` from the targets.
+// Converts the entries at positions [begin, end) to `Move`s, and calls take(moves, count) on each
+// batch of them. An entry is left out if its source is out of range or its target is outside
+// [first, first + rows). `first` is subtracted from the targets.
 //
-// Each index is read once: JAX may share its memory with a NumPy array that another thread writes.
+// Each index is read only once, so that it cannot change between its range check and its use. JAX
+// may share the indices' memory with a NumPy array that another thread writes.
 template <typename Take>
 void ForMoves(const Entries entries, int64_t begin, int64_t end, uint64_t first, uint64_t rows,
               Take take) {

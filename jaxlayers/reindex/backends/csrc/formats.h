@@ -1,8 +1,11 @@
-// Vector loads and stores that convert between each dtype and the type that it is summed in.
+// SIMD loads and stores that convert between each dtype and the type that it is summed in. Each
+// dtype has a struct, called a format, with the types `Stored` and `Sum` and the functions Load and
+// Store. For example, Bfloat16::Load widens the stored bits 0x3fc0 to the float32 0x3fc00000, which
+// is 1.5.
 //
-// This is compiled once for each instruction set. Everything has internal linkage and nothing
-// comes from the standard library. Otherwise the linker would keep one copy of an inline function,
-// and might keep the AVX-512 one for processors that cannot run it.
+// This header is compiled once for each instruction set. Everything in it has internal linkage, and
+// it calls nothing from the standard library. Otherwise the linker would keep only one copy of an
+// inline function, and might keep the AVX-512 copy for processors that cannot run AVX-512.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +32,8 @@ struct VectorOf {
 template <typename T, int N>
 using Vector = typename VectorOf<T, N>::Type;
 
-// Reads a `To` from memory of any alignment. Bytes past `kBytes` are zero.
+// Reads a value of type `To` from memory of any alignment. Only `kBytes` bytes are read, and any
+// remaining bytes of the value are zero.
 template <typename To, int kBytes = sizeof(To)>
 To Read(const void* from) {
   To to{};
@@ -56,7 +60,8 @@ Vector<T, N / 2> Half(Vector<T, N> whole) {
 
 template <int N>
 Vector<uint32_t, N> ReadWidened(const uint16_t* from) {
-  // For the generic conversion at the end, GCC emits several shuffles where one instruction does.
+  // Widening uint16 to uint32 takes a single instruction, but GCC compiles the generic
+  // __builtin_convertvector to several shuffles. So intrinsics are used where they exist.
 #ifdef __AVX512F__
   if constexpr (N == 16) {
     return BitCast<Vector<uint32_t, N>>(_mm512_maskz_cvtepu16_epi32(0xffff, Read<__m256i>(from)));
@@ -149,7 +154,9 @@ struct Float16 {
     using Bits = Vector<uint32_t, N>;
     const Bits bits = BitCast<Bits>(values);
     const Bits magnitude = bits & 0x7fffffff;
-    // Floats from 0.5 to 1 are 2^-24 apart, as float16's subnormals are: adding 0.5 rounds to them.
+    // This rounds a value that is subnormal in float16. Those subnormals are 2^-24 apart, and so
+    // are the float32 values from 0.5 to 1. Adding 0.5 therefore does the rounding, and subtracting
+    // the bits of 0.5 leaves the bits of the float16.
     const Bits subnormal = BitCast<Bits>(BitCast<Vector<float, N>>(magnitude) + 0.5f) - (126 << 23);
     const Bits normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
     Bits half = magnitude < (113 << 23) ? subnormal : normal;

@@ -1,4 +1,5 @@
-// The dots do not depend on each other, so each batch of entries is a parallel task of its own.
+// Computes the dot product of each entry's source row and target row. The dot products do not
+// depend on each other, so each batch of entries is a parallel task of its own.
 #include <cstring>
 
 #include "kernels.h"

@@ -1,8 +1,9 @@
-// Cuts a sum into pieces, sums them in parallel and merges them in a fixed order.
+// Plans and runs GatherSum: cuts the work into pieces, sums the pieces in parallel, and merges
+// their results in a fixed order.
 //
-// The output is divided into blocks of rows. A piece adds some of the entries, in their original
-// order, into the sums of one block. A block with much to add has several pieces, each with partial
-// sums of its own, so that several cores can share a row with very many entries.
+// The output is divided into blocks of rows. A piece is a task that adds some of one block's
+// entries, in their original order. A block with many entries has several pieces, each with partial
+// sums of its own, so that several cores can share even a single row with very many entries.
 //
 // For example, a million entries into 8 rows are one block, cut into up to 64 pieces of consecutive
 // entries. A million entries into a million wide rows are many blocks of one piece each, and the
@@ -23,14 +24,16 @@
 namespace jaxlayers {
 namespace {
 
-// These constants, and no property of the machine, fix the order of the sums.
-constexpr int64_t kTileWidth = 2048;           // wider rows are summed a tile of columns at a time
-constexpr int64_t kBlockBytes = 128 << 10;     // sums that stay in a core's own cache
-constexpr int64_t kSortedBytes = 32 << 10;     // a block's sums, if the entries come sorted
-constexpr int64_t kStreamedBytes = 512 << 10;  // a table up to this size is one block
-constexpr int64_t kMaxBlocks = 2048;           // more would make BlockSort's runs too short
-constexpr int64_t kNarrowBytes = 48;           // rows up to this size are streamed, not sorted
-constexpr int64_t kPieces = 64;                // enough to keep a large machine busy
+// The order of the additions depends on these constants and on no property of the machine, so every
+// machine gives the same bits. A block is a range of output rows, and a piece is a task that sums
+// some of one block's entries.
+constexpr int64_t kTileWidth = 2048;           // wider rows are summed this many columns at a time
+constexpr int64_t kBlockBytes = 128 << 10;     // size of a block's sums, to fit a core's own cache
+constexpr int64_t kSortedBytes = 32 << 10;     // size of a block's sums, if entries come sorted
+constexpr int64_t kStreamedBytes = 512 << 10;  // an output up to this size is a single block
+constexpr int64_t kMaxBlocks = 2048;           // more blocks would make BlockSort slow to read
+constexpr int64_t kNarrowBytes = 48;           // rows up to this size may be summed without a sort
+constexpr int64_t kPieces = 64;                // enough pieces to keep a large machine busy
 constexpr int64_t kMinPieceBytes = 256 << 10;  // a piece that reads less is not worth merging
 
 constexpr int64_t kMergeWidth = 4096;
@@ -38,9 +41,9 @@ constexpr int64_t kScanLength = 1 << 14;
 
 struct Piece {
   int64_t block;
-  int64_t begin, end;  // positions of entries, or chunks of the BlockSort
+  int64_t begin, end;  // a range of entries, or of BlockSort's chunks if it sorted the entries
   int64_t length;      // the number of entries
-  int64_t slot;        // the index of its partial sums, or kWhole if it sums into the output
+  int64_t slot;        // which table of partial sums to fill, or kWhole to fill the output
 };
 constexpr int64_t kWhole = -1;
 
@@ -50,7 +53,7 @@ struct Merge {
   int64_t begin, end;
 };
 
-// Moves a pointer to an optional array, which stays null if the array is absent.
+// Returns `array` advanced by `bytes`, or null if `array` is null.
 const void* Advance(const void* array, int64_t bytes) {
   return array ? static_cast<const char*>(array) + bytes : nullptr;
 }
@@ -101,7 +104,8 @@ class Summation {
     return fits || (narrow && e_.count >= 2 * e_.segments);
   }
 
-  // Callers often have sorted ids. For other ids, this check ends after a few entries.
+  // Returns whether the target ids are already sorted, as they often are. The check is cheap for
+  // unsorted ids, because it stops at the first pair that is out of order.
   bool TargetsAscend() const {
     return e_.Typed(
         [&](auto*, auto* targets, auto*) { return std::is_sorted(targets, targets + e_.count); });
@@ -111,9 +115,9 @@ class Summation {
   // the whole output.
   void PlanStreamed() {
     block_rows_ = e_.segments;
-    // Each piece has a table of partial sums to clear and to merge, which pays only if the piece
-    // adds about 32 entries to each row. Going from one piece to two gains the most, so that split
-    // is made from 8 entries a row.
+    // Each parallel task (a piece) has its own table of partial sums to clear and to merge. That
+    // cost pays off only if the piece adds about 32 entries to each row. The step from one piece to
+    // two gains the most, so two pieces are already used from 8 entries a row.
     const int64_t repeats = e_.count / e_.segments;
     const int64_t worthwhile =
         std::min({std::max<int64_t>(repeats / 32, repeats >= 8 ? 2 : 1),
@@ -123,7 +127,8 @@ class Summation {
     AddPieces(0, 0, e_.count, CeilDiv(e_.count, pieces));
   }
 
-  // Plans for entries that are sorted by target, so that each block's entries are consecutive.
+  // Plans a sum whose entries are sorted by target. The output is cut into blocks of rows, and the
+  // entries of each block are consecutive.
   void PlanSorted() {
     sorted_ = true;
     const int64_t fit = kSortedBytes / (tile_width_ * math_.sum_bytes);
@@ -135,8 +140,9 @@ class Summation {
     }
   }
 
-  // Returns the first position whose target is at least `target`. Even if the targets are not
-  // sorted, the result lies in [begin, count].
+  // Searches the sorted entries from position `begin`, and returns the first position whose target
+  // id is at least `target`. Even if the ids are not in fact sorted, the result lies in [begin,
+  // count].
   int64_t FirstPosition(int64_t target, int64_t begin) const {
     if (!e_.targets) return target * (e_.count / e_.segments);
     return e_.Typed([&](auto*, auto* targets, auto*) -> int64_t {
@@ -187,8 +193,10 @@ class Summation {
     EndBlock(first);
   }
 
-  // Ends the block whose pieces start at `first`. If it has several, each gets a slot of partial
-  // sums. The first piece writes straight into the output, unless the output has to be rounded.
+  // Decides where the tasks of one block of output rows write. Those tasks are pieces_[first] and
+  // all later pieces. A single piece writes the output. If there are several, each gets its own
+  // table of partial sums (a slot), and a merge of the slots is planned. The first piece needs no
+  // slot and sums straight into the output, unless the output has a narrower dtype than the sums.
   void EndBlock(size_t first) {
     const int64_t count = pieces_.size() - first;
     if (count == 1) return;
@@ -237,7 +245,8 @@ class Summation {
                     heads,
                     width / heads};
 
-    // If the tile is as wide as the output, its rows are contiguous and are handled as one span.
+    // If this task covers all columns of the output, its rows of sums are contiguous, and are
+    // cleared and rounded as one span of memory. Otherwise each row is a span of its own.
     const int64_t spans = width == columns_ ? 1 : rows;
     const int64_t span = rows * width / spans;
     const int64_t sums_step = tile.sums_stride * math_.sum_bytes;
@@ -256,7 +265,8 @@ class Summation {
 
   void AddEntries(const Piece& piece, const Tile& tile, Keys keys, char* hot_memory) const {
     const int64_t rows = BlockRows(piece.block);
-    // A maximum or minimum has no rounding error, so a length of 0 turns the float64 totals off.
+    // HotRows (hot_rows.h) keeps long sums accurate with float64 totals. A maximum or minimum has
+    // no rounding error, so it passes a length of 0, which turns HotRows off.
     HotRows hot(tile, math_.sum_bytes, extreme_ ? 0 : piece.length, rows, hot_memory);
     const auto add = [&](const Move* moves, int64_t count) {
       if (extreme_) {
@@ -275,7 +285,8 @@ class Summation {
     } else if (sorted_ || e_.sources || e_.wide || p_.weights || p_.operation != Operation::kSum) {
       ForMoves(e_, piece.begin, piece.end, piece.block * block_rows_, rows, add);
     } else {
-      // This loop reads the ids directly: listing `Move`s would take longer than the additions.
+      // For a plain segment sum, add_by_id reads and checks the ids itself. Building the usual list
+      // of checked entries (`Move`s) would take longer than the additions.
       const int32_t* ids = static_cast<const int32_t*>(e_.targets);
       for (int64_t begin = piece.begin; begin < piece.end; begin += kBatch) {
         const int64_t end = std::min(begin + kBatch, piece.end);
@@ -286,8 +297,9 @@ class Summation {
     hot.Finish();
   }
 
-  // Whether unsorted entries can use the loops of narrow_rows.h. A plain sum into a table that
-  // outgrows a core's own cache is better served by add_by_id, which prefetches.
+  // Returns whether to use the loops of narrow_rows.h, which handle unsorted entries with rows of a
+  // few columns. They are not used for a plain segment sum whose output outgrows a core's own
+  // cache, because `Arithmetic::add_by_id` prefetches the output rows and so is faster.
   bool HasNarrowRows() const {
     const bool prefetches = p_.operation == Operation::kSum && !e_.sources && !p_.weights &&
                             e_.segments * columns_ * math_.sum_bytes > 2 * kStreamedBytes;
@@ -335,7 +347,7 @@ class Summation {
     });
   }
 
-  // Writes NaN over the target of each entry whose source is out of range.
+  // Fills an output row with NaN if any entry that targets the row has a source id out of range.
   void Poison() const {
     e_.Typed([&](auto* sources, auto* targets, auto*) {
       using Unsigned = std::make_unsigned_t<std::decay_t<decltype(*sources)>>;

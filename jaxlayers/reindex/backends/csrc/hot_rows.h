@@ -1,4 +1,9 @@
 // Keeps the sums of hot rows, which are output rows with very many terms, accurate.
+//
+// A float32 sum drifts as it grows. So the terms of each row are counted, by sampling, and after
+// about 512 terms the row's sum is added to a float64 total and reset to zero. For example, a row
+// that receives 5,120 terms is reset about ten times. At the end, its total is added back to the
+// row.
 #pragma once
 
 #include <algorithm>
@@ -9,12 +14,14 @@
 
 namespace jaxlayers {
 
-// A float32 sum loses up to 3e-8 of its value for each term, and stalls at 2^24 equal ones. So a
-// row that has taken about 512 terms is moved into a float64 total, and starts again from zero.
+// A float32 sum loses up to 3e-8 of its value for each term, and stops growing after 2^24 equal
+// terms. So when a row of sums has received about 512 terms, this class adds the row to a float64
+// total and resets the row to zero.
 //
-// To count every term would be slow for narrow rows. One term in each kStride is counted, at a
-// pseudo-random place that depends on the position alone. The chance that a row takes the 3,000
-// terms that could cost it 1e-4 before it is moved is under 1e-9.
+// Counting every term would be slow for narrow rows. So only one term in each kStride is counted,
+// at a pseudo-random offset that depends only on the position in the list of entries. A row would
+// need 3,000 terms between two resets to lose 1e-4 of its value, and the chance of that is under
+// 1e-9.
 class HotRows {
  public:
   // Returns the scratch bytes that this class needs while `length` entries are summed into a table
@@ -36,8 +43,9 @@ class HotRows {
     std::memset(counts_, 0, rows);
   }
 
-  // Samples the `count` terms that were just added, and moves the sum of any row that has taken
-  // about 512 terms into its float64 total. Term i went to row_of(i), if that is in range.
+  // Counts a sample of the `count` terms that were just added, and moves the sum of any row that
+  // has received about 512 terms into its float64 total. row_of(i) returns the row that term i was
+  // added to, or an id out of range if the term was dropped.
   template <typename RowOf>
   void Count(int64_t count, RowOf row_of) {
     if (!counts_) return;
@@ -89,13 +97,13 @@ class HotRows {
   const int64_t columns_;
   const bool wide_;
   const uint64_t rows_;
-  double* totals_ = nullptr;   // the float64 totals, as [hot row, column]
+  double* totals_ = nullptr;   // a row of float64 totals for each output row with many terms
   uint64_t* hot_ = nullptr;    // the output row that each float64 total belongs to
-  uint32_t* slots_ = nullptr;  // for each hot row, the index of its float64 total
-  uint8_t* counts_ = nullptr;  // for each row, its sampled terms so far, and the flag kHasSlot
+  uint32_t* slots_ = nullptr;  // for each output row that has a float64 total, that total's index
+  uint8_t* counts_ = nullptr;  // each row's count of sampled terms, plus kHasSlot if it has a total
   uint32_t used_ = 0;
-  // One term is sampled from each group of kStride consecutive terms. These are the position of the
-  // next term to sample, and its offset in its group.
+  // One term is sampled from each group of kStride consecutive terms. `next_` is the position of
+  // the next term to sample, and `offset_` is that term's offset in its group.
   int64_t next_ = 0, offset_ = 0;
   uint64_t random_ = 0;
 };

@@ -1,6 +1,7 @@
-// What the library computes. All arrays are dense and row-major, and an index may hold any value.
-// The order of every sum follows from the shapes and the indices alone, never from `threads`.
-// Each function may throw std::bad_alloc.
+// Declares the CPU kernels, which binding.cc exposes to XLA. All arrays are dense and row-major,
+// and an index may hold any value, even one out of range. The order of the additions in a sum
+// depends only on the shapes and the indices, never on `threads`. Each function may throw
+// std::bad_alloc.
 #pragma once
 
 #include <cstdint>
@@ -14,13 +15,14 @@ namespace jaxlayers {
 // How the rows that reach one target are combined. Only kSum takes weights.
 enum class Operation {
   kSum,
-  kMax,      // a target with no entry gets -inf, and a NaN wins
-  kMin,      // a target with no entry gets +inf, and a NaN wins
-  kSumTies,  // sums the elements whose source key equals their target key
+  kMax,      // a target with no entry gets -inf, and any NaN makes the result NaN
+  kMin,      // a target with no entry gets +inf, and any NaN makes the result NaN
+  kSumTies,  // sums only the ties, which are found by comparing the tables in SumProblem::keys
 };
 
-// out[o, targets[e], h, :] is the sum over e of weights[e, h] * x[o, sources[e], h, :], or another
-// operation in place of the sum.
+// The arguments of GatherSum. For each entry e, it adds weights[e, h] * x[o, sources[e], h, :] to
+// out[o, targets[e], h, :], for every batch index o and every head h (a group of columns that share
+// a weight). `operation` may select another reduction in place of the sum.
 struct SumProblem {
   Entries entries;
   const void* x;        // [outer, rows, heads, width]
@@ -28,16 +30,18 @@ struct SumProblem {
   void* out;            // [outer, segments, heads, width]
   int64_t outer, heads, width;
   Dtype x_dtype, out_dtype;  // both float64, or neither
-  bool poison;               // a source out of range makes its target NaN
+  bool poison;               // if true, an entry with a source out of range makes its target NaN
   Operation operation = Operation::kSum;
-  // For kSumTies: tables in the shapes of x and of out. x then has the type of the sums, or is null
-  // to count the ties.
+  // Used only by kSumTies: `keys.source` has the shape of x, `keys.target` has the shape of out,
+  // and an element of x is added only where the two keys are equal. For kSumTies, x has the type of
+  // the sums, or is null in order to count the ties.
   Keys keys = {};
   Dtype key_dtype = Dtype::kFloat32;
 };
 void GatherSum(const SumProblem& problem, InstructionSet set, Threads threads);
 
-// out[e, h] is the dot product of x[sources[e], h, :] and y[targets[e], h, :], or 0 if dropped.
+// The arguments of GatherDot. out[e, h] is the dot product of x[sources[e], h, :] and y[targets[e],
+// h, :], or 0 if either id of entry e is out of range.
 struct DotProblem {
   Entries entries;
   const void* x;  // [rows, heads, width]
@@ -48,13 +52,14 @@ struct DotProblem {
 };
 void GatherDot(const DotProblem& problem, InstructionSet set, Threads threads);
 
-// Changes rows[count, width] in place so that adding them to their ids one by one stays accurate:
-// the first row of each id becomes the sum of all its rows, and the rest zero. A long list of
-// narrow rows in which repeats are rare is left as it is. `count` must fit an Id.
+// Changes rows[count, width] in place, so that a scatter that adds row i to table row ids[i], one
+// row at a time, stays accurate. The first row of each id becomes the sum of all rows with that id,
+// and the later rows become zero. If there are many narrow rows and ids rarely repeat, nothing is
+// changed. `count` must fit in the type Id.
 template <typename Id, typename Value>
 void MergeRepeats(const Id* ids, int64_t count, int64_t width, Value* rows);
 
-// Writes the positions of `keys` in stably sorted order. Keys outside [0, size) come last.
+// Writes the stable argsort of `keys` to `order`. Keys outside [0, size) come last.
 template <typename Id>
 void SortOrder(const Id* keys, int64_t count, int64_t size, Id* order);
 

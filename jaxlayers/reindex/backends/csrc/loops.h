@@ -1,5 +1,6 @@
-// Building blocks of the inner loops in arithmetic.cc and comparisons.cc. Like formats.h, this is
-// compiled once for each instruction set, so everything in it has internal linkage.
+// Building blocks of the inner loops in arithmetic.cc and comparisons.cc. This header is compiled
+// once for each instruction set. Everything in it has internal linkage, so that the linker cannot
+// substitute one instruction set's copy of a function for another's.
 #pragma once
 
 #include "arithmetic.h"
@@ -11,7 +12,8 @@ namespace jaxlayers {
 namespace {
 
 constexpr int64_t kLineBytes = 64;
-// The processor cannot guess which rows come next, so they are prefetched this far ahead.
+// The hardware cannot predict which rows a gather reads next, so the loops prefetch about this many
+// bytes of rows ahead of the row that they are working on.
 constexpr int64_t kBytesAhead = 6 << 10;
 
 template <typename Format>
@@ -36,8 +38,8 @@ INLINE inline void PrefetchRow(const void* start, int64_t bytes) {
   if (bytes % kLineBytes) __builtin_prefetch(row + bytes - 1);
 }
 
-// Calls work(move) for each move in turn, and prefetch(move) some moves earlier. `bytes` is the
-// size of the row that a move reads.
+// Calls work(move) for each checked entry in `moves`, and calls prefetch(move) a number of entries
+// earlier. `bytes` is the size of the row that an entry reads, and sets the prefetch distance.
 template <typename Prefetch, typename Work>
 INLINE inline void Pipeline(const Move* moves, int64_t count, int64_t bytes, Prefetch prefetch,
                             Work work) {

@@ -1,4 +1,4 @@
-// Large buffers that are cheap to touch for the first time.
+// Allocates scratch memory, and asks for huge pages so that large buffers take few page faults.
 #pragma once
 
 #include <cstdint>
@@ -10,9 +10,9 @@
 
 namespace jaxlayers {
 
-// A fresh buffer costs more in page faults than in arithmetic, and a huge page takes one fault
-// where small pages take 512. A huge page is resident as a whole, so call this only for a buffer
-// that will be written in full.
+// Asks Linux to back `buffer` with huge pages. Filling a fresh buffer costs more in page faults
+// than in arithmetic, and a huge page takes one fault where small pages take 512. Touching a huge
+// page allocates all 2 MiB of it, so call this only for a buffer that will be written in full.
 inline void AdviseHugePages([[maybe_unused]] void* buffer, [[maybe_unused]] int64_t bytes) {
 #ifdef __linux__
   constexpr uintptr_t kHugePage = 2 << 20;

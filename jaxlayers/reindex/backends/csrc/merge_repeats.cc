@@ -1,11 +1,12 @@
 // Sums the rows of each repeated id in float64, before XLA's scatter adds them to a gradient.
 //
-// XLA adds one row at a time, and into a gradient that many lookups may share, as the steps of a
-// scan do. Even a few hundred repeats in each lookup would then make a long float32 sum, which
-// drifts. After the merge, a lookup adds only one row that is not zero to each id.
+// XLA's scatter adds one row at a time, into a gradient that many lookups may share, such as the
+// lookups in the steps of a scan. Even a few hundred repeats in each lookup would make a long
+// float32 sum, which drifts. After the merge, each lookup has at most one nonzero row for each id.
+// For example, with the ids [7, 3, 7], the rows [[1], [2], [4]] become [[5], [2], [0]].
 //
-// To find the repeats takes about as long as to scatter a narrow row. So a long lookup of narrow
-// rows is left as it is if a sample shows that its repeats are rare.
+// Finding the repeated ids takes about as long as scattering narrow rows does. So a lookup of many
+// narrow rows is left unchanged if a sample of its ids shows that repeats are rare.
 #include <algorithm>
 #include <vector>
 
@@ -15,8 +16,9 @@ namespace jaxlayers {
 namespace {
 
 constexpr int64_t kLongLookup = 4096, kWideRowBytes = 64;
-// As in hot_rows.h, the sample takes one id in each kStride, at a pseudo-random place. The chance
-// that it has fewer than kOften of an id that occurs 2,000 times is under 1e-9.
+// RepeatsAreRare samples one id from each group of kStride, at a pseudo-random offset, and calls an
+// id frequent if the sample holds it kOften times. The chance of missing an id that occurs 2,000
+// times is under 1e-9.
 constexpr int64_t kStride = 64, kOften = 4;
 
 // A hash table from ids to numbers other than 0, with linear probing. It is at most a third full.
@@ -28,7 +30,8 @@ class IdTable {
     slots_.resize(size_t{1} << bits_);
   }
 
-  // Returns the number that belongs to `id`. It is 0 for a new id, and the caller must then set it.
+  // Returns a reference to the number stored for `id`. For a new id that number is 0, which marks
+  // an empty slot, so the caller must set it to a nonzero value.
   Id& operator[](Id id) {
     size_t i = uint64_t(id) * 0x9e3779b97f4a7c15u >> (64 - bits_);
     while (slots_[i].number && slots_[i].id != id) i = (i + 1) & (slots_.size() - 1);
@@ -44,7 +47,8 @@ class IdTable {
   std::vector<Slot> slots_;
 };
 
-// Whether no id occurs often in a sample, and at most one in 64 of the sample's ids is a repeat.
+// Samples the ids, and returns true if no id occurs kOften times in the sample and at most one in
+// 64 of the sampled ids repeats an earlier sampled id.
 template <typename Id>
 bool RepeatsAreRare(const Id* ids, int64_t count) {
   IdTable<Id> counts(count / kStride);
@@ -66,8 +70,9 @@ void MergeRepeats(const Id* ids, int64_t count, int64_t width, Value* rows) {
   const bool narrow = width * int64_t{sizeof(Value)} < kWideRowBytes;
   if (count > kLongLookup && narrow && RepeatsAreRare(ids, count)) return;
 
-  // An id that has occurred once maps to 1 + its position. From its second row on, it maps to ~k,
-  // where k is its place in `firsts` and its row in `totals`.
+  // `table` maps an id that has occurred once to 1 + its position. From the id's second occurrence
+  // on, `table` maps it to the negative number ~k, where firsts[k] points to the id's first row and
+  // row k of `totals` holds the float64 sum of its rows.
   IdTable<Id> table(count);
   std::vector<Value*> firsts;
   std::vector<double> totals;

@@ -1,7 +1,8 @@
 // Loops for rows of a few elements. They check and combine each entry in one step, because building
 // the usual list of checked entries (`Move`s) would take longer than the arithmetic.
 //
-// Such rows gain nothing from wider vectors, so these loops are compiled for the baseline only.
+// Rows of a few elements gain nothing from wider SIMD vectors, so these loops are compiled only for
+// the baseline instruction set, and not for AVX2 or AVX-512.
 #pragma once
 
 #include "entries.h"
@@ -10,8 +11,9 @@
 namespace jaxlayers {
 namespace {
 
-// Calls combine(held, row, entry) for the entries [begin, end) that are in range, and stores the
-// result in the target's row. The entries must have int32 ids, with targets and with no order.
+// For each entry in [begin, end) whose ids are in range, replaces the target's row with
+// combine(target row, source row, entry number). The ids must be int32, `entries.targets` must not
+// be null, and `entries.order` must be null.
 template <typename Format, int kWidth, typename Combine>
 void CombineNarrowRows(const Entries& entries, const Tile& tile, int64_t begin, int64_t end,
                        Combine combine) {
@@ -34,7 +36,7 @@ void CombineNarrowRows(const Entries& entries, const Tile& tile, int64_t begin, 
   }
 }
 
-// Whether there is a narrow loop for this dtype and width.
+// Returns whether CombineNarrowRows supports rows of this dtype and width.
 inline bool HasNarrowLoop(Dtype dtype, int64_t width) {
   const bool usual = dtype == Dtype::kFloat32 || dtype == Dtype::kBfloat16;
   return usual && (width == 1 || width == 2 || width == 4 || width == 8);

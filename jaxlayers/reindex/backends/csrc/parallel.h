@@ -15,14 +15,16 @@ struct Threads {
   int64_t count;
   std::function<void(std::function<void()>)> schedule;
 
-  // Returns only as many of the threads as are worth waking to pass over this much memory.
+  // Returns this pool with its thread count limited to the number that is worth waking for a kernel
+  // that reads and writes `bytes` bytes.
   Threads For(int64_t bytes) const {
     constexpr int64_t kBytesPerThread = 1 << 20;
     return {std::max<int64_t>(1, std::min(count, bytes / kBytesPerThread)), schedule};
   }
 };
 
-// XLA flushes subnormals to zero on some threads, and a sum must not depend on which one ran it.
+// Puts this thread in the default floating-point mode for the lifetime of the object. XLA flushes
+// subnormals to zero on some threads, and a sum must not depend on which thread computed it.
 class DefaultFloatEnvironment {
  public:
   DefaultFloatEnvironment() {
@@ -37,8 +39,8 @@ class DefaultFloatEnvironment {
 
 // Calls body(task, worker) for each task in [0, tasks), with worker in [0, threads.count).
 //
-// The caller works too, and waits only for tasks that another thread has begun. So the loop ends
-// even if the caller belongs to the pool and every other thread there is blocked.
+// The calling thread runs tasks too, and waits only for tasks that another thread has begun. So the
+// loop ends even if the caller belongs to the pool and every other thread of the pool is blocked.
 template <typename Body>
 void ParallelFor(const Threads& threads, int64_t tasks, const Body& body) {
   const int64_t workers = std::min(threads.count, tasks);
@@ -49,8 +51,8 @@ void ParallelFor(const Threads& threads, int64_t tasks, const Body& body) {
   struct alignas(64) Share {
     std::atomic<int64_t> claimed{0}, done{0};
   };
-  // A pool thread may start after this function has returned. It then finds no task left, and
-  // touches only these counters, which it keeps alive.
+  // The counters are held by a shared_ptr, because a pool thread may start after this function has
+  // returned. Such a late thread finds no task left, and touches nothing but the counters.
   const std::shared_ptr<Share[]> shares(new Share[workers]);
   const int64_t grain = 1 + tasks / (workers * 128);
   const auto start = [=](int64_t share) { return tasks * share / workers; };
@@ -67,8 +69,8 @@ void ParallelFor(const Threads& threads, int64_t tasks, const Body& body) {
       }
     }
   };
-  // An exception must not leave this function while pool threads still write to its caller's
-  // buffers, so one that is thrown here ends the process.
+  // The lambda is noexcept, so an exception inside it ends the process. If the exception left
+  // ParallelFor instead, pool threads could go on writing to buffers that the caller has freed.
   [&]() noexcept {
     for (int64_t worker = 1; worker < workers; ++worker) threads.schedule([=] { work(worker); });
     work(0);

@@ -1,12 +1,19 @@
-// A softmax alternates between reductions over segments and passes over all rows. GatherSum does
-// the reductions. The passes work in place in the result, so no other array has a row per entry.
+// Computes the softmax within segments, and its derivative. The work alternates between reductions
+// over segments, which GatherSum does, and elementwise passes over all rows. The passes work in
+// place in the result, so no temporary array has a row for each entry.
 //
-// A softmax usually subtracts each segment's maximum first, so that no exponential overflows and
-// not all of them underflow. Logits of moderate size need no such shift, which saves two of four
-// passes. So the first attempt shifts nothing, and gives NaN as the exponential of any larger
-// logit. A total of NaN then marks each segment that needs a shift, and only if there is one is the
-// work repeated. The other segments get a shift of 0, so their bits do not depend on what their
-// neighbours hold.
+// A softmax usually shifts the logits by subtracting each segment's maximum, so that no exponential
+// overflows and not all of them underflow. Logits of moderate size need no shift, which saves two
+// of four passes. So the first attempt shifts nothing, and gives NaN as the exponential of any
+// logit beyond +-kModerate. A segment whose total is NaN needs a shift, and the work is repeated
+// only if such a segment exists. The other segments get a shift of 0, so that their bits do not
+// depend on the logits of any other segment.
+//
+// For example, with the logits [0, 0, 100, 100] and the segment ids [0, 0, 1, 1]:
+//
+//     first attempt:    exponentials [1, 1, NaN, NaN], totals [2, NaN]
+//     shifts [0, 100]:  exponentials [1, 1, 1, 1],     totals [2, 2]
+//     result:           [0.5, 0.5, 0.5, 0.5]
 #include "softmax.h"
 
 #include <cmath>
@@ -19,10 +26,11 @@ namespace jaxlayers {
 namespace {
 
 constexpr int64_t kTaskElements = 2048;
-// The exponentials of logits up to this size, their sums and their ratios all fit float32.
+// Logits of up to this magnitude can be exponentiated without subtracting their maximum: the
+// exponentials, their sums and their ratios all fit in float32.
 constexpr float kModerate = 40;
 
-// Calls body(first, count) on consecutive ranges that together cover the rows.
+// Calls body(first, count) in parallel on ranges of rows that together cover all rows of logits.
 template <typename Body>
 void ForRows(const SoftmaxProblem& p, const Threads& threads, Body body) {
   const int64_t rows = kTaskElements / p.width;
@@ -31,8 +39,8 @@ void ForRows(const SoftmaxProblem& p, const Threads& threads, Body body) {
   });
 }
 
-// Sets the elements [begin, end) of `out` to compute(load), a vector at a time. load(array) reads
-// the same elements of another array.
+// Sets the elements [begin, end) of `out` to compute(load), one SIMD vector at a time. `compute`
+// calls load(array) to read an input array at the positions that are being written.
 template <typename Compute>
 void MapElements(float* out, int64_t begin, int64_t end, Compute compute) {
   const auto step = [=](auto vector, int64_t i) {
@@ -56,8 +64,9 @@ void Spread(const float* table, uint64_t size, const Id* ids, int64_t count, Wid
   }
 }
 
-// Sets each vector of the result to compute(load, own). load(array) reads the same place of an
-// array [count, width], and `own` holds the values that `table` has for those rows' segments.
+// Sets each SIMD vector of `p.out` to compute(load, own). load(array) reads an input array of shape
+// [count, width] at the positions that are being written. `table` has a row for each segment, and
+// `own` holds its values for the segments that those positions belong to.
 template <typename Compute>
 void MapRows(const SoftmaxProblem& p, const float* table, const Threads& threads, Compute compute) {
   ForRows(p, threads, [&](int64_t first, int64_t count) {
@@ -98,7 +107,8 @@ void Softmax(const SoftmaxProblem& p, InstructionSet set, Threads all_threads) {
   const float *values = p.values, *shares = p.shares, *out = p.out;
 
   if (shares) {
-    // The tangent is share * (tangent - the segment's sum of share * tangent).
+    // This branch computes the derivative. With `shares` the softmax and `values` the tangent of
+    // the logits, the result is shares * (values - the segment's sum of shares * values).
     ForRows(p, threads, [&](int64_t first, int64_t count) {
       MapElements(p.out, first * p.width, (first + count) * p.width, [=](auto load) {
         return load(shares) != 0 ? load(shares) * load(values) : decltype(load(shares)){};
@@ -125,7 +135,9 @@ void Softmax(const SoftmaxProblem& p, InstructionSet set, Threads all_threads) {
     float* const shifts = more.get<float>();
     reduce(values, Operation::kMax, shifts);
     for (int64_t i = 0; i < table_size; ++i) shifts[i] = is_nan(totals[i]) ? shifts[i] : 0;
-    // A logit of +inf gets 0, where inf - inf would be NaN. A dropped row has the shift -inf.
+    // Subtract each segment's shift from its logits. A logit equal to the shift gives 0, even for
+    // +inf, where the subtraction would give NaN. A row whose id is out of range is given the shift
+    // -inf by MapRows, and its result is -inf.
     MapRows(p, shifts, threads, [=](auto load, auto shift) {
       const decltype(shift) logit = load(values), zero = {};
       const auto gap = logit == shift ? zero : logit - shift;

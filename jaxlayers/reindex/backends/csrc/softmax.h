@@ -7,16 +7,18 @@ namespace jaxlayers {
 
 constexpr int64_t kMaxSoftmaxWidth = 64;
 
-// Row e of `values` belongs to the segment targets[e]. The entries have no sources and no order.
+// The arguments of Softmax. Row e of `values` belongs to the segment entries.targets[e].
+// `entries.sources` and `entries.order` must be null.
 struct SoftmaxProblem {
   Entries entries;
   const float* values;  // [count, width]: the logits, or for the derivative their tangent
-  const float* shares;  // the softmax, if its derivative is wanted, and else null
+  const float* shares;  // the softmax's result to compute its derivative, or null for the softmax
   float* out;           // [count, width]
   int64_t width;        // from 1 to kMaxSoftmaxWidth
 };
 
-// A row that is dropped or -inf gets 0, and rows of +inf share their segment equally.
+// Computes the softmax of each column within each segment. A logit of -inf, or one whose segment id
+// is out of range, gets 0. If a segment has k logits of +inf, each of those gets 1 / k.
 void Softmax(const SoftmaxProblem& problem, InstructionSet set, Threads threads);
 
 }  // namespace jaxlayers

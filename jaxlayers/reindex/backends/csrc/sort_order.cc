@@ -1,5 +1,7 @@
-// A stable radix sort. If there are at least a quarter as many keys as possible values, it keeps a
-// count for each value and takes one pass. Otherwise it takes a pass for each digit of 11 bits.
+// A stable argsort by radix sort. If there are at least a quarter as many keys as possible values,
+// the sort keeps a count for each value and takes one pass. Otherwise it takes a pass for each
+// digit of 11 bits. For example, the keys [2, 0, 9, 0] with size 3 give the order [1, 3, 0, 2],
+// where the key 9 comes last because it is out of range.
 #include <algorithm>
 #include <numeric>
 #include <vector>
@@ -18,7 +20,7 @@ void SortOrder(const Id* keys, int64_t count, int64_t size, Id* order) {
   constexpr int kDigitBits = 11;
   const int bits = size / 4 < count ? 63 : kDigitBits;
   const uint64_t mask = (uint64_t{1} << bits) - 1;
-  std::vector<Id> before;  // the order by the lower digits
+  std::vector<Id> before;  // the previous pass's result: positions sorted by the lower digits
   for (int shift = 0;; shift += bits) {
     const uint64_t largest = size >> shift;
     const auto digit = [&](int64_t i) { return copy[i] >> shift & mask; };
