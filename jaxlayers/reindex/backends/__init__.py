@@ -2,7 +2,10 @@
 
 `implementation=` names a row of `BACKENDS`. The choice is made when a program is lowered, because
 only then is its platform known. To add a backend, write its `gather_sum` and add a row: every other
-kernel defaults to the one in plain JAX.
+kernel defaults to the plain JAX version in `xla.py`.
+
+For example, `implementation=None` gives "cpu" in a program for a CPU, and "xla" in a program for a
+GPU or in an exported program.
 """
 
 import functools
@@ -23,7 +26,7 @@ def _sort_order(keys: jax.Array, size: int) -> jax.Array:
 
 
 class Backend(NamedTuple):
-    """Kernels for real floating arrays, none of whose sizes is 0.
+    """One backend's kernels and traits. The kernels take real floating arrays, never empty.
 
     The functions of the same names in `xla.py` document the arguments of the kernels.
 
@@ -32,15 +35,18 @@ class Backend(NamedTuple):
         unavailable: Returns why the backend cannot run on this host, or None if it can.
         gather_sum: Sums the weighted rows of each segment.
         gather_dot: Takes the dot product of the two rows of each entry.
-        sort_order: Takes keys in `[0, size]` and `size`, and gives their stable order.
+        sort_order: Takes integer keys in `[0, size]` and `size`, and returns a stable argsort.
         gather_extreme: Finds the maximum or the minimum of each segment.
-        sum_ties: Sums the elements whose source key equals their target key.
+        sum_ties: Sums each segment's terms at the elements that equal the segment's extreme.
         wants_order: Takes the bytes of a row, the number of entries and the number of targets.
-            Returns whether the kernels should get `Edges` sorted, and not in their original order.
-        sorts: Whether `gather_sum` sorts entries that come with no order, even if their ids
-            ascend. For such a backend, `indices_are_sorted=True` is turned into an order.
-        merge_repeats: Prepares rows for XLA's scatter, as `cpu.merge_repeats` describes. It is None
-            if the backend is deterministic and XLA's scatter is not on its platforms.
+            Returns whether the kernels should get the entries of `Edges` sorted by target, and not
+            in their original order.
+        sorts: Whether `gather_sum` sorts any entries that have no `Entries.order`, even if their
+            ids already ascend. For such a backend, `indices_are_sorted=True` skips the sort by way
+            of `xla.sum_ascending`.
+        merge_repeats: Prepares rows with repeated ids for XLA's scatter-add, as `cpu.merge_repeats`
+            describes. It is None for a deterministic backend that may run on a GPU, where a
+            scatter-add with repeated ids is not deterministic.
         deterministic: Whether a sum has the same bits in every run.
     """
 
@@ -57,8 +63,9 @@ class Backend(NamedTuple):
     deterministic: bool = True
 
 
-# In order of preference. "xla" runs everywhere, so the rows after it are never a default: "gpu"
-# until it has passed its tests on real hardware, and "atomic" because it is not deterministic.
+# The backends in order of preference: the default is the first that can run. "xla" runs everywhere,
+# so the backends after it are never a default. "gpu" is listed after "xla" because it has not
+# passed its tests on real hardware, and "atomic" because it is not deterministic.
 BACKENDS: dict[str, Backend] = {
     "cpu": Backend(
         "cpu",
@@ -118,7 +125,11 @@ def check_name(implementation: str | None) -> None:
 
 
 def check(implementation: str | None) -> None:
-    """Checks the name. For None, warns at the user's call if the native kernel is missing."""
+    """Raises if `implementation` is not None or the name of a backend.
+
+    With None, it also warns once if the C++ kernels are missing and the default device is a CPU.
+    The public functions call this directly, so that the warning points at the user's line.
+    """
     if implementation is None and cpu.unavailable():
         _default(_default_platform())
     check_name(implementation)

@@ -1,12 +1,16 @@
 """The backend that leaves every sum to XLA's own scatter-add, and so sorts nothing.
 
-These are the programs that plain JAX gives for `segment_sum(weights * x[sources], targets)`, except
-that half precision is summed in float32 and rounded once. On a GPU, XLA fuses the gather into the
-scatter, whose threads add atomically in whatever order they arrive. The last bits of a sum may
-therefore differ between runs, and this backend is never a default.
+This backend compiles to the same program as plain JAX does for
+`segment_sum(weights * x[sources], targets)`, except that half precision is summed in float32 and
+rounded once. On a GPU, XLA fuses the gather into the scatter, whose threads add atomically in
+whatever order they arrive. The last bits of a sum may therefore differ between runs, and this
+backend is never a default.
 
 The terms of a segment are added one by one, so the rounding error grows with the segment's length.
 On a CPU, XLA stores the gathered rows before it scatters them.
+
+For example, the float32 terms 1e8, -1e8 and 1 of one segment give 1 if they arrive in that order,
+and 0 if the 1 arrives first.
 """
 
 import jax
@@ -20,7 +24,7 @@ from jaxlayers.reindex.backends.entries import Entries, Keys, in_range, sum_dtyp
 def gather_sum(
     x: jax.Array, entries: Entries, num_segments: int, out_dtype: DTypeLike, poison: bool
 ) -> jax.Array:
-    """Does what `xla.gather_sum` does."""
+    """Sums each segment's weighted rows by scatter-add. See `xla.gather_sum` for arguments."""
     rows = _rows(x, entries.sources)
     if entries.weights is not None:
         rows *= entries.weights[None, :, :, None]
@@ -30,7 +34,7 @@ def gather_sum(
 
 
 def sum_ties(x: jax.Array | None, keys: Keys, entries: Entries) -> jax.Array:
-    """Does what `xla.sum_ties` does."""
+    """Sums or counts each segment's ties by scatter-add. See `xla.sum_ties` for arguments."""
     num_segments = keys.target.shape[1]
     sources, targets = xla.explicit_ids(entries, entries.length(keys.source), num_segments)
     ties = _rows(keys.source, sources) == _rows(keys.target, targets)
@@ -41,7 +45,7 @@ def sum_ties(x: jax.Array | None, keys: Keys, entries: Entries) -> jax.Array:
 
 
 def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
-    """Does what `xla.gather_dot` does, with XLA's own reduction."""
+    """Takes each entry's dot product with a plain `sum`. See `xla.gather_dot` for arguments."""
     sources, targets = xla.explicit_ids(entries, entries.length(x), y.shape[0])
     dots = (_rows(x[None], sources) * _rows(y[None], targets))[0].sum(-1)
     kept = in_range(sources, x.shape[0]) & in_range(targets, y.shape[0])
@@ -49,7 +53,10 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
 
 
 def _rows(x: jax.Array, ids: jax.Array | None) -> jax.Array:
-    """Returns the rows `[outer, ids, heads, width]` in the dtype of sums, at clamped ids."""
+    """Gathers `x[:, ids]` with the ids clamped into range, and widens half precision.
+
+    With `ids=None`, all rows of `x` are returned.
+    """
     rows = x if ids is None else x.at[:, ids].get(mode="clip", wrap_negative_indices=False)
     return rows.astype(sum_dtype(x.dtype))
 
@@ -59,7 +66,7 @@ def _where(kept: jax.Array, rows: jax.Array, other: float) -> jax.Array:
 
 
 def _add(rows: jax.Array, targets: jax.Array | None, num_segments: int) -> jax.Array:
-    """Adds each row to its target. Bags need only a reduction."""
+    """Scatter-adds each row to its target. With `targets=None`, sums bags of consecutive rows."""
     outer, count, *row = rows.shape
     if targets is None:
         return rows.reshape(outer, num_segments, count // num_segments, *row).sum(2)

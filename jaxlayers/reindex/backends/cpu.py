@@ -14,12 +14,14 @@ _SUM, _DOT, _ORDER = "jaxlayers_segment_sum", "jaxlayers_gather_dot", "jaxlayers
 _EXTREME, _TIES = "jaxlayers_gather_extreme", "jaxlayers_sum_ties"
 _REPEATS, _SOFTMAX = "jaxlayers_merge_repeats", "jaxlayers_softmax"
 
-# The most columns that `softmax` takes.
+# The C++ softmax kernel takes logits with at most this many columns for each id.
 WIDEST_SOFTMAX = 64
 
-# Several rows of up to this size share a cache line.
+# `wants_order` calls a row narrow if it has at most this many bytes, so that several rows share a
+# cache line.
 _NARROW_BYTES = 32
-# Random writes into a table of up to this size mostly hit the cache.
+# `wants_order` assumes that a table of sums of up to this many bytes stays in the CPU's cache, so
+# that random writes into it are cheap.
 _CACHED_BYTES = 4 << 20
 
 
@@ -35,10 +37,12 @@ def unavailable() -> str | None:
 
 
 def wants_order(row_bytes: int, count: int, num_targets: int) -> bool:
-    """Returns False for narrow rows, which are quicker to process in their original order.
+    """Returns whether the kernels should get the entries of `Edges` sorted by target.
 
-    In sorted order, each weight or row of data would be a cache miss of its own. In the original
-    order those are read as a stream, and only the small table of sums is accessed at random.
+    The answer is False if the rows are narrow, the table of sums fits the cache, and targets have
+    two or more entries on average. In sorted order, each weight or row of data would then be a
+    cache miss of its own. In the original order they are read sequentially, and only the small
+    table of sums is accessed at random.
     """
     if any(map(jax.export.is_symbolic_dim, (row_bytes, count, num_targets))):
         return True
@@ -49,7 +53,7 @@ def wants_order(row_bytes: int, count: int, num_targets: int) -> bool:
 def gather_sum(
     x: jax.Array, entries: Entries, num_segments: int, out_dtype: DTypeLike, poison: bool
 ) -> jax.Array:
-    """Does what `xla.gather_sum` does."""
+    """Sums each segment's weighted rows in C++. `xla.gather_sum` documents the arguments."""
     summed = sum_dtype(x.dtype)
     rounds = summed == np.float32 and out_dtype in (jnp.bfloat16, jnp.float16)
     shape = (x.shape[0], num_segments, *x.shape[2:])
@@ -60,7 +64,7 @@ def gather_sum(
 
 
 def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
-    """Does what `xla.gather_dot` does."""
+    """Takes the dot of each entry's two rows in C++. `xla.gather_dot` documents the arguments."""
     result = jax.ShapeDtypeStruct((entries.length(x), x.shape[1]), sum_dtype(x.dtype))
     operands = (entries.sources, entries.targets, entries.order)
     return _call(_DOT, result, _readable(x), _readable(y), *operands)
@@ -69,21 +73,23 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
 def gather_extreme(
     x: jax.Array, entries: Entries, num_segments: int, largest: bool, poison: bool
 ) -> jax.Array:
-    """Does what `xla.gather_extreme` does."""
+    """Finds each segment's maximum or minimum in C++. See `xla.gather_extreme` for arguments."""
     table = _readable(x)
     result = jax.ShapeDtypeStruct((x.shape[0], num_segments, *x.shape[2:]), table.dtype)
     operands = (table, entries.sources, entries.targets, entries.order)
     outer = np.int64(x.shape[0])
     extremes = _call(_EXTREME, result, *operands, outer=outer, poison=poison, largest=largest)
     if table.dtype != x.dtype:
-        # The kernel gives an empty segment an infinity, which some 8-bit floats lack.
+        # The table is an 8-bit float that was widened for the kernel, which gives an empty segment
+        # an infinity. Some 8-bit floats have no infinity, so the result is clamped to the range of
+        # `x.dtype` before it is cast back.
         empty = identity(x.dtype, largest).astype(table.dtype)
         extremes = (jnp.maximum if largest else jnp.minimum)(extremes, empty)
     return extremes.astype(x.dtype)
 
 
 def sum_ties(x: jax.Array | None, keys: Keys, entries: Entries) -> jax.Array:
-    """Does what `xla.sum_ties` does."""
+    """Sums or counts each segment's ties in C++. `xla.sum_ties` documents the arguments."""
     result = jax.ShapeDtypeStruct(keys.target.shape, sum_dtype(keys.source.dtype))
     terms = None if x is None else x.astype(result.dtype)
     source, target = map(_readable, keys)
@@ -92,10 +98,11 @@ def sum_ties(x: jax.Array | None, keys: Keys, entries: Entries) -> jax.Array:
 
 
 def merge_repeats(rows: jax.Array, ids: jax.Array) -> jax.Array:
-    """Returns `rows`, changed so that adding them to their ids one by one stays accurate.
+    """Sums the rows that share an id, so that XLA's scatter-add of the result stays accurate.
 
-    The first row of each id is replaced by the float64 sum of all its rows, and the others by
-    zeros. A long lookup of narrow rows is left as it is if its ids rarely repeat.
+    The first row of each id is replaced by the sum of all that id's rows, computed in float64, and
+    the id's other rows by zeros. If there are many narrow rows and their ids rarely repeat, the
+    rows are returned unchanged.
 
     Args:
         rows: `[count, ...]`, float32 or float64.
@@ -119,13 +126,14 @@ def softmax(
 
 
 def sort_order(keys: jax.Array, size: int) -> jax.Array:
-    """Returns the stable order of keys in `[0, size]`, from a radix sort."""
+    """Returns a stable argsort of integer keys in `[0, size]`, from a radix sort in C++."""
     result = jax.ShapeDtypeStruct(keys.shape, keys.dtype)
     return jax.ffi.ffi_call(_ORDER, result)(keys, size=np.int64(size))
 
 
 def _readable(x: jax.Array) -> jax.Array:
-    # bfloat16 holds every 8-bit float exactly.
+    # The C++ kernels cannot read 8-bit floats, so those are converted to bfloat16, which holds
+    # every one of their values exactly.
     return x.astype(jnp.bfloat16) if x.dtype.itemsize < 2 else x
 
 
@@ -136,9 +144,10 @@ def _call(
     *others: jax.Array | None,
     **attributes: np.int64 | bool,
 ) -> jax.Array:
-    # Axes of size 1 are removed, because XLA may copy a whole table only to move such an axis. The
-    # arrays are not flattened further: the loop that computes a flat array would need a division
-    # for every element. An operand that is absent is passed as an empty array.
+    # Axes of size 1 are removed from the operands and the result, because XLA may copy a whole
+    # table only to move such an axis. The operands are not flattened to vectors, because the XLA
+    # loop that produces a flattened operand would need a division for every element. An operand
+    # that is None is passed as an empty array.
     operands = (jax.lax.iota(np.int32, 0) if x is None else x.squeeze() for x in (table, *others))
     call = jax.ffi.ffi_call(name, result.update(shape=[n for n in result.shape if n != 1]))
     heads, width = np.uint32(table.shape[-2]), np.int64(table.shape[-1])

@@ -19,11 +19,12 @@ class Entries(NamedTuple):
         sources: `[count]`. With None, entry e reads row e.
         targets: `[count]`. With None, the entries are bags of equal size: the first bag goes to
             target 0, the second to target 1, and so on.
-        weights: `[count, heads]` in the dtype of the sums, or None for ones.
+        weights: `[count, heads]` in the dtype that `sum_dtype` gives, or None for ones. A head is a
+            group of a row's columns that share a weight.
         order: `[count]` if `sources` and `targets` are already stably sorted by target, else None.
-            Position k of those two then describes entry `order[k]`, while `weights` and dots stay
-            in the original order. A target that is out of range is stored as the number of
-            targets, and so comes last.
+            `sources[k]` and `targets[k]` then describe the original entry `order[k]`, while
+            `weights` and the results of `gather_dot` stay in the original order. A target that is
+            out of range is stored as the number of targets, and so comes last.
     """
 
     sources: jax.Array | None
@@ -37,7 +38,11 @@ class Entries(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """The tables that a sum over ties compares, both `[outer, rows, heads, width]` in one dtype."""
+    """The two tables that are compared to find ties, each `[outer, rows, heads, width]`.
+
+    One table is the data, and the other holds its segments' maxima or minima, in the same dtype. An
+    element of an entry is a tie if the entry's row of `source` equals its row of `target` there.
+    """
 
     source: jax.Array
     target: jax.Array
@@ -55,19 +60,22 @@ def in_range(ids: jax.Array, size: int) -> jax.Array:
 
 
 def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
-    """Returns the dtype that sums of `dtype` are kept in until they are complete."""
+    """Returns the dtype to accumulate sums in: float32 for narrower floats, else `dtype`."""
     dtype = jnp.dtype(dtype)
     narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return jnp.dtype(jnp.float32) if narrow else dtype
 
 
 def identity(dtype: DTypeLike, largest: bool) -> np.ndarray:
-    """Returns the maximum of no values if `largest`, and otherwise the minimum of no values."""
+    """Returns the initial value of a maximum if `largest`, and otherwise of a minimum.
+
+    That is the lowest value of `dtype` for a maximum, such as -inf, and the highest for a minimum.
+    """
     if jnp.issubdtype(dtype, jnp.integer):
         return np.array(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max, dtype)
     if dtype == np.bool_:
         return np.array(not largest)
-    # Some 8-bit floats have no infinity.
+    # Some 8-bit floats have no infinity, so their largest finite value is used instead.
     infinity = np.array(np.inf).astype(dtype)
     highest = infinity if infinity == np.inf else np.array(jnp.finfo(dtype).max)
     return -highest if largest else highest

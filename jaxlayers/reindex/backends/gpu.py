@@ -14,8 +14,9 @@ of four:
 
 A chunk's first marker ends a segment that may have begun in an earlier chunk. So the kernel returns
 the sum before that marker (leading) and the sum after the chunk's last marker (trailing), and this
-module adds them up: `a + b`, then `c + 0`, then `d + e + f`. The kernel itself writes the segment
-of every other marker, here the empty one. The last two markers only pad the list.
+module adds them up: `a + b`, then `c + 0`, then `d + e + f`. The kernel itself writes the sum of
+each segment whose marker is not the first in its chunk, here the empty segment. The last two
+markers only pad the list.
 """
 
 from collections.abc import Sequence
@@ -30,20 +31,22 @@ from jaxlayers.reindex.backends.entries import Entries, sum_dtype
 
 CAN_BE_LOWERED = jax.__version_info__ >= (0, 11, 2)
 
-# This is the compute capability of a T4. The kernel uses only plain loads, stores and arithmetic.
-# On a GPU that has no bfloat16 instructions, such as a T4, LLVM converts that dtype with integer
-# instructions.
+# The oldest supported GPU is a T4, of compute capability 7.5. The kernel runs on it because it uses
+# only plain loads, stores and arithmetic. A T4 has no bfloat16 instructions, but LLVM converts that
+# dtype with integer instructions.
 _OLDEST_COMPUTE_CAPABILITY = (7, 5)
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
+# The bounds on the length of a chunk, the part of the sorted entries that one thread block sums.
 # Long chunks leave few partial sums to add afterwards, but a small input needs short chunks to keep
-# the whole GPU busy. The length depends on the shape alone, so that every model of GPU cuts the
-# same chunks.
+# the whole GPU busy. The length depends on the shapes alone, so that every model of GPU adds in the
+# same order.
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 256
 _BLOCKS_TO_FILL_A_GPU = 4096
 
-# Narrow rows are padded in a copy of the table. A copy of more bytes than this is refused.
+# Rows that are too narrow for the kernel are padded, which copies the table. `why_declined` refuses
+# an input whose padded table or result would take more bytes than this.
 _LARGEST_PADDED_COPY = 256 << 20
 
 
@@ -97,7 +100,7 @@ def _by_head(shape: Sequence[int], weighted: bool) -> tuple[int, int, int]:
 def gather_sum(
     x: jax.Array, entries: Entries, num_segments: int, out_dtype: DTypeLike, poison: bool
 ) -> jax.Array:
-    """Does what `xla.gather_sum` does.
+    """Sums each segment's weighted rows on a GPU. `xla.gather_sum` documents the arguments.
 
     Raises:
         ValueError: If the kernel does not take this input.
@@ -135,9 +138,11 @@ def gather_sum(
 
 
 def _chunk_length(work: int) -> int:
-    """Returns the longest chunk that still gives enough thread blocks to fill a GPU.
+    """Returns how many entries a thread block sums: as many as still keeps the whole GPU busy.
 
-    `work` is the number of entries and markers, times the number of tiles of columns.
+    `work` is the number of entries plus the number of segments (each has an end marker), times the
+    number of column ranges (tiles) that a row is split into. The kernel runs about `work / length`
+    thread blocks.
     """
     length = _SHORTEST_CHUNK
     while length < _LONGEST_CHUNK and work >= 2 * length * _BLOCKS_TO_FILL_A_GPU:
@@ -148,15 +153,21 @@ def _chunk_length(work: int) -> int:
 def _cut_into_chunks(
     entries: Entries, count: int, rows: int, num_segments: int, length: int
 ) -> tuple[jax.Array, ...]:
-    """Returns the kernel's `entries`, `first_ids` and any `weights`, given sorted entries."""
+    """Builds the inputs of `gpu_kernel.sum_chunks` from entries that are sorted by target.
+
+    The first result is the source ids, with the marker -1 after each segment, reshaped to
+    `[chunks, length]`. The second is the segment that each chunk starts in. If there are weights,
+    the third is the weights, arranged like the source ids.
+    """
     sources, targets, weights = entries.sources, entries.targets, entries.weights
     position = lax.iota(jnp.int32, count)
     sources = position if sources is None else jnp.where(sources < 0, rows, sources)
     targets = (
         xla_sorted_sum.bag_ids(num_segments, count // num_segments) if targets is None else targets
     )
-    # Each earlier segment has one marker, so an entry's place is its position plus its segment's
-    # id. The places that no entry takes are the markers.
+    # The kernel's list has an end marker (-1) after each segment. An entry of segment s comes after
+    # s markers, so its place in that list is its sorted position plus s. The list starts out as all
+    # markers, and the entries are written over it.
     places = position + targets.astype(jnp.int32)
     chunks = -(-(count + num_segments) // length)
 
@@ -174,16 +185,20 @@ def _cut_into_chunks(
 def _add_partial_sums(
     sums: jax.Array, leading: jax.Array, trailing: jax.Array, first_ids: jax.Array
 ) -> jax.Array:
-    """Fills in the rows of `sums` that the kernel left out: those of each chunk's first marker.
+    """Completes the sum of the first segment that ends in each chunk, and writes it to `sums`.
 
-    Such a row is the chunk's leading sum plus the trailing sums of the chunks before it, back to
-    and including the previous chunk that has a marker.
+    The kernel leaves such a segment out, because it may have begun in an earlier chunk. `leading`
+    is each chunk's sum before its first end-of-segment marker, and `trailing` its sum after its
+    last marker. The segment's sum is the chunk's leading sum plus the trailing sums of the chunks
+    before it, back to and including the previous chunk that has a marker.
     """
     chunks, num_segments = len(first_ids), len(sums)
-    # A chunk has a marker exactly if the next chunk starts in another segment.
+    # `first_ids` is the segment that each chunk starts in. So a chunk holds an end-of-segment
+    # marker exactly if the next chunk starts in another segment.
     has_marker = first_ids != jnp.pad(first_ids[1:], (0, 1), constant_values=num_segments)
-    # A trailing sum belongs to the next chunk that has a marker. If there is no such chunk, the
-    # owner is out of range and the sum is dropped.
+    # A chunk's trailing sum is part of a segment that ends in the next chunk with an end-of-segment
+    # marker. `owners` holds the number of that later chunk. If there is no such chunk, the number
+    # is out of range and the trailing sum is dropped.
     marked = jnp.where(has_marker, lax.iota(jnp.int32, chunks), chunks)
     owners = lax.cummin(jnp.pad(marked[1:], (0, 1), constant_values=chunks), reverse=True)
     carried = xla_sorted_sum.sum_sorted(xla_sorted_sum.load_from(trailing), owners, chunks)

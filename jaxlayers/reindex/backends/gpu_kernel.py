@@ -2,8 +2,9 @@
 
 An entry is either the index of a row to scale and add, or -1, a *marker* that ends a segment. At a
 marker, the running sum is written out and starts again from zero. For example, the chunk
-`[4, -1, 0, 2, -1, 7]` gives `data[4]` as its leading sum, `data[0] + data[2]` as a complete
-segment, and `data[7]` as its trailing sum. `gpu.py` builds the list and joins the partial sums.
+`[4, -1, 0, 2, -1, 7]` gives `data[4]` as its *leading* sum (before the first marker),
+`data[0] + data[2]` as a complete segment, and `data[7]` as its *trailing* sum (after the last
+marker). `gpu.py` builds the list and joins the partial sums.
 
 One thread block takes one chunk and one tile of columns (see `gpu_tiles.py`). Each thread keeps the
 sums of its own columns in registers, so the kernel needs no shared memory and no atomics.
@@ -21,20 +22,23 @@ from jax.typing import DTypeLike
 from jaxlayers.reindex.backends.entries import sum_dtype
 from jaxlayers.reindex.backends.gpu_tiles import THREADS, WARP_SIZE, WARPS, column_tile
 
-# Type checkers may see JAX 0.10's older API, with which this module is never used.
+# Mosaic GPU is typed as `Any`, because a type checker may see the older API of JAX 0.10. This
+# module runs only with JAX 0.11.2 or later.
 plgpu: Any = mosaic_gpu
 
-# The state of a block's loop: the number of markers so far, and the sum since the last marker.
-# Both start as constants and not as loaded values. Inside `shard_map`, JAX 0.11 types a loaded
-# value as varying but the result of arithmetic on it as not, and a loop's state must keep its type.
+# The carry of a thread block's loop over its entries: the number of end-of-segment markers seen so
+# far, and the sum of the rows since the last marker. Both must start as constants and not as loaded
+# values. Inside `shard_map`, JAX 0.11 types a loaded value as varying over devices but the result
+# of arithmetic on it as not varying, and a loop's carry must keep its type.
 _State = tuple[jax.Array, jax.Array]
 
 
 def _layout(tile: int) -> Any:
-    """Returns the layout that says which thread holds which columns of a tile."""
+    """Returns the Mosaic layout that divides a block's `tile` columns among its threads."""
     if tile >= THREADS:
         return plgpu.Layout.WG_STRIDED((tile,), vec_size=tile // THREADS)
-    # One warp covers the tile. Mosaic always runs four warps, so all four do the same work.
+    # With fewer columns than the block has threads, one warp is enough to hold all the columns.
+    # Mosaic always runs four warps, so the layout is replicated and all four do the same work.
     return plgpu.Layout.TILED(
         plgpu.Tiling(((tile,), (tile // WARP_SIZE,))),
         warp_dims=(plgpu.Replicated(WARPS),),
@@ -53,18 +57,19 @@ def sum_chunks(
     out_dtype: DTypeLike,
     missing: float | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Sums the weighted rows of `data` between the markers of each chunk.
+    """Sums the weighted rows of `data` that each chunk of `entries` lists, segment by segment.
 
     Args:
         data: `[rows, heads * width]`, padded as `gpu.gather_sum` pads it.
-        entries: `[chunks, length]`, where the length is a multiple of 16.
+        entries: `[chunks, length]`, where the length is a multiple of 16. Each element is a row
+            number of `data`, or the marker -1, which ends a segment.
         first_ids: The segment of each chunk's first entry. It is `num_segments` for a chunk that
             comes after the last segment, and such a chunk is skipped.
         weights: `[chunks, length, heads]` in the dtype of the sums, or None for ones.
         num_segments: The number of segments. Any further markers are padding.
         out_dtype: The dtype of the complete sums.
-        missing: The value that an entry adds if it equals `rows`, which stands for any index out
-            of range. None means that there is no such entry.
+        missing: The value to add for an element of `entries` that equals `rows`, which is how an
+            index out of range is encoded. None promises that there is no such element.
 
     Returns:
         `(sums, leading, trailing)`. `leading` has each chunk's sum up to its first marker, and
@@ -81,11 +86,13 @@ def sum_chunks(
     layout = _layout(tile)
     wide = sum_dtype(data.dtype)
     starts = [min(column, width - tile) for column in range(0, width, tile)]
-    # The largest number of heads that any one tile overlaps.
+    # `span` is the largest number of heads (groups of columns that share a weight) that the columns
+    # of any one thread block overlap.
     span = max((start + tile - 1) // head_width - start // head_width + 1 for start in starts)
-    # A block starts this many loads before it waits for the first. To hide the latency of memory,
-    # each multiprocessor of an H100 needs about 20 KB in flight, and runs about eight blocks. Wide
-    # tiles, and the weights of several heads, leave registers for only half as many loads.
+    # A thread block starts `in_flight` row loads before it waits for the first. To hide the latency
+    # of memory, each multiprocessor of an H100 needs about 20 KB of loads in flight, and it runs
+    # about eight blocks. A block with many columns, or with the weights of several heads, has
+    # registers for only half as many loads.
     in_flight = 16 if tile * data.itemsize <= 512 and span == 1 else 8
 
     def gather_sum_kernel(*refs: Any) -> None:
@@ -94,8 +101,10 @@ def sum_chunks(
         chunk = lax.div(block, jnp.int32(tiles))
         first_column = (block - chunk * tiles) * tile
         columns = pl.ds(first_column, tile)
-        # A load cannot be masked, so a last tile that would pass the end of the row is read from
-        # further left. The columns that it repeats are cut from the results afterwards.
+        # Each block loads `tile` columns, and a load cannot be masked. So if the last block's
+        # columns would pass the end of the row, it loads the row's last `tile` columns instead.
+        # Some of those repeat the previous block's columns, and `sum_chunks` cuts the repeats from
+        # the results.
         first_loaded = jnp.minimum(first_column, width - tile)
         first_id = first_ids[chunk]
 
@@ -118,8 +127,9 @@ def sum_chunks(
             return weight
 
         def term(position: jax.Array, entry: jax.Array) -> jax.Array:
-            # For a marker or a missing row, row 0 is loaded and then ignored. A branch around the
-            # load would keep the loads of a batch from overlapping.
+            # For an end-of-segment marker (-1) or an index out of range (`rows`), row 0 is loaded,
+            # and `add` ignores it. A branch that skipped the load would keep consecutive loads from
+            # overlapping.
             row = load(data, jnp.where((entry < 0) | (entry == rows), 0, entry))
             return row.astype(wide) * weight_of_each_column(position) if scaling else row
 

@@ -15,31 +15,43 @@ from jax.typing import DTypeLike
 WARPS, WARP_SIZE = 4, 32
 THREADS = WARPS * WARP_SIZE
 
-# A block keeps the weight of each head of its tile in a register, which limits the number of heads.
+# A head is a group of columns that share a weight, and a tile is the range of columns that one
+# thread block sums. The block keeps the weight of each head of its tile in a register, which limits
+# the number of heads in a tile.
 MOST_HEADS_IN_A_TILE = 8
 
 _WIDEST_LOAD_BYTES = 16
 
 
 def padded_width(heads: int, head_width: int, dtype: DTypeLike) -> int:
-    """Returns the smallest width of a head that the kernel takes, `head_width` or more."""
+    """Returns the width, `head_width` or more, that each head must be padded to for the kernel.
+
+    A head is a group of a row's columns that share a weight. Without weights, a row is one head.
+    """
     if heads > MOST_HEADS_IN_A_TILE:
         return max(head_width, THREADS // MOST_HEADS_IN_A_TILE)
     if heads * head_width >= THREADS:
         return head_width
-    # A single warp sums so narrow a row, and each of its threads must load whole 4-byte words.
+    # A row with fewer columns than a block has threads is summed by a single warp. The row is
+    # padded so that each of the warp's 32 threads can load whole 4-byte words.
     columns_in_a_word = max(4 // jnp.dtype(dtype).itemsize, 1)
     width = max(head_width, -(-WARP_SIZE * columns_in_a_word // heads))
     return width + heads * width % columns_in_a_word
 
 
 def column_tile(heads: int, head_width: int, dtype: DTypeLike) -> int:
-    """Returns the number of columns in a tile, a power of two, for heads that are padded."""
+    """Returns the number of columns that one thread block sums (a tile), a power of two.
+
+    `head_width` must already be padded as `padded_width` says.
+    """
     width = heads * head_width
-    # A load must be aligned in every row, so the number of columns in it has to divide the width.
+    # A thread reads several columns in one vector load. That load must be aligned in every row, so
+    # its number of columns has to divide the row's width.
     columns_in_a_load = math.gcd(width, _WIDEST_LOAD_BYTES // jnp.dtype(dtype).itemsize)
     threads = THREADS if width >= THREADS else WARP_SIZE
     most = min(min(heads, MOST_HEADS_IN_A_TILE) * head_width, threads * columns_in_a_load)
     tile = 1 << (most.bit_length() - 1)
-    # A tile that divides the width saves a pass over the result, and is used if it fills a block.
+    # If the tile does not divide the width, `gpu_kernel.sum_chunks` needs an extra pass to cut
+    # repeated columns from its result. So the tile is shrunk to a divisor of the width, provided
+    # that this leaves at least one column for each of the block's threads.
     return math.gcd(width, tile) if width % THREADS == 0 else tile

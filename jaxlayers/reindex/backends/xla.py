@@ -5,9 +5,10 @@ the entries are sorted by target, and `xla_sorted_sum` adds each segment's rows 
 Only ids are sorted, never rows. For example, the sources [5, 6, 7] with the targets [1, 0, 1]
 become [6, 5, 7] and [0, 1, 1], and the sums are x[6] and x[5] + x[7].
 
-A dot is a tree of elementwise additions. A maximum is the same in any order, so it sorts nothing.
-It takes the steps of a sum if the entries come grouped by target, and XLA's scatter otherwise.
-Every loop here has a length that is known when the program is compiled.
+A dot product is summed as a tree of elementwise additions. A maximum is the same in any order, so
+the entries are never sorted for it. If they are already grouped by target, `xla_sorted_sum` finds
+the maximum in the same way as a sum, and otherwise XLA's scatter does. Every loop in this module
+has a length that is known when the program is compiled.
 """
 
 import functools
@@ -32,16 +33,18 @@ from jaxlayers.reindex.backends.entries import (
 )
 from jaxlayers.reindex.backends.xla_sorted_sum import take, where_rows
 
-# Positions are int32. The margin is for `xla_sorted_sum`, which sums a fixed number of positions at
-# a time, and so computes some that lie past the last entry.
+# The most entries that are summed in one go, since their positions are int32. The limit is 64 below
+# 2**31 because `xla_sorted_sum` reads a fixed number of positions at a time, and so computes some
+# positions past the last entry.
 _MOST_ENTRIES = 2**31 - 64
 
-# Dots and extremes gather this many elements at a time, so that scratch stays small even where the
-# compiler stores the gathered rows. A CPU's batch fits its cache, and an accelerator's fills the
-# chip. With CUDA, XLA fuses the gathers, and stores only a dot's partial sums: one in 16 elements.
+# `gather_dot` and `gather_extreme` gather this many elements in one batch, so that temporary memory
+# stays small even if XLA stores the gathered rows. On a CPU a batch fits the cache, and on an
+# accelerator it is large enough to keep the chip busy. With CUDA a batch can be larger still,
+# because XLA fuses the gathers and stores only a dot's partial sums, one for every 16 elements.
 _ELEMENTS_ON_A_CPU, _ELEMENTS_WITH_CUDA, _ELEMENTS_ELSEWHERE = 1 << 16, 1 << 30, 1 << 26
 
-# Each level of a dot's tree adds up to this many terms.
+# `_sum_last_axis` sums a dot product as a tree, each node of which adds up to this many terms.
 _DOT_FAN_IN = 16
 
 
@@ -51,11 +54,13 @@ def gather_sum(
     """Sums the weighted rows that the entries link to each segment.
 
     Args:
-        x: `[outer, rows, heads, width]`, of a real floating dtype.
+        x: `[outer, rows, heads, width]`, of a real floating dtype. Ids point into `rows`, and an
+            entry has one weight for each of the `heads`.
         entries: Their sources are rows of `x`, and their targets are segments.
         num_segments: The number of targets.
         out_dtype: The dtype that the complete sums are rounded to.
-        poison: Whether a source out of range makes its segment NaN, and is not just dropped.
+        poison: If True, a source id out of range makes its segment NaN. If False, the entry is
+            dropped.
 
     Returns:
         `[outer, num_segments, heads, width]`.
@@ -64,17 +69,20 @@ def gather_sum(
 
 
 def sum_ties(x: jax.Array | None, keys: Keys, entries: Entries) -> jax.Array:
-    """Sums, for each segment and column, the elements whose source key equals the target key.
+    """Sums, for each segment and column, the elements of `x` at which the two keys are equal.
 
-    With a table and its segments' maxima as the keys, these are the elements that attain a maximum.
+    For each entry, its source row of `keys.source` is compared with its target row of
+    `keys.target`. If those tables are the data and its segments' maxima, the equal elements are the
+    ties.
 
     Args:
         x: The terms, in the shape of the source keys. With None, the ties are counted.
         keys: The tables to compare.
-        entries: They have sources, and no weights.
+        entries: The entries, which must have `sources` and no `weights`.
 
     Returns:
-        An array in the shape of the target keys, and in the dtype of their sums.
+        An array in the shape of `keys.target`, in the keys' dtype with half precision widened to
+        float32.
     """
     terms = jnp.ones_like(keys.source) if x is None else x
     sums = _sum(terms, entries, keys.target.shape[1], False, keys)
@@ -102,15 +110,18 @@ def _reduce(
     keys: Keys | None,
     monoid: xla_sorted_sum.Monoid,
 ) -> jax.Array:
-    """Combines each segment's rows with `monoid`, in the dtype of sums."""
+    """Reduces each segment's rows with `monoid` (a sum, maximum or minimum), in `sum_dtype`."""
     count, is_indexed = entries.length(x), entries.sources is not None
     sources, targets, weights, order = _sort(entries, num_segments)
     rows_at = _row_reader(x)
 
-    # All work on an entry happens here, where XLA fuses it into the additions. Anything that was
-    # computed for all entries beforehand could cost a kernel and an array of its own.
+    # `load` returns the weighted rows at the given positions of the sorted entries, and the
+    # reduction's identity where `used` is False. All work on an entry is done inside `load`, so
+    # that XLA fuses it into the additions. Anything computed for all entries beforehand could cost
+    # a kernel launch and an array of its own.
     def load(position: jax.Array, used: jax.Array) -> jax.Array:
-        # Loads whose result is not used all read one row, which stays in the cache.
+        # Unused positions are redirected to position 0, so that they all read one row, which stays
+        # in the cache.
         position = where_rows(used, position)
         entry = position if order is None else take(order, position)
         source = entry if sources is None else take(sources, position)
@@ -137,8 +148,8 @@ def _reduce(
 
 def _row_reader(x: jax.Array) -> Callable[[jax.Array], jax.Array]:
     """Returns a function from ids to their rows `[ids, outer, heads, width]`, widened for sums."""
-    # The table is given two axes. With further axes of size 1, each of XLA's loops on a CPU may
-    # take its own copy of the table, in another memory layout.
+    # `x` is reshaped to a matrix before the gather. If it kept further axes of size 1, each of
+    # XLA's loops on a CPU might make its own copy of the table, in another memory layout.
     row_shape = (x.shape[0], *x.shape[2:])
     table = x.swapaxes(0, 1).reshape(x.shape[1], math.prod(row_shape))
     return lambda ids: take(table, ids).reshape(*ids.shape, *row_shape).astype(sum_dtype(x.dtype))
@@ -154,9 +165,10 @@ def sum_ascending(
 ) -> jax.Array:
     """Calls `kernel` so that it sorts nothing, for targets that the caller says are ascending.
 
-    A false claim must not give wrong sums. So an entry whose target is below an earlier one is
-    hidden from the kernel, and added afterwards by XLA's scatter. If the claim is true, that adds
-    nothing. For the targets [0, 2, 1, 2], the kernel gets [0, 2, 2, 2] and skips the third entry.
+    The sums must be right even if the targets do not in fact ascend. So an entry whose target is
+    below an earlier target is hidden from the kernel, and added afterwards by XLA's scatter. If the
+    targets do ascend, that scatter adds nothing. For the targets [0, 2, 1, 2], the kernel gets
+    [0, 2, 2, 2] and skips the third entry.
     """
     if entries.targets is None or any(a is not None for a in (entries.sources, *entries[2:])):
         return kernel(x, entries, num_segments, out_dtype, poison)
@@ -171,7 +183,7 @@ def sum_ascending(
 
 
 def _halves(x: jax.Array, entries: Entries, num_segments: int) -> list[tuple[jax.Array, Entries]]:
-    """Splits a sum into two, each with half of the entries."""
+    """Splits a sum with too many entries for int32 into two pairs of a table and its entries."""
     count = entries.length(x)
     sources, targets, weights = _by_position(entries)
     if targets is None:
@@ -186,7 +198,10 @@ def _halves(x: jax.Array, entries: Entries, num_segments: int) -> list[tuple[jax
 
 
 def _by_position(entries: Entries) -> tuple[jax.Array | None, ...]:
-    """Returns the sources, targets and weights, with the weights in the order of the ids."""
+    """Returns the entries' sources, targets and weights, all three in the same order.
+
+    Sorted `Entries` keep their weights in the original order, so the weights are permuted here.
+    """
     sources, targets, weights, order = entries
     if order is None:
         return sources, targets, weights
@@ -197,7 +212,8 @@ def _by_position(entries: Entries) -> tuple[jax.Array | None, ...]:
 def _sort(entries: Entries, num_segments: int) -> Entries:
     """Sorts the entries by target, unless they are sorted already or are bags.
 
-    The result has an `order` only if the weights or the rows need one.
+    The result has an `order`, the original position of each sorted entry, only if that is needed to
+    look up the weights or, with `sources=None`, the rows.
     """
     sources, targets, weights, order = entries
     if targets is None or order is not None:
@@ -206,7 +222,8 @@ def _sort(entries: Entries, num_segments: int) -> Entries:
     if sources is not None and weights is None:
         targets, sources = sort_by_id(targets, sources, num_segments)
         return Entries(sources, targets)
-    # A GPU's fast radix sort moves only one array along with the keys, so that is the positions.
+    # A GPU's fast radix sort can carry only one array along with the keys. So the sort carries the
+    # entries' positions, and the sources and weights are looked up through those.
     targets, order = sort_by_id(targets, lax.iota(np.int32, targets.shape[0]), num_segments)
     return Entries(None if sources is None else take(sources, order), targets, weights, order)
 
@@ -214,7 +231,7 @@ def _sort(entries: Entries, num_segments: int) -> Entries:
 def in_sorted_order(entries: Entries, num_rows: int, num_segments: int) -> Entries:
     """Returns the entries sorted by target. The weights are sorted too, so there is no `order`.
 
-    A source out of range becomes -1, and a target out of range `num_segments`.
+    A source id out of range becomes -1, and a target id out of range becomes `num_segments`.
     """
     sources, targets, weights = _by_position(_sort(entries, num_segments))
     if sources is not None and entries.sources is not None:
@@ -224,7 +241,8 @@ def in_sorted_order(entries: Entries, num_rows: int, num_segments: int) -> Entri
 
 def sort_by_id(ids: jax.Array, values: jax.Array, largest: int) -> tuple[jax.Array, jax.Array]:
     """Returns `ids`, which lie in [0, largest], and `values`, both stably sorted by id."""
-    # A GPU's radix sort makes one pass for each byte of the key, so the keys are narrowed.
+    # A GPU's radix sort makes one pass for each byte of the key, so the ids are cast to the
+    # smallest dtype that holds `largest`.
     key_dtype = ids.dtype if is_symbolic_dim(largest) else np.min_scalar_type(largest)
     if np.dtype(key_dtype).itemsize > ids.dtype.itemsize:
         key_dtype = ids.dtype
@@ -237,15 +255,17 @@ def _replace_out_of_range(ids: jax.Array, size: int, other: int) -> jax.Array:
 
 
 def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
-    """Returns the dot product of each entry's two rows, and 0 for an entry that is dropped.
+    """Returns the dot product of each entry's two rows, or 0 if an id is out of range.
 
     Args:
         x: `[rows, heads, width]`, which the sources point into.
-        y: `[targets, heads, width]`, whose dtype has the same `sum_dtype`.
-        entries: Their weights are not used.
+        y: `[targets, heads, width]`, which the targets point into. `sum_dtype` must give the same
+            dtype for `x` and `y`.
+        entries: The pairs of rows. Any weights in them are ignored.
 
     Returns:
-        `[count, heads]` in the dtype of sums, in the entries' own order.
+        `[count, heads]` in `sum_dtype(x.dtype)`. The dots are in the entries' original order, even
+        if the entries were given sorted.
     """
     count, dtype = entries.length(x), sum_dtype(x.dtype)
     ids = explicit_ids(entries, count, y.shape[0])
@@ -265,7 +285,9 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
     result = _with_platform_batch(in_batches)
     if entries.order is None:
         return result
-    # The order is a permutation, so every row is written and none needs an initial value.
+    # The dots were computed in sorted order, and are scattered back to the original order.
+    # `entries.order` is a permutation, so every row is written and the array can start
+    # uninitialized.
     blank = lax.empty(result.shape, result.dtype)
     return xla_sorted_sum.set_where(blank, entries.order >= 0, entries.order, result)
 
@@ -273,8 +295,8 @@ def gather_dot(x: jax.Array, y: jax.Array, entries: Entries) -> jax.Array:
 def _sum_last_axis(x: jax.Array) -> jax.Array:
     """Sums `[count, heads, width]` over its width, as a tree of elementwise additions.
 
-    XLA's own reduction would do, but on a GPU autotuning may choose its order anew in each process.
-    A tree also keeps the rounding error small however wide the rows are.
+    `x.sum(-1)` is avoided because on a GPU, autotuning may choose a different order of additions in
+    each process. A tree also keeps the rounding error small however wide the rows are.
     """
     width = x.shape[-1]
     if is_symbolic_dim(width):
@@ -282,7 +304,8 @@ def _sum_last_axis(x: jax.Array) -> jax.Array:
     step = -(-width // _DOT_FAN_IN)
     x = jnp.pad(x, ((0, 0), (0, 0), (0, -width % step)))
     total = functools.reduce(lax.add, (x[..., i : i + step] for i in range(0, width, step)))
-    # Without the barrier, XLA would fuse all levels, and one thread would read a whole row.
+    # Without the barrier, XLA would fuse all levels of the tree of additions, and a single GPU
+    # thread would have to read a whole row.
     return total[..., 0] if step == 1 else _sum_last_axis(lax.optimization_barrier(total))
 
 
@@ -293,18 +316,20 @@ def gather_extreme(
 
     Args:
         x: `[outer, rows, heads, width]`, of any dtype that has an order.
-        entries: They have no weights.
+        entries: The entries, which must have no `weights`.
         num_segments: The number of targets.
         largest: Whether to find the maximum.
         poison: Whether a source out of range reads `jnp.take`'s fill, which is NaN for floats.
             Otherwise its entry is dropped.
 
     Returns:
-        `[outer, num_segments, heads, width]` in the dtype of `x`, with `identity` where a segment
-        is empty.
+        `[outer, num_segments, heads, width]` in the dtype of `x`. An empty segment gets the dtype's
+        lowest value for a maximum, and its highest for a minimum.
     """
     count, nothing = entries.length(x), identity(x.dtype, largest)
-    # Entries that are grouped by target would make a GPU's threads queue for one atomic maximum.
+    # Entries that are grouped by target (sorted, or bags) are reduced in the same way as a sum, and
+    # not by a scatter. In a scatter, neighbouring GPU threads would all wait to update the same
+    # element atomically.
     is_grouped = entries.order is not None or entries.targets is None
     fits = is_symbolic_dim(count) or count <= _MOST_ENTRIES
     if is_grouped and fits and jnp.issubdtype(x.dtype, jnp.floating):
@@ -339,7 +364,7 @@ def gather_extreme(
 
 
 def explicit_ids(entries: Entries, count: int, num_targets: int) -> tuple[jax.Array, ...]:
-    """Returns the source and the target at each position, even if the entries only imply them."""
+    """Returns arrays of source ids and target ids, filling in any that `entries` has as None."""
     sources, targets, _ = _by_position(entries._replace(weights=None))
     if sources is None:
         sources = lax.iota(np.int32 if targets is None else targets.dtype, count)
@@ -351,9 +376,11 @@ def explicit_ids(entries: Entries, count: int, num_targets: int) -> tuple[jax.Ar
 def _cut_into_batches(
     ids: tuple[jax.Array, ...], row_size: int, elements: int
 ) -> tuple[jax.Array, ...] | None:
-    """Reshapes vectors of ids to `[batches, size]`, where a batch's rows have up to `elements`.
+    """Reshapes each vector of ids to `[batches, size]`, for a loop over batches.
 
-    The last batch is padded with -1. Returns None if all entries fit into one batch.
+    Each id gathers a row of `row_size` elements, and `size` is chosen so that a batch gathers at
+    most `elements` elements, or else one row. The last batch is padded with -1. Returns None if all
+    ids fit into one batch.
     """
     count = ids[0].shape[0]
     if is_symbolic_dim(count) or is_symbolic_dim(row_size):
@@ -361,7 +388,8 @@ def _cut_into_batches(
     elif count * row_size <= elements:
         return None
     else:
-        # Batches of equal size need the least padding.
+        # This finds the fewest batches that respect the limit, and then spreads the ids evenly over
+        # them, so that the last batch needs little padding.
         size = -(-count // -(-count // max(elements // row_size, 1)))
     batches = (count - 1) // size + 1
     padded = (jnp.pad(each, (0, batches * size - count), constant_values=-1) for each in ids)
@@ -369,7 +397,7 @@ def _cut_into_batches(
 
 
 def _with_platform_batch(compute: Callable[[int], jax.Array]) -> jax.Array:
-    """Calls `compute` with the number of elements that a batch should have on the platform."""
+    """Calls `compute` with the number of elements to gather in one batch on this platform."""
     return lax.platform_dependent(
         cpu=functools.partial(compute, _ELEMENTS_ON_A_CPU),
         cuda=functools.partial(compute, _ELEMENTS_WITH_CUDA),

@@ -14,10 +14,10 @@ With pieces of 3, the ids [0 0 1 1 1 1 1 1 1] and the rows a to i, run 0 has the
 run 1 has c + d + e, f + g + h and i. The last two start at positions 5 and 8, so the partial sums
 are [0, f + g + h, i], and run 1 adds rows 1 and 2 of them to its first piece.
 
-Each level is one kernel on a GPU, in which neighbouring threads read neighbouring columns. Each row
-is read once, by a gather that XLA fuses into the additions. No floating scatter-add or `reduce` is
-used, so neither a race nor autotuning can change the order. The same steps find maxima, given
-another `Monoid`.
+Each round of summing pieces (a *level*) is one kernel on a GPU, in which neighbouring threads read
+neighbouring columns. Each row is read once, by a gather that XLA fuses into the additions. No
+floating scatter-add or `reduce` is used, so neither a race nor autotuning can change the order. The
+same steps find maxima, given another `Monoid`.
 """
 
 import functools
@@ -33,24 +33,28 @@ from jax.export import is_symbolic_dim
 
 from jaxlayers import compat
 
-# Takes positions and a mask. Gives the rows at those positions in the dtype of the sums, with the
-# monoid's identity (for a sum, zero) where the mask is False.
+# A function `load(positions, used)` that returns the rows to be summed at those positions, with
+# half precision widened. Where the mask `used` is False, it returns the reduction's identity, which
+# is zero for a sum.
 Load = Callable[[jax.Array, jax.Array], jax.Array]
 
-# The most rows that are summed as one piece, and the same for rows of partial sums. Longer pieces
-# leave fewer partial sums. But even an id with a single row executes the loads of a whole piece,
-# and each load adds to the compile time.
+# A run of rows with one id is summed in pieces of a fixed length. The first constant is the longest
+# piece of input rows, and the second is the length of a piece when the pieces' sums are summed in
+# turn. Longer pieces leave fewer partial sums. But even an id with a single row executes the loads
+# of a whole piece, and each load adds to the compile time.
 _LONGEST_PIECE, _PIECE_OF_PARTIAL_SUMS = 24, 16
-# A GPU adds a piece in groups of this many rows. XLA unrolls such a group, and gives each thread 16
-# bytes of every row. For a longer group, XLA keeps a loop and loads single elements.
+# On a GPU, `_sum_pieces` adds consecutive rows in groups of at most this many. XLA unrolls the
+# additions of such a group, and each thread loads 16 bytes of every row at once. For a longer
+# group, XLA keeps a loop and loads single elements, which is slower.
 _GROUP = 8
-# The largest table of partial sums that goes straight to `_fold`, each of whose passes rewrites the
+# A table of partial sums with at most this many elements is finished by `_fold` directly. A larger
+# table is first shrunk by another round of `_sum_runs`, because each pass of `_fold` rewrites the
 # whole table.
 _MOST_ELEMENTS_TO_FOLD = 1 << 18
 
 
 class Monoid(NamedTuple):
-    """An associative operation on two arrays, and the value that leaves the other operand as is."""
+    """A reduction: an associative operation and its identity, such as addition and 0."""
 
     combine: Callable[[jax.Array, jax.Array], jax.Array]
     identity: float
@@ -60,7 +64,7 @@ SUM = Monoid(lax.add, 0)
 
 
 class Runs(NamedTuple):
-    """The id of each position, and for each id the first position and the length of its run."""
+    """The runs of equal ids in a sorted vector `ids`, with each id's start and length."""
 
     ids: jax.Array
     starts: jax.Array
@@ -85,8 +89,9 @@ def take_and_broadcast(
         return lax.broadcast_in_dim(take(x, index), shape, axes)
 
     def broadcast_first() -> jax.Array:
-        # XLA's GPU compiler would store what a broadcast reads, in a kernel and an array of its
-        # own. A broadcast that a gather reads is fused, and so is whatever computes the index.
+        # On a GPU, `x` is broadcast before the gather. If the broadcast came last, XLA would
+        # compute the gather in a separate kernel and store its result. In this order, XLA fuses the
+        # broadcast, the gather and the computation of `index` into the consumer.
         return take(lax.broadcast_in_dim(x, (x.shape[0], *shape[1:]), axes), index)
 
     return lax.platform_dependent(
@@ -97,7 +102,9 @@ def take_and_broadcast(
 def where_rows(condition: jax.Array, rows: jax.Array, other: float = 0) -> jax.Array:
     """Replaces the rows for which `condition` is False by `other`."""
     if rows.ndim > 1:
-        # This only broadcasts the condition, in the way that a GPU's compiler fuses.
+        # These two lines only broadcast `condition` to the shape of `rows`. They do it by gathering
+        # from the table [0, 1], because XLA's GPU compiler fuses that form, whereas it would
+        # compute and store the input of a plain broadcast separately.
         bits = lax.iota(np.int32, 2)
         condition = take_and_broadcast(bits, condition.astype(np.int32), rows.shape, (0,)) != 0
     return lax.select(condition, rows, lax.full_like(rows, other))
@@ -116,11 +123,13 @@ def set_where(
 
 
 def load_from(table: jax.Array, identity: float = 0) -> Load:
-    """Returns a `Load` that reads from a table of partial sums."""
-    # The barrier makes XLA store these sums. If it fused them into the next level instead, a few
-    # threads would be left with a thousand loads each.
+    """Returns `load(at, used)`, which gives `table[at]`, or `identity` where `used` is False."""
+    # `table` holds partial sums, and the barrier makes XLA store them. If XLA instead fused their
+    # computation into the next round of additions, a few threads would be left with a thousand
+    # loads each.
     table = lax.optimization_barrier(table)
-    # Loads whose result is not used all read one row, which stays in the cache.
+    # Unused positions are redirected to row 0, so that they all read one row, which stays in the
+    # cache.
     return lambda at, used: where_rows(used, take(table, where_rows(used, at)), identity)
 
 
@@ -130,7 +139,10 @@ def bag_ids(num_bags: int, size: int) -> jax.Array:
 
 
 def sum_bags(load: Load, num_bags: int, size: int, monoid: Monoid = SUM) -> jax.Array:
-    """Sums bags of `size` consecutive positions. Long bags are summed in pieces first."""
+    """Sums the rows that `load` gives, in bags of `size` consecutive positions.
+
+    A long bag is cut into shorter pieces, whose sums are then summed in the same way.
+    """
     if is_symbolic_dim(size):
         return sum_sorted(load, bag_ids(num_bags, size), num_bags, monoid)  # type: ignore[arg-type]
     pieces = -(-size // _LONGEST_PIECE)
@@ -143,7 +155,10 @@ def sum_bags(load: Load, num_bags: int, size: int, monoid: Monoid = SUM) -> jax.
 
 
 def sum_sorted(load: Load, ids: jax.Array, num_segments: int, monoid: Monoid = SUM) -> jax.Array:
-    """Sums the positions by their sorted `ids`, dropping those whose id is `num_segments`."""
+    """Sums the rows that `load` gives, by segment. `ids` has the sorted id of each position.
+
+    Positions whose id is `num_segments` are dropped.
+    """
     runs = _find_runs(ids, num_segments)
     width = math.prod(jax.eval_shape(lambda: load(runs.starts, runs.lengths > 0)).shape[1:])
     length = _piece_length(ids.shape[0], num_segments, width)
@@ -151,23 +166,34 @@ def sum_sorted(load: Load, ids: jax.Array, num_segments: int, monoid: Monoid = S
 
 
 def _piece_length(count: int, num_segments: int, width: int) -> int:
-    """Returns how many rows to sum as one piece: few, but enough to keep partial sums small."""
-    # The partial sums of narrow rows take no more memory than the ids do.
+    """Returns the length of the pieces that each run of rows is cut into for summing.
+
+    Short pieces waste fewer loads on short runs. But the table of partial sums has `count / length`
+    rows, so the pieces must be long enough to keep that table small.
+    """
+    # Narrow rows get the shortest pieces, of `_GROUP` rows. Their partial sums have
+    # `count / _GROUP * width` elements, which is no more than the number of ids.
     if any(map(is_symbolic_dim, (count, num_segments, width))) or width <= _GROUP:
         return _GROUP
-    # If a piece is twice as long as the mean segment, the partial sums take at most half the memory
-    # of the result.
+    # The length is twice the mean length of a segment, rounded up to a multiple of `_GROUP` and
+    # capped. Below the cap, the table of partial sums then has at most half as many rows as the
+    # result.
     return min(_GROUP * -(-2 * count // (_GROUP * num_segments)), _LONGEST_PIECE)
 
 
 def _find_runs(ids: jax.Array, num_segments: int) -> Runs:
-    """Finds the run of each id in one scatter. An id with no run gets the length 0."""
+    """Finds where each id's run starts in the sorted `ids`, and its length, in one scatter.
+
+    An id that does not occur gets the length 0.
+    """
     shape, outside = (2, ids.shape[0]), np.array(-1, ids.dtype)
-    # Row 0 of these arrays is about the starts of runs, and row 1 about their ends.
+    # The arrays below have the shape `[2, len(ids)]`. Row 0 compares each id with the previous id
+    # to find the starts of runs, and row 1 compares it with the next id to find their ends.
     side, position = (lax.broadcasted_iota(ids.dtype, shape, axis) for axis in (0, 1))
     neighbours = jnp.stack([lax.pad(ids, outside, [(shift, -shift, 0)]) for shift in (1, -1)])
     ids_twice = lax.broadcast(ids, [2])
-    # Each position inside a run gets a negative index of its own, as in `set_where`.
+    # Only a position that starts or ends a run is scattered to its id. Every other position gets a
+    # distinct negative index, which the scatter drops, so `unique_indices=True` holds.
     index = lax.select(ids_twice != neighbours, ids_twice, ~position)
     bounds = lax.full_like(ids, 0, np.int32, (2, num_segments)).at[side, index]
     values = (position + side).astype(np.int32)
@@ -178,15 +204,21 @@ def _find_runs(ids: jax.Array, num_segments: int) -> Runs:
 def _sum_runs(
     load: Load, runs: Runs, length: int, monoid: Monoid, is_last_level: bool
 ) -> jax.Array:
-    """Returns the sum of each run, from pieces of `length` positions."""
+    """Returns the sum of each run, by cutting it into pieces of `length` positions.
+
+    Each run's first piece is summed directly. Its later pieces are summed into a table of partial
+    sums, and that table is then summed by run, recursively or by `_fold`.
+    """
     ids, starts, lengths = runs
     count, step = ids.shape[0], np.int32(length)
     if not is_symbolic_dim(count) and count <= length:
         return _sum_pieces(load, starts, lengths, count, monoid)
     first_pieces = _sum_pieces(load, starts, lengths, length, monoid)
 
-    # If row r of the partial sums has a piece, that piece belongs to the run at position
-    # r * length. A row with no piece is never read, and loads nothing.
+    # Each run is cut into pieces of `length` positions. Row r of `partial_sums` is for the piece
+    # that starts in `[r * length, (r + 1) * length)` and is not the first of its run. If there is
+    # such a piece, its run also covers position `r * length`, so `owners` finds the run there. If
+    # there is none, `remaining` is 0 or less, and the row is never read.
     row = lax.iota(np.int32, (count - 1) // length + 1)
     owners = take(ids, row * length)
     start = take(starts, owners)
@@ -206,12 +238,16 @@ def _sum_runs(
 
 
 def _fold(table: jax.Array, remaining: jax.Array, monoid: Monoid) -> jax.Array:
-    """Replaces each row by the sum of the `remaining` rows from there to the end of its run.
+    """Replaces each row r of `table` by the sum of the rows from r to the end of its run.
 
-    This is a segmented suffix sum. Before each pass, a row holds the sum of `stride` rows.
+    This is a segmented suffix sum, and `remaining[r]` is the number of rows to add for row r. It
+    takes a few passes. Before each pass, a row holds the sum of up to `stride` consecutive original
+    rows, and the pass multiplies `stride` by up to `_LONGEST_PIECE`.
     """
     row = lax.iota(np.int32, table.shape[0])
-    # Two levels of pieces leave at most 2**24 partial sums of 2**31 positions. Row 0 has no piece.
+    # `longest` bounds the number of rows in a run. Row 0 of a table of partial sums is never used,
+    # hence the `- 1`. If the table's length is symbolic, the bound is 2**24: at most 2**31
+    # positions have already been summed in pieces of at least 8, and then of 16.
     longest = 2**24 if is_symbolic_dim(table.shape[0]) else len(table) - 1
     stride = 1
     while stride < longest:
@@ -223,12 +259,13 @@ def _fold(table: jax.Array, remaining: jax.Array, monoid: Monoid) -> jax.Array:
 
 
 def _number_slots(pieces: int, length: int) -> tuple[jax.Array, jax.Array]:
-    """Returns the piece of each of `pieces * length` slots, and the slot's place in that piece."""
+    """Returns `i // length` and `i % length` for each i in `range(pieces * length)`."""
     if is_symbolic_dim(pieces) or pieces * length >= 2**31:
         piece, place = (lax.broadcasted_iota(np.int32, (pieces, length), i) for i in (0, 1))
         return piece.ravel(), place.ravel()
-    # This gives the same numbers where int32 can count the slots. Given the form above, XLA's GPU
-    # compiler stores a mask of the used slots, which costs a kernel and a byte for each slot.
+    # Dividing one flat iota is preferred to flattening two 2-D iotas, as the branch above must for
+    # sizes that may overflow int32. With 2-D iotas, XLA's GPU compiler stores the mask that
+    # `_sum_pieces` derives from them, which costs a kernel launch and a byte for each element.
     slot = lax.iota(np.int32, pieces * length)
     return lax.div(slot, np.int32(length)), lax.rem(slot, np.int32(length))
 
@@ -241,10 +278,15 @@ def _sum_pieces(
     monoid: Monoid,
     stride: int = 1,
 ) -> jax.Array:
-    """Sums, from each start, `length` rows that lie `stride` apart, but none past `remaining`."""
+    """Returns one sum for each of `starts`, of up to `length` rows that lie `stride` apart.
+
+    Sum i adds the rows that `load` gives at `starts[i] + offset`, for each offset 0, `stride`,
+    `2 * stride` and so on that is less than `remaining[i]`.
+    """
 
     def in_one_kernel() -> jax.Array:
-        # XLA's GPU compiler fuses the gather into the additions, so these rows are never stored.
+        # On a GPU, all rows of all the sums are gathered at once. XLA fuses that gather into the
+        # additions, so the gathered rows are never stored.
         groups = -(-length // _GROUP)
         size = -(-length // groups)
         piece, place = _number_slots(starts.shape[0], groups * size)
@@ -258,13 +300,14 @@ def _sum_pieces(
         return rows
 
     def in_a_loop() -> jax.Array:
-        # On other platforms XLA would store all the gathered rows. So this loop gathers only one
-        # row of each piece in each step.
+        # On platforms other than GPUs, XLA would store all the rows if they were gathered at once.
+        # So this loop gathers only one row for each sum in each step.
         def add_row(step: jax.Array, total: jax.Array) -> jax.Array:
             offset = step.astype(np.int32) * stride
             return monoid.combine(total, load(starts + offset, offset < remaining))
 
-        # Inside `shard_map`, the initial value must vary over the same axes as the rows.
+        # The loop's initial value is shaped after a loaded row because, inside `shard_map`, it must
+        # vary over the same mesh axes as the rows that are added to it.
         initial = lax.full_like(load(starts, remaining > 0), monoid.identity)
         return lax.fori_loop(0, length, add_row, initial)
 
