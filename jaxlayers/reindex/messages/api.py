@@ -1,4 +1,10 @@
-"""Checks the arguments of `message_sum`, and traces its function for one batch of edges."""
+"""Checks the arguments of `message_sum`, and traces its function for one batch of edges.
+
+The user's function is traced once, into a jaxpr called the *body*, and `primitive.py` binds the
+primitive that loops over the batches. For example, with 1,000 edges, `batch_size=256` and `x` of
+shape (50, 8), the function is traced with rows of shape (256, 8). The loop runs that trace 4 times,
+and masks out the last 24 rows of the last batch.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,12 +29,15 @@ from jaxlayers.reindex.messages.plan import Arrays, Plan, Role, ceil_div, mesh_o
 from jaxlayers.reindex.messages.primitive import bind_body, trace_body, widened
 from jaxlayers.reindex.segments import segment_sum
 
-# With rows of 64 floats, each intermediate value of this many edges takes 4 MB, which fits a CPU's
-# last-level cache. Smaller batches spend more of their time passing work between XLA's threads.
+# The default number of edges in one device's batch. With rows of 64 floats, each intermediate value
+# of such a batch takes 4 MB, which fits a CPU's last-level cache. Smaller batches spend more of
+# their time passing work between XLA's threads.
 _EDGES_PER_DEVICE = 16384
-# If no input has more elements in a row than this, a batch is twice as long.
+# If every input of `message_sum` has at most this many elements in a row, the default batch has
+# twice as many edges.
 _NARROW_ROW = 16
-# Matrix products are quickest if their sizes are multiples of this.
+# The default batch size is rounded up to a multiple of this, because matrix products are quickest
+# at such sizes.
 _TILE = 64
 
 
@@ -51,8 +60,8 @@ def message_sum(
 
     The messages are added in a fixed order, and half precision is summed in float32 and rounded
     once. The same holds for the gradients of `x` and `y`. The arithmetic inside `fn` is XLA's own,
-    including each batch's share of a parameter's gradient, which has the parameter's dtype. Those
-    shares are added in float32.
+    so each batch's contribution to the gradient of a parameter is computed in the parameter's
+    dtype. The batches' contributions are then added in float32.
 
     Args:
         fn: Takes the rows of `x`, `y` and `edge_data` for a batch of edges along the first axis,
@@ -66,8 +75,8 @@ def message_sum(
         edge_data: A pytree of arrays whose shapes start with that of `edges.indices`, or None.
         batch_size: The most edges that `fn` gets at once, rounded up to a multiple of the number of
             devices that the edges are split over. By default a CPU runs batches that fit its cache,
-            and an accelerator joins those with `jax.vmap` into a few large ones. The last bits of
-            the result depend on it.
+            and an accelerator joins such batches with `jax.vmap` into a few large ones. The last
+            bits of the result depend on the batch size.
         mode: As in `gather_sum`. `"fill"` drops an edge with either id out of range. A dropped edge
             adds nothing to the result or to any derivative, even if its message would be NaN.
         implementation: What computes the sums. `None` picks the best for the platform.
@@ -104,8 +113,9 @@ def message_sum(
     if state.is_linen_initializing(fn):
         return _all_at_once(fn, inputs, ids, edges, mode, implementation)
 
-    # Inside shard_map, the gradient of a table that devices share is summed across those devices.
-    # Widening the table first makes that a sum in float32.
+    # Inside `shard_map`, all operands must vary over the same mesh axes. Marking a replicated table
+    # as varying makes JAX sum its gradient across devices. A half-precision table is first cast to
+    # float32 (`widened`), so that this sum is done in float32.
     varying = varying_axes((ids, inputs.arrays))
     ids = vary(ids, varying)
     operands = [
@@ -139,7 +149,11 @@ def message_sum(
 
 
 class _Inputs:
-    """The checked leaves of `x`, `y` and `edge_data`, as plain arrays with one axis of rows."""
+    """The checked leaves of `message_sum`'s arguments `x`, `y` and `edge_data`.
+
+    Each leaf is stored as an array whose first axis counts nodes or edges. PRNG keys are stored as
+    their raw data.
+    """
 
     def __init__(self, edges: Edges, x: Tree, y: Tree, edge_data: Tree) -> None:
         self.edges = edges
@@ -177,8 +191,9 @@ class _Inputs:
             resolve(as_indices(getattr(edges, name), name), size, mode, name)
             for name, size in (("indices", edges.num_rows), ("segment_ids", edges.num_segments))
         ]
-        # Edges that are sorted by target read `y` and write the result sequentially. But they would
-        # read `edge_data` at random, so with `edge_data` the edges keep their original order.
+        # The loop takes the edges sorted by target if it can, because it then reads `y` and writes
+        # the result sequentially. But sorted edges would read `edge_data` at random, so with
+        # `edge_data` the edges keep their original order.
         if Role.EDGE not in self.roles and (in_order := usable_order(edges, *ids)):
             ids = [in_order[name] for name in BY_TARGET[:2]]
         ids = [x.ravel() for x in ids]
@@ -192,7 +207,7 @@ class _Inputs:
         return ids
 
     def unflatten(self, rows: Sequence[jax.Array]) -> tuple[Tree, Tree, Tree]:
-        """Returns the three arguments of `fn`, given some rows of each array."""
+        """Rebuilds `fn`'s three pytree arguments from a batch of rows of each of `arrays`."""
         return self._structure.unflatten(
             jax.random.wrap_key_data(x, dtype=dtype) if _is_key(dtype) else x.astype(dtype)
             for x, dtype in zip(rows, self._dtypes, strict=True)
@@ -204,7 +219,10 @@ def _is_key(dtype: Any) -> bool:
 
 
 def _choose_batch_size(wanted: int | None, ids: jax.Array, tables: Arrays) -> int:
-    """Returns the batch size: an equal number of edges from each device, up to all its edges."""
+    """Returns the number of edges in a batch, given the user's `batch_size` as `wanted`.
+
+    A batch takes the same number of edges from each device, and no more than a device has.
+    """
     aval = jax.typeof(ids)
     devices = math.prod(mesh_of([aval]).shape[axis] for axis in axes_of(aval)[0])
     widths = (math.prod(x.shape[1:]) for x in tables)
@@ -215,7 +233,8 @@ def _choose_batch_size(wanted: int | None, ids: jax.Array, tables: Arrays) -> in
         return each * devices
     share = max(ids.size // devices, 1)
     if wanted is None:
-        # Batches of nearly equal size leave the last one with few edges to drop.
+        # The default size is shrunk to spread the edges evenly over the batches, so that the last
+        # batch needs little padding.
         each = ceil_div(share, ceil_div(share, each) * _TILE) * _TILE
     return min(each, share) * devices
 

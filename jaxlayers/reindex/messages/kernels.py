@@ -1,8 +1,12 @@
 """Reads a batch of rows from a table, and adds a batch of rows into a table of totals.
 
-A loop calls these functions in each step, so none of them may pass over the whole of a long table.
-The backend "cpu" has kernels for both jobs in `csrc/batch_rows.cc`. Other backends use plain JAX
-around their own sums.
+The loop of `message_sum` calls these functions in each step, so none of them may pass over the
+whole of a long table. The backend "cpu" has kernels for reading and adding in `csrc/batch_rows.cc`.
+The other backends use XLA's gather and scatter, together with their own segment sums.
+
+For example, to add the rows a, b and c at the ids [7, 3, 7] of a table of a million rows, the
+backend "xla" first sums them by id, to b and a + c. It then scatter-adds those two sums at rows 3
+and 7, and touches no other row.
 """
 
 from typing import Any
@@ -21,11 +25,13 @@ from jaxlayers.reindex.segments import segment_sum
 
 _TAKE, _ADD = "jaxlayers_take_rows", "jaxlayers_add_rows"
 
-# The native kernel prefetches rows. A table of up to this size stays in the cache, and then XLA's
-# gather is quicker, because it is fused into the operations that use the rows.
+# Rows are gathered by the C++ kernel, which prefetches them, only if the table has more bytes than
+# this. A smaller table stays in the cache, and then XLA's gather is quicker, because it is fused
+# into the operations that use the rows.
 _CACHE_BYTES = 1 << 20
-# A batch is summed into a whole table only if that table has at most this many rows for each edge
-# of the batch. For a longer table, sorting the batch costs less than a pass over the table.
+# `add_rows` adds a batch by way of a `segment_sum` as long as the whole table only if the table has
+# at most this many rows for each edge of the batch. For a longer table, sorting the batch and
+# scattering its sums costs less than a pass over the table.
 _MOST_ROWS_PER_EDGE = 2
 
 _DISTINCT: dict[str, Any] = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
@@ -44,7 +50,8 @@ def where_rows(condition: jax.Array, rows: jax.Array, other: jax.typing.ArrayLik
 def take_or_spare(table: jax.Array, spare: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
     """Returns `table[id]` for each id that is 0 or more, and `spare[~id]` for a negative one."""
     is_large = not is_symbolic_dim(table.size) and table.size * table.dtype.itemsize > _CACHE_BYTES
-    # The kernel copies whole bytes, and XLA packs some of the narrowest dtypes into less.
+    # One-byte dtypes are left to XLA's gather. The C++ kernel copies whole bytes, but XLA packs
+    # some dtypes that report one byte, such as int4, into fewer bits.
     if backend == "cpu" and is_large and table.dtype.itemsize > 1:
         return _call(_TAKE, (*ids.shape, *table.shape[1:]), table, spare, ids)
     return where_rows(ids >= 0, take(table, ids), take(spare, ~ids))
@@ -58,13 +65,16 @@ def set_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
 def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.Array:
     """Adds each row to `table[id]`, and drops those whose id is -1."""
     if jnp.issubdtype(table.dtype, jnp.integer) or not BACKENDS[backend].deterministic:
-        # The order of XLA's additions cannot change a sum of integers, and a backend that is not
-        # deterministic promises no order.
+        # XLA's scatter-add, which may add in any order, is enough in these two cases: a sum of
+        # integers is the same in any order, and a backend that is not deterministic promises no
+        # order.
         return table.at[ids].add(rows.astype(table.dtype), mode="drop", wrap_negative_indices=False)
     is_real = jnp.issubdtype(table.dtype, jnp.floating)
     size, count = table.shape[0], ids.shape[0]
     is_symbolic = is_symbolic_dim(size) or is_symbolic_dim(count)
-    # The kernel visits the rows of one id at a time, which is slow if most ids occur many times.
+    # The C++ kernel visits the rows of one id at a time, which is slow if most ids occur many
+    # times. So it is used only if the batch has fewer than two rows for each row of the table, or
+    # if the sizes are symbolic.
     if backend == "cpu" and is_real and table.size != 0 and (is_symbolic or 2 * size > count):
         operands = table, rows.astype(table.dtype), ids
         return _call(_ADD, table.shape, *operands, input_output_aliases={0: 0})
@@ -72,9 +82,10 @@ def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) ->
     options: dict[str, Any] = {"mode": "fill", "implementation": backend, "dtype": dtype}
     if is_symbolic or size <= _MOST_ROWS_PER_EDGE * count:
         return table + segment_sum(rows, ids, size, **options)
-    # Each id's rows are first summed into one row of a table as short as the batch. The sorted ids
-    # [3, 7, 7] use its rows [0, 1, 1]. XLA's scatter then meets each id once, so the result cannot
-    # depend on the order in which it adds.
+    # The table is much longer than the batch. So the batch is sorted by id, and each id's rows are
+    # summed into a scratch table as short as the batch, at the id's first position: the sorted ids
+    # [3, 7, 7] sum into the scratch rows [0, 1, 1]. XLA's scatter then meets each id only once, so
+    # the result cannot depend on the order in which it adds.
     order = order_p.bind(jnp.where(ids >= 0, ids, size), size=size)
     ids = ids[order]
     is_first = ids != jnp.pad(ids[:-1], (1, 0), constant_values=-2)

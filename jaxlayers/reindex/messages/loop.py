@@ -1,9 +1,10 @@
 """The loop over batches of edges that the primitive of `message_sum` compiles to.
 
-Each step of the loop gathers the operands' rows for one batch, runs the body on them, and adds the
-body's results into running totals. The totals are kept in float32 or wider, are updated in place,
-and are rounded once after the loop. Each step adds a little rounding error to a total, so a loop of
-very many steps sums them in *blocks*, and then sums the blocks.
+Each step of the loop gathers the operands' rows for one batch, runs the *body* (the traced message
+function, or a derivative of it) on them, and adds the body's results into running totals. The
+totals are kept in float32 or wider, are updated in place, and are rounded once after the loop. Each
+step adds a little rounding error to a total, so a loop of very many steps sums each *block* of
+consecutive steps separately, and then adds up the blocks' sums.
 
 The body was traced before the platform was known, for a batch that suits a CPU's cache. On an
 accelerator, each step therefore runs a group of batches side by side under `vmap`. With batches of
@@ -45,9 +46,12 @@ from jaxlayers.reindex.messages.plan import (
 )
 from jaxlayers.reindex.messages.rows import DeviceEdges
 
-# On an accelerator, one step of the loop works on about this many bytes for each device.
+# On an accelerator, one step of the loop runs as many batches of edges side by side as take about
+# this many bytes on each device.
 _BYTES_IN_A_LARGE_STEP = 1 << 29
-# Adding this many float32 terms one by one errs by under 1e-4 of the sum of their magnitudes.
+# Up to this many steps of the loop add into one running total. The rounding error of that many
+# float32 additions is under 1e-4 of the sum of the terms' magnitudes. `_sum_steps` splits a longer
+# loop into blocks of steps, each with a total of its own.
 _MOST_STEPS_IN_A_BLOCK = 1024
 
 
@@ -61,9 +65,10 @@ def run_loop(
     on_a_cpu: bool,
     eagerly: bool = False,
 ) -> Arrays:
-    """Computes the primitive's results. `primitive.py` describes its operands, body and plan.
+    """Runs the jaxpr `body` on each batch of edges, and returns the accumulated results.
 
-    With `eagerly`, the loop runs in Python, and the body runs one operation at a time.
+    The docstring of `messages/primitive.py` describes the operands, `body` and `plan`. With
+    `eagerly`, the loop runs in Python, and `body` runs one operation at a time.
     """
     types = [jax.typeof(x) for x in (sources, *operands)]
     with jax.sharding.use_abstract_mesh(mesh := mesh_of(types)):
@@ -92,8 +97,8 @@ def _sum_steps(step: Callable[..., Arrays], count: int, stages: "_Stages", eager
     """Returns the totals after `count` calls of `step(number, totals)`."""
 
     def repeat(times: int, function: Callable[..., Arrays], totals: Arrays) -> Arrays:
-        # A single step needs no loop. XLA then sees that a gradient's step repeats the work of the
-        # forward step, and does that work once.
+        # A single step is traced without a `fori_loop`. XLA can then see that the backward pass
+        # recomputes values of the forward pass, and computes those values only once.
         if eagerly or times == 1:
             return functools.reduce(lambda totals, i: function(i, totals), range(times), totals)
         return lax.fori_loop(0, times, function, totals)
@@ -104,7 +109,9 @@ def _sum_steps(step: Callable[..., Arrays], count: int, stages: "_Stages", eager
     length = ceil_div(count, blocks)
 
     def add_block(block: jax.Array, totals: Arrays) -> Arrays:
-        # A result with a row for each edge is only written, so it needs no sum for the block.
+        # Each block of steps sums into fresh zeros, and its sums are then added to the totals. A
+        # result with a row for each edge is the exception: each of its rows is written once and
+        # never summed, so the block writes straight into its total.
         is_summed = [role is not Role.EDGE for role in stages.plan.results]
         start = [z if s else x for z, x, s in zip(stages.start(), totals, is_summed, strict=True)]
         sums = repeat(length, lambda i, sums: step(block * length + i, sums), start)
@@ -137,7 +144,8 @@ def _batches_in_a_large_step(body: Jaxpr, stages: "_Stages") -> int:
     batch = sum(arguments) + max(arguments + inner)
     most = max(_BYTES_IN_A_LARGE_STEP * stages.devices // max(batch, 1), 1)
     batches = max(ceil_div(stages.ids_shape[-1], stages.mask.shape[-1]), 1)
-    # The size is evened out over the steps, so that the last one needs the least padding.
+    # The batches are spread evenly over the fewest steps that can hold them, so that the last step
+    # needs little padding.
     return ceil_div(batches, ceil_div(batches, most))
 
 
@@ -146,10 +154,11 @@ _stage = functools.partial(jax.jit, static_argnums=0, inline=True)
 
 @dataclasses.dataclass(frozen=True)
 class _Stages:
-    """The reads and sums around the traced message function (the body), spread over devices.
+    """The parts of the loop that gather the message function's inputs and sum its outputs.
 
-    They depend on the types of the body's inputs and outputs, but not on the body. So an eager call
-    compiles them once, although every call traces a new body.
+    The methods marked `@_stage` are jitted with this object as a static argument. The object holds
+    the types of the message function's inputs and outputs, but not its jaxpr. So eager calls reuse
+    the compiled methods, although every call traces a new jaxpr.
     """
 
     plan: Plan
@@ -189,9 +198,14 @@ class _Stages:
 
     @_stage
     def find_stand_ins(self, ids: Arrays, tables: Arrays) -> Arrays:
-        """Returns the rows that dropped edges read, and then whether any edge is kept."""
+        """Returns a stand-in row of each table, followed by whether any edge is valid.
+
+        Padding edges and edges with an id out of range read the stand-in rows, which are those of a
+        valid edge. That keeps NaN out of the gradients of parameters (see `rows.py`).
+        """
         # A parameter's gradient is summed across devices, where one device's NaN would spoil the
-        # sum. So a device whose edges are all dropped reads a valid edge of another device.
+        # sum. So a device that has no valid edge borrows the stand-in rows of another device.
+        # `summed` collects the mesh axes of those sums.
         summed = set()
         for aval, role in zip(self.result_types, self.plan.results, strict=True):
             if role is Role.SHARED:
@@ -203,12 +217,12 @@ class _Stages:
 
     @_stage
     def start(self) -> Arrays:
-        """Returns totals of zero."""
+        """Returns the initial running total of each result, which is all zeros."""
         return list(map(self.zeros, self.total_types))
 
     @_stage
     def read(self, ids: Arrays, step: jax.Array, tables: Arrays, stand_ins: Arrays) -> Arrays:
-        """Returns which edges of a step are kept, and then each table's rows for those edges."""
+        """Returns a mask of one loop step's valid edges, then each table's rows for the step."""
         read = self._on_devices(DeviceEdges.read, [self.mask, *self.row_types], leading_axes=1)
         return read(ids, step, tables, stand_ins)
 
@@ -230,7 +244,9 @@ class _Stages:
 
         def finish_one(total: jax.Array, role: Role, aval: ShapedArray) -> jax.Array:
             if role is Role.SHARED:
-                # If every edge was dropped, the total came from invalid rows, and may be NaN.
+                # A `SHARED` result, such as a parameter's gradient, is zero if no edge is valid.
+                # The loop has then run the message function on arbitrary rows, so the total may be
+                # NaN.
                 total = jnp.where(any_kept, total, jnp.zeros_like(total))
             elif role is not Role.EDGE and self.edge_axes:
                 add = self._on_devices(lambda _, x: [lax.psum(x, self.edge_axes)], [aval])
@@ -267,7 +283,10 @@ class _Stages:
     def _on_devices(
         self, method: Callable[..., Arrays], types: Sequence[ShapedArray], leading_axes: int = 0
     ) -> Callable[..., Arrays]:
-        """Runs a method of `DeviceEdges` on each device. Its results are sharded as `types`."""
+        """Wraps a method of `rows.DeviceEdges` so that each device runs it on its own edges.
+
+        The results are sharded as `types` says, after `leading_axes` axes that are not sharded.
+        """
 
         def local(ids: Arrays, *arguments: Any) -> Arrays:
             edges = DeviceEdges(
@@ -285,7 +304,11 @@ class _Stages:
 
 
 def _with_shared(rows: Arrays, shared: Sequence[jax.Array], roles: Sequence[Role]) -> Arrays:
-    """Undoes `without_shared`. The `SHARED` positions come from `shared`, the rest from `rows`."""
+    """Merges two lists into one that has a value for each of `roles`.
+
+    Where the role is `SHARED`, the value is the one at the same position of `shared`. The other
+    positions take the values of `rows` in turn. This undoes `plan.without_shared`.
+    """
     remaining = iter(rows)
     pairs = zip(shared, roles, strict=True)
     return [x if role is Role.SHARED else next(remaining) for x, role in pairs]

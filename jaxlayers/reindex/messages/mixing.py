@@ -18,22 +18,26 @@ from collections.abc import Sequence
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-# These primitives only move elements. They may split or pad the axis of edges in a harmless way, so
-# the search goes on only if that axis comes first in the result.
+# These primitives only move elements, so they are never reported as combining edges. They may split
+# or pad the axis of edges harmlessly, so their result is tracked further only if its first axis
+# still has the length of the batch.
 _MOVES = {"concatenate", "dynamic_slice", "gather", "pad", "reshape", "slice", "split", "unstack"}
 _MOVES |= {"dynamic_update_slice", "scatter"}
-# `any` and `all` over a batch are how a function skips work or checks its inputs.
+# These reductions over a batch of edges are allowed, because functions use `any` and `all` to skip
+# work or to check their inputs, and not to compute messages.
 _GUARDS = {"reduce_and", "reduce_or", "unvmap_all", "unvmap_any", "unvmap_max"}
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
-# These primitives keep the shape. Each has a parameter that names the axes it combines along.
+# These primitives combine or reorder elements along an axis but keep the shape, so the shape cannot
+# show whether they mixed edges. Each is mapped to its parameter that names that axis.
 _AXIS_PARAMETERS = {
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), "axis"),
     "rev": "dimensions",
     "sort": "dimension",
 }
 
-# What is known of a value: True if it has the axis of edges, False if it has not, or else the name
-# of the primitive that combined the edges on the way to it.
+# The status of a value in the jaxpr: True if the value has an axis that runs over the batch's
+# edges, and False if it has none. If an earlier primitive combined different edges to compute the
+# value, the status is that primitive's name.
 _Status = bool | str
 
 
@@ -51,7 +55,11 @@ def check_edges_stay_apart(body: Jaxpr, num_constants: int, batch_size: int) -> 
 
 
 def _follow(jaxpr: Jaxpr, inputs: Sequence[_Status], size: int) -> list[_Status]:
-    """Returns the status of each output of `jaxpr`, given that of each input."""
+    """Tracks the axis of edges through `jaxpr`, and returns a `_Status` for each output.
+
+    A status says whether a value has that axis, or names the primitive that combined edges.
+    `inputs` has the status of each input, and `size` is the number of edges in a batch.
+    """
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def look_up(variables: Sequence[object]) -> list[_Status]:
@@ -63,7 +71,11 @@ def _follow(jaxpr: Jaxpr, inputs: Sequence[_Status], size: int) -> list[_Status]
 
 
 def _apply(eqn: JaxprEqn, inputs: list[_Status], size: int) -> list[_Status]:
-    """Returns the status of each output of one equation."""
+    """Tracks the axis of edges, of length `size`, through one equation.
+
+    Each output gets True if it has that axis and False if not, or else the name of the primitive,
+    this one or an earlier one, that combined different edges.
+    """
     name = eqn.primitive.name
     inner = list(jaxprs_in_params(eqn.params))
     if name in _CALLS and len(inner) == 1 and len(inner[0].invars) == len(inputs):
@@ -71,8 +83,9 @@ def _apply(eqn: JaxprEqn, inputs: list[_Status], size: int) -> list[_Status]:
     earlier = [status for status in inputs if isinstance(status, str)]
     if earlier:
         return [earlier[0]] * len(eqn.outvars)
-    # A loop or a branch with several results is not followed: some results may not depend on the
-    # edges, and would be reported by mistake.
+    # Tracking stops if no input has the axis of edges, at an allowed reduction such as `any`, and
+    # at a loop or branch with several results. Some of those results may not depend on the edges,
+    # and would be reported as combining edges by mistake.
     if True not in inputs or name in _GUARDS or (inner and len(eqn.outvars) > 1):
         return [False] * len(eqn.outvars)
     shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
@@ -85,5 +98,6 @@ def _apply(eqn: JaxprEqn, inputs: list[_Status], size: int) -> list[_Status]:
         combines = size not in (n for axis, n in enumerate(shape) if axis not in axes)
     else:
         combines = name == "segment_softmax" or not any(has_edges)
-    # In a batch of one edge, any axis of length 1 could be mistaken for the axis of edges.
+    # Nothing is reported for a batch of one edge, where any axis of length 1 could be mistaken for
+    # the axis of edges.
     return [name if combines and size > 1 else found for found in has_edges]

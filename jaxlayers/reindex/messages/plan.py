@@ -15,7 +15,7 @@ Arrays = list[jax.Array]
 
 
 class Role(enum.Enum):
-    """How the edges read an operand, or contribute to a result."""
+    """What an operand or result of `message_sum` has a row for: a node, an edge, or neither."""
 
     SOURCE = "a row for each node that edges come from"
     TARGET = "a row for each node that edges go to"
@@ -30,11 +30,13 @@ class Plan(NamedTuple):
     """The static description of a loop over edges, apart from the traced message function.
 
     Attributes:
-        operands: The role of each operand after the two arrays of ids.
+        operands: The `Role` of each operand after the two arrays of ids, which says whether it has
+            a row for each source node, target node or edge, or is shared by all edges.
         results: The role of each result.
         num_rows: The number of rows of an array with the role `SOURCE`.
         num_segments: The number of rows of an array with the role `TARGET`.
-        may_group: Whether an accelerator may run many batches side by side in one step.
+        may_group: Whether an accelerator may run many batches side by side in one step of the loop.
+            It is False if the user chose the batch size.
         poison: Whether an edge whose source is out of range makes its target NaN.
         implementation: The backend that sums the rows of a batch.
     """
@@ -48,7 +50,7 @@ class Plan(NamedTuple):
     implementation: Implementation | None
 
     def length(self, role: Role, num_edges: int) -> int:
-        """Returns the number of rows of an array with any role but `SHARED`."""
+        """Returns the number of rows of an array with the role `SOURCE`, `TARGET` or `EDGE`."""
         return {Role.SOURCE: self.num_rows, Role.TARGET: self.num_segments}.get(role, num_edges)
 
 
@@ -75,7 +77,7 @@ def mesh_of(types: Sequence[ShapedArray]) -> AbstractMesh:
 
 
 def without_shared(values: Sequence[Any], roles: Sequence[Role]) -> list[Any]:
-    """Returns those of `values` whose role is not `SHARED`."""
+    """Returns the `values` that have a row for each node or edge, and so are not `SHARED`."""
     return [x for x, role in zip(values, roles, strict=True) if role is not Role.SHARED]
 
 

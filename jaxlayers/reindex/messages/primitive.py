@@ -3,8 +3,9 @@
 The primitive takes the source and target of each edge, and operands that each have a `Role`. Its
 body is a jaxpr for one batch of edges. The body gets a mask of the edges that are kept, the batch's
 rows of each operand with a role `SOURCE`, `TARGET` or `EDGE`, and each `SHARED` operand whole. Each
-of its outputs has a role too, which says where the output is added. An output for a dropped edge
-must be zero. `loop.py` runs the batches.
+of its outputs has a role too, which says where the output is added. An edge is *dropped* if it has
+an id out of range or only pads the last batch, and is *kept* otherwise. An output for a dropped
+edge must be zero. `loop.py` runs the batches.
 
 Reading rows by some ids is the transpose of adding rows by those ids, so transposition only swaps
 operands and results, and each keeps its role. For `out[t] = sum of x[s] * sin(w * d[e])`:
@@ -15,12 +16,15 @@ operands and results, and each keeps its role. For `out[t] = sum of x[s] * sin(w
 | its JVP | the same, and their tangents | the tangent of `out`: TARGET |
 | the JVP's transpose | the same, and the cotangent of `out`: TARGET | SOURCE, EDGE and SHARED |
 
+With 10 source nodes, 5 target nodes and 100 edges, the transpose reads a cotangent of 5 rows, and
+returns 10 rows for `x`, 100 rows for `d` and one value for `w`.
+
 Each derivative computes the body's intermediate values again from the operands. So at any order the
 only residuals are the operands themselves, and JAX never differentiates the loop, which would store
 an array for each of its steps.
 
-The ids have the shape `[*graphs, edges]`. Only `vmap` over the ids makes `graphs` nonempty, and
-then every array that is not `SHARED` starts with those axes too.
+The ids have the shape `[*graphs, edges]`. There are leading axes `graphs` only under `vmap` over
+the ids, and every array that is not `SHARED` then starts with those axes too.
 """
 
 import functools
@@ -54,11 +58,14 @@ def trace_body(
     roles: Sequence[Role],
     batch_size: int,
 ) -> tuple[Jaxpr, Arrays]:
-    """Traces `function(mask, *inputs)` for one batch.
+    """Traces `function(mask, *inputs)` for one batch of edges.
+
+    `mask` says which edges of the batch are valid. Each input has a row for each edge of the batch,
+    except that an operand with the role `SHARED` is passed whole.
 
     Returns:
-        The body, and the values that `function` closed over. The body takes those values as further
-        inputs after its own, so that JAX can differentiate with respect to them.
+        The jaxpr, and the values that `function` closed over. The jaxpr takes those values as
+        further inputs after its own, so that JAX can differentiate with respect to them.
     """
     ids_type, types = jax.typeof(ids[0]), [jax.typeof(x) for x in operands]
     mesh = mesh_of([ids_type, *types])
@@ -88,7 +95,10 @@ def trace_body(
 def bind_body(
     body: Jaxpr, ids: Sequence[jax.Array], operands: Arrays, constants: Arrays, plan: Plan
 ) -> Arrays:
-    """Applies the primitive to the results of `trace_body`, less the operands that go unused."""
+    """Applies `message_p` with the jaxpr and the constants that `trace_body` returned.
+
+    Operands and constants that the jaxpr does not use are left out.
+    """
     body, plan, used = _prune(
         body,
         plan._replace(operands=(*plan.operands, *[Role.SHARED] * len(constants))),
@@ -99,7 +109,10 @@ def bind_body(
 
 
 def widened(x: jax.Array) -> jax.Array:
-    """Widens half precision before a broadcast, whose transpose then sums in float32."""
+    """Casts half precision to float32, and leaves wider dtypes as they are.
+
+    Call this before broadcasting `x`, so that the gradient's sum over the copies is in float32.
+    """
     return x.astype(sum_dtype(x.dtype))
 
 
@@ -107,7 +120,8 @@ def _prune(body: Jaxpr, plan: Plan, wanted: Sequence[bool]) -> tuple[Jaxpr, Plan
     """Removes the equations and operands that the `wanted` results do not need.
 
     Returns:
-        The smaller body, its plan, and whether each of the original operands is still used.
+        The pruned jaxpr, a `Plan` that lists only the remaining operands and results, and whether
+        each of the original operands is still used.
     """
     keeps_the_mask = [True, *[False] * len(plan.operands)]
     body, (_, *used) = partial_eval.dce_jaxpr(body, wanted, instantiate=keeps_the_mask)
@@ -123,7 +137,11 @@ def _derive(
     operands: Arrays,
     plan: Plan,
 ) -> Arrays:
-    """Applies the primitive with a new body, and the batch size of the `original` body."""
+    """Traces `function` for a batch of edges, and applies `message_p` to run it over all edges.
+
+    The JVP, transpose and `vmap` rules call this with a transformed version of the jaxpr
+    `original`, from which the batch size is taken.
+    """
     batch_size = types_of(original.invars)[0].shape[-1]
     body, constants = trace_body(function, ids, operands, plan.operands, batch_size)
     return bind_body(body, ids, operands, constants, plan)
@@ -132,7 +150,11 @@ def _derive(
 def _restricted(
     body: Jaxpr, mask: jax.Array, inputs: Sequence[Any], free: Sequence[int], outputs: Sequence[int]
 ) -> Callable[..., Arrays]:
-    """Returns some outputs of the jaxpr `body` as a function of its inputs numbered `free`."""
+    """Returns a function that evaluates the jaxpr `body` with only some inputs left free.
+
+    The function's arguments replace the `inputs` at the positions `free`, and it returns the
+    jaxpr's outputs at the positions `outputs`.
+    """
 
     def function(*values: jax.Array) -> Arrays:
         given = dict(enumerate(inputs)) | dict(zip(free, values, strict=True))
@@ -153,8 +175,8 @@ def _result_types(
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], *, body: Jaxpr, plan: Plan
 ) -> tuple[Arrays, list[Any]]:
-    # The results and their tangents come from separate loops, so that reverse mode can compute the
-    # results now and transpose the other loop later.
+    # The results and their tangents come from two separate calls of `message_p`. Reverse mode can
+    # then run the first call in the forward pass, and transpose the second for the backward pass.
     results = message_p.bind(*primals, body=body, plan=plan)
     ids, operands, tangents = primals[:2], primals[2:], tangents[2:]
     moving = [i for i, x in enumerate(tangents) if not _is_zero(x)]
@@ -223,7 +245,7 @@ def _transpose(
 def _batch(
     axis_data: Any, arguments: Arrays, dims: Sequence[int | None], *, body: Jaxpr, plan: Plan
 ) -> tuple[Arrays, list[int | None]]:
-    """The rule for `vmap`, which applies the primitive to a mapped body.
+    """The rule for `vmap`: applies `message_p` again, with `jax.vmap` of the per-batch jaxpr.
 
     If the ids are mapped, each example is a graph of its own, and the mapped axis comes first.
     Otherwise all examples share one graph, and the mapped axis goes inside each row.
@@ -247,7 +269,8 @@ def _batch(
     out_axes: list[int | None] = [0 if role is Role.SHARED else row_axis for role in plan.results]
 
     def one_example(*inputs: jax.Array) -> Arrays:
-        # The rows of a table that was widened above return to their own dtype here.
+        # `arrange` casts a half-precision table to float32 before broadcasting it. The jaxpr `body`
+        # was traced for the original dtype, so that table's rows are cast back.
         pairs = zip(inputs, types_of(body.invars), strict=True)
         narrowed = (x if x.dtype == aval.dtype else x.astype(aval.dtype) for x, aval in pairs)
         return jax.core.eval_jaxpr(body, (), *narrowed)
@@ -291,10 +314,15 @@ def _lower(
 
 
 def _run_eagerly(*arguments: jax.Array, **params: Any) -> Arrays:
-    """Runs the body one operation at a time. Compiling it would repeat in every call."""
+    """Evaluates `message_p` outside `jit`, running the message function op by op.
+
+    Every call of `message_sum` traces a new jaxpr, so compiling the loop would miss the cache and
+    compile again in every call. Only a call on a mesh is compiled.
+    """
     with jax.disable_jit(False):
         if not mesh_of([jax.typeof(x) for x in arguments]).empty:
-            # The body's types name an abstract mesh, and only `jit` finds the devices for it.
+            # On a mesh the loop must be jitted after all. The types in the traced message function
+            # name an abstract mesh, and only `jit` finds the actual devices for that mesh.
             return jax.jit(functools.partial(message_p.bind, **params))(*arguments)
         arrays = [jnp.asarray(x) for x in arguments]
         # As in any JAX operation, an array that was committed to a device decides where it runs.

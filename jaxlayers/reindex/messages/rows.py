@@ -4,9 +4,10 @@ Take 10 edges and a batch size of 4. The steps cover edges 0-3, 4-7 and 8-11. Ed
 exist, so they are *dropped*, as an edge with an id out of range is. No total receives the result of
 a dropped edge, and no input is padded or copied to fill the last batch.
 
-That is not enough to keep a dropped edge out of a parameter's gradient. Its cotangent is zero, but
-the gradient multiplies that zero by the edge's activations, and zero times NaN is NaN. So a dropped
-edge reads the inputs of a *stand-in*, which is the first edge that is kept.
+Discarding its result is not enough to keep a dropped edge out of a parameter's gradient. The edge's
+cotangent is zero, but the gradient multiplies that zero by the edge's activations, and zero times
+NaN is NaN. So a dropped edge reads the inputs of a *stand-in*, which is the first edge that is
+*kept* (not dropped).
 """
 
 import math
@@ -38,8 +39,9 @@ class DeviceEdges:
         self.roles = without_shared(plan.operands, plan.operands)
         self.backend = backend
         self.num_graphs = math.prod(self.graphs)
-        # Positions run past the last edge: by part of a step, and by up to a sixteenth more when
-        # the steps are summed in blocks of equal length.
+        # The index dtype must also hold edge positions past the last edge. The last step of the
+        # loop can overshoot by up to one step. When `loop._sum_steps` rounds the steps up to blocks
+        # of equal length, that adds less than a sixteenth of the edges.
         self.dtype = index_dtype(
             *(self.num_graphs * n for n in (plan.num_rows, plan.num_segments)),
             self.num_graphs * (self.num_edges * 17 // 16 + group * batch_size),
@@ -52,7 +54,10 @@ class DeviceEdges:
         return kernels.take(self._flat(table), rows)
 
     def _graph_numbers(self, shape: tuple[int, ...]) -> jax.Array:
-        """Returns the graph of each position in an array of the shape `[..., *graphs, count]`."""
+        """Returns each element's graph number, in an array of shape `[..., *graphs, count]`.
+
+        `graphs` are the leading axes that `vmap` gave the ids. Without them, every number is 0.
+        """
         numbers = lax.iota(self.dtype, self.num_graphs).reshape(*self.graphs, 1)
         return jnp.broadcast_to(numbers, shape)
 
@@ -60,9 +65,10 @@ class DeviceEdges:
         """Looks up the edges at `positions[..., *graphs, count]`.
 
         Returns:
-            Three things. The first maps each role to the edges' rows in a flat table of that role.
-            The second marks the edges that exist and have a target in range. The third marks the
-            edges that are kept, which also have a source in range.
+            `(rows, arrives, kept)`. `rows` maps each `Role` to the row that each edge uses in a
+            table of that role, with the tables of all graphs of a `vmap` laid end to end. `arrives`
+            marks the edges that exist and have a target in range. `kept` marks those of them that
+            also have a source in range.
         """
         graph = self._graph_numbers(positions.shape)
         edges = graph * self.num_edges + positions
@@ -81,7 +87,10 @@ class DeviceEdges:
         return batch * shape[-1] + lax.broadcasted_iota(self.dtype, shape, len(shape) - 1)
 
     def read(self, step: jax.Array, tables: Arrays, stand_ins: Arrays) -> Arrays:
-        """Returns which edges of a step are kept, and then each table's rows for those edges."""
+        """Returns a mask of one loop step's valid edges, then each table's rows for the step.
+
+        An edge that is only padding, or has an id out of range, gets the row from `stand_ins`.
+        """
         rows, _, kept = self._locate(self._positions(step))
         stand_in_ids = ~self._graph_numbers(kept.shape)
 
@@ -92,10 +101,11 @@ class DeviceEdges:
         return [kept, *map(read_one, tables, stand_ins, self.roles)]
 
     def stand_ins(self, tables: Arrays, mesh_axes: Axes) -> Arrays:
-        """Returns each table's row for the stand-in of each graph, and whether any edge is kept.
+        """Returns each table's row for the first valid edge, then whether any edge is valid.
 
-        A graph with no kept edge borrows the stand-in of another graph, which may be on another
-        device along `mesh_axes`.
+        An edge is valid if both its ids are in range. Invalid edges read the returned stand-in rows
+        in place of their own. Under `vmap`, each graph has its own stand-in. A graph with no valid
+        edge borrows that of another graph, which may be on another device along `mesh_axes`.
         """
         kept = in_range(self.sources, self.plan.num_rows)
         kept &= in_range(self.targets, self.plan.num_segments)

@@ -1,8 +1,12 @@
 """Refuses a message function that changes state or repeats its random numbers.
 
 `message_sum` traces the function once, and then runs that trace for every batch of edges and again
-for each derivative. A change of state would be made for no batch in particular, and a dropout mask
-drawn from one key would be the same in every batch.
+for each derivative. A change of state would happen once, during tracing, and not for each batch,
+and a dropout mask drawn from one key would be the same in every batch.
+
+For example, with 1,000 edges in batches of 100, a function that closes over `key` and calls
+`jax.random.bernoulli(key, 0.5, rows.shape)` would give edges 0, 100, 200 and so on the same mask.
+`check_body` raises, because it finds a draw whose key is not computed from the edges' inputs.
 """
 
 import contextlib
@@ -52,7 +56,8 @@ def refusing_changes_of_state(fn: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # NNX itself refuses an assignment inside a trace, but cannot name the remedy.
+        # NNX itself raises `TraceContextError` for an assignment inside a trace. That error is
+        # replaced by one that tells the user of `message_sum` what to do instead.
         if type(error).__name__ != "TraceContextError":
             raise
         what = "updates an NNX variable, such as a random stream or a running average"
@@ -63,7 +68,11 @@ def refusing_changes_of_state(fn: Any) -> Iterator[None]:
 
 
 def check_body(body: Jaxpr, num_constants: int) -> None:
-    """Raises if the traced function uses a mutable array, or one key for every batch."""
+    """Raises if the traced message function uses a `jax.Ref`, or repeats its random numbers.
+
+    The numbers repeat in every batch of edges if their PRNG key does not depend on the edges. The
+    last `num_constants` inputs of `body` are the values that the function closed over.
+    """
     if not all(isinstance(var.aval, ShapedArray) for var in body.invars):
         raise ValueError(_CHANGES_STATE.format("closes over a mutable jax.Ref"))
     if _repeats_a_draw(body, [True] * (len(body.invars) - num_constants) + [False] * num_constants):
@@ -74,8 +83,13 @@ def check_body(body: Jaxpr, num_constants: int) -> None:
 
 
 def _repeats_a_draw(jaxpr: Jaxpr, depends_on_edges: Sequence[bool]) -> bool:
-    """Returns whether some random draw has a key that no input from the edges reaches."""
-    # The inputs of an inner jaxpr are the last operands of its equation: `cond` has an index first.
+    """Returns whether `jaxpr` draws random numbers from a key that is the same for all edges.
+
+    `depends_on_edges` says, for each input of `jaxpr`, whether it is computed from the edges.
+    """
+    # In a recursive call, `depends_on_edges` describes the operands of the enclosing equation.
+    # Those are matched to the jaxpr's inputs from the end, because an equation may have extra
+    # operands in front, such as the branch index of `cond`.
     pairs = zip(reversed(jaxpr.invars), reversed(depends_on_edges), strict=False)
     dependent = {var for var, depends in pairs if depends}
     for eqn in jaxpr.eqns:
