@@ -20,7 +20,7 @@ _LEAF = jax.tree.structure(0)
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    """Checks the public functions' keywords, as far as that is possible without their arrays."""
+    """Checks keyword arguments such as `mode` and `dtype`, as far as possible without arrays."""
     backends.check_name(options.get("implementation"))
     mode = as_mode(options.get("mode"))
     if options.get("fill_value") is not None:
@@ -28,8 +28,8 @@ def check_options(options: Mapping[str, Any]) -> None:
     if options.get("axis") is not None:
         as_integer(options["axis"], "axis")
     check_dtype(options.get("dtype"))
-    # PyTorch's bags take the name of a reduction, such as "sum", and any string would count as
-    # true.
+    # A string is refused for these flags. PyTorch's `EmbeddingBag` takes the name of a reduction,
+    # so a user might write `mean="sum"`, which would silently count as True.
     for name in ("mean", "max"):
         if isinstance(value := options.get(name), str):
             raise TypeError(f"{name} must be True or False, got {value!r}; a sum is {name}=False.")
@@ -84,7 +84,7 @@ def check_real(x: jax.Array, name: str) -> None:
 
 
 def named_leaves(tree: Tree, name: str) -> tuple[dict[str, jax.Array], jax.tree_util.PyTreeDef]:
-    """Returns the arrays of a pytree under the names that errors give them."""
+    """Returns a pytree's arrays, keyed by names for errors like "x['a']", and its structure."""
     if isinstance(tree, jax.Array):
         return {name: tree}, _LEAF
     paths, structure = jax.tree.flatten_with_path(tree)
@@ -93,7 +93,7 @@ def named_leaves(tree: Tree, name: str) -> tuple[dict[str, jax.Array], jax.tree_
 
 
 def placements(out_sharding: Any, structure: jax.tree_util.PyTreeDef) -> list[Placement]:
-    """Returns the `out_sharding` of each leaf, given one for all or a prefix of the pytree."""
+    """Returns a sharding for each leaf. `out_sharding` is one sharding, or a pytree prefix."""
     if out_sharding is None:
         return [None] * structure.num_leaves
     like = structure.unflatten(range(structure.num_leaves))
@@ -102,7 +102,7 @@ def placements(out_sharding: Any, structure: jax.tree_util.PyTreeDef) -> list[Pl
 
 
 def as_integer(value: Any, name: str) -> int:
-    """Returns a Python int."""
+    """Returns `value` as a Python int, or raises if it is traced or is not an integer."""
     if isinstance(value, jax.core.Tracer) or not hasattr(value, "__index__"):
         raise TypeError(
             f"{name} must be a Python int, got {value!r}; it fixes the result's shape, so under "
@@ -139,7 +139,7 @@ def check_dtype(dtype: DTypeLike | None) -> None:
 
 
 def result_dtype(own: np.dtype, wanted: DTypeLike | None) -> np.dtype:
-    """Returns the dtype that a `dtype` keyword asks for. It applies to floating arrays only."""
+    """Returns the result's dtype: `wanted` if that is given and `own` is floating, else `own`."""
     if wanted is None or not jnp.issubdtype(own, jnp.floating):
         return own
     return jax.dtypes.canonicalize_dtype(wanted)
@@ -153,7 +153,8 @@ def summable_as(x: jax.Array, dtype: np.dtype) -> jax.Array:
     floating = all(jnp.issubdtype(each, jnp.floating) for each in (x.dtype, dtype))
     if floating and sum_dtype(x.dtype).itemsize >= dtype.itemsize:
         return x
-    # An integer of 16 bits or more goes to float32, because half precision would round it.
+    # If `dtype` is half precision and `x` is an integer of 16 bits or more, `x` is converted to
+    # float32 instead, because half precision would round its values.
     return x.astype(dtype if x.dtype.itemsize < dtype.itemsize else sum_dtype(dtype))
 
 
@@ -162,12 +163,18 @@ def as_fill(value: Any, dtype: np.dtype, mode: str | None, name: str) -> complex
     if mode != "fill":
         raise ValueError(f"fill_value needs mode='fill', got mode={mode!r}.")
     fill = as_constant(value, "fill_value", dtype, name)
-    # None stands for NaN. As a parameter, NaN would not equal itself, so every call would compile.
+    # A fill of NaN is returned as None, which the gather primitive also takes to mean NaN. NaN does
+    # not equal itself, so as a primitive's parameter it would miss the compilation cache in every
+    # call.
     return None if fill != fill else fill
 
 
 def as_constant(value: Any, keyword: str, dtype: np.dtype, name: str) -> complex:
-    """Returns the value of `keyword` as a Python number, if it fits the `dtype` of `name`."""
+    """Returns the scalar `value` as a Python number, or raises if `dtype` cannot hold it.
+
+    For error messages, `keyword` names the argument that gave `value`, and `name` the array whose
+    dtype it must fit.
+    """
     if isinstance(value, jax.core.Tracer) or np.ndim(value):
         raise TypeError(
             f"{keyword} must be a constant scalar, got {value!r}; for anything else, apply "

@@ -1,11 +1,15 @@
 """Differentiates the gather, the sum, the dot and the sum over ties.
 
-Each is linear in every table and in the weights, and its transposes are again these primitives. So
-derivatives of every order, under any nesting of `vmap`, keep the accuracy and the fixed order of
-the sums. For example, `gather_sum(x, ids, segments, weights=w)` with the cotangent `g` gives:
+Each of these primitives is linear in every table and in the weights, and its transposes are again
+these primitives. So derivatives of every order, under any nesting of `vmap`, keep the accuracy and
+the fixed order of the sums. `gather_sum(x, ids, segments, weights=w)` with the cotangent `g` gives:
 
 - for `x`, the same sum over the reversed entries, `gather_sum(g, segments, ids, weights=w)`;
 - for `w`, the dot `gather_dot(x, ids, g, segments)`.
+
+For example, `x = [1, 2]`, `ids = [1, 1]`, `segments = [0, 1]` and `w = [3, 4]` give the sums
+[6, 8]. With `g = [1, 10]`, the gradient of `x` is [0, 3 * 1 + 4 * 10], and that of `w` is
+[2 * 1, 2 * 10].
 """
 
 import functools
@@ -38,9 +42,13 @@ from jaxlayers.reindex.primitives import (
 def gradient(
     role: str, primal: ShapedArray, layout: Layout, arrays: Arrays, implementation: str | None
 ) -> jax.Array:
-    """Returns one operand's cotangent, given the other operands and the result's cotangent."""
-    # Inside shard_map, devices that share an array share its gradient too. Their sums are reduced
-    # here, because JAX would do it only after they have been rounded.
+    """Returns the cotangent of the operand named `role`: "source", "target" or "weights".
+
+    `primal` is that operand's type. `arrays` holds the other operands and the result's cotangent.
+    """
+    # Inside `shard_map`, the gradient of an operand that is replicated over some mesh axes must be
+    # summed over those axes (`shared`). This function does that `psum` itself, in float32 or wider,
+    # because JAX would do it only after each device's part had been rounded to the operand's dtype.
     shared = max((extra_varying_axes(x, beyond=primal) for x in arrays.values()), key=len)
     dtype = sum_dtype(primal.dtype) if shared else primal.dtype
     params: dict[str, Any] = {"out_dtype": dtype, "implementation": implementation}
@@ -91,7 +99,8 @@ def _product_jvp(
 def _tie_sum_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
 ) -> tuple[jax.Array, Any]:
-    # The keys only select terms, so the sum has no derivative with respect to them.
+    # Only the first operand, which holds the terms, has a derivative. The two tables that are
+    # compared to find the ties merely select terms.
     sums = tie_sum_p.bind(*primals, **params)
     if params["count"] or isinstance(tangents[0], ad.Zero):
         return sums, ad.Zero(jax.typeof(sums).to_tangent_aval())
@@ -101,14 +110,16 @@ def _tie_sum_jvp(
 def _gather_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: Any
 ) -> tuple[jax.Array, jax.Array]:
-    # After the table come its ids and, with `Edges`, the sorted arrays that the gradient needs.
+    # The gather's operands are the table, then the ids and, if the user passed `Edges`, the sorted
+    # arrays that the gradient needs. `ids` collects everything after the table.
     (table, *ids), tangent = primals, tangents[0]
     if params["forward_mode"]:
         rows = gather_p.bind(table, *ids, **params)
         return rows, gather_p.bind(tangent, *ids, **(params | {"fill": 0}))
 
-    # The custom_vjp is applied here, after any inner vmap has joined the examples' indices. If vmap
-    # saw the custom_vjp, it would build and round a gradient of the whole table for each example.
+    # The `custom_vjp` is applied inside this JVP rule, and not around `batch_reindex`. By this
+    # point any inner `vmap` has merged its examples into one gather. If `vmap` saw the
+    # `custom_vjp`, it would build and round a gradient of the whole table for each example.
     table_type, layout = jax.typeof(table), params["layout"]
 
     def gather(table: jax.Array, ids: list[jax.Array]) -> jax.Array:
@@ -130,9 +141,10 @@ def _refuse_forward_mode(*_: object) -> NoReturn:
     )
 
 
-# This primitive is the identity on a tangent, and raises if it is ever run. Reverse mode only
-# transposes it. Forward mode runs it, and so gets an error that names the remedy, where JAX's own
-# error about a custom_vjp would not.
+# This primitive exists to give a helpful error for forward mode through `batch_reindex`. It is
+# applied to the gather's tangent. Reverse mode only transposes it, as an identity. Forward mode
+# runs it, and it then raises an error that suggests `forward_mode=True`, which JAX's own error
+# about a `custom_vjp` would not do.
 _reverse_only_p = Primitive("reverse_only")
 _reverse_only_p.def_abstract_eval(lambda tangent: tangent)
 _reverse_only_p.def_impl(_refuse_forward_mode)

@@ -1,19 +1,21 @@
 """`Edges`: pairs of ids that are sorted once, for all the sums over them.
 
-A sum needs each segment's entries side by side, and its gradient needs each row's. So `Edges` keeps
-the ids in their original order, and also sorted by each end. For the indices [2, 0, 1] and the
-segment ids [1, 1, 0], the arrays are:
+A sum needs the entries grouped by segment, and its gradient needs them grouped by the row that they
+read. So `Edges` keeps the ids in their original order, and also sorted by each end (segment id or
+row index). For the indices [2, 0, 1] and the segment ids [1, 1, 0], the arrays are:
 
 | Sorted by | The other end | That end | Original positions |
 | --- | --- | --- | --- |
 | segment (`BY_TARGET`) | [1, 2, 0] | [0, 1, 1] | [2, 0, 1] |
 | row (`BY_SOURCE`) | [1, 0, 1] | [0, 1, 2] | [1, 2, 0] |
 
-The public functions pass those arrays to their primitive as further operands, and `local.py` hands
-the first three to the backend. A transposed primitive swaps the two rows of the table.
+The public functions pass these six arrays to their primitive as further operands, and `local.py`
+hands the three `BY_TARGET` arrays to the backend. In the transposed primitive, which computes a
+gradient, `BY_TARGET` and `BY_SOURCE` change places.
 
-Checkpoints and exported programs store these arrays by name and by position, so adding a leaf would
-break them. That is why there are no CSR offsets: a sum finds them from the sorted ids, in one pass.
+Checkpoints and exported programs store these arrays by name and by position, so adding a leaf to
+`Edges` would break saved files. That is why `Edges` holds no CSR offsets: a sum computes the
+offsets from the sorted ids, in one pass.
 """
 
 import functools
@@ -47,18 +49,20 @@ _SORTED = (*BY_TARGET, *BY_SOURCE)
 class Edges:
     """The edges of a graph, as `indices` and `segment_ids` that are sorted once in both directions.
 
-    Every function that takes ids takes `Edges` in their place, and then sorts nothing. That pays
-    where several layers or steps use one graph. `batch_reindex(x, edges)` reads `edges.indices`,
-    `segment_sum(data, edges)` sums by `edges.segment_ids`, and `edges.T` swaps the two.
+    Every function that takes ids takes `Edges` in their place, and then sorts nothing. Building
+    `Edges` pays off where several layers or steps use one graph. `batch_reindex(x, edges)` reads
+    `edges.indices`, `segment_sum(data, edges)` sums by `edges.segment_ids`, and `edges.T` swaps the
+    indices and the segment ids.
 
     `Edges` is a pytree of 34 bytes for each edge, and can be made inside or outside `jit`. Its
-    leaves belong together, so make a new one to change or reorder the edges. If all leaves are cut
-    or indexed alike, the edges are sorted again in each call. Any edit of the leaves that keeps
-    their shapes gives wrong sums.
+    leaves belong together, so make a new `Edges` to change or reorder the edges. If all leaves are
+    sliced or indexed alike, so that their shapes change, the edges are sorted again in each call.
+    Any edit of the leaves that keeps their shapes gives wrong sums.
 
-    The result is right, but the ids are sorted again, with the modes "clip", "wrap" and a traced
-    "raise", under `vmap` over the edges or over the weights alone, and where devices split the
-    edges, the rows or the segments.
+    In some cases the stored order cannot be used. The result is still right, but each call sorts
+    the ids again. That happens with the modes "clip" and "wrap", with the mode "raise" on traced
+    ids, under `vmap` over the edges or over the weights alone, and where the edges, the rows or the
+    segments are split over devices.
 
     Args:
         indices: The row that each edge reads. `mode` applies where the edges are used.
@@ -91,7 +95,8 @@ class Edges:
         )
         self._sizes = num_rows, num_segments, sources.size
         self._sorted: tuple[jax.Array, ...] = ()
-        # If the edges are split over devices, no device could use an order of all the edges.
+        # Edges that are split over devices are not sorted, because a device that holds only some of
+        # the edges could not use an order of all of them.
         split = any(axes for ids in self._ids for axes in axes_of(jax.typeof(ids)))
         if not split and 0 not in self._sizes:
             self._sorted = _sort_both_ways(*self._ids, num_rows, num_segments)
@@ -136,14 +141,14 @@ class Edges:
         )
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[int, int, int]]:
-        """For JAX: the arrays are leaves, and the sizes are static."""
+        """Flattens `Edges` as a pytree: the arrays are its leaves, and the sizes are static."""
         names = ("indices", "segment_ids", *_SORTED, "seal")
         keys = map(jax.tree_util.GetAttrKey, names)
         return list(zip(keys, (*self._ids, *self._sorted), strict=False)), self._sizes
 
     @classmethod
     def tree_unflatten(cls, sizes: tuple[int, int, int], leaves: Any) -> "Edges":
-        """For JAX: the inverse of `tree_flatten_with_keys`."""
+        """Rebuilds `Edges` from the output of `tree_flatten_with_keys`, without sorting."""
         edges = object.__new__(cls)
         edges._ids, edges._sorted, edges._sizes = (leaves[0], leaves[1]), (*leaves[2:],), sizes
         return edges
@@ -158,8 +163,11 @@ jax.export.register_pytree_node_serialization(
 
 
 def _describe_degrees(ids: object, size: int) -> str:
-    """Describes how many edges the rows or segments have, if the ids can be read now."""
-    # `jax.tree.map` may have put anything into the leaves.
+    """Returns text for `repr` on the number of edges per id, such as " of degree 1 to 2".
+
+    The text is empty if the values of `ids` cannot be read, for example because they are traced.
+    """
+    # `ids` is a pytree leaf of `Edges`, so `jax.tree.map` may have replaced it by any object.
     if not isinstance(ids, np.ndarray | jax.Array) or ids.dtype not in (np.int32, np.int64):
         return ""
     if not is_known(ids) or not size or (isinstance(ids, jax.Array) and ids.is_deleted()):
@@ -173,7 +181,11 @@ def _describe_degrees(ids: object, size: int) -> str:
 
 
 def sorted_arrays(edges: Edges) -> dict[str, jax.Array]:
-    """Returns the sorted arrays by role, or none if the leaves were cut, shuffled or stacked."""
+    """Returns the sorted arrays of `edges`, under their names in `BY_TARGET` and `BY_SOURCE`.
+
+    The dict is empty if the edges were never sorted, or if the shapes of the leaves show that they
+    were sliced, shuffled or stacked afterwards, which makes the stored order wrong.
+    """
     count = edges._sizes[2]
     shapes = [(count,)] * len(_SORTED) + [(2 * count,)]
     if edges.indices.size != count or [x.shape for x in edges._sorted] != shapes:
@@ -182,10 +194,12 @@ def sorted_arrays(edges: Edges) -> dict[str, jax.Array]:
 
 
 def usable_order(given: Indices | Edges, *resolved: Ids) -> dict[str, jax.Array]:
-    """Returns the sorted arrays if `given` is `Edges` and the mode left its ids as they were.
+    """Returns the sorted arrays of `given` if it is `Edges` and they are still valid, else {}.
 
-    `resolved` are the ids that the mode gave. A mode that changes the ids makes the order wrong,
-    and a mode that checks them at run time needs the sum to read the checked ids.
+    `resolved` are the ids after `indices.apply_mode`. The sorted arrays are valid only if those are
+    the very same objects as the ids in `given`. A mode that clips or wraps the ids makes the stored
+    order wrong. A mode that checks the ids at run time needs the sum to read the checked ids, or
+    XLA would remove the check as unused.
     """
     if isinstance(given, Edges) and all(any(a is b for b in given._ids) for a in resolved):
         return sorted_arrays(given)
@@ -208,10 +222,13 @@ def read_entries(
     num_segments: int | None,
     mode: Mode | None,
 ) -> tuple[dict[str, jax.Array], int | None]:
-    """Checks the ids of a fused function (two arrays, bags or `Edges`), and applies `mode`.
+    """Checks the ids given to `gather_sum`, `gather_max` or `gather_dot`, and applies `mode`.
+
+    The ids are `indices` with `segment_ids`, or `indices` alone (bags), or `Edges`.
 
     Returns:
-        The arrays of ids by role, and the number of segments, which is None for bags.
+        A dict with "source_ids", any "target_ids" and any usable sorted arrays of `Edges`; and the
+        number of segments, which is None for bags.
     """
     given = indices
     if isinstance(indices, Edges):
@@ -254,9 +271,10 @@ def _sort_both_ways(
     sources: jax.Array, targets: jax.Array, num_rows: int, num_segments: int
 ) -> tuple[jax.Array, ...]:
     sources, targets = sources.ravel(), targets.ravel()
-    # A user who shuffles or masks every leaf with `jax.tree.map` would make the order wrong without
-    # changing any shape. This leaf is twice as long as the others, so such a map either changes its
-    # shape, which `sorted_arrays` notices, or raises.
+    # `seal` is a dummy leaf that detects edits. A user who shuffles every leaf of `Edges` with
+    # `jax.tree.map` would make the stored order wrong without changing any other leaf's shape. The
+    # seal is twice as long as the other leaves, so shuffling or masking it in the same way either
+    # raises or changes its shape, which `sorted_arrays` notices.
     seal = jnp.zeros_like(sources, bool, 2 * sources.size)
     return *_sort(sources, targets, num_segments), *_sort(targets, sources, num_rows), seal
 

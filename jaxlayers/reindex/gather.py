@@ -44,16 +44,16 @@ def batch_reindex(
 
     Args:
         x: An array, or a pytree of arrays that have one size along `axis`.
-        indices: Integers of any shape. One outside `[0, size)` is out of range; -1 does not wrap.
-            `Edges` stand for their `indices`, and the gradient then sorts nothing.
+        indices: Integers of any shape. An index outside `[0, size)` is out of range; -1 does not
+            wrap. Given `Edges`, their `indices` are used, and the gradient then sorts nothing.
         axis: The axis of `x` that the shape of `indices` replaces. With None, `x` is flattened.
-        out: Must be None. It keeps the positions of `jnp.take`'s arguments.
+        out: Must be None. It exists so that the positional arguments match those of `jnp.take`.
         mode: What an index out of range does. `None` raises if the indices are known, and gives a
             row of NaN (or `jnp.take`'s fill for the dtype) if they are traced. `"raise"` also
             raises at run time. `"fill"` and `"drop"` give `fill_value`. `"clip"` takes the nearest
             row, and `"wrap"` the index modulo the size. `"promise_in_bounds"` checks nothing, and
             gives NaN. Filled rows pass on no gradient.
-        unique_indices: JAX's hint. It changes nothing, so a false one does no harm.
+        unique_indices: Accepted as in `jnp.take`, and ignored, so a wrong value does no harm.
         indices_are_sorted: Says that the indices ascend, as in `segment_sum`. The gradient then
             sorts nothing, unless the lookup reads only a small part of a large table.
         fill_value: A constant for `mode="fill"`, 0 by default.
@@ -105,7 +105,8 @@ def batch_reindex(
         check_rows(indices.num_rows, "num_rows", size, first)
     resolved = apply_mode(ids, size, mode, "indices")
     order = usable_order(indices, resolved)
-    # Indices that ascend may not do so once they are wrapped.
+    # The hint `indices_are_sorted` is ignored with `mode="wrap"`, because ascending indices may be
+    # out of order after the modulo.
     hints: dict[str, Any] = {
         "presorted": bool(order),
         "ascending": bool(indices_are_sorted) and mode != "wrap",
@@ -136,10 +137,13 @@ def batch_reindex(
 
 
 def _look_up_at_once(x: Any, indices: Any, axis: Any, mode: Any) -> jax.Array | None:
-    """Serves the usual eager call with one compiled function. Returns None for any other call.
+    """The fast path of `batch_reindex`, for an eager call on one array with few options.
 
-    On a small table, checking the arguments in Python takes several times as long as the gather.
-    `jit` repeats those checks only for new shapes, which leaves just the bounds to check here.
+    Returns the gathered rows, or None if the call must take the general path.
+
+    On a small table, checking the arguments in Python takes several times as long as the gather. So
+    this path calls a cached `jit` of `batch_reindex`, which repeats those checks only for new
+    shapes. Only the range of the indices has to be checked in every call.
     """
     kinds: tuple[type, type] = type(x), type(indices)
     if not _are_plain_arrays(*kinds):
@@ -147,7 +151,9 @@ def _look_up_at_once(x: Any, indices: Any, axis: Any, mode: Any) -> jax.Array | 
     if type(axis) is not int or not 0 <= axis < x.ndim or jax.config.jax_disable_jit:
         return None
     if mode is not None and mode != "raise":
-        # `jit` would cut 64-bit NumPy indices to 32 bits, and so move some of them into range.
+        # In these modes the indices are not checked, so only int32 takes the fast path. `jit` would
+        # truncate 64-bit NumPy indices to 32 bits, which could turn an index out of range into a
+        # valid one.
         return _compiled(axis, as_mode(mode))(x, indices) if indices.dtype == np.int32 else None
     if indices.dtype not in _USUAL_DTYPES or not indices.size or not is_known(indices):
         return None

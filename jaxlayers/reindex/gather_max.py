@@ -22,12 +22,14 @@ def gather_max(
 ) -> jax.Array:
     """Finds the maximum of `x[indices[e]]` over the entries `e` of each segment, column by column.
 
-    It equals `segment_max` of `batch_reindex`, but neither it nor its gradient holds the gathered
-    rows. Entries that tie share the gradient equally, and a NaN wins over any number.
+    The result equals `segment_max` of `batch_reindex`, but neither this function nor its gradient
+    stores the gathered rows. Entries that tie share the gradient equally, and a NaN wins over any
+    number.
 
     Args:
         x: The table, whose first axis is indexed.
-        indices: Integers of any shape, or `Edges`, which stand for this and the next two.
+        indices: Integers of any shape, or `Edges`, which replace `indices`, `segment_ids` and
+            `num_segments`.
         segment_ids: The segment of each index. With None, the maximum is over the last axis of
             `indices`, as in an embedding bag.
         num_segments: As in `segment_sum`.

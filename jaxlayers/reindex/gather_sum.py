@@ -35,20 +35,22 @@ def gather_sum(
 ) -> jax.Array:
     """Sums `weights[e] * x[indices[e]]` over the entries `e` of each segment.
 
-    It equals `segment_sum` of the weighted `batch_reindex`, with all that function's promises, and
-    neither it nor its gradients hold the gathered rows. Integer tables work too, but are not fused.
+    The result equals `segment_sum` of the weighted `batch_reindex`, and is as accurate and
+    deterministic, but neither this function nor its gradients store the gathered rows. Integer
+    tables work too, but their gathered rows may be stored.
 
     Args:
         x: The table, whose first axis is indexed.
-        indices: Integers of any shape, or `Edges`, which stand for this and the next two.
+        indices: Integers of any shape, or `Edges`, which replace `indices`, `segment_ids` and
+            `num_segments`.
         segment_ids: The segment of each index. With None, the sum is over the last axis of
             `indices`: an embedding bag, or the combine step of a mixture of experts.
         num_segments: As in `segment_sum`.
         weights: They multiply the gathered rows, with the axes matched from the left: first those
             of `indices`, then any leading axes of a row. Any axis may have size 1. For attention
             heads, `x` is `[N, H, D]` and `weights` is `[E, H]` or `[E, H, 1]`. A scalar works too.
-        mean: Divides by the number of entries kept, or by the sum of their weights. Where that is
-            0, so is the result.
+        mean: Divides each sum by the number of its entries whose ids are in range, or by the sum of
+            their weights. Where that divisor is 0, the result is 0.
         mode: As in `batch_reindex`, for both arrays of ids. `"fill"` drops the entry, so -1 pads a
             bag. With None, a traced index out of range makes its segment NaN.
         implementation: What computes the sums. `None` picks the best for the platform.
@@ -114,9 +116,9 @@ def gather_dot(
 ) -> jax.Array:
     """Returns `dot(x[indices[e]], y[other_indices[e]])` over the last axis, for each entry `e`.
 
-    These are attention logits or link scores. Half precision is summed in float32 and rounded once,
-    and neither this nor its gradients hold the gathered rows. The order of the additions is fixed,
-    unless `jax.export` makes the width symbolic.
+    Typical uses are attention logits and link scores. Half precision is summed in float32 and
+    rounded once, and neither this function nor its gradients store the gathered rows. The order of
+    the additions is fixed, unless `jax.export` makes the width symbolic.
 
     Args:
         x: A table `[N, ..., D]`.
@@ -171,10 +173,11 @@ def gather_dot(
 def _read_weights(
     weights: jax.Array, layout: Layout, ids: tuple[int, ...], row: tuple[int, ...]
 ) -> tuple[jax.Array, Dims]:
-    """Returns one weight for each entry and head, and the dimensions of that array.
+    """Checks the user's weights, and returns them with the names of their dimensions.
 
-    An axis of size 1 that faces an axis of the row is removed, so the weights are never broadcast
-    along a row.
+    `ids` is the shape of the indices, and `row` the shape of a table's row. The weights are
+    broadcast to `ids` along their leading axes. Any later axis of size 1 is removed, and not
+    broadcast to the row's size, so that the weights stay small.
     """
     full = (*ids, *row)
     if weights.ndim == 0:
@@ -199,8 +202,9 @@ def _common_dtype(x: jax.Array, y: jax.Array) -> np.dtype:
     if any(jax.typeof(a).weak_type or not jnp.issubdtype(a.dtype, jnp.inexact) for a in (x, y)):
         operands: Sequence[jax.Array | DTypeLike] = x, y
     else:
-        # JAX refuses to promote an 8-bit float, but such a table often has wider weights. bfloat16
-        # holds every 8-bit float exactly.
+        # An 8-bit float is promoted as if it were bfloat16, which holds every 8-bit float exactly.
+        # JAX itself refuses to promote 8-bit floats, but an 8-bit table often comes with wider
+        # weights.
         operands = [jnp.bfloat16 if a.dtype.itemsize < 2 else a.dtype for a in (x, y)]
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*operands)
@@ -221,11 +225,12 @@ def _broadcast(sources: jax.Array, targets: jax.Array) -> Sequence[jax.Array]:
 def _mean(
     layout: Layout, arrays: dict[str, jax.Array], *, out_dtype: np.dtype, **params: Any
 ) -> jax.Array:
-    """Divides each sum by its number of entries, or by their weights, before it is rounded."""
+    """Divides each sum by its number of entries or its total weight, and only then rounds."""
     dtype = sum_dtype(arrays["source"].dtype)
     sums = bind_sum(layout, arrays, out_dtype=dtype, **params)
     totals = reductions.total_weights(layout, arrays, sums, dtype, **params | {"poison": False})
-    # Multiplying by 0 keeps the NaN that marks a bad index, where `jnp.where` would hide it.
+    # A segment whose total weight is 0 is zeroed by multiplying by `nonzero`. Unlike `jnp.where`,
+    # the multiplication keeps the NaN that an index out of range has put in the sum.
     nonzero = (totals != 0).astype(dtype)
     return (sums * nonzero / jnp.where(totals == 0, 1, totals)).astype(out_dtype)
 

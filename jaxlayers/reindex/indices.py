@@ -1,4 +1,14 @@
-"""Checks indices, applies `mode`, and converts them to the one dtype that the primitives take."""
+"""Checks indices, applies `mode`, and converts them to the one dtype that the primitives take.
+
+The primitives take int32 ids, or int64 for a table of about 2**31 rows or more, and they fill or
+drop any id out of range. Every other mode is applied here first. For a table of 4 rows, the ids
+[1, -1, 6] become:
+
+    "clip"           [1, 0, 3]
+    "wrap"           [1, 3, 2]
+    "fill"           [1, -1, 6], unchanged
+    None, "raise"    an IndexError from `bounds.py` (with None, only if the ids are not traced)
+"""
 
 import functools
 from collections.abc import Sequence
@@ -36,7 +46,7 @@ def as_mode(mode: object) -> Mode | None:
 
 
 def marks_bad_rows(mode: Mode | None) -> bool:
-    """Whether an index that is out of range after `apply_mode` reads a row of NaN."""
+    """Whether, in this mode, an index out of range gives a row of NaN instead of being ignored."""
     return mode in (None, "promise_in_bounds")
 
 
@@ -54,7 +64,10 @@ def index_dtype(*sizes: int) -> np.dtype:
 
 
 def as_indices(indices: Indices, name: str) -> Ids:
-    """Returns an integer array. Host data stays in NumPy, because JAX may cut it to 32 bits."""
+    """Returns `indices` as an array of integers, or raises a TypeError.
+
+    Data on the host stays in NumPy, because converting it to JAX could truncate 64-bit ids.
+    """
     if not isinstance(indices, np.ndarray | jax.Array):
         if hasattr(type(indices), "segment_ids"):
             raise TypeError(
@@ -85,7 +98,7 @@ def is_known(ids: Ids) -> bool:
 
 
 def resolve(ids: Ids, size: int, mode: Mode | None, name: str) -> jax.Array:
-    """Does what `apply_mode` does, and returns a JAX array."""
+    """Checks, clips or wraps the ids with `apply_mode`, and returns them as a JAX array."""
     ids = apply_mode(ids, size, mode, name)
     return ids if isinstance(ids, jax.Array) else jnp.asarray(ids)
 
@@ -93,9 +106,9 @@ def resolve(ids: Ids, size: int, mode: Mode | None, name: str) -> jax.Array:
 def apply_mode(ids: Ids, size: int, mode: Mode | None, name: str) -> Ids:
     """Checks, clips or wraps the ids as `mode` says, and converts them to `index_dtype(size)`.
 
-    An id that is still out of range stands for a row to fill or to drop. If the mode changes
-    nothing and the dtype is right, the same object is returned, which tells `Edges` that its order
-    holds.
+    An id that is still out of range afterwards is filled by a gather and dropped by a sum. If the
+    mode changes nothing and the dtype is already right, the very same array object is returned.
+    `edges.usable_order` tests for that, to know that the sorted arrays of `Edges` are still valid.
     """
     dtype = index_dtype(size)
     if mode in ("clip", "wrap"):
@@ -117,7 +130,10 @@ def apply_mode(ids: Ids, size: int, mode: Mode | None, name: str) -> Ids:
 
 
 def narrow(ids: Ids, dtype: np.dtype) -> Ids:
-    """Converts ids to `dtype` by clipping, because an id that overflowed could land in range."""
+    """Converts ids to `dtype`, clipping any that do not fit to the limits of `dtype`.
+
+    A plain cast would wrap around, and could turn an id that is out of range into a valid id.
+    """
     if ids.dtype != dtype:
         if limits := _limits(ids.dtype, dtype):
             ids = ids.clip(limits[0], limits[1])
@@ -137,15 +153,17 @@ def _limits(have: np.dtype, want: np.dtype) -> tuple[np.integer, ...]:
 def narrow_for_any_mode(ids: Ids, size: int, dtype: np.dtype) -> Ids:
     """Converts ids to `dtype` before the mode is known, as `Edges` must.
 
-    An id that does not fit becomes one that is also out of range and has the same remainder modulo
-    `size`, so `"wrap"` still finds the right row.
+    An id that `dtype` cannot hold is replaced by an id that is also outside `[0, size)` and has the
+    same remainder modulo `size`. So `"wrap"` still finds the right row, and the other modes still
+    see an id out of range.
     """
     narrowed, limits = narrow(ids, dtype), _limits(ids.dtype, dtype)
     if not limits:
         return narrowed
     remainder, where = _wrap(ids, size).astype(dtype), ids.__array_namespace__().where
-    # If `size` is over half of the dtype's range, `remainder + size` may overflow. Such an id is
-    # stored as `remainder - size`.
+    # An id that is too large for `dtype` is normally stored as `remainder + size`. If `size` is
+    # over half of the dtype's maximum, that sum may overflow, and the id is stored as
+    # `remainder - size` instead, which is out of range too.
     above = (ids > 0) & (remainder <= np.iinfo(dtype).max - size)
     fits = (limits[0] <= ids) & (ids <= limits[1])
     return where(fits, narrowed, where(above, remainder + size, remainder - size))

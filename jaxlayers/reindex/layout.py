@@ -1,13 +1,14 @@
 """Names the dimensions of a primitive's arrays, as `einsum` does.
 
-Every primitive here works through *entries*, each of which links a row of a *source* table to a row
-of a *target* table, perhaps with a *weight*. In a graph, the entries are the edges. Given the
-source and the weights, a sum computes the target. Given both tables, a dot computes the weights.
-The gradient of either operation is made of the same two operations.
+Every primitive in `primitives.py` works through *entries*, each of which links a row of a *source*
+table to a row of a *target* table, perhaps with a *weight*. In a graph, the entries are the edges.
+Given the source and the weights, a sum computes the target. Given both tables, a dot computes the
+weights. The gradient of either operation is made of such sums and dots again.
 
 A table is *indexed* if it comes with an array of ids that says which of its rows each entry links.
-A table that is not indexed has dimensions of the entries instead, and an entry links the row at its
-own position along them. So one layout describes all of these, where w is the width of a row:
+A table that is not indexed has the same dimensions as the entries instead, and each entry links the
+row at the entry's own position. So one `Layout` class describes all the operations below, where e
+counts entries, w is the width of a row, b counts bags and m counts the examples of a `vmap`:
 
 | | source | target | entries |
 | --- | --- | --- | --- |
@@ -17,10 +18,15 @@ own position along them. So one layout describes all of these, where w is the wi
 | an embedding bag | rows, w | b, w | b, e |
 | `vmap` of `gather_sum` over the ids | rows, w | m, segments, w | m, e |
 
-Arrays are passed around in dicts, under the name of their *role*: "source", "target", "weights",
-"source_ids", "target_ids", and the optional roles that are listed below.
+For example, gathering 5 ids from a table of shape (100, 8) has the source `("rows", "w0")`, the
+target `("e0", "w0")` and the entries `("e0",)`, with the sizes rows = 100, w0 = 8 and e0 = 5. The
+gradient has the same layout with the source and the target swapped.
 
-No dimensions are merged before the arrays are local to a device: a merge would lose the shardings.
+Arrays are passed around in dicts, under the name of their *role*: "source", "target", "weights",
+"source_ids", "target_ids", and the optional roles in `KEYS`, `BY_TARGET` and `BY_SOURCE`.
+
+Dimensions are merged only in `local.py`, where each device has its own shard of the arrays.
+Reshaping the whole arrays any earlier would lose their shardings.
 """
 
 import functools
@@ -37,13 +43,17 @@ ROWS, SEGMENTS = "rows", "segments"
 
 TABLES = ("source", "target")
 IDS = ("source_ids", "target_ids")
-# The tables that a sum over ties compares. They have the shapes of the source and of the target.
+# The names of the two tables that a sum over ties compares: the data, in the shape of the source,
+# and its segments' maxima or minima, in the shape of the target. In the transposed sum the two
+# change places.
 KEYS = ("source_keys", "target_keys")
-# The arrays that `Edges` prepares. Each tuple describes the entries sorted stably by one end: the
-# ids of the other end, the ids of that end, and the original position of each entry.
+# The names of the sorted arrays that `Edges` prepares. `BY_TARGET` describes the entries sorted
+# stably by target id: their source ids, their target ids, and their original positions. `BY_SOURCE`
+# is the same with source and target swapped.
 BY_TARGET = ("source_ids_by_target", "target_ids_by_target", "order_by_target")
 BY_SOURCE = ("target_ids_by_source", "source_ids_by_source", "order_by_source")
-# The one dimension of each sorted array that `Edges` prepares. A mesh never splits it.
+# Each sorted array that `Edges` prepares is a vector with this one dimension, which is never split
+# over devices.
 SORTED_DIMS = ("sorted",)
 
 _PAIRS = (TABLES, IDS, KEYS, *zip(BY_TARGET, BY_SOURCE, strict=True))
@@ -52,17 +62,20 @@ _OPPOSITE = {role: other for pair in _PAIRS for role, other in (pair, pair[::-1]
 
 @functools.cache
 def names(prefix: str, count: int) -> Dims:
-    """Returns names for `count` dimensions."""
+    """Returns names for `count` dimensions, such as ("w0", "w1") for the prefix "w"."""
     return tuple(f"{prefix}{i}" for i in range(count))
 
 
 def indexed(table: Dims) -> str | None:
-    """Returns the indexed dimension of a table, if it has one."""
+    """Returns the dimension of a table that ids point into, or None if it has no ids."""
     return ROWS if ROWS in table else SEGMENTS if SEGMENTS in table else None
 
 
 def reverse(arrays: Mapping[str, T]) -> dict[str, T]:
-    """Renames the arrays to the roles that they have in `Layout.reversed`."""
+    """Swaps source and target in the arrays' names, to go with `Layout.reversed`.
+
+    For example, the key "source_ids" becomes "target_ids". The key "weights" stays.
+    """
     return {_OPPOSITE.get(role, role): array for role, array in arrays.items()}
 
 
@@ -73,11 +86,12 @@ class Layout(NamedTuple):
         source: The dimensions of the table that a sum reads.
         target: The dimensions of the table that a sum gives.
         entries: The dimensions of the arrays of ids.
-        weights: The dimensions of the weights, or None if there are no weights. They are all of
-            `entries`, and those dimensions of a row along which the weights vary.
+        weights: The dimensions of the weights, or None if there are no weights. The weights have
+            every dimension of `entries`, plus any dimensions of a row along which they vary.
         presorted: Whether the operands include the arrays that `Edges` prepared.
         ascending: Whether the caller said that the ids ascend. The claim may be false.
-        matched: Whether the operands include the `KEYS` of a sum over ties.
+        matched: Whether the operands include the two tables that a sum over ties compares,
+            "source_keys" and "target_keys".
     """
 
     source: Dims
@@ -89,11 +103,11 @@ class Layout(NamedTuple):
     matched: bool = False
 
     def reversed(self) -> "Layout":
-        """Returns the layout in which the entries point the other way."""
+        """Returns the layout with the source and the target swapped, as a transpose needs."""
         return self._replace(source=self.target, target=self.source)
 
     def dims(self) -> dict[str, Dims]:
-        """Returns the dimensions of each array that is present, by its role."""
+        """Maps the name of each array of the primitive, such as "source", to its dimensions."""
         dims = {"source": self.source, "target": self.target}
         if self.weights is not None:
             dims["weights"] = self.weights
@@ -107,23 +121,30 @@ class Layout(NamedTuple):
         return dims
 
     def _sorted_roles(self) -> tuple[str, ...]:
-        # A table that is not indexed has no ids, neither to sort by nor to carry along.
+        # If only one of the two tables is read through ids, the entries can be sorted only by those
+        # ids. The sorted arrays are then just those ids and the original positions.
         if indexed(self.source) and indexed(self.target):
             return (*BY_TARGET, *BY_SOURCE)
         return (BY_TARGET if indexed(self.target) else BY_SOURCE)[1:]
 
     def by_role(self, operands: Sequence[T], result: str) -> dict[str, T]:
-        """Names the operands of the primitive that computes the array with the role `result`."""
+        """Returns the operands in a dict, under names such as "source" and "source_ids".
+
+        `result` names the array that the primitive computes: "target" or "weights".
+        """
         return dict(zip(self.roles(result), operands, strict=True))
 
     def roles(self, result: str) -> tuple[str, ...]:
-        """Returns, in order, the roles of the operands of the primitive that computes `result`."""
+        """Returns the operands' names, in order, for the primitive that computes `result`.
+
+        `result` is "target" or "weights". A gather's operands are ("source", "source_ids").
+        """
         return tuple(role for role in self.dims() if role != result)
 
     def sizes(
         self, shapes: Mapping[str, Sequence[int]], num_segments: int | None
     ) -> dict[str, int]:
-        """Returns the size of each dimension, given the shapes of the operands by role."""
+        """Returns the size of each dimension, given each operand's shape under its name."""
         dims = self.dims()
         sizes = {d: n for role in shapes for d, n in zip(dims[role], shapes[role], strict=True)}
         if num_segments is not None and (segments := indexed(self.target)):
@@ -143,23 +164,24 @@ class Layout(NamedTuple):
 
     @property
     def is_gather(self) -> bool:
-        """Whether the target has a row for each entry, so that a sum has nothing to add."""
+        """Whether this sum is a plain gather: each target row is one unweighted source row."""
         whole = set(self.entries) <= set(self.target) and not indexed(self.target)
         return whole and self.weights is None and indexed(self.source) is not None
 
 
 @functools.cache
 def gather_layout(table_ndim: int, axis: int, ids_ndim: int) -> Layout:
-    """Returns the layout in which the ids take the place of a table's `axis`."""
+    """Returns the layout of a gather, whose result has the ids' axes in place of `axis`."""
     others, entries = names("w", table_ndim - 1), names("e", ids_ndim)
     before, after = others[:axis], others[axis:]
     return Layout((*before, ROWS, *after), (*before, *entries, *after), entries)
 
 
 def fused_layout(table_ndim: int, ids: Mapping[str, jax.Array]) -> Layout:
-    """Returns the layout of a reduction of gathered rows, given its arrays of ids by role.
+    """Returns the layout of `gather_sum`, `gather_max` or `gather_dot`, without weights.
 
-    With no target ids, the entries are bags: the reduction is over their last dimension.
+    `ids` holds "source_ids", and may hold "target_ids" and the sorted arrays of `Edges`. With no
+    target ids, the entries are bags: the reduction is over the last axis of the source ids.
     """
     entries, row = names("e", ids["source_ids"].ndim), names("w", table_ndim - 1)
     target = (SEGMENTS, *row) if "target_ids" in ids else (*entries[:-1], *row)

@@ -1,13 +1,14 @@
 """Computes each primitive on one device, by flattening its arrays to the form that backends take.
 
 A layout may have any number of dimensions in any order. A backend knows only tables of
-`[outer, rows, heads, width]` and a flat list of `Entries`. `_Flat` converts between the two.
+`[outer, rows, heads, width]` and a flat list of `Entries`. `_Flat` converts between the two forms,
+and its docstring describes the four axes.
 
 For example, `vmap` of `segment_sum` over 2 examples, each with 3 segments, has the target
 `(m, segments, w)`. Its flat table has 6 rows, and the ids [[0, 2], [1, 1]] become the flat targets
 [0, 2, 4, 4]. One call of the backend then serves both examples.
 
-Backends take real floating arrays only, so integers and complex numbers are handled here.
+Backends take real floating arrays only, so this module handles integers and complex numbers itself.
 """
 
 import functools
@@ -71,8 +72,9 @@ def local_sum(
 ) -> jax.Array:
     """Sums one device's entries in one call of a backend.
 
-    `foreign` marks the entries whose source row lies on another device. They are left out, and do
-    not count as out of range. `primitives.py` describes the other parameters.
+    `foreign` is a mask of the entries whose source row lies on another device. Those entries are
+    left out of the sum, and do not make their target NaN as an id out of range does with `poison`.
+    The comment on `sum_p` in `primitives.py` describes the other parameters.
     """
     flat, backend = _Flat.of(layout, arrays, num_segments), BACKENDS[implementation]
     if 0 in flat.shape(layout.target + layout.entries):
@@ -112,7 +114,10 @@ def local_sum(
 def local_dot(
     arrays: Arrays, *, layout: Layout, out_dtype: DTypeLike, implementation: str
 ) -> jax.Array:
-    """Takes the dots of one device's entries. One with an id out of range gives 0."""
+    """Takes the dot product of the two rows of each of one device's entries.
+
+    An entry with an id out of range gives 0.
+    """
     flat, dims = _Flat.of(layout, arrays, None, outer=()), layout.weights or ()
     if 0 in flat.shape(layout.source + layout.target + layout.entries):
         return jnp.zeros(flat.shape(dims), out_dtype)
@@ -163,7 +168,10 @@ def local_tie_sum(
     implementation: str,
     count: bool,
 ) -> jax.Array:
-    """Sums, or counts, the elements of one device's entries whose two keys are equal."""
+    """Sums the source's elements at the ties among one device's entries, or counts the ties.
+
+    A tie is where "source_keys" (the data) equals "target_keys" (the segments' extremes).
+    """
     flat, backend = _Flat.of(layout, arrays, num_segments), BACKENDS[implementation]
     if 0 in flat.shape(layout.source + layout.target + layout.entries):
         return jnp.zeros(flat.shape(layout.target), out_dtype)
@@ -179,10 +187,14 @@ def local_tie_sum(
 class _Flat(NamedTuple):
     """Converts between a layout's tables and tables of `[outer, rows, heads, width]`.
 
+    Backends take tables in that flat form. Ids point into `rows`. `heads` merges the dimensions of
+    a row along which the weights vary, such as attention heads. The other dimensions of a row are
+    merged into `outer` if they come before the rows in both tables, and otherwise into `width`.
+
     Attributes:
         layout: The layout of the primitive.
         sizes: The size of each dimension on this device.
-        outer: The dimensions of the width that stay in front of the rows.
+        outer: The names of the dimensions that are merged into the axis `outer`.
     """
 
     layout: Layout
@@ -194,7 +206,8 @@ class _Flat(NamedTuple):
         cls, layout: Layout, arrays: Arrays, num_segments: int | None, outer: Dims | None = None
     ) -> "_Flat":
         if outer is None:
-            # Dimensions that precede the rows in both tables stay there, which saves a transpose.
+            # Leading dimensions that both tables have in front of their rows become the flat
+            # table's first axis, `outer`. Moving them behind the rows would cost a transpose.
             pairs = zip(layout.source, layout.target, strict=False)
             same = itertools.takewhile(lambda p: p[0] == p[1] and p[0] in layout.width, pairs)
             outer = tuple(d for d, _ in same)
@@ -208,30 +221,32 @@ class _Flat(NamedTuple):
         return math.prod(self.shape(dims))
 
     def rows(self, table: Dims) -> Dims:
-        """Returns the dimensions of a table that are merged into its flat rows."""
+        """Returns the dimensions of `table` that are merged into the axis that ids point into."""
         return tuple(d for d in (*self.layout.entries, indexed(table)) if d in table)
 
     def groups(self, table: Dims) -> tuple[Dims, ...]:
-        """Returns the dimensions that are merged into each of the four axes of a flat table."""
+        """Returns the dimensions that are merged into each of `[outer, rows, heads, width]`."""
         inner = tuple(d for d in self.layout.width if d not in self.outer)
         return self.outer, self.rows(table), self.layout.heads, inner
 
     def table(self, x: jax.Array, dims: Dims) -> jax.Array:
-        """Flattens a table."""
+        """Transposes and reshapes `x`, of dimensions `dims`, to `[outer, rows, heads, width]`."""
         groups = self.groups(dims)
         return _arrange(x, dims, sum(groups, ())).reshape(*map(self.size, groups))
 
     def target(self, x: jax.Array) -> jax.Array:
-        """Gives a flat result the dimensions of the target."""
+        """Converts a backend's result, `[outer, rows, heads, width]`, to the target's shape."""
         dims = sum(self.groups(self.layout.target), ())
         return _arrange(x.reshape(self.shape(dims)), dims, self.layout.target)
 
     def scattered(
         self, rows: jax.Array, x: jax.Array, merge_repeats: small_gradients.MergeRepeats | None
     ) -> jax.Array:
-        """Returns a target of zeros, with the flat table `x` added at the flat row numbers `rows`.
+        """Scatter-adds the rows of `x` into an array of zeros in the target's shape.
 
-        The row numbers must be distinct, unless `merge_repeats` is given.
+        `x` is `[outer, len(rows), heads, width]`, and `rows` says which row of the flattened target
+        each of its rows goes to. The numbers in `rows` must be distinct, unless the backend's
+        `merge_repeats` is given to handle repeats.
         """
         target = self.layout.target
         outer, row_dims, heads, inner = self.groups(target)
@@ -242,7 +257,10 @@ class _Flat(NamedTuple):
         return small_gradients.scatter(rows, x, self.shape(target), axes, merge_repeats)
 
     def ids(self, arrays: Arrays, role: str) -> jax.Array:
-        """Returns each entry's row in the flat source or target. A bad id stays out of range."""
+        """Returns each entry's row number in the flattened table `role`, "source" or "target".
+
+        An id that is out of range gives a row number that is out of range too.
+        """
         layout = self.layout
         table, ids = layout.dims()[role], arrays.get(f"{role}_ids")
         dtype = index_dtype(*(self.size(self.rows(t)) for t in (layout.source, layout.target)))
@@ -261,7 +279,10 @@ class _Flat(NamedTuple):
     def source_and_entries(
         self, arrays: Arrays, backend: Backend, foreign: jax.Array | None
     ) -> tuple[jax.Array, Entries]:
-        """Returns the flat source, with at least one row, and the entries that read it."""
+        """Returns the source as `[outer, rows, heads, width]`, and the entries that read it.
+
+        A source with no rows gets one dummy row, because XLA cannot gather from an empty table.
+        """
         x = self.table(arrays["source"], self.layout.source)
         entries = self.entries(arrays, backend, foreign)
         if entries.sources is None:
@@ -272,7 +293,12 @@ class _Flat(NamedTuple):
     def entries(
         self, arrays: Arrays, backend: Backend, foreign: jax.Array | None = None
     ) -> Entries:
-        """Returns the entries in the cheapest form that describes them to `backend`."""
+        """Builds the flat `Entries` that `backend` takes.
+
+        The sorted arrays of `Edges` are used if the backend wants them. Ids that follow from an
+        entry's position, such as the targets of bags, are left as None. Entries in the mask
+        `foreign`, whose source row is on another device, get the target -1 and so are dropped.
+        """
         layout, weights = self.layout, arrays.get("weights")
         if weights is not None and layout.weights is not None:
             weights = _arrange(weights, layout.weights, layout.entries + layout.heads)
@@ -280,7 +306,8 @@ class _Flat(NamedTuple):
             weights = weights.astype(sum_dtype(arrays["source"].dtype))
         if self._uses_order(arrays["source"].dtype, backend):
             source_ids, target_ids, order = map(arrays.get, BY_TARGET)
-            # A source that is not indexed has one row for each entry, in the original order.
+            # With no source ids, as in `segment_sum`, entry e reads row e. So the sorted entries
+            # read the rows at their original positions, which `order` holds.
             sources = order if source_ids is None else source_ids
             return Entries(sources, target_ids, weights, order)
         row_for_each_entry = self.rows(layout.source) == layout.entries
@@ -295,7 +322,7 @@ class _Flat(NamedTuple):
         return Entries(sources, targets, weights)
 
     def _uses_order(self, dtype: jnp.dtype, backend: Backend) -> bool:
-        """Whether the backend gets the entries in the order that `Edges` prepared."""
+        """Whether to give the backend the entries sorted by target, as `Edges` stores them."""
         layout = self.layout
         if not layout.presorted or not jnp.issubdtype(dtype, jnp.inexact):
             return False
@@ -318,7 +345,7 @@ def _with_a_row(table: jax.Array, ids: jax.Array, axis: int) -> tuple[jax.Array,
 
 
 def _take(x: jax.Array, ids: jax.Array | None, fill: int | None) -> jax.Array:
-    """Gathers the rows of a flat table."""
+    """Gathers rows of `x`, `[..., rows, heads, width]`. With `ids=None`, returns all of `x`."""
     if ids is None:
         return x
     return x.at[..., ids, :, :].get(mode="fill", fill_value=fill, wrap_negative_indices=False)

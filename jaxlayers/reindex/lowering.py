@@ -3,6 +3,10 @@
 Each rule chooses a backend, and then traces an ordinary JAX function in place of the primitive. On
 one device or inside `shard_map`, that is a function from `local.py`. On a mesh, `sharding.py` wraps
 that function so that each device runs it on its own shard, and combines the results.
+
+For example, a `segment_sum` of 1,000 rows into 10 segments on one CPU device lowers to one call of
+the C++ kernel. If the rows are split over 4 devices, each device runs the kernel on its 250 rows,
+and a `psum` adds the four results of 10 rows.
 """
 
 import functools
@@ -22,11 +26,12 @@ from jaxlayers.reindex.layout import Layout
 from jaxlayers.reindex.local import Arrays
 from jaxlayers.reindex.mesh_axes import Axes
 
-# An MLIR value, whose class has no stubs.
+# An MLIR value. It is typed as `Any` because its class has no type stubs.
 Value: TypeAlias = Any
 Compute: TypeAlias = Callable[[Arrays], jax.Array]
 
-# The platforms whose compilers can call back into Python for `custom_partitioning`. A TPU's cannot.
+# The platforms that get lowering rules of their own, because their compilers can call back into
+# Python for `custom_partitioning`. The TPU compiler cannot.
 PLATFORMS = ("cpu", "cuda", "rocm")
 
 
@@ -34,7 +39,8 @@ def _extreme_of_devices(largest: bool, x: jax.Array, axes: Axes) -> jax.Array:
     extreme = (lax.pmax if largest else lax.pmin)(x, axes)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return extreme
-    # On some platforms, the maximum over devices ignores a NaN.
+    # On some platforms `pmax` and `pmin` ignore a NaN, so the result is set to NaN explicitly
+    # wherever any device has one.
     return jnp.where(lax.pmax(jnp.isnan(x), axes), jnp.nan, extreme)
 
 
@@ -119,8 +125,9 @@ def _lower_reduction(
     """Lowers a reduction for an Auto mesh, for an Explicit mesh, or for a single device."""
     values = options["layout"].by_role(operands, reduction.result)
     out = ctx.avals_out[0].sharding
-    # custom_partitioning puts a pointer into the program. Such a program cannot be exported, and
-    # its key in the persistent cache differs in each process. So it is used only for Auto axes.
+    # `custom_partitioning` is used only if the mesh may have Auto axes, because it puts the address
+    # of a Python callback into the program. Such a program cannot be exported, and its key in the
+    # persistent compilation cache differs in each process.
     may_partition = platform in PLATFORMS and not compat.is_for_export(ctx)
     if (
         may_partition
@@ -154,7 +161,7 @@ def _with_auto_axes(function: Compute, ctx: mlir.LoweringRuleContext) -> Compute
 def _lower(
     function: Compute, ctx: mlir.LoweringRuleContext, values: dict[str, Value]
 ) -> Sequence[Value]:
-    """Emits the operations of `function`, which takes its operands by role."""
+    """Lowers `function` to MLIR. It takes one dict of arrays, with the same keys as `values`."""
 
     def flat(*operands: jax.Array) -> jax.Array:
         return function(dict(zip(values, vary_alike(operands), strict=True)))

@@ -1,4 +1,8 @@
-"""Reads and sets the mesh axes that an array is split over, or that it varies over."""
+"""Reads and sets the mesh axes that an array is split over, or that it varies over.
+
+A sharding is handled as one tuple of mesh axis names for each dimension. For example,
+`P("data", None)` on a matrix becomes `(("data",), ())`.
+"""
 
 from collections.abc import Hashable, Iterable
 
@@ -12,9 +16,10 @@ from jax.sharding import PartitionSpec as P
 Axes = tuple[Hashable, ...]
 Placement = NamedSharding | P | None
 
-# The constraint is jitted because, outside `jit`, JAX refuses a size that the devices do not
-# divide, such as that of a last batch. It must not be inlined: on JAX 0.10.2, the eager transpose
-# would then drop the Explicit axes of a mesh that also has Auto ones.
+# `with_sharding_constraint` is wrapped in `jit` because, outside `jit`, JAX refuses to shard an
+# axis whose size the devices do not divide, such as that of a short last batch. This `jit` must not
+# have `inline=True`: on JAX 0.10.2, an eager gradient would then lose its sharding over the
+# Explicit axes of a mesh that also has Auto axes.
 _constrain = jax.jit(lax.with_sharding_constraint, static_argnums=1)
 
 
@@ -35,7 +40,10 @@ def to_spec(dims: Iterable[Axes]) -> P:
 
 
 def with_axes(x: jax.Array, dims: Iterable[Axes]) -> jax.Array:
-    """Reshards `x` over these Explicit axes, so that it can be combined with another array."""
+    """Reshards `x` so that each dimension is split over its Explicit mesh axes in `dims`.
+
+    Callers use this to match the sharding of another array, as an elementwise operation requires.
+    """
     aval, dims = jax.typeof(x), tuple(dims)
     # JAX lets an array that is on no mesh be combined with any other, so it needs no resharding.
     if axes_of(aval) == dims or aval.sharding.mesh.empty:
@@ -52,7 +60,10 @@ def explicit_axes(placement: Placement, ndim: int) -> tuple[Axes, ...]:
 
 
 def place(x: jax.Array, placement: Placement) -> jax.Array:
-    """Applies an `out_sharding`: Explicit axes go in the type, and Auto ones to the compiler."""
+    """Shards `x` as the user's `out_sharding` argument, `placement`, asks.
+
+    Explicit mesh axes are applied with `jax.reshard`, and Auto axes with a sharding constraint.
+    """
     if placement is None:
         return x
     spec, auto = _spec_and_auto_axes(placement)
@@ -82,7 +93,7 @@ def _spec_and_auto_axes(placement: NamedSharding | P) -> tuple[P, Axes]:
 
 
 def extra_varying_axes(x: jax.Array, beyond: ShapedArray) -> Axes:
-    """Returns the manual axes that `x` varies over and `beyond` does not, in the mesh's order."""
+    """Returns the `shard_map` axes that `x` varies over and `beyond` does not, in mesh order."""
     aval = jax.typeof(x)
     axes = aval.manual_axis_type.varying - beyond.manual_axis_type.varying
     return tuple(axis for axis in aval.sharding.mesh.axis_names if axis in axes)

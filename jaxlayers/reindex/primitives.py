@@ -1,10 +1,12 @@
-"""The primitives, their types and their rule for `vmap`.
+"""The JAX primitives of `reindex`, the types of their results, and their rule for `vmap`.
 
 The rule for `vmap` adds a dimension to the layout and binds the same primitive again. For example,
-a gather from `(rows, w)` to `(e, w)`, mapped over its ids, becomes one to `(m, e, w)`.
+a gather of 5 ids from a table of shape (100, 8) gives (5, 8). Mapped over 3 sets of ids, it becomes
+one gather with ids of shape (3, 5), which gives (3, 5, 8) and does not copy the table.
 
-Each takes its operands in the order of `Layout.roles`, and has the parameters `layout` and
-`out_dtype`. `derivatives.py` differentiates them, and `lowering.py` says what they compile to.
+Each primitive except `order_p` takes its operands in the order of `Layout.roles`, and has the
+parameters `layout` and `out_dtype`. `derivatives.py` differentiates the primitives, and
+`lowering.py` says what they compile to.
 """
 
 import functools
@@ -25,31 +27,39 @@ from jaxlayers.reindex.layout import IDS, KEYS, ROWS, SEGMENTS, TABLES, Dims, La
 from jaxlayers.reindex.local import Arrays
 from jaxlayers.reindex.mesh_axes import Axes
 
-# Gathers rows. An id out of range gives `fill`, or jnp.take's fill if that is None. The parameter
-# `implementation` is kept for the transpose, and `forward_mode` leaves out the custom_vjp.
+# Gathers rows. An id out of range gives the parameter `fill`, or `jnp.take`'s default fill if
+# `fill` is None. The parameter `implementation` names the backend that sums the gradient. With
+# `forward_mode`, the JVP rule does not wrap the gather in a `custom_vjp`, so `jax.jvp` works.
 gather_p = Primitive("batch_reindex")
-# Sums weighted rows, with the backend `implementation`. An id out of range drops its entry, but
-# with `poison` a source out of range makes its target NaN. An indexed target has `num_segments`
-# rows, which are split over the Explicit mesh axes `segment_axes`. `is_gradient` says that JAX may
-# add the result to other gradients of the same table, which `small_gradients.py` makes cheap.
+# Sums weighted source rows into target rows, with the backend `implementation`. An entry with an id
+# out of range is left out, except that with `poison=True` a source id out of range makes the target
+# row NaN. If there are target ids, the result has `num_segments` rows, which are split over the
+# Explicit mesh axes `segment_axes`. `is_gradient` says that JAX may add the result to other
+# gradients of the same table, an addition that `small_gradients.py` makes cheap.
 sum_p = Primitive("gather_sum")
-# Takes the dot of each entry's two rows, with the backend `implementation`. A bad id gives 0.
+# Takes the dot product of each entry's source row and target row, with the backend
+# `implementation`. An entry with an id out of range gives 0.
 dot_p = Primitive("gather_dot")
 # Finds each segment's maximum if `largest`, and otherwise its minimum. It takes no weights, and has
 # the other parameters of `sum_p` except `is_gradient`.
 extreme_p = Primitive("segment_extreme")
-# Sums only the elements whose source key equals their target key, which is the derivative of an
-# extreme. With `count`, each such element counts as 1 whatever the source holds.
+# The sum over ties, from which the derivative of a segment maximum or minimum is built. It sums an
+# element of the source only if the operands "source_keys" (the data) and "target_keys" (the
+# segments' extremes) are equal there. With `count=True`, it counts those elements instead.
 tie_sum_p = Primitive("sum_ties")
-# order_p(keys, size=) is the stable order of a vector of keys in [0, size].
+# `order_p.bind(keys, size=size)` is a stable argsort of a vector of integers in [0, size].
 order_p = Primitive("sort_order")
 
-# The role of the array that each primitive computes.
+# The name in `Layout` of the array that each primitive computes: "weights" for the dot, which gives
+# a number for each entry, and "target" for the gather and the reductions.
 RESULT = dict.fromkeys((gather_p, sum_p, extreme_p, tie_sum_p), "target") | {dot_p: "weights"}
 
 
 def bind(primitive: Primitive, layout: Layout, arrays: Arrays, **params: Any) -> jax.Array:
-    """Applies a primitive. `arrays` holds its operands by role, and may hold other arrays too."""
+    """Applies a primitive to the operands that its layout calls for.
+
+    `arrays` holds the operands under names such as "source". Other arrays in it are ignored.
+    """
     operands = (arrays[role] for role in layout.roles(RESULT[primitive]))
     return primitive.bind(*operands, layout=layout, **params)
 
@@ -65,7 +75,11 @@ def bind_sum(
     poison: bool = False,
     is_gradient: bool = False,
 ) -> jax.Array:
-    """Applies `sum_p`, or `gather_p` if each sum has one term, because XLA can fuse a gather."""
+    """Sums source rows into target rows by applying `sum_p`.
+
+    If each target row is just one unweighted source row, `gather_p` is applied instead, because XLA
+    can fuse a gather with the operations around it.
+    """
     params: dict[str, object] = {
         "out_dtype": jnp.dtype(out_dtype),
         "implementation": implementation,
@@ -88,7 +102,7 @@ def bind_tie_sum(
     segment_axes: Axes = (),
     count: bool = False,
 ) -> jax.Array:
-    """Applies `tie_sum_p`."""
+    """Sums, or with `count` counts, the ties of each segment by applying `tie_sum_p`."""
     return bind(
         tie_sum_p,
         layout._replace(matched=True),
@@ -132,7 +146,8 @@ def _batch(
 ) -> tuple[jax.Array, int | None]:
     """The rule for `vmap`: adds the mapped dimension to the layout, so one call serves a batch.
 
-    A table that the examples share is never broadcast, and so gets one gradient for them all.
+    A table that all examples of the `vmap` share is not broadcast, so its gradient is a single
+    table and not one table for each example.
     """
     result, dims = RESULT[primitive], layout.dims()
     arrays, places = layout.by_role(operands, result), layout.by_role(mapped_dims, result)
@@ -146,7 +161,8 @@ def _batch(
             x, place = lax.broadcast(x, [axis_data.size]), 0
         arrays[role], places[role] = jnp.moveaxis(x, place, axis), axis
 
-    # The source and its keys are described by the same dimensions, so they are mapped alike.
+    # In a sum over ties, the layout has one tuple of dimensions for both "source" and
+    # "source_keys". So if either array is mapped, both must get the mapped axis, in the same place.
     if layout.matched and mapped & {"source", "source_keys"}:
         for role in ("source", "source_keys"):
             map_along(role, 0)
@@ -156,11 +172,13 @@ def _batch(
     tables = arrays.keys() & set(TABLES)
     entries, presorted, ascending = layout.entries, layout.presorted, layout.ascending
     out_dim = len(entries) if primitive is dot_p else 0
-    # If the examples have their own tables and share the ids, they are only more columns of the
-    # same entries. Otherwise each example gets entries of its own.
+    # If the examples of the `vmap` have their own tables but share the ids, the mapped axis just
+    # makes each row wider, and the entries stay as they are. In every other case, which this branch
+    # handles, the mapped axis becomes a new first dimension of the entries.
     if not tables <= mapped <= tables | {"weights", *KEYS}:
         entries, presorted = (name, *entries), False
-        # Even if each example's ids ascend, the joined ids into a shared table do not.
+        # If all examples read one shared table, their ids are laid end to end. That longer list
+        # does not ascend even if each example's own ids do.
         ascending &= "source" in mapped or not indexed(layout.source)
         for role in arrays.keys() & {*IDS, "weights"}:
             map_along(role, 0)

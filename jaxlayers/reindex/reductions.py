@@ -1,10 +1,18 @@
 """The arithmetic of the segment reductions, on one array whose arguments have been checked.
 
-Everything here is built from the primitives, so it inherits their accuracy, their fixed order and
-their rules for `vmap` and meshes. A softmax, for example, is a maximum for each segment, a gather
-that spreads it back to the rows, a sum of the exponentials, and a second gather.
+Everything here is built from the primitives in `primitives.py`, so it inherits their accuracy,
+their fixed order of additions and their rules for `vmap` and meshes. For example, the softmax of
+the logits [1, 5, 1] with the segment ids [0, 1, 0] takes these steps:
 
-Throughout, `ids` is a dict of the arrays of ids by role, with the sorted arrays of `Edges` if any.
+    maximum of each segment       [1, 5]
+    gathered back to the rows     [1, 5, 1]
+    exp(logit - maximum)          [1, 1, 1]
+    sum of each segment           [2, 1]
+    gathered back to the rows     [2, 1, 2]
+    quotient                      [0.5, 1, 0.5]
+
+Throughout, `ids` is a dict that holds "target_ids" (the segment ids, which bags lack), "source_ids"
+in the case of `gather_max`, and the sorted arrays of `Edges` if there are any.
 """
 
 import functools
@@ -31,8 +39,8 @@ class Segments(NamedTuple):
     """How the rows of one array fall into segments.
 
     Attributes:
-        layout: The reduction's dimensions, with the array as the source table. That table is read
-            through ids only in `gather_max`.
+        layout: The reduction's dimensions, with the array to reduce as the source table. That array
+            has one row for each entry, except in `gather_max`, which reads it through ids.
         size: The number of segments, or None for bags.
         mesh_axes: The Explicit mesh axes that split the segments of the result.
         implementation: The backend.
@@ -59,7 +67,10 @@ class Segments(NamedTuple):
         return bind_sum(self.layout, {"source": data, **ids}, out_dtype=dtype, **self.params)
 
     def spread(self, values: jax.Array, ids: Arrays, like: jax.Array) -> jax.Array:
-        """Gives each row of `like` the value of its segment, or 0 if the row is dropped."""
+        """Gathers from `values`, a row for each segment, the row of each entry's segment.
+
+        An entry whose segment id is out of range gets 0. The result is sharded as `like` is.
+        """
         rows = bind_sum(
             self.layout.reversed(),
             {"source": values, **reverse(ids)},
@@ -69,14 +80,14 @@ class Segments(NamedTuple):
         return with_axes(rows, axes_of(jax.typeof(like)))
 
     def for_each_row(self, values: jax.Array, like: jax.Array) -> jax.Array:
-        """Makes an array in the shape of the ids broadcast against the data `like`."""
+        """Adds axes to `values`, which has the ids' shape, so it broadcasts against `like`."""
         source, entries = self.layout.source, self.layout.entries
         axes = axes_of(jax.typeof(like))
         values = with_axes(values, (axes[source.index(d)] for d in entries))
         return lax.expand_dims(values, [source.index(d) for d in self.layout.width])
 
     def kept(self, ids: Arrays, like: jax.Array) -> jax.Array:
-        """Returns which rows of `like` have an id in range."""
+        """Returns a mask, to broadcast against `like`, of rows whose segment id is in range."""
         assert self.size is not None
         return self.for_each_row(in_range(ids["target_ids"], self.size), like)
 
@@ -89,13 +100,18 @@ class Segments(NamedTuple):
     def count_and_sum_ties(
         self, terms: jax.Array, data: jax.Array, extremes: jax.Array, ids: Arrays
     ) -> tuple[jax.Array, jax.Array]:
-        """Counts the elements of `data` that attain their extreme, and sums their `terms`."""
+        """Counts each segment's ties, and sums the elements of `terms` at those ties.
+
+        A tie is an element of `data` that equals its segment's value in `extremes`.
+        """
         dtype = sum_dtype(data.dtype)
         if not indexed(self.layout.source):
             ties = data == self.spread(extremes, ids, data)
             counts = self.sum(ties.astype(dtype), ids, dtype)
             return counts, self.sum(jnp.where(ties, terms, 0), ids, dtype)
-        # A mask of the ties would have a row for each entry, so the primitive compares as it sums.
+        # In `gather_max`, `data` is a table that is read through ids. A mask of the ties would be
+        # as large as the gathered rows, so `tie_sum_p` is used, which compares while it sums and
+        # stores no mask.
         data, extremes = lax.stop_gradient((data, extremes))
         arrays = {"source_keys": data, "target_keys": extremes, **ids}
         params: dict[str, Any] = self.params | {"out_dtype": dtype}
@@ -108,13 +124,15 @@ def total_weights(
 ) -> jax.Array:
     """Sums the weights of each segment's entries, or counts the entries if they have no weights.
 
-    This is the sum that `layout` and `arrays` describe, over a table of ones that has a width of 1.
-    The result broadcasts against `like`, the result of the sum itself.
+    The totals come from the sum that `layout` and `arrays` describe, with the source table replaced
+    by ones, one column for each weight of an entry. They broadcast against `like`, which is the
+    result of the reduction over the real table.
     """
     rows, *row = arrays["source"].shape
     heads = [n if d in layout.heads else 1 for d, n in zip(layout.source[1:], row, strict=True)]
     if not layout.presorted:
-        # The table may be huge, and a single row of ones serves all ids that are in range.
+        # A table of ones with as many rows as the source could be huge. So it gets a single row,
+        # and every source id that is in range is replaced by 0.
         ids = arrays["source_ids"]
         first_row = jnp.where(in_range(ids, rows), 0, jnp.full_like(ids, -1))
         arrays, rows = {**arrays, "source_ids": first_row}, 1
@@ -124,9 +142,11 @@ def total_weights(
     return with_axes(totals, (() if d in layout.width else each for each, d in axes))
 
 
-# Takes the segments, the data, its ids, and the dtype of the result.
+# The signature of the `segment_*` functions below. Each takes the `Segments`, the data, the dict of
+# ids, and the dtype of the result.
 Reduce = Callable[[Segments, jax.Array, Arrays, np.dtype], jax.Array]
-# With this decorator, an eager call compiles and runs one program, and not one for each step.
+# This decorator jits a reduction, so that an eager call compiles and runs one program instead of
+# one program for each operation inside the reduction.
 _as_one_program = functools.partial(jax.jit, static_argnums=(0, 3), inline=True)
 
 
@@ -137,7 +157,7 @@ def segment_sum(segments: Segments, data: jax.Array, ids: Arrays, dtype: np.dtyp
 
 @_as_one_program
 def segment_mean(segments: Segments, data: jax.Array, ids: Arrays, dtype: np.dtype) -> jax.Array:
-    """Averages the rows of each segment. The sums are divided before they are rounded."""
+    """Averages the rows of each segment, and rounds to `dtype` only after the division."""
     data = arguments.summable_as(data, dtype)
     sums = segments.sum(data, ids, sum_dtype(data.dtype))
     counts = segments.lengths(data, ids, sums, sums.real.dtype)
@@ -156,8 +176,9 @@ def _extreme_jvp(largest: bool, segments: Segments, primals: Any, tangents: Any)
     extremes = _extreme(largest, segments, data, ids)
     if not jnp.issubdtype(data.dtype, jnp.floating):
         return extremes, np.zeros(extremes.shape, jax.dtypes.float0)
-    # Rows that tie share the gradient equally. As in JAX, the value that an empty segment would
-    # have counts as one more row, which matters where a maximum is -inf.
+    # Rows that tie for the extreme share the gradient equally. As in `jax.ops.segment_max`, the
+    # reduction's initial value (-inf for a maximum) counts as one more tie if the extreme equals
+    # it.
     counts, total = segments.count_and_sum_ties(tangent, data, extremes, ids)
     counts += (extremes == identity(data.dtype, largest)).astype(counts.dtype)
     return extremes, (total / jnp.maximum(counts, 1)).astype(data.dtype)
@@ -178,7 +199,10 @@ def segment_min(segments: Segments, data: jax.Array, ids: Arrays, dtype: np.dtyp
 def fill_empty(
     segments: Segments, data: jax.Array, ids: Arrays, extremes: jax.Array, value: complex
 ) -> jax.Array:
-    """Gives `value` to the segments with no entry. A segment of only -inf is not empty."""
+    """Replaces the maximum or minimum of each segment that has no entries by `value`.
+
+    The entries are counted, so a segment whose values are all -inf is not mistaken for empty.
+    """
     return _fill_empty(segments, data, ids, extremes, np.array(value, extremes.dtype))
 
 
@@ -187,7 +211,8 @@ def _fill_empty(
     segments: Segments, data: jax.Array, ids: Arrays, extremes: jax.Array, value: jax.Array
 ) -> jax.Array:
     is_empty = segments.lengths(data, ids, extremes, np.float32) == 0
-    # A segment whose only index is out of range has no entry, but must keep the NaN that marks it.
+    # In `gather_max`, an index out of range can make its segment NaN, but is not counted as an
+    # entry. Such a segment may look empty, so `extremes == extremes` keeps its NaN in place.
     return jnp.where(is_empty & (extremes == extremes), value, extremes)
 
 
@@ -198,7 +223,8 @@ def segment_argmax(segments: Segments, data: jax.Array, ids: Arrays, _: np.dtype
     largest = segments.spread(_extreme(True, segments, data, ids), ids, data)
     dtype = index_dtype(like_ids.size)
     positions = lax.iota(dtype, like_ids.size).reshape(like_ids.shape)
-    # A segment with a NaN has the maximum NaN, which no row equals.
+    # A segment that holds a NaN has the maximum NaN, and `==` is never true for NaN. So
+    # `data != data` marks the NaN elements as attaining the maximum.
     attains = (data == largest) | (data != data)
     none = identity(dtype, largest=False)
     candidates = jnp.where(attains, segments.for_each_row(positions, data), none)
@@ -209,13 +235,17 @@ def segment_argmax(segments: Segments, data: jax.Array, ids: Arrays, _: np.dtype
 def _exponentials(
     segments: Segments, logits: jax.Array, ids: Arrays
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns each segment's maximum, a mask of the rows that count, and `exp(logit - maximum)`."""
+    """Returns each segment's maximum, a mask of the logits, and `exp(logit - maximum)`.
+
+    The mask is False, and the exponential 0, for a logit that is -inf or whose id is out of range.
+    """
     maxima = _extreme(True, segments, logits, ids)
     largest = segments.spread(maxima, ids, logits)
     counted = segments.kept(ids, logits) & (logits != -jnp.inf)
-    # Only logits below the maximum are subtracted from it, so logits of +inf share their segment,
-    # where inf - inf would be NaN. The operands are masked, and not the result, because even a NaN
-    # that is not used would trip `checkify.float_checks`.
+    # A logit that equals its segment's maximum gets the difference 0 without being subtracted. So
+    # several logits of +inf get equal probabilities, where inf - inf would give NaN. The
+    # subtraction's operands are masked, and not its result, because even an unused NaN would trip
+    # `checkify.float_checks`.
     below = counted & (logits != largest)
     gaps = jnp.where(below, logits, 0) - jnp.where(below, largest, 0)
     return maxima, counted, jnp.where(counted, jnp.exp(gaps), 0)
@@ -233,7 +263,10 @@ def _general_softmax(segments: Segments, logits: jax.Array, ids: Arrays) -> jax.
 
 
 def _weighted(shares: jax.Array, tangent: jax.Array) -> jax.Array:
-    """Returns `shares * tangent`, but 0 for a masked row even if its tangent is NaN or inf."""
+    """Multiplies the softmax probabilities `shares` by the tangent of the logits.
+
+    Where a probability is 0, the product is 0 even if the tangent is NaN or inf.
+    """
     return shares * jnp.where(shares != 0, tangent, 0)
 
 
@@ -249,14 +282,18 @@ def _general_softmax_tangent(
 ) -> jax.Array:
     weighted = _weighted(shares, tangent)
     mean = segments.spread(segments.sum(weighted, ids, shares.dtype), ids, shares)
-    # This second mask does for a masked row's cotangent what `_weighted` does for its tangent.
+    # The `where` matters in reverse mode: its transpose zeroes the cotangent of each row whose
+    # probability is 0, so that a NaN or inf in that cotangent cannot reach the segment's other
+    # rows.
     return jnp.where(shares != 0, weighted - shares * mean, 0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _logsumexp(segments: Segments, logits: jax.Array, ids: Arrays) -> jax.Array:
     maxima, _, terms = _exponentials(segments, logits, ids)
-    # The maximum adds a term of 1, so a total is below 1 only if the maximum is -inf.
+    # Clamping the sum of exponentials to at least 1 avoids log(0). The largest logit contributes
+    # exp(0) = 1, so the clamp affects only a segment whose maximum is -inf, and its result stays
+    # -inf.
     return maxima + jnp.log(jnp.maximum(segments.sum(terms, ids, terms.dtype), 1))
 
 

@@ -16,8 +16,8 @@ from jaxlayers.reindex.indices import Ids, Indices, Mode, as_indices, as_mode, r
 from jaxlayers.reindex.layout import gather_layout
 from jaxlayers.reindex.mesh_axes import explicit_axes, place
 
-# The `_COMPARING` reductions refuse complex numbers and accept booleans. The `_FLOATING` ones
-# convert integers to floats.
+# Groups of reductions, by the dtypes that they take. The `_COMPARING` reductions refuse complex
+# numbers and accept booleans. The `_FLOATING` reductions convert integers to floats.
 _EXPONENTIAL = (reductions.segment_softmax, reductions.segment_logsumexp)
 _COMPARING = (
     reductions.segment_max,
@@ -49,24 +49,30 @@ def segment_sum(
 
     Args:
         data: An array of numbers, or a pytree of them. From `axis` on, each shape starts with that
-            of `segment_ids`. A list or tuple of nothing but such rows counts as one array, with a
-            warning if it would also fit as a pytree. A dict is always a pytree.
+            of `segment_ids`. A list or tuple is stacked into one array if the stacked array has
+            such a shape, with a warning if its items would also fit as the leaves of a pytree. A
+            dict is always a pytree.
         segment_ids: Integers of any shape, in any order. `Edges` stand for their `segment_ids` and
             `num_segments`, and then nothing is sorted.
         num_segments: The size of the result along `axis`. It must not be traced. With None, it is
             one more than the largest id, which must then be known.
         indices_are_sorted: Says that the ids ascend in row-major order, not counting those that are
-            dropped. That saves sorting them. If they do not, the sums are still right, but any
-            implementation other than `"cpu"` adds the rows that are out of order as JAX does in
-            float32: one by one, and on a GPU in no fixed order.
-        unique_indices: JAX's hint. It changes nothing, so a false one does no harm.
-        bucket_size: It changes nothing either, because the sums are accurate without it.
-        mode: As in `batch_reindex`. A row is dropped wherever that would fill one.
+            dropped. The hint saves sorting the ids. If they do not in fact ascend, the sums are
+            still right, but any implementation other than `"cpu"` adds the rows that are out of
+            order as JAX does in float32: one by one, and on a GPU in no fixed order.
+        unique_indices: Accepted as in `jax.ops.segment_sum`, and ignored, so a wrong value does no
+            harm.
+        bucket_size: Accepted as in `jax.ops.segment_sum`, and ignored, because the sums are
+            accurate without buckets.
+        mode: What an id out of range does, as in `batch_reindex`. In the cases where
+            `batch_reindex` gives a row of NaN or of `fill_value`, the row of `data` is dropped from
+            the sum.
         out_sharding: The result's sharding, or a pytree of them. By default, on an Explicit mesh,
             the segments are replicated and the other axes are sharded as in `data`.
         axis: The axis of the result that holds the segments.
         implementation: What computes the sum. `None` picks the best for the platform.
-        dtype: A floating dtype for the result of every floating leaf, with no rounding before.
+        dtype: A floating dtype for the result of every floating leaf. The sums are rounded straight
+            to it, and not first to the dtype of `data`.
 
     Returns:
         The sums, like `data`. An empty segment is 0.
@@ -247,8 +253,9 @@ def segment_softmax(
 ) -> Tree:
     """Takes a softmax over the rows of each segment. It is called as `segment_sum` is.
 
-    The result has the shape of `data`. A row that is dropped or `-inf` gets 0 and no gradient, even
-    if its whole segment is so. Rows of `+inf` share their segment equally.
+    The result has the shape of `data`. A row that is `-inf`, or whose id is out of range, gets 0
+    and no gradient, even if all rows of its segment are `-inf`. If a segment has rows of `+inf`,
+    they get equal probabilities that add up to 1.
 
     Examples:
         >>> import jax.numpy as jnp, jaxlayers as jl
@@ -292,7 +299,8 @@ def _apply(
     resolved = resolve(ids, count, mode, "segment_ids")
     order = usable_order(segment_ids, resolved)
     arrays = {"target_ids": resolved, **order}
-    # Ids that ascend may not do so once they are wrapped.
+    # The hint `indices_are_sorted` is ignored with `mode="wrap"`, because ascending ids may be out
+    # of order after the modulo.
     ascending = bool(indices_are_sorted) and mode != "wrap"
 
     results = []
@@ -349,7 +357,11 @@ def _one_array_or_a_tree(data: Tree, ids: Ids, axis: int) -> Tree:
 
 
 def _start(shape: tuple[int, ...], ids: tuple[int, ...], axis: int) -> int:
-    """Returns `axis` counted from the front, or -1 unless the shape of the ids begins there."""
+    """Returns the axis of `shape` at which the ids' shape `ids` begins, or -1 if they mismatch.
+
+    That axis is the user's `axis` made non-negative. A negative `axis` counts from the end of the
+    reduction's result, in which all axes of the ids have become one.
+    """
     ndim = len(shape) - len(ids) + 1
     start = axis + (ndim if axis < 0 else 0)
     return start if 0 <= start < ndim and shape[start : start + len(ids)] == ids else -1

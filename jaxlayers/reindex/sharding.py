@@ -1,15 +1,16 @@
 """Spreads the primitives over a mesh.
 
-The tables that a primitive reads never move. Each device works on the entries whose rows it holds,
-and the partial results are reduced before they are rounded.
+The largest table that a primitive reads through ids stays where it is, and the other operands are
+resharded to match it. Each device works on the entries whose rows it holds, and the devices'
+partial results are reduced before they are rounded.
 
 For example, take `gather_sum` of a table of 8 rows that is split by row over two devices. Both
 devices get all the ids. The second subtracts 4 from them, so that on each device the ids of the
 other's rows are out of range and are dropped. A `psum` then adds the two float32 results.
 
-`_Plan` makes those decisions from the operands' shardings. On an Explicit mesh the shardings are in
-the types, and the plan runs in `shard_map`. On an Auto mesh only the compiler knows them, so the
-plan is made in a callback of `custom_partitioning`.
+`_Plan` decides what each device computes, from the operands' shardings. On an Explicit mesh the
+shardings are in the types, and the plan runs in `shard_map`. On an Auto mesh only the compiler
+knows them, so the plan is made in a callback of `custom_partitioning`.
 """
 
 import itertools
@@ -32,7 +33,13 @@ from jaxlayers.reindex.mesh_axes import Axes, axes_of, to_spec
 
 
 class Reduction(NamedTuple):
-    """What a primitive does on each device, and how the devices' results are combined."""
+    """What a primitive does on each device, and how the devices' results are combined.
+
+    Attributes:
+        result: The name in `Layout` of the array that is computed: "target" or "weights".
+        local: The function of `local.py` that computes one device's partial result.
+        combine: The collective that combines partial results over mesh axes, such as `lax.psum`.
+    """
 
     result: str
     local: Callable[..., jax.Array]
@@ -54,7 +61,8 @@ def _assign(claims: Iterable[tuple[str, Axes]]) -> dict[str, Axes]:
 def _of_result(layout: Layout, result: str, axes: Mapping[str, Axes], segments: Axes) -> list[Axes]:
     """Returns the mesh axes of each dimension of the result.
 
-    The indexed dimension gets the axes `segments`, unless another dimension uses one of them.
+    The result's dimension of segments, if it has one, gets the mesh axes `segments`, unless another
+    dimension of the result already uses one of those axes.
     """
     dims = layout.dims()[result]
     claims = [(d, axes.get(d, ())) for d in dims]
@@ -65,7 +73,12 @@ def _of_result(layout: Layout, result: str, axes: Mapping[str, Axes], segments: 
 def result_sharding(
     layout: Layout, result: str, operands: Mapping[str, ShapedArray], segment_axes: Axes
 ) -> NamedSharding:
-    """Returns the result's sharding: that of the ids, plus any unused mesh axes of the tables."""
+    """Returns the sharding of a primitive's result on an Explicit mesh.
+
+    Each dimension of the result is sharded like the same dimension of an operand. If two dimensions
+    want one mesh axis, the operands with a value for each entry, such as the ids, win over the
+    tables that are read through ids.
+    """
     dims = layout.dims()
     roles = [role for role in (*TABLES, *IDS, "weights") if role in operands]
     claims = (
@@ -96,8 +109,9 @@ class _Plan:
         segment_axes: Axes,
     ) -> None:
         dims = layout.dims()
-        # Operands that come first keep their sharding, and the others are moved to match. So the
-        # largest indexed table comes first, and the ids and weights, which are small, come last.
+        # `_assign` lets earlier operands keep their sharding, and later operands are resharded to
+        # match. So the largest table that is read through ids is listed first, and the ids and
+        # weights, which are cheap to move, are listed last.
         tables = [role for role in TABLES if role in operands]
         tables.sort(
             key=lambda role: (not indexed(dims[role]), -_comparable_size(operands[role].size))
@@ -113,8 +127,8 @@ class _Plan:
         self.segment_axes = dict(zip(self.out, self.out_axes, strict=True)).get(
             indexed(self.out) or "", ()
         )
-        # The order in `Edges` covers all entries and all rows, so it is of no use to a device that
-        # has only some of them.
+        # The sorted arrays in `Edges` describe all entries and all rows. So they are not used if
+        # the entries, the rows or the segments are split over devices.
         split = self.segment_axes or self.axes.keys() & {*layout.entries, ROWS, SEGMENTS}
         self.layout = layout._replace(presorted=False) if split else layout
         self.roles = self.layout.roles(reduction.result)
@@ -135,9 +149,10 @@ class _Plan:
                     valid = in_range(everywhere, count * lax.axis_size(axes))
                     options["foreign"] = valid & ~in_range(arrays[ids], count)
 
-        # The result's segments may be split over mesh axes. Along the axes `own`, all devices hold
-        # the same entries, so each sums only those of its own segments. Along the axes `kept`, each
-        # device sums for every segment, and keeps its share after the reduction.
+        # The result's segments may be split over mesh axes, which fall into two groups. Along the
+        # axes `own`, all devices hold the same entries, so each device sums only the entries of its
+        # own segments. Along the remaining axes, `kept`, each device sums into all the segments,
+        # and slices out its share after the devices' results have been combined.
         own = tuple(itertools.takewhile(lambda axis: axis not in reduced, self.segment_axes))
         kept = self.segment_axes[len(own) :]
         if own:
@@ -157,7 +172,7 @@ class _Plan:
         return out.astype(out_dtype)
 
     def _own_segments(self, table: jax.Array, axes: Axes) -> jax.Array:
-        """Returns this device's share of the segments of a table that is shaped as the target."""
+        """Slices this device's segments out of `table`, which has the result's dimensions."""
         axis = self.out.index(indexed(self.out))
         count = table.shape[axis] // lax.axis_size(axes)
         return lax.dynamic_slice_in_dim(table, lax.axis_index(axes) * count, count, axis)
@@ -203,15 +218,17 @@ def on_auto_mesh(
 
     def partition(mesh: Mesh, operands: Any, result: jax.ShapeDtypeStruct) -> Any:
         def even_axes(x: jax.ShapeDtypeStruct) -> list[Axes]:
-            # XLA pads an uneven split with arbitrary values, which would be summed.
+            # A dimension that the devices do not divide evenly is replicated instead of split. XLA
+            # would pad its shards with arbitrary values, and those would end up in the sums.
             return [
                 () if size % math.prod(mesh.shape[axis] for axis in axes) else axes
                 for size, axes in zip(x.shape, axes_of(x), strict=True)
             ]
 
         def run(*operands: jax.Array) -> jax.Array:
-            # The compiler traces this function for one device's shards, while the caller's mesh is
-            # still set. So that mesh is cleared here.
+            # `custom_partitioning` traces this function on one device's shards, but with the
+            # caller's mesh still set as the current mesh. The shards are local arrays, so the
+            # current mesh is replaced by an empty one.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 return plan.run(dict(zip(roles, operands, strict=True)), **options)
 
@@ -232,7 +249,8 @@ def on_auto_mesh(
         sharding_rule=f"{', '.join(' '.join(dims[role]) for role in roles)} -> {' '.join(out)}",
         reduction_factors=tuple(d for d in in_order if d not in (*out, *SORTED_DIMS)),
     )
-    # The key of the persistent compilation cache does not cover what `partition` does. Without this
-    # metadata, two programs that differ only in these options would share a key.
+    # The key of JAX's persistent compilation cache does not cover what the `partition` callback
+    # does. So the reduction's name, layout and options go into the program as metadata. Otherwise
+    # two programs that differ only in those would share a cache entry.
     with set_xla_metadata(jaxlayers=str((reduction.local.__name__, layout, options))):
         return call(*arrays.values())

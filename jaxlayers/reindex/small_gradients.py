@@ -1,8 +1,10 @@
 """Gives the gradient of a small lookup a form that XLA can add to other gradients in one buffer.
 
-A kernel's result is a whole table, and XLA keeps one for each lookup until it adds them up. With 32
-lookups of 512 ids into a table of a million rows, that would be 32 tables of almost nothing but
-zeros. XLA avoids this for its own scatter and gather, so a small gradient ends in one of those.
+A backend's kernel returns a gradient as large as the whole table, and XLA keeps one such gradient
+for each lookup until it adds them up. With 32 lookups of 512 ids into a table of a million rows,
+that would be 32 tables of almost nothing but zeros. XLA needs no separate table for a gradient that
+comes from its own scatter or gather, so this module makes one of those two operations the last step
+of a small lookup's gradient.
 
 `choose` picks one of four forms. For the ids [7, 2, 7] and the rows a, b and c, they are:
 
@@ -27,13 +29,16 @@ from jaxlayers.reindex.backends import Backend
 from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
 from jaxlayers.reindex.backends.xla_sorted_sum import take
 
-# Sums the entries into the given number of rows: `[outer, rows, heads, width]`.
+# A function that takes entries and a number of target rows, and sums the entries' source rows into
+# a table of the shape `[outer, rows, heads, width]` (see `local._Flat`).
 Add = Callable[[Entries, int], jax.Array]
-# A backend's `merge_repeats`.
+# A function that takes rows and their ids, and prepares the rows for a scatter-add in which ids
+# repeat. `cpu.merge_repeats`, for example, moves the sum of each id's rows into the first of them.
 MergeRepeats = Callable[[jax.Array, jax.Array], jax.Array]
 
-# The cost of a sort, as the number of bytes of a table that could be written in the same time: a
-# fixed part, and a part for each entry.
+# `choose` weighs sorting the ids against writing a whole gradient table. These constants give the
+# sort's cost as the number of bytes that could be written in the same time: a fixed part, and a
+# part for each entry.
 _SORT_BYTES, _SORT_BYTES_PER_ENTRY = 32 << 10, 256
 
 
@@ -45,31 +50,38 @@ def choose(
     platform: str | None,
     backend: Backend,
 ) -> Literal["scatter rows", "scatter sums", "gather", "whole"]:
-    """Returns the form for a gradient of `size` rows of `dtype`, which sums the rows of `x`."""
+    """Chooses how to compute a table's gradient, which sums the cotangent rows `x` by id.
+
+    The gradient has `size` rows of `dtype`. The module's docstring describes the four choices.
+    """
     count = entries.length(x)
     if entries.targets is None or any(map(jax.export.is_symbolic_dim, (*x.shape, count, size))):
         return "whole"
     row_bytes = x.size // x.shape[1] * jnp.dtype(dtype).itemsize
-    # The form "gather" stores a short table of sums, and a 4-byte index into it for each row of the
-    # whole table. Together they must take at most half the memory of the whole table. An index
-    # counts as 8 bytes, for the time that it takes to write and to look up.
+    # The form "gather" (see `sum_then_gather`) stores a short table with a sum for each entry, and
+    # a 4-byte index into that table for each row of the whole gradient. The form is allowed only if
+    # the two together take at most half the memory of the whole gradient. An index counts as 8
+    # bytes, to allow for the time that it takes to write and to look up.
     may_gather = 2 * (count * row_bytes + size * 8) <= size * row_bytes
     is_plain = entries.sources is None and entries.weights is None
     if not backend.deterministic:
-        # The sum of such a backend is already XLA's scatter. In half precision, however, it
-        # scatters into a whole float32 table, which the form "gather" avoids.
+        # A backend that is not deterministic ("atomic") already sums with XLA's scatter, which XLA
+        # can merge with other gradients. In half precision, however, it scatters into a float32
+        # table of the full size. Gathering from a short table of sums avoids that table.
         if sum_dtype(dtype) != dtype:
             return "gather" if may_gather else "whole"
         return "scatter rows" if is_plain and x.dtype == dtype else "whole"
-    # The form "gather" costs a pass over the whole table, so it is preferred only if the lookup has
-    # at least one entry for every 32 rows.
+    # Gathering the gradient from a short table of sums costs a pass over all rows of the whole
+    # table. So it is preferred to a scatter only if the lookup has at least one entry for every 32
+    # rows.
     if may_gather and 32 * count >= size:
         return "gather"
 
     in_order = platform == "cpu" and backend.merge_repeats is not None
     if in_order and is_plain and x.dtype == dtype and dtype in ("float32", "float64"):
         return "scatter rows" if 2 * count < size else "whole"
-    # XLA's scatter on a CPU widens a whole table of half precision, once for each lookup.
+    # A scatter is avoided for half precision on a CPU, where XLA would convert the whole table to
+    # float32 once for each lookup.
     may_scatter = platform != "cpu" or sum_dtype(dtype) == dtype
     if may_scatter and _SORT_BYTES + count * _SORT_BYTES_PER_ENTRY < size * row_bytes:
         return "scatter sums"
@@ -77,15 +89,17 @@ def choose(
 
 
 def sum_then_gather(add: Add, entries: Entries, size: int) -> jax.Array:
-    """Returns the sums as a gather from a short table.
+    """Computes a gradient of `size` rows by gathering from a short table of sums.
 
-    XLA fuses the gather into whatever reads the gradient, so an optimizer needs no buffer for it.
+    The short table has one row for each entry, and a last row of zeros. XLA fuses the gather into
+    whatever reads the gradient, so an optimizer needs no buffer for the whole gradient.
     """
     assert entries.targets is not None
     count = len(entries.targets)
     position = lax.iota(entries.targets.dtype, count)
-    # A row's slot is the position of its first entry.
-    # Rows with no entry share a last slot of zeros.
+    # `slots[r]` is the row of the short table that holds the sum for row r of the gradient: the
+    # position of the first entry whose target is r. Rows with no entry all point to the short
+    # table's last row, which stays zero.
     empty = jnp.full_like(position, count, shape=size)
     slots = empty.at[entries.targets].min(position, mode="drop", wrap_negative_indices=False)
     own = slots.at[entries.targets].get(
@@ -98,10 +112,12 @@ def sum_then_gather(add: Add, entries: Entries, size: int) -> jax.Array:
 def sum_distinct(
     add: Add, sort_order: Callable[[jax.Array, int], jax.Array], entries: Entries, size: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns one distinct row number for each entry, and the sum to add there.
+    """Sums the entries by target row, for a scatter-add whose indices must be unique.
 
-    In sorted order, the first entry of each row gets the sum of all that row's entries. Each other
-    entry gets a negative row number of its own, which a scatter drops.
+    Returns a row number and a sum for each entry, with the entries sorted by target. The first
+    entry of each target gets that target's row number and its whole sum. Every other entry gets a
+    distinct negative row number, which the scatter drops. The targets [7, 2, 7] give the row
+    numbers [2, 7, -3].
     """
     sources, targets, weights, order = entries
     assert targets is not None
@@ -126,8 +142,8 @@ def scatter(
 ) -> jax.Array:
     """Returns zeros of `shape`, plus each of `sums` at its row number.
 
-    The row numbers count through `axes` in row-major order. They must be distinct, unless
-    `merge_repeats` is given.
+    Each number in `rows` is a flat, row-major index into the axes `axes` of the result. The numbers
+    must be distinct, unless the backend's `merge_repeats` is given to handle repeats.
     """
     if merge_repeats:
         sums = merge_repeats(sums, rows)

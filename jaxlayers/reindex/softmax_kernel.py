@@ -1,11 +1,16 @@
 """Runs a segment softmax, or its derivative, as one native kernel where that is possible.
 
 Built from the primitives, a softmax stores several arrays with a row for each entry. With a few
-columns, as in graph attention, writing those takes most of its time. The C++ kernel stores none,
-but it serves only whole float32 arrays on a CPU, and the platform is not known until lowering.
+columns, as in graph attention, writing those arrays takes most of the time. The C++ kernel stores
+no such arrays, but it takes only unsharded float32 arrays on a CPU, and the platform is not known
+until lowering.
 
-So `softmax_p` carries the general computation as its parameter `general`. It lowers to the kernel
-if it can, and to `general` otherwise. `vmap` and higher derivatives always go through `general`.
+So the primitive `softmax_p` carries the portable implementation, from `reductions.py`, as its
+parameter `general`. The primitive lowers to the kernel if it can, and to `general` otherwise.
+`vmap` and higher derivatives always go through `general`.
+
+For example, float32 logits of shape (10000, 8) on one CPU device use the kernel. The same call on a
+GPU uses `general`, and so do logits of shape (10000, 128), since the kernel takes up to 64 columns.
 """
 
 import functools
@@ -24,11 +29,13 @@ from jaxlayers.reindex.backends import cpu
 from jaxlayers.reindex.layout import Layout
 from jaxlayers.reindex.local import Arrays
 
-# Takes the segments, the logits or their tangent, the ids by role, and for a tangent the softmax.
+# The portable implementation of the softmax or of its derivative, from `reductions.py`. It is
+# called as `general(segments, logits, ids)` for the softmax, and as
+# `general(segments, tangent, ids, softmax)` for the derivative. `ids` is a dict of arrays of ids.
 General = Callable[..., jax.Array]
 
-# The operands are the logits or their tangent, for a tangent the softmax, and then the arrays of
-# ids, whose `roles` are a parameter.
+# Computes a segment softmax from the operands `(logits, *ids)`, or its derivative from
+# `(tangent, softmax, *ids)`. The parameter `roles` names each array of ids, such as "target_ids".
 softmax_p = Primitive("segment_softmax")
 
 
@@ -53,7 +60,11 @@ def _fits(layout: Layout, size: int, values: jax.Array, ids: jax.Array) -> bool:
 
 
 def _split(operands: Sequence[Any], roles: tuple[str, ...]) -> tuple[Any, ...]:
-    """Returns the values, the ids by role and, for a tangent, the softmax."""
+    """Unpacks the operands of `softmax_p` into the arguments of its `general` function.
+
+    The result is `(logits, ids)` for a softmax, and `(tangent, ids, softmax)` for its derivative.
+    `ids` is a dict whose keys are `roles`.
+    """
     values, *shares = operands[: -len(roles)]
     return values, dict(zip(roles, operands[-len(roles) :], strict=True)), *shares
 
