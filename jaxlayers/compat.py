@@ -1,6 +1,7 @@
 """What differs between JAX versions, or leans on what JAX or XLA does not promise.
 
-Each item has a test in `tests/test_compat.py` that fails when either changes under it.
+Each function here has a test in `tests/test_compat.py`, which fails if JAX or XLA changes the
+behaviour that the function relies on.
 """
 
 import contextlib
@@ -22,9 +23,10 @@ from jax.interpreters import mlir, partial_eval
 def device_for_callbacks() -> "jax.Device | None":
     """Returns the default device for JAX code inside a CPU callback, or None for the usual one.
 
-    JAX 0.10 copies a large NumPy array on the thread pool that runs the devices, and deadlocks when
-    every thread is in a callback or waiting for one. A second client has a pool of its own. The
-    first release known not to need it is 0.12.2.
+    JAX 0.10 copies a large NumPy array to a device on the thread pool that runs the devices, and
+    deadlocks when every thread of that pool is in a callback or waiting for one. So this function
+    returns a device of a second CPU client, which has its own thread pool. JAX 0.12.2 is the first
+    release known not to need the second client.
     """
     if jax.__version_info__ >= (0, 12, 2):
         return None
@@ -38,10 +40,12 @@ def device_for_callbacks() -> "jax.Device | None":
 def io_effects(explanation: str) -> frozenset[Effect]:
     """Returns effects that make JAX neither drop nor repeat a call. JAX does not export them.
 
-    The first equals the effect of `io_callback`, and prints as `explanation`: JAX refuses it under
-    `jax.checkpoint` with an error that no primitive can intercept, but that prints the effect.
-    The second is the effect of `jax.debug.callback`. Differentiating a `scan` drops any call whose
-    result is unused, unless it has that effect.
+    The first effect equals that of `io_callback`, but prints as `explanation`. Under
+    `jax.checkpoint`, JAX refuses this effect with an error that no primitive can intercept. The
+    error prints the effect, and so shows `explanation` to the user.
+
+    The second effect is that of `jax.debug.callback`. Without it, differentiating a `scan` would
+    drop any call whose result is unused.
     """
     (original,) = jax.make_jaxpr(lambda: io_callback(print, None))().effects
     methods = {
@@ -56,8 +60,9 @@ def io_effects(explanation: str) -> frozenset[Effect]:
 def clear_failed_callbacks() -> None:
     """Makes JAX forget that a callback failed, so that it does not raise the error again at exit.
 
-    JAX keeps the outcome of each device's last computation that had a callback, and has no call to
-    clear it. So this function runs a callback that succeeds on every device.
+    JAX keeps the outcome of each device's last computation that had a callback, and has no API to
+    clear that outcome. So this function overwrites it, by running on every device a callback that
+    succeeds.
     """
     succeed = jax.jit(lambda x: io_callback(lambda _: None, None, x))
     with jax.set_mesh(None):
@@ -81,7 +86,10 @@ def axis_context(ctx: mlir.LoweringRuleContext) -> mlir.ShardingContext | mlir.S
 
 
 def sees_whole_arrays(ctx: mlir.LoweringRuleContext) -> bool:
-    """Returns whether XLA will partition nothing: there is one device, or all axes are manual."""
+    """Returns whether XLA will leave the operation being lowered unpartitioned.
+
+    That is so if the program has one device, or inside a `shard_map` over all axes of the mesh.
+    """
     context = axis_context(ctx)
     if isinstance(context, mlir.ShardingContext):
         return context.num_devices == 1
@@ -91,17 +99,21 @@ def sees_whole_arrays(ctx: mlir.LoweringRuleContext) -> bool:
 def partitioning_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext | None:
     """Returns `ctx` with a mesh for `custom_partitioning`, or None if none is needed or known.
 
-    JAX supplies a mesh only if it saw that primitive while tracing, when the number of devices is
-    not known yet. The mesh serves only to express the compiler's shardings as `PartitionSpec`s, so
-    its devices do not matter. Its axes have prime sizes, because a reshape may shard a dimension
-    over only a factor of an axis of the real mesh.
+    JAX puts a mesh in the lowering context only if it saw `custom_partitioning` while tracing. A
+    caller that uses `custom_partitioning` only during lowering, once the number of devices is
+    known, must therefore supply a mesh itself.
+
+    The mesh serves only to express the compiler's shardings as `PartitionSpec`s, so its devices do
+    not matter. Each axis of the real mesh is split into axes of prime size, because a reshape may
+    shard a dimension over only a factor of a real axis. A 4 x 3 mesh becomes 2 x 2 x 3.
     """
     context = axis_context(ctx)
     if not isinstance(context, mlir.ShardingContext) or context.num_devices == 1:
         return None
     count, known = context.num_devices, ctx.avals_out[0].sharding.mesh
     if known.empty and len(set(_primes(count))) > 1:
-        return None  # Six devices could be 2 x 3 or 3 x 2.
+        # Without the real mesh, the order of the axes is unknown: 6 devices may be 2 x 3 or 3 x 2.
+        return None
     sizes = tuple(prime for size in known.axis_sizes or [count] for prime in _primes(size))
     mesh = jax.sharding.AbstractMesh(sizes, tuple(f"prime{i}" for i in range(len(sizes))))
     context = mlir.ShardingContext(count, (jax.devices()[0],) * count, mesh)
@@ -125,9 +137,10 @@ def register_dce_rule(
     primitive: Primitive,
     rule: Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]],
 ) -> None:
-    """Lets `rule` simplify an equation, given which of its results are used.
+    """Registers `rule` as the dead-code elimination rule of `primitive`.
 
-    Newer versions of JAX pass further arguments between those two, which `rule` does not get.
+    `rule(used, eqn)` simplifies the equation `eqn`, given which of its results are used. Newer
+    versions of JAX pass further arguments between `used` and `eqn`, and those are dropped here.
     """
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
@@ -135,9 +148,10 @@ def register_dce_rule(
 def shard_like(result: jax.Array, x: jax.Array, ndim: int) -> jax.Array:
     """On an Auto mesh, has XLA shard the first `ndim` axes of `result` as it shards those of `x`.
 
-    XLA propagates shardings along elementwise operations. So `result` goes through a `select` whose
-    condition reads `x` and is always false. XLA removes plainer forms, such as `result + 0 * x`,
-    before it propagates shardings.
+    XLA propagates shardings through elementwise operations. So `result` is passed through a
+    `select` whose condition depends on `x` but is always false, which leaves the values unchanged.
+    A simpler dependency, such as `result + 0 * x`, would be optimized away before XLA propagates
+    shardings.
     """
     mesh = jax.typeof(x).sharding.mesh
     if mesh.size <= 1 or not mesh.are_all_axes_auto or not x.size:
@@ -151,9 +165,10 @@ def shard_like(result: jax.Array, x: jax.Array, ndim: int) -> jax.Array:
 def zero_that_depends_on(x: jax.typing.ArrayLike) -> jax.Array:
     """Returns an int32 zero that XLA can compute only once it has the float32 scalar `x`.
 
-    Adding this zero to an operand makes that operation wait for `x`. At most 32 bits of `x` are
-    set, so their count divided by 64 is zero, which XLA does not work out. An
-    `optimization_barrier` would say the same, but JAX 0.10 removes it before buffers are assigned.
+    Adding this zero to an operand makes that operation wait for `x`. The zero is the number of set
+    bits of `x`, which is at most 32, divided by 64. XLA does not work out that this is always zero.
+    An `optimization_barrier` would express the same dependency, but JAX 0.10 removes the barrier
+    before buffers are assigned.
     """
     return lax.population_count(lax.bitcast_convert_type(x, jnp.int32)) >> 6
 
@@ -167,8 +182,9 @@ def scatter_into_zeros(
     """Adds `updates` to zeros at distinct `indices`, in a form that XLA can sum in one buffer.
 
     XLA rewrites `a + scatter(zeros)` as a scatter into `a`, provided that no operation, not even a
-    reshape, comes between the scatter and the addition. The promise of distinct indices stops XLA
-    from merging two such scatters into one, whose order of additions a GPU would leave to chance.
+    reshape, comes between the scatter and the addition. Passing `unique_indices=True` stops XLA
+    from merging two of these scatters into one. The merged scatter could have repeated indices,
+    whose updates a GPU would add in an unpredictable order.
     """
     zeros = jnp.zeros_like(updates, shape=shape)
     return lax.scatter_add(zeros, indices, updates, numbers, unique_indices=True, mode="drop")
@@ -180,10 +196,11 @@ def scatter_repeats_into_zeros(
     updates: jax.Array,
     numbers: lax.ScatterDimensionNumbers,
 ) -> jax.Array:
-    """Does what `scatter_into_zeros` does, for `indices` that may repeat.
+    """Adds `updates` to an array of zeros at `indices`, which may repeat.
 
-    XLA promises no order for the updates of one index, and on a GPU they have none. Its CPU backend
-    adds them from first to last, so only a program for a CPU may rely on the bits of the result.
+    XLA promises no order for the updates of one index, and on a GPU the order varies. XLA's CPU
+    backend adds them from first to last, so only a program for a CPU may rely on the bits of the
+    result.
     """
     zeros = jnp.zeros_like(updates, shape=shape)
     return lax.scatter_add(zeros, indices, updates, numbers, mode="drop")
@@ -197,9 +214,10 @@ def reduce_groups_in_order(
 ) -> jax.Array:
     """Combines each group of `size` consecutive rows into one, in an order that a GPU keeps fixed.
 
-    XLA promises no order for any reduction, and on a GPU autotuning chooses that of a `reduce`. But
-    there it compiles a small `reduce_window` to a plain loop, in which one thread adds a whole
-    window. `tests/test_compiled_for_gpus.py` checks that. A CPU may add in another order.
+    XLA promises no order for any reduction, and on a GPU, autotuning chooses the order of a
+    `reduce`. But on a GPU XLA compiles a small `reduce_window` to a plain loop, in which one thread
+    combines a whole window, as `tests/test_compiled_for_gpus.py` checks. A CPU may use another
+    order.
     """
     window, initial = (size, *[1] * (rows.ndim - 1)), np.array(identity, rows.dtype)
     return lax.reduce_window(rows, initial, combine, window, window, "VALID")
@@ -216,7 +234,7 @@ def without_scan3() -> contextlib.AbstractContextManager[object]:
 
 
 def operation_of(eqn: JaxprEqn) -> tuple[str, dict[str, Any]]:
-    """Returns the name and the parameters of what an equation does.
+    """Returns the name and the parameters of the operation that a jaxpr equation performs.
 
     Under flags such as `jax_remat3`, many operations share one primitive, which holds an object
     that describes the operation. The name is then that of the object's class.
@@ -230,7 +248,7 @@ def operation_of(eqn: JaxprEqn) -> tuple[str, dict[str, Any]]:
 def running_linen_modules() -> list[Any]:
     """Returns the Linen modules whose methods are running on this thread, outermost first.
 
-    Flax keeps this stack in a private variable. A program that has not imported Linen has none.
+    Flax keeps this stack in a private variable. If Linen has not been imported, the list is empty.
     """
     linen = sys.modules.get("flax.linen.module")
     return [module for module in linen._context.module_stack if module is not None] if linen else []
@@ -240,11 +258,13 @@ def running_linen_modules() -> list[Any]:
 def override_missing_key_methods(
     key_class: type, applies: Callable[[Any], bool], replacement: Callable[[], NoReturn]
 ) -> None:
-    """Calls `replacement` in place of the methods that keys lack, on the keys that it `applies` to.
+    """Patches the unsupported array methods of `key_class`, JAX's class of random-key arrays.
 
-    A concrete key array inherits `sum`, `real` and the like as abstract methods, whose error names
-    neither the array nor its dtype. A subclass could not pass through `jit`, so the class itself is
-    changed. Only methods that always raise are wrapped, and other keys raise what they did.
+    A key array inherits `sum`, `real` and the like as abstract methods, whose error names neither
+    the array nor its dtype. After the patch, those methods call `replacement`, which raises a
+    better error, on any key array for which `applies(array)` is true. Other key arrays raise the
+    original error. The class itself is patched because a subclass could not pass through `jit`.
+    Only methods that always raise are wrapped.
     """
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 def run_compiled(primitive: Primitive, *operands: ArrayLike, **params: Any) -> Any:
     """Applies `primitive` through a cached `jit`, even under `jax.disable_jit`.
 
-    This serves as a primitive's eager rule. A public function may also call it in place of
-    `primitive.bind` when no operand is traced, which saves the time that `bind` takes.
+    This function can be registered as a primitive's eager implementation (`def_impl`). A public
+    function may also call it in place of `primitive.bind` when no operand is traced, which saves
+    the time that `bind` takes.
     """
     compiled = _compiled(primitive, **params)
     if not jax.config.jax_disable_jit:
@@ -22,7 +23,8 @@ def run_compiled(primitive: Primitive, *operands: ArrayLike, **params: Any) -> A
         return compiled(*operands)
 
 
-# The cache tells parameters apart by type, because -0.0 == 0 but the two fill with different bits.
+# `typed=True` keeps the parameters -0.0 and 0 apart in the cache. They compare equal, but as fill
+# values they give arrays with different bits.
 @functools.lru_cache(maxsize=1024, typed=True)
 def _compiled(primitive: Primitive, **params: Any) -> Callable[..., Any]:
     def run(*operands: jax.Array) -> Any:

@@ -1,7 +1,9 @@
 """Reads and sets the mesh axes that a value varies over inside `shard_map`.
 
-There, the type of a value names the axes along which devices may hold different numbers. JAX
-requires the operands of an operation, and the carry of a loop, to agree on those axes.
+Inside `shard_map`, the type of a value names the mesh axes along which devices may hold different
+numbers. JAX requires the operands of an operation, and the carry of a loop, to agree on those axes.
+For example, if `x` is sharded over the axis "data", then `varying_axes(x)` is `{"data"}`. A loop
+that adds `x` to a carry of zeros must start from `vary(zeros, {"data"})`.
 """
 
 from collections.abc import Collection, Hashable
@@ -19,10 +21,14 @@ def varying_axes(tree: object) -> frozenset[Hashable]:
 
 
 def vary(tree: Tree, axes: Collection[Hashable]) -> Tree:
-    """Marks every leaf of `tree` as varying over `axes`. The transpose sums over the new axes."""
+    """Marks every leaf of `tree` as varying over the mesh axes `axes` of a `shard_map`.
+
+    In reverse mode, a leaf's gradient is summed over the axes that were newly marked.
+    """
     if not axes:
         return tree
-    # A set has no fixed order, and every process of a job must trace the same program.
+    # The axes are sorted, because a set has no fixed order and every process of a multi-process job
+    # must trace the same program.
     ordered = sorted(axes, key=str)
 
     def mark(x: jax.Array) -> jax.Array:
