@@ -33,7 +33,7 @@ def _as_array(leaf: object, tree: PyTreeDef, index: int) -> jax.Array:
     if isinstance(leaf, jax.Array):
         return jnp.asarray(leaf)
     refuse_masked(leaf, tree, index)
-    # JAX would try to read a string as a dtype.
+    # A string goes straight to the error below, because `jnp.asarray` would read it as a dtype.
     if not isinstance(leaf, str):
         with contextlib.suppress(TypeError, ValueError):
             _check_range(np.asarray(leaf), tree, index)
@@ -59,7 +59,7 @@ def _check_range(x: np.ndarray, tree: PyTreeDef, index: int) -> None:
 
 
 def for_host(leaves: Sequence[jax.Array], tree: PyTreeDef) -> list[jax.Array]:
-    """Returns the leaves in the dtypes that the host gets."""
+    """Casts input leaves to the dtypes that the callback receives, and refuses random keys."""
     for index, leaf in enumerate(leaves):
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             raise TypeError(
@@ -70,12 +70,20 @@ def for_host(leaves: Sequence[jax.Array], tree: PyTreeDef) -> list[jax.Array]:
 
 
 def host_dtype(like: jax.Array | jax.ShapeDtypeStruct) -> np.dtype:
-    """Returns float32 for narrower floats, which NumPy sums inaccurately and SciPy may refuse."""
+    """Returns the dtype in which an array like `like` is passed to or from a callback.
+
+    Floats narrower than float32 become float32, because NumPy sums them inaccurately and SciPy may
+    refuse them. Other dtypes are unchanged.
+    """
     return np.dtype("float32") if is_floating(like) and like.dtype.itemsize < 4 else like.dtype
 
 
 def describe(like: PyTree) -> tuple[Types, PyTreeDef]:
-    """Returns the types of the leaves of `out_like` or `aux_like`, and its structure."""
+    """Returns the shape and dtype of each leaf of the pytree `like`, and the pytree's structure.
+
+    `like` is the user's description of a result: `out_like` of `host_call`, or `aux_like` of
+    `memory_loss`.
+    """
     leaves, tree = jax.tree.flatten(like)
     types = (jax.ShapeDtypeStruct(getattr(x, "shape", ()), jnp.result_type(x)) for x in leaves)
     return tuple(types), tree
@@ -84,7 +92,11 @@ def describe(like: PyTree) -> tuple[Types, PyTreeDef]:
 def estimator_inputs(
     gradient: object, key: jax.Array | None, axis_name: Hashable | None, user_state: object
 ) -> list[jax.Array]:
-    """Checks an estimator's `key` and `user_state`. Returns a list with its seed, if any."""
+    """Checks that `key` and `user_state` suit the gradient estimator, if `gradient` is one.
+
+    Returns the extra inputs that the host call needs: `[seed]` for an `EvolutionStrategy`, and
+    otherwise an empty list.
+    """
     if not isinstance(gradient, Estimator):
         return []
     if gradient.executor is not None and user_state is not None and gradient.probe_state is None:
@@ -106,7 +118,7 @@ def estimator_inputs(
 def moving_tangents(
     tree: PyTreeDef, inputs: Sequence[jax.Array], tangents: Sequence[jax.Array]
 ) -> dict[int, jax.Array]:
-    """Returns the tangents of the leaves being differentiated, by leaf number."""
+    """Returns the tangents of the input leaves being differentiated, keyed by the leaf's index."""
     moving = {
         index: tangent
         for index, tangent in enumerate(tangents)

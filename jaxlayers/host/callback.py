@@ -1,4 +1,4 @@
-"""Calls the user's function."""
+"""Calls the user's function on the host, with read-only inputs and any `user_state`."""
 
 import dataclasses
 import threading
@@ -28,14 +28,21 @@ def invoke(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Callback:
-    """The user's function and state, comparable so that JAX's caches recognise a repeated call."""
+    """The user's function, its `user_state`, and the pytree structure of its inputs.
+
+    Two instances are equal if they hold the same function, state and structure, so that JAX's
+    caches recognise a repeated call.
+    """
 
     function: Callable[..., PyTree]
     state: object = dataclasses.field(repr=False)
     tree: PyTreeDef
 
     def __call__(self, leaves: Sequence[np.ndarray], *before: PyTree) -> PyTree:
-        """Calls the function with the arguments `before`, then the inputs, then any state."""
+        """Calls `function(*before, *inputs)`, where the inputs are rebuilt from `leaves`.
+
+        If there is a state, it is passed as the keyword `user_state`.
+        """
         arguments = before + self.inputs(leaves)
         if self.state is None:
             return invoke(self.function, arguments, {})
@@ -43,13 +50,14 @@ class Callback:
             return invoke(self.function, arguments, {"user_state": self.state})
 
     def inputs(self, leaves: Sequence[np.ndarray]) -> tuple[PyTree, ...]:
-        """Returns the inputs that have these leaves, made read-only."""
+        """Makes `leaves` read-only, and unflattens them into the function's positional inputs."""
         for leaf in leaves:
             leaf.setflags(write=False)
         return self.tree.unflatten(leaves)
 
     def _identity(self) -> Hashable:
-        # Each access to a bound method makes a new object, so its function and owner identify it.
+        # Each access to `obj.method` makes a new bound method with a new id. So a method is
+        # identified by its underlying function and the object that it is bound to.
         function = getattr(self.function, "__func__", self.function)
         owner = getattr(self.function, "__self__", None)
         return id(function), id(owner), id(self.state), self.tree

@@ -3,6 +3,17 @@
 The derivative is a `custom_jvp`, so that forward and reverse mode both work. With a `vjp`, the
 tangent comes from a linear host call whose transpose calls that `vjp`. With an estimator, the
 forward call also returns the Jacobian, and the tangent is a product with it in plain JAX.
+
+For example, take `fn(x) = x**2` at `x = [1, 3]`, with `vjp(cotangent, x) = 2 * x * cotangent`:
+
+    Reverse mode, for the sum of the result: `fn` gives [1, 9], and one call of `vjp` with the
+    cotangent [1, 1] gives the gradient [2, 6].
+
+    Forward mode, for the tangent [1, 1]: `vjp` is called with [1, 0] and with [0, 1], which gives
+    the Jacobian's rows [2, 0] and [0, 6]. Their products with the tangent are [2, 6].
+
+    With `gradient=FiniteDifference()` in place of `vjp`: one host call returns [1, 9] and an
+    estimate of the Jacobian [[2, 0], [0, 6]], which JAX multiplies by a tangent or a cotangent.
 """
 
 import functools
@@ -27,8 +38,8 @@ from jaxlayers.host.trees import PyTree, leaf_name, loss_dtype
 
 Arrays = list[jax.Array]
 
-# The most numbers in an estimated Jacobian, which stays in memory until the backward pass. In
-# float32 this is 1 GiB.
+# The largest number of elements allowed in an estimated Jacobian, which stays in memory until the
+# backward pass. In float32 this is 1 GiB.
 _MAX_JACOBIAN = 2**28
 
 
@@ -59,13 +70,15 @@ def host_call(
             callback does: shaped like the only input, or a tuple with an entry or None for each.
         gradient: A `FiniteDifference` or an `EvolutionStrategy`, in place of `vjp`. With neither,
             differentiating a floating result is an error. The estimated Jacobian may hold up to
-            2**28 numbers. Finite differences need inputs times results, divided by the rows if
-            `independent`. An evolution strategy needs `samples` times the sum of the two.
+            2**28 numbers. With `n` differentiated input elements and `m` floating result elements,
+            finite differences store `n * m` numbers, divided by the number of rows if
+            `independent`. An evolution strategy stores `samples * (n + m)`.
         key: The random key of an `EvolutionStrategy`.
         user_state: Any object, passed on to `fn` and `vjp` as a keyword, as in `memory_loss`.
             `vjp` sees it after the forward calls have changed it.
         axis_name: An axis of the enclosing `shard_map` or `vmap`, or a tuple of them. Its devices
-            fail together when `fn` raises on one, and each draws its own noise. Nothing is summed.
+            all fail when `fn` raises on any of them, and each draws its own noise for an
+            `EvolutionStrategy`. Nothing is summed over the axis.
 
     Returns:
         What `fn` returned, as JAX arrays.
@@ -88,7 +101,8 @@ def host_call(
     forward = Forward(Callback(fn, user_state, tree), out_tree, types, gradient)
     backward = None if vjp is None else Callback(vjp, user_state, tree)
     operands = vary_alike([*arguments.for_host(leaves, tree), *seed])
-    # Under `jax_remat3`, a checkpoint policy cannot see the names inside a `custom_jvp`.
+    # The outputs get their checkpoint name outside `_layer`, which is a `custom_jvp`. Under the
+    # flag `jax_remat3`, a checkpoint policy cannot see names that are given inside a `custom_jvp`.
     outputs = checkpoint_name(_layer(forward, backward, axis_name, *operands), "host_call")
     return out_tree.unflatten(
         placement.like(out.astype(wanted.dtype), like)
@@ -173,7 +187,10 @@ def _layer_jvp(
 def _estimate(
     linearize: Linearize, axis_name: Hashable | None, inputs: Sequence[jax.Array], tangents: Arrays
 ) -> tuple[Arrays, Arrays]:
-    """Returns the outputs, and the tangents of the floating ones."""
+    """Runs the layer and estimates its Jacobian in one host call, then applies the Jacobian in JAX.
+
+    Returns the layer's outputs, and the tangents of the floating outputs for the input `tangents`.
+    """
     forward = linearize.forward
     shapes = linearize.factor_shapes([tangent.shape for tangent in tangents])
     if (size := sum(map(math.prod, shapes))) > _MAX_JACOBIAN:

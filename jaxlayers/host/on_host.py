@@ -2,6 +2,16 @@
 
 Each class is a host function: it takes a list of NumPy inputs and fills a list of NumPy outputs.
 The classes are frozen dataclasses, so that JAX's caches recognise a repeated call.
+
+For example, take a layer from an input of shape `[32, 3]` to an output of shape `[32, 2]`:
+
+    Forward:      x                  -> y
+    Pullback:     x, cotangent of y  -> gradient of x, from one call of the user's `vjp`
+    Pushforward:  x, tangent of x    -> tangent of y, from 64 calls of the user's `vjp`
+    Linearize:    x                  -> y, estimated Jacobian
+
+With finite differences, that Jacobian has the shape `[96, 1, 64]`, or `[3, 32, 2]` if the 32
+examples are declared `independent`.
 """
 
 import dataclasses
@@ -20,19 +30,21 @@ from jaxlayers.host.result import declared_leaves, gradient_leaves
 from jaxlayers.host.runtime.transport import Types
 from jaxlayers.host.trees import PyTree, is_floating
 
-# Forward mode calls the vjp once for each element of the outputs.
+# Forward mode calls the user's vjp once for each output element, and is refused if that would take
+# more calls than this.
 _MAX_VJP_CALLS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Forward:
-    """A host function from the inputs' leaves to those of the output.
+    """Runs the layer on the host: takes the leaves of the inputs, and fills those of the output.
 
     Attributes:
         callback: The user's function and state.
         tree: The structure of `out_like`.
         types: The shapes and dtypes of the leaves of `out_like`, with narrow floats widened.
-        estimator: The estimator, if any. An evolution strategy's seed is the last input.
+        estimator: The gradient estimator, if any. With an evolution strategy, its random seed is
+            passed after the leaves of the inputs.
     """
 
     callback: Callback
@@ -42,7 +54,7 @@ class Forward:
 
     @functools.cached_property
     def floats(self) -> tuple[int, ...]:
-        """The numbers of the outputs that have a derivative."""
+        """The indices of the output leaves that are floating, and so have a derivative."""
         return tuple(i for i, like in enumerate(self.types) if is_floating(like))
 
     def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
@@ -74,14 +86,18 @@ def _read_floats(
 
 @dataclasses.dataclass(frozen=True)
 class Pullback:
-    """A host function from the inputs and the floating outputs' cotangents to the gradients."""
+    """Runs the user's `vjp` on the host, for reverse mode.
+
+    It takes the input leaves followed by the cotangents of the floating outputs, and fills in the
+    gradients of the input leaves whose indices are in `wanted`.
+    """
 
     forward: Forward
     vjp: Callback
     wanted: tuple[int, ...]
 
     def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        """Writes the gradients."""
+        """Writes the gradient of each input leaf in `self.wanted` into `outputs`."""
         count = self.vjp.tree.num_leaves
         grads = self.gradients(inputs[:count], inputs[count:])
         for out, index in zip(outputs, self.wanted, strict=True):
@@ -90,7 +106,7 @@ class Pullback:
     def gradients(
         self, leaves: Sequence[np.ndarray], cotangents: Sequence[np.ndarray]
     ) -> list[np.ndarray | None]:
-        """Returns the checked gradient, or None, for each leaf of the inputs."""
+        """Calls the user's `vjp`, and returns the checked gradient, or None, of each input leaf."""
         entries: list[np.ndarray | None] = [None] * len(self.forward.types)
         for index, cotangent in zip(self.forward.floats, cotangents, strict=True):
             cotangent.setflags(write=False)
@@ -106,7 +122,11 @@ class Pushforward:
     pullback: Pullback
 
     def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        """Writes the outputs' tangents, each element from one row of the Jacobian."""
+        """Writes the tangents of the layer's outputs, with one call of the `vjp` for each element.
+
+        A one-hot cotangent makes the `vjp` return one row of the Jacobian. That row's dot product
+        with the input tangents is one element of the output tangents.
+        """
         count = self.pullback.vjp.tree.num_leaves
         leaves, tangents = inputs[:count], inputs[count:]
         for out in outputs:
@@ -129,14 +149,17 @@ class Pushforward:
 
 @dataclasses.dataclass(frozen=True)
 class Linearize:
-    """A host function from the inputs to the outputs, followed by factors of their Jacobian.
+    """Runs the layer on the host, and also estimates its Jacobian, as one or two arrays (factors).
 
+    In the shapes below, `row` counts the independent examples (1 unless `independent=True`),
+    `column` the differentiated input elements of a row, and `entry` the output elements of a row.
     Finite differences give one factor, the Jacobian itself, as `[column, row, entry]`. An evolution
     strategy gives two: each sample's change of the result as `[sample, row, entry]`, and its
     direction as `[sample, row, column]`. Their product, summed over samples, is the Jacobian.
 
-    The probes run here and not in the backward pass, so that they see the state that the real call
-    does, and so that every later product with the Jacobian is JAX code.
+    The probes run in the forward pass and not in the backward pass. So they see the same
+    `user_state` as the call on the unperturbed inputs, and every later product with the Jacobian is
+    plain JAX code.
     """
 
     forward: Forward
@@ -144,7 +167,7 @@ class Linearize:
     wanted: tuple[int, ...]
 
     def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        """Writes the outputs and the factors."""
+        """Writes the layer's outputs, followed by the arrays that hold its estimated Jacobian."""
         forward, count = self.forward, len(self.forward.types)
         leaves = inputs[: forward.callback.tree.num_leaves]
         changes, *directions = outputs[count:]
@@ -162,7 +185,10 @@ class Linearize:
             forward(inputs, outputs[:count])
 
     def factor_shapes(self, shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, int, int]]:
-        """Returns the shapes of the factors, given those of the wanted leaves."""
+        """Returns the shapes of the arrays that hold the estimated Jacobian.
+
+        `shapes` are the shapes of the input leaves being differentiated.
+        """
         outputs = [self.forward.types[i].shape for i in self.forward.floats]
         rows = shapes[0][0] if self.estimator.independent else 1
         if self.estimator.independent and any(shape[:1] != (rows,) for shape in outputs):

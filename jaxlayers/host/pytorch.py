@@ -2,7 +2,11 @@
 
 The code runs as it would in the middle of a PyTorch model that is being trained: autograd is on,
 and each floating input is an intermediate result that requires a gradient. So the code may change
-its inputs in place, and may itself differentiate by them, as a force field does.
+its inputs in place, and may itself differentiate with respect to them, as a force field does.
+
+The NumPy inputs are copied into tensors, and `torch.autograd.grad` gives the gradients, which go
+back as NumPy arrays. For example, `torch_callback(lambda x: (x**2).sum())`, called on the NumPy
+array [1.0, 3.0], returns a `LossResult` with the loss 10 and the gradient [2, 6].
 """
 
 import contextlib
@@ -22,7 +26,7 @@ from jaxlayers.host.result import LossResult, as_result
 from jaxlayers.host.trees import PyTree, flatten_like
 
 Argnums = int | Sequence[int] | None
-# PyTorch is optional, so its types cannot be named here.
+# This alias stands for `torch.Tensor`, which cannot be imported here because PyTorch is optional.
 Tensor = Any
 
 
@@ -38,7 +42,8 @@ def torch_callback(
             float16 arrive as float32, and are cast back when they are passed to a module whose
             parameters all have that dtype. To use them with a bare 16-bit tensor, cast them.
         argnums: The inputs to differentiate; the others get no gradient. By default, all floating
-            ones. Name them where PyTorch has no derivative for a target or a weight.
+            inputs. Set it to leave out an input, such as a target or a weight, for which PyTorch
+            has no derivative.
 
     Returns:
         The callback.
@@ -101,8 +106,9 @@ def torch_call(
         try:
             result, _ = function(inputs, {})
         except RuntimeError:
-            # Code that autograd cannot follow, such as `x.numpy()`, still has a value. The module
-            # is frozen, so running it again changes nothing, and any other error comes again.
+            # Some code, such as `x.numpy()`, fails only while autograd is on, so the call is
+            # retried with autograd off. The module is frozen, so running it again changes nothing,
+            # and an error with any other cause is simply raised again.
             result, _ = function(inputs, {}, autograd=False)
         return _to_numpy(result)
 
@@ -142,14 +148,18 @@ class _TorchFunction:
     half_dtypes: frozenset[str] = frozenset()
 
     def for_inputs(self, leaves: Sequence[jax.Array]) -> Self:
-        """Returns a copy that knows the dtypes that these leaves have in JAX."""
+        """Returns a copy whose `half_dtypes` are the 16-bit float dtypes found among `leaves`."""
         halves = frozenset(leaf.dtype.name for leaf in leaves) & {"bfloat16", "float16"}
         return dataclasses.replace(self, half_dtypes=halves)
 
     def __call__(
         self, inputs: tuple[PyTree, ...], state: Mapping[str, object], *, autograd: bool = True
     ) -> tuple[PyTree, PyTree]:
-        """Returns the result, and the input tensors in the structure of `LossResult.grads`."""
+        """Calls `fn` on tensors made from `inputs`, and returns its result and the leaf tensors.
+
+        The caller takes gradients with respect to the leaf tensors. They are arranged like the only
+        input, or as a tuple with an entry for each of several inputs.
+        """
         torch = _import_torch()
         chosen = np.arange(len(inputs))
         if self.argnums is not None:
@@ -177,7 +187,10 @@ class TorchCallback:
     function: _TorchFunction
 
     def for_inputs(self, leaves: Sequence[jax.Array]) -> Self:
-        """Returns a copy that knows the inputs' dtypes from before their cast to float32."""
+        """Returns a copy of this callback that records which 16-bit float dtypes `leaves` have.
+
+        Such inputs reach the host as float32, and must be cast back for a 16-bit PyTorch module.
+        """
         return type(self)(self.function.for_inputs(leaves))
 
     def __call__(self, *inputs: PyTree, **state: object) -> LossResult:
@@ -192,9 +205,11 @@ class TorchCallback:
 
 @contextlib.contextmanager
 def _casting_for_modules(half_dtypes: frozenset[str]) -> Iterator[None]:
-    """Casts the float32 arguments of each module whose parameters all have one of `half_dtypes`.
+    """Within this context, casts the float32 arguments of 16-bit PyTorch modules to their dtype.
 
-    A function does not show which modules it calls, so a hook looks at each module as it is called.
+    The cast applies to a module whose floating parameters all have the same dtype, if that dtype is
+    one of `half_dtypes`. The modules that the user's function calls cannot be known in advance, so
+    a global forward hook inspects each module as it is called.
     """
     if not half_dtypes:
         yield
@@ -208,7 +223,8 @@ def _casting_for_modules(half_dtypes: frozenset[str]) -> Iterator[None]:
         return isinstance(value, torch.Tensor) and value.dtype == torch.float32
 
     def narrow(value: Any, dtype: object) -> PyTree:
-        # `jax.tree.map` would sort a dict's keys, and copy a container that the module may fill.
+        # Containers are traversed by hand. `jax.tree.map` would sort a dict's keys, and would copy
+        # even a container with nothing to cast, which the module may expect to fill in place.
         if not has_float32(value):
             return value
         if isinstance(value, dict):
@@ -250,7 +266,8 @@ def _to_numpy(tree: PyTree) -> PyTree:
     torch = _import_torch()
 
     def convert(value: Any) -> PyTree:
-        if isinstance(value, Mapping):  # JAX takes a subclass of OrderedDict for a leaf.
+        # `jax.tree.map` treats a subclass of OrderedDict as a leaf, so mappings become plain dicts.
+        if isinstance(value, Mapping):
             return _to_numpy(dict(value))
         if type(value).__module__ == "torch.return_types":
             return type(value)(_to_numpy(tuple(value)))
@@ -263,7 +280,11 @@ def _to_numpy(tree: PyTree) -> PyTree:
 
 
 def _gradients(sources: PyTree, outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> PyTree:
-    """Returns a NumPy gradient or None for each tensor in `sources`, or None if none needs one."""
+    """Backpropagates `cotangents` from `outputs` to the pytree of tensors `sources`.
+
+    Returns a pytree like `sources`, with a NumPy gradient or None for each tensor. If no tensor in
+    `sources` requires a gradient, returns None.
+    """
     wanted = [source for source in jax.tree.leaves(sources) if source.requires_grad]
     if not wanted:
         return None

@@ -1,4 +1,9 @@
-"""What a callback returns, and the checks on it."""
+"""Defines `LossResult`, and checks a callback's results against its inputs and declared types.
+
+For example, a callback of the inputs `(x, labels)` may return `(loss, (dx, None))`. `as_result`
+turns that tuple into a `LossResult`. `gradient_leaves` then checks that `dx` is floating and has
+the shape of `x`, and returns `[dx, None]`, with one entry for each leaf of the inputs.
+"""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -18,10 +23,10 @@ class LossResult(NamedTuple):
     """The result of a `memory_loss` callback. A plain tuple in this order is accepted too.
 
     Attributes:
-        loss: A scalar, or an array of per-example values. Those that a masked array hides are left
-            out of the sum and of the default count.
+        loss: A scalar, or an array of per-example values. In a NumPy masked array, the masked
+            values are left out of the sum and of the default count.
         grads: The gradient of `sum(loss)`: shaped like the only input, or a tuple with an entry
-            for each of several. An entry of `None` gives that input or subtree no gradient.
+            for each of several inputs. An entry of `None` gives that input or subtree no gradient.
         aux: Further results, shaped like `memory_loss`'s `aux_like`.
         count: What `normalization="valid"` divides by, such as the number of unmasked labels.
             It must not be negative, so sum the absolute values of signed weights.
@@ -42,7 +47,7 @@ class LossResult(NamedTuple):
 
 
 def as_result(returned: PyTree, *, may_have_grads: bool) -> LossResult:
-    """Reads a bare loss, a tuple or a `LossResult`."""
+    """Converts what a callback returned, which may be a bare loss or a tuple, to a `LossResult`."""
     if not isinstance(returned, tuple):
         returned = (returned,)
     if not 1 <= len(returned) <= len(LossResult._fields):
@@ -62,7 +67,11 @@ def as_result(returned: PyTree, *, may_have_grads: bool) -> LossResult:
 
 
 def host_result(returned: PyTree, *, may_have_grads: bool) -> LossResult:
-    """Like `as_result`, but makes the loss a NumPy array and leaves masked values out of it."""
+    """Converts what a callback returned to a `LossResult` whose loss is a NumPy array.
+
+    If the loss is a masked array, its masked values become 0, and `count` defaults to the number of
+    unmasked values.
+    """
     loss, grads, aux, count = as_result(returned, may_have_grads=may_have_grads)
     array = real_array(loss, "loss")
     if count is None and _has_mask(loss):
@@ -71,7 +80,11 @@ def host_result(returned: PyTree, *, may_have_grads: bool) -> LossResult:
 
 
 def read_loss(returned: PyTree, lead: tuple[int, ...]) -> list[np.ndarray]:
-    """Returns the loss of one probe, or of a vectorized call whose leading shape is `lead`."""
+    """Extracts the loss from what the callback returned for a probe, as a list of one array.
+
+    `lead` is the shape that the loss must start with: `(number of probes,)` if the callback is
+    vectorized over probes, and otherwise `()`.
+    """
     loss = real_array(as_result(returned, may_have_grads=False).loss, "loss")
     if loss.shape[: len(lead)] != lead:
         raise ValueError(
@@ -127,7 +140,7 @@ def check_count_shape(shape: tuple[int, ...]) -> None:
 def gradient_leaves(
     grads: PyTree, tree: PyTreeDef, inputs: Sequence[np.ndarray], source: str = "callback"
 ) -> list[np.ndarray | None]:
-    """Returns the checked gradient, or None, for each leaf of the inputs."""
+    """Checks the user's `grads` against the inputs, and returns an array or None for each leaf."""
     if grads is None and source == "vjp":
         raise TypeError("The vjp returned None; is a return statement missing?")
     if grads is None:
@@ -175,7 +188,10 @@ def _gradient_leaf(
 
 
 def aux_leaves(aux: PyTree, tree: PyTreeDef, types: Types, xp: ModuleType) -> list[Any]:
-    """Returns the leaves of `aux` as arrays of `xp`, checked against those of `aux_like`."""
+    """Returns the leaves of a callback's `aux`, checked against the declared `tree` and `types`.
+
+    The leaves are converted by `xp`, which is NumPy on the host and `jax.numpy` while tracing.
+    """
     if aux is None:
         raise TypeError(
             "aux_like was given, but the callback returned no aux. Return "

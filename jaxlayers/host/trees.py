@@ -1,4 +1,8 @@
-"""Lines up the pytrees that describe a callback's inputs, and names their leaves."""
+"""Matches pytrees of gradients or options to the leaves of a callback's inputs, and names leaves.
+
+For example, the inputs `({"a": x, "b": y}, z)` have three leaves. `for_each_leaf` expands the step
+sizes `(0.1, 0.5)` to `[0.1, 0.1, 0.5]`, and `leaf_name` calls leaf 1 `inputs[0]['b']`.
+"""
 
 import contextlib
 from collections.abc import Iterable, Mapping
@@ -9,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-# These stand for the user's own values, which may have any type.
+# These aliases stand for the user's own values, which may have any type.
 PyTree: TypeAlias = Any
 UserState: TypeAlias = Any
 
@@ -28,18 +32,18 @@ def is_floating(array: HasDtype) -> bool:
 
 
 def loss_dtype(arrays: Iterable[HasDtype]) -> np.dtype:
-    """Returns float64 if any of `arrays` is, else float32."""
+    """Returns the dtype of a loss: float64 if any of `arrays` is float64, and otherwise float32."""
     return np.dtype("float64" if any(x.dtype == np.float64 for x in arrays) else "float32")
 
 
 def leaf_name(tree: PyTreeDef, index: int, root: str = "inputs") -> str:
-    """Returns a leaf as the user would index it, such as `inputs[0]['mass']`."""
+    """Returns the name of leaf `index` of `tree` for messages, such as `inputs[0]['mass']`."""
     paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
     return root + jax.tree_util.keystr(paths[index][0])
 
 
 def flatten_like(value: PyTree, tree: PyTreeDef) -> list[PyTree]:
-    """Returns the part of `value` at each leaf of `tree`, or raises `ValueError` if they differ.
+    """Returns the part of `value` at each leaf of `tree`. A mismatch raises `ValueError`.
 
     Containers need only match in their keys. Any mapping fits a dict, and the named result of
     `torch.max` or `scipy.stats.mode` fits a tuple, a list or a named tuple with the same fields.
@@ -65,8 +69,11 @@ def _child(container: PyTree, key: Any) -> PyTree:
 def for_each_leaf(values: PyTree, inputs: PyTreeDef, what: str, *, repeat: bool) -> list[PyTree]:
     """Returns one entry of `values` for each leaf of the tuple of inputs.
 
-    `values` is shaped like the only input, or has an entry for each of several. None may stand for
-    a whole subtree of the inputs, and with `repeat` any entry may.
+    `inputs` is the structure of that tuple. If there is one input, `values` has that input's
+    structure. If there are several, `values` is a tuple or list with an entry for each input. A
+    None in `values` may stand for a whole subtree of the inputs, and is repeated for each leaf of
+    the subtree. With `repeat=True`, any other value may stand for a subtree too. `what` names
+    `values` in the error message.
     """
     each = inputs.children()
     prefix = (values,) if len(each) == 1 else tuple(values) if isinstance(values, list) else values

@@ -1,1 +1,1 @@
-"""Estimates the gradient of a black box from its values."""
+"""Estimates a function's gradient from its values alone, by calling it on perturbed inputs."""

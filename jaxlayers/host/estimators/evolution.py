@@ -17,11 +17,16 @@ from jaxlayers.host.estimators.probes import Probes, difference
 
 
 class Samples(NamedTuple):
-    """A batch of samples. The derivative is the mean of `changes * directions` over those kept.
+    """A batch of an evolution strategy's samples, each a pair of calls at `x +- sigma * noise`.
+
+    The derivative is the mean of `changes * directions` over the samples that are kept. In the
+    shapes below, `row` counts the independent examples (1 unless `independent=True`), `element` the
+    input values of a row, and `entry` the result values of a row.
 
     Attributes:
-        directions: The noise over its variance, as `[sample, row, element]`, by leaf number.
-        changes: Half the change of the result, as `[sample, row, entry]`; 0 where it is left out.
+        directions: `noise / sigma` as `[sample, row, element]`, keyed by the input leaf's index.
+        changes: Half the difference between the two calls' results, as `[sample, row, entry]`. It
+            is 0 for a sample that is not kept.
         kept: False where `skip_failed` left the sample out, as `[sample, row]`.
     """
 
@@ -31,7 +36,10 @@ class Samples(NamedTuple):
 
 
 def draw(strategy: EvolutionStrategy, probes: Probes, seed: np.ndarray) -> Iterator[Samples]:
-    """Yields the samples in batches, whose size depends only on the arrays' shapes."""
+    """Draws random perturbations, calls the callback on them, and yields the results in batches.
+
+    The size of a batch depends only on the shapes of the arrays.
+    """
     tree = probes.callback.tree
     inputs = {index: probes.leaves[index] for index in probes.wanted}
     sigmas = scales_of(strategy, tree)
@@ -64,7 +72,11 @@ def draw(strategy: EvolutionStrategy, probes: Probes, seed: np.ndarray) -> Itera
 
 
 def count_kept(strategy: EvolutionStrategy, probes: Probes, kept: np.ndarray) -> np.ndarray:
-    """Reports the samples that were left out, and returns how many are left, as `[row, 1]`."""
+    """Returns how many samples succeeded for each independent example, as `[row, 1]`.
+
+    `kept[sample, row]` is False where the callback failed. Failures are reported by a warning, or
+    to the user's `skip_failed` function. If every sample of a row failed, an error is raised.
+    """
     counts = kept.sum(0)
     if not counts.all():
         where = f" for row {counts.argmin()}" if strategy.independent else ""
@@ -85,7 +97,10 @@ def count_kept(strategy: EvolutionStrategy, probes: Probes, kept: np.ndarray) ->
 def gradients(
     strategy: EvolutionStrategy, probes: Probes, seed: np.ndarray
 ) -> dict[int, np.ndarray]:
-    """Returns the gradient of a loss, by leaf number, without holding all samples at once."""
+    """Returns the estimated gradient of a loss for each input leaf, keyed by the leaf's index.
+
+    The samples are summed batch by batch, so they are never all in memory at once.
+    """
     sums: dict[int, np.ndarray] = {}
     kept = []
     for samples in draw(strategy, probes, seed):

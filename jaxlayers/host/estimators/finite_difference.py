@@ -1,9 +1,13 @@
 """Differentiates a callback by finite differences, and warns where they are unreliable.
 
-Each leaf is viewed as `[column, row]`. With `independent=True` its rows are the examples, and
-otherwise it has one row. A probe moves one column, in all rows at once: a `[32, 3]` leaf has 3
-columns with `independent=True` and 96 without. Columns are differentiated in blocks that bound the
-memory, by a central difference at the user's `step` or by the search in `richardson.py`.
+Each input leaf is viewed as a matrix `[column, row]`. With `independent=True` the rows are the
+examples, and otherwise there is one row. The columns are the elements of a row. A probe perturbs
+one column, in all rows at once. For example, a `[32, 3]` leaf has 3 columns with
+`independent=True`, and central differences take 6 calls. Without it, the leaf has 96 columns and
+takes 192 calls.
+
+Columns are differentiated in blocks that bound the memory, by a central difference at the user's
+`step`, or by the search for a step in `richardson.py`.
 """
 
 import functools
@@ -19,23 +23,27 @@ from jaxlayers.host.estimators.probes import Probes, difference
 from jaxlayers.host.estimators.richardson import Evaluate, Slopes
 from jaxlayers.host.trees import leaf_name
 
-# Warnings about further elements of one gradient would only fill the screen.
+# One gradient warns of at most this many inaccurate elements, since more would only fill the
+# screen.
 _MAX_WARNINGS = 10
 
 
 def differentiate(
     estimator: FiniteDifference, probes: Probes, centre: np.ndarray | None = None
 ) -> dict[int, Slopes]:
-    """Returns the derivatives with respect to each wanted leaf, keyed by the leaf's number.
+    """Returns the derivatives with respect to each input leaf in `probes.wanted`, keyed by index.
 
-    `centre` is the result at the unmoved inputs, as `[row, entry]`, if the caller already has it.
+    `centre` is the callback's result at the unperturbed inputs, if the caller already has it. Its
+    shape is `[independent examples or 1, result values of each]`.
     """
     scales = scales_of(estimator, probes.callback.tree)
     if centre is None and any(scales[index] is None for index in probes.wanted):
         centre = probes({}, 1)[0]
     if centre is not None:
         probes.width = centre.shape[1]
-    # Leaves are probed together, so that a dict of scalars fills an executor or a vectorized call.
+    # Input leaves are grouped by dtype and by whether their step must be searched for, and each
+    # group is probed together. So even a dict of scalars gives enough probes at once to keep an
+    # executor busy or to fill a vectorized call.
     groups: dict[tuple[np.dtype, bool], list[int]] = {}
     for index in probes.wanted:
         groups.setdefault((probes.leaves[index].dtype, scales[index] is None), []).append(index)
@@ -48,7 +56,9 @@ def differentiate(
         )
         blocks, start = [], 0
         while start < len(x):
-            # The search holds the results of two pairs of probes at a time.
+            # The number of input elements in a block is limited by the memory that their probes
+            # take. The search for a step holds two pairs of probes for each element, and a fixed
+            # step one.
             block = slice(start, start + probes.pairs_at_once(x.size, 2 if searched else 1))
             evaluate = functools.partial(joined.evaluate, start, tolerant=searched)
             if distance is None:
@@ -65,7 +75,7 @@ def differentiate(
 
 
 def as_leaf(columns: np.ndarray, leaf: np.ndarray) -> np.ndarray:
-    """Reshapes an array of `[column, row]` to the shape of `leaf`."""
+    """Reshapes an array of `[elements of an example, examples]` back to the shape of `leaf`."""
     return columns.T.reshape(leaf.shape)
 
 
@@ -74,7 +84,11 @@ def _columns(leaf: np.ndarray, rows: int) -> np.ndarray:
 
 
 class _Joined:
-    """Joins the columns of several leaves of one dtype into one array `x`."""
+    """Concatenates several input leaves of one dtype into one matrix `x`, to probe them together.
+
+    `x` is `[column, row]`, where a row is an independent example and a column is one element of
+    every example. `parts` maps each leaf's index to its slice of the columns.
+    """
 
     def __init__(self, probes: Probes, indices: Sequence[int]) -> None:
         columns = [_columns(probes.leaves[index], probes.rows) for index in indices]
@@ -85,11 +99,14 @@ class _Joined:
     def evaluate(
         self, start: int, columns: np.ndarray, values: np.ndarray, *, tolerant: bool
     ) -> np.ndarray:
-        """Makes one probe for each of `columns`, counted from `start`, with its new `values`."""
+        """Calls the callback once for each of `columns`, and returns the results.
+
+        Call i gets the inputs with column `start + columns[i]` of `self.x` replaced by `values[i]`.
+        """
         count = len(columns)
         whole = self.x.T[None].repeat(count, axis=0)
         whole[np.arange(count), :, start + columns] = values
-        # Native code expects each input to be contiguous.
+        # Each perturbed input is made contiguous, because the callback may pass it to native code.
         moved = {
             i: np.ascontiguousarray(whole[..., part]).reshape(count, *self.probes.leaves[i].shape)
             for i, part in self.parts.items()
@@ -102,12 +119,15 @@ def _finite(x: np.ndarray) -> np.ndarray:
 
 
 def _width(x: np.ndarray, distance: np.ndarray) -> np.ndarray:
-    """Returns how far apart the two probes lie once they are rounded to the dtype of `x`."""
+    """Returns the gap between `x + distance` and `x - distance` after rounding to `x`'s dtype."""
     return np.subtract(_finite(x) + distance, _finite(x) - distance, dtype=np.float64)
 
 
 def _distance(probes: Probes, index: int, step: float | np.ndarray) -> np.ndarray:
-    """Returns how far the user's `step` moves each element of a leaf, as `[column, row]`."""
+    """Returns `step * max(abs(x), 1)`, the perturbation of each element x of input leaf `index`.
+
+    The result has the shape `[elements of an example, independent examples or 1]`.
+    """
     leaf = probes.leaves[index]
     # An infinite element, such as a masked logit, stays where it is and gets no gradient.
     distance = np.asarray(step * np.maximum(np.abs(_finite(leaf)), 1), leaf.dtype)
@@ -118,8 +138,8 @@ def _distance(probes: Probes, index: int, step: float | np.ndarray) -> np.ndarra
 
 def _central(evaluate: Evaluate, x: np.ndarray, distance: np.ndarray, *, summed: bool) -> Slopes:
     values = evaluate(np.tile(np.arange(len(x)), 2), np.concatenate([x + distance, x - distance]))
-    # The terms are subtracted before they are summed, so that a term that did not change adds
-    # exactly 0 and no rounding error.
+    # A loss may be an array of terms. The two probes' terms are subtracted before they are summed,
+    # so that a term that did not change adds exactly 0 and no rounding error.
     changes = difference(values[len(x) :], values[: len(x)], is_loss=summed)
     slope = (changes.sum(-1, keepdims=True) if summed else changes) / _width(x, distance)[..., None]
     return Slopes(slope, np.zeros(x.shape), np.zeros(x.shape))
@@ -135,7 +155,8 @@ def warn_of_unresolved(probes: Probes, found: Mapping[int, Slopes]) -> None:
         mask = as_leaf(richardson.is_doubtful(slopes, size, largest_effect), leaf)
         doubtful += [(index, element) for element in np.argwhere(mask)[:_MAX_WARNINGS].tolist()]
     for index, element in doubtful[:_MAX_WARNINGS]:
-        # The text holds no values, so that Python shows it once and not at every step.
+        # The message holds no computed values. Python shows identical warnings only once, so this
+        # one does not appear again at every training step.
         warnings.warn(
             f"FiniteDifference cannot resolve the derivative for "
             f"{leaf_name(probes.callback.tree, index)}{element or ''} "

@@ -45,7 +45,8 @@ class Estimator:
         return self
 
     def _identity(self) -> Hashable:
-        # JAX and Flax hash and compare static arguments, so dicts and arrays need a hashable form.
+        # An estimator may be a static argument, which JAX and Flax hash and compare. `step` and
+        # `sigma` may hold dicts and arrays, so they are converted to a hashable form.
         def comparable(name: str, value: object) -> Hashable:
             if name not in ("step", "sigma"):
                 return value if isinstance(value, Hashable) else id(value)
@@ -67,19 +68,22 @@ class FiniteDifference(Estimator):
 
     It calls the callback once for the value, and twice for each element being differentiated. With
     `step=None`, it searches for each element's step by Richardson extrapolation. Most elements then
-    take three or four calls, and one below 1e-4, near a kink or hidden by rounding can take dozens.
+    take three or four calls. An element can take dozens if it is smaller than 1e-4, if it lies near
+    a kink, or if rounding hides its effect on the result.
 
-    In that search no probe changes an element's sign, or moves it by more than a quarter of
-    `max(abs(x), 1)`. A probe that raises an exception or is not finite counts as too long a step,
-    and on the edge of the callback's domain the element moves one way only. The exception surfaces
-    if no step avoids it. Each result of a `host_call` gets a step of its own, and an element's
-    error is compared with its largest derivative among the results.
+    In the search for a step, no probe changes an element's sign, or moves it by more than a quarter
+    of `max(abs(x), 1)`. If a probe raises an exception or gives a result that is not finite, its
+    step counts as too long. On the edge of the callback's domain, the element is moved in one
+    direction only. The callback's exception is raised if no step avoids it. With `host_call`, a
+    step is chosen separately for each result value, and an input element's error is compared with
+    its largest derivative among the results.
 
-    A gradient warns of up to ten elements whose derivative may be over 1% off. No step gives a
-    derivative near 0 to 1%, so a negligible error causes no warning. An error is negligible if,
-    times `max(abs(x), 1)`, it is below both 0.001 and a thousandth of the largest change that such
-    a move of any element makes in the result. No error is negligible for an element below 1e-4
-    whose derivative is not 0.
+    A gradient warns of up to ten elements whose derivative may be over 1% off. No step can find a
+    derivative near 0 to within 1%, so a negligible error causes no warning. To judge that, the
+    error is multiplied by `max(abs(x), 1)`. It is negligible if the product is below 0.001, and
+    also below a thousandth of the largest change in the result that moving any one element by its
+    own `max(abs(x), 1)` would cause. No error is negligible for an element smaller than 1e-4 whose
+    derivative is not 0.
 
     Attributes:
         step: None finds each element a step that gives its derivative to 1%, and warns where there
@@ -87,13 +91,14 @@ class FiniteDifference(Estimator):
             that broadcasts to the input, or a pytree of them that mirrors the inputs.
         independent: Declares that row i of the result depends on row i of the differentiated inputs
             alone. All rows then move in one call, so the cost is that of one row.
-        max_calls: A gradient is refused, when it is traced, if two calls an element exceed this.
-            The further calls of the search for a step are not counted.
+        max_calls: Tracing a gradient raises an error if two calls for each element, plus one for
+            the value, would exceed this number. The further calls of the search for a step are not
+            counted.
         vectorized: The callback takes many probes at once. In every call, each leaf of its inputs
             and of its results has one more axis in front.
         executor: Runs the probes side by side, on its threads or processes.
-        probe_state: Makes, from `user_state`, what a probe gets in its place, such as
-            `copy.deepcopy`. By default, probes get `user_state` itself.
+        probe_state: A function such as `copy.deepcopy`. Each probe gets `probe_state(user_state)`
+            in place of `user_state`. By default, probes get `user_state` itself.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -126,7 +131,8 @@ class EvolutionStrategy(Estimator):
         sigma: The noise's standard deviation. A number, an array that broadcasts to the input, or a
             pytree of them that mirrors the inputs.
         independent: Declares that row i of the result depends on row i of the differentiated inputs
-            alone. Each row is then credited with its own result, and the others add no variance.
+            alone. Each row's gradient is then estimated from that row's result alone, so the other
+            rows add no variance.
         skip_failed: Leaves out the samples for which the callback raises an exception or gives a
             value that is not finite. True reports their number in a warning. A function is called
             instead, as `skip_failed(failed, total)`, for each estimate that left some out.
@@ -167,7 +173,11 @@ Gradient = FiniteDifference | EvolutionStrategy
 
 
 def _positive(scales: PyTree, name: str) -> PyTree:
-    """Checks `scales`, and copies its arrays, since a compiled step would miss later changes."""
+    """Checks that `scales`, an estimator's `step` or `sigma`, is positive, and returns a copy.
+
+    The arrays are copied and made read-only, because a compiled function would not notice later
+    changes to them.
+    """
 
     def check(scale: object) -> object:
         if isinstance(scale, jax.core.Tracer):
@@ -204,7 +214,7 @@ def too_small(
 def check_estimator(
     estimator: Gradient, tree: PyTreeDef, leaves: Sequence[jax.Array], wanted: Sequence[int]
 ) -> None:
-    """Refuses, from the shapes alone, an estimate that cannot work or would take too long."""
+    """Raises an error if the estimator does not fit the inputs' shapes, or needs too many calls."""
     scales = scales_of(estimator, tree)
     option = "step" if isinstance(estimator, FiniteDifference) else "sigma"
     for index in wanted:

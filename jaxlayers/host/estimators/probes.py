@@ -2,8 +2,9 @@
 
 Probes run in turn, on an executor, or in one vectorized call. Whichever way they run, the estimator
 gets each result as a float64 table `[row, entry]`. With `independent=True` the rows are the
-examples, and otherwise there is one row. For example, a layer that returns arrays of shapes
-`[32, 3]` and `[32]` gives a table of `[32, 4]` with `independent=True` and of `[1, 128]` without.
+examples, and otherwise there is one row. The entries are the result values that belong to a row.
+For example, a layer that returns arrays of shapes `[32, 3]` and `[32]` gives a table of `[32, 4]`
+with `independent=True` and of `[1, 128]` without.
 """
 
 import contextlib
@@ -23,12 +24,17 @@ from jaxlayers.host.trees import PyTree
 # A reader must pickle, because it is sent to an executor's processes.
 Reader = Callable[[PyTree, tuple[int, ...]], Sequence[np.ndarray]]
 
-# A batch of probes holds about this many numbers, in its inputs or in its results.
+# To bound memory, probes are made in batches whose inputs, or results, hold about this many
+# numbers.
 _BATCH_SIZE = 2**23
 
 
 def tabulate(arrays: Sequence[np.ndarray], lead: tuple[int, ...], rows: int | None) -> np.ndarray:
-    """Returns a float64 copy of a result, as `[*lead, row, entry]`; without `rows`, as one row."""
+    """Flattens the arrays of a callback's result into one float64 array of `[*lead, rows, values]`.
+
+    `lead` is the shape of a vectorized call's axis of probes, or `()`. `rows` is the number of
+    independent examples, or None to put all values in a single row.
+    """
     for array in arrays:
         shape = array.shape[len(lead) :]
         if rows is not None and shape[:1] != (rows,):
@@ -38,19 +44,25 @@ def tabulate(arrays: Sequence[np.ndarray], lead: tuple[int, ...], rows: int | No
             )
     flat = [array.reshape(*lead, rows or 1, -1) for array in arrays]
     table = np.concatenate(flat, axis=-1, dtype=np.float64)
-    # A loss with no terms is 0.
+    # An empty loss array sums to 0, so it is represented by a single zero in each row.
     return table if table.size else np.zeros((*lead, rows or 1, 1))
 
 
 def difference(low: np.ndarray, high: np.ndarray, *, is_loss: bool) -> np.ndarray:
-    """Returns `high - low`. Unless `is_loss`, equal infinities (masked logits) give 0, not NaN."""
+    """Returns `high - low`, the change of the callback's result between two probes.
+
+    For a layer's output (`is_loss=False`), equal infinities such as masked logits give 0, not NaN.
+    """
     with np.errstate(invalid="ignore"):
         return high - low if is_loss else np.where(high == low, 0, high - low)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Task:
-    """Calls the callback once and tabulates its result. It pickles, for an executor's processes."""
+    """One call of the callback, which returns the result flattened into a float64 table.
+
+    A task can be pickled, so that it can be sent to an executor's processes.
+    """
 
     function: Callable[..., PyTree]
     read: Reader
@@ -84,11 +96,11 @@ class Probes:
         callback: The user's function and state.
         estimator: The options that say how probes run.
         leaves: The leaves of the real inputs.
-        wanted: The numbers of the leaves that may move, none of them empty.
-        read: Picks the arrays to differentiate.
-        is_loss: Whether only the sum of a row's entries matters.
-        width: The number of entries in a row, once it is known.
-        error: The first exception that was tolerated.
+        wanted: The indices of the leaves to differentiate. None of these leaves is empty.
+        read: Checks what the callback returned, and picks the arrays to differentiate.
+        is_loss: Whether the result is a loss, so that only the sum of its values matters.
+        width: The number of result values for each independent example, or None until it is known.
+        error: The first exception that a probe raised and that was replaced by a result of NaN.
     """
 
     callback: Callback
@@ -102,13 +114,14 @@ class Probes:
 
     @property
     def rows(self) -> int:
-        """The number of examples that move independently, or 1."""
+        """The number of examples in the batch if `independent=True`, and otherwise 1."""
         return len(self.leaves[self.wanted[0]]) if self.estimator.independent else 1
 
     def pairs_at_once(self, moved: int, times: int = 1) -> int:
-        """Returns how many groups of `times` pairs of probes fit in one batch.
+        """Returns how many input elements or random samples to probe at once, to bound memory.
 
-        `moved` is the number of input values that must be stored for each probe.
+        Each element or sample takes `times` pairs of probes, and each probe stores `moved` input
+        values. The answer is 1 while the size of the callback's result is still unknown.
         """
         if self.width is None:
             return 1
@@ -122,10 +135,13 @@ class Probes:
         tolerant: bool = False,
         summed: bool = False,
     ) -> np.ndarray:
-        """Returns `[probe, row, entry]` for `count` probes.
+        """Makes `count` probes, and returns their results as `[probe, row, entry]`.
+
+        A row is an independent example (there is one row unless `independent=True`), and its
+        entries are the result values that belong to it.
 
         Args:
-            moved: Leaves to replace, by number, with an axis of probes in front.
+            moved: The perturbed input leaves, keyed by index, each with a leading axis of probes.
             count: The length of that axis.
             tolerant: Whether a probe that raises an exception gives a table of NaN instead.
             summed: Whether to sum each row's entries into one.
@@ -137,8 +153,9 @@ class Probes:
         if not self.estimator.vectorized:
             results = self._run(task(()), (self._point(moved, i) for i in range(count)))
             return self._stack(results)
-        # Unmoved inputs are only broadcast, but they count toward the batch's size, because the
-        # callback's arithmetic makes full arrays of them.
+        # The probes are split into vectorized calls of `size` probes each, to bound memory. Inputs
+        # that are not perturbed are only broadcast, but they count toward that bound, because the
+        # callback's arithmetic expands them into full arrays.
         size = max(1, _BATCH_SIZE // sum(leaf.size for leaf in self.leaves))
         parts = []
         for start in range(0, count, size):
@@ -195,11 +212,17 @@ class Probes:
                 table[...] = np.nan
             elif result.shape == table.shape:
                 table[...] = result
-            else:  # The number of a loss's terms may vary between probes. Only their sum matters.
+            else:
+                # A loss may be an array whose length varies between probes. Only its sum matters,
+                # so the sum is stored in the first column.
                 table[:, 0] = result.sum(-1)
         return tables
 
 
 def holding_state(callback: Callback) -> contextlib.AbstractContextManager[object]:
-    """Locks `user_state`, so that no other call changes it between probes and the real call."""
+    """Returns a context that locks `user_state`, if the callback has one.
+
+    An estimator holds the lock across its probes and the call on the unperturbed inputs, so that no
+    other thread changes the state in between.
+    """
     return contextlib.nullcontext() if callback.state is None else STATE_LOCK

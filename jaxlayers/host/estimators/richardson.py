@@ -9,9 +9,11 @@ with the smallest error, and ends when that error is small enough or rounding ex
 For example, take `exp` at 0. A step of 0.1 gives the slope 1.001668, and a step of 0.038 gives
 1.000243. Extrapolation gives 1.000000, with an estimated error of 0.000243.
 
-Many elements are searched at once. Arrays are `[column, row]`, where a probe moves one column of
-all the independent rows. Slopes and errors have a last axis for the entries of the result. The
-entries of a loss are its terms, and only their sum has a slope.
+The steps of many input elements are searched at once, in arrays of shape `[column, row]`. A row is
+an independent example (there is one row unless `independent=True`), and a column is one element of
+every example, which a single probe moves in all rows. Slopes and errors have a further last axis
+for the entries, which are the values of the callback's result for a row. The entries of a loss are
+its terms, and only their sum has a slope.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,27 +21,34 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Takes each probe's column number and new values, and returns the results as `[probe, row, entry]`.
+# A function that makes a batch of probes. For each probe, it takes the index of the input element
+# to perturb, and that element's new value in each example. It returns the callback's results as
+# `[probe, example, result value]`.
 Evaluate = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-# The largest relative error that counts as accurate: half of the 1% that the manual promises.
+# A derivative counts as accurate if its estimated relative error is at most this. It is half of the
+# 1% that `FiniteDifference` promises.
 _RESOLVED = 5e-3
-# An element below this size is more likely a quantity in small units than a weight that is near 0.
+# An input element below this magnitude is first probed with steps in proportion to its own size. It
+# is more likely a quantity in small units than a weight that happens to be near 0.
 _TINY = 1e-4
-# The ratio of successive steps. No simple fraction is near it, so rounding errors seldom repeat.
+# Each finite-difference step is this many times shorter than the one before. The ratio is far from
+# any simple fraction, so that two steps seldom have the same rounding error by coincidence.
 _RATIO = 2.618
-# The longest step, as a share of `max(abs(x), 1)`. It is not 0.25, because results with few nonzero
-# bits would make `_last_bit` overestimate the rounding error.
+# The longest finite-difference step, as a fraction of `max(abs(x), 1)`. A round number such as 0.25
+# would give results that end in many zero bits. `_last_bit` estimates the rounding error from a
+# result's lowest set bit, and would then overestimate it.
 _LONGEST = 0.24
-# This many rounds shrink a step from 1 to 1e-12, or to 1e-24 for an element that is smaller still.
+# The most rounds in the search for a step. They suffice to shrink a step from 1 to 1e-12, or to
+# 1e-24 for a very small input element, whose step shrinks by `_RATIO**2` in a round.
 _ROUNDS = 30
 
 
 class Slopes(NamedTuple):
-    """The derivatives by some elements, and how far they can be trusted.
+    """The estimated derivatives with respect to some input elements, and their accuracy.
 
     Attributes:
-        slope: The derivative of each entry of the result, or of their sum.
+        slope: The derivative of each value of the callback's result or, for a loss, of their sum.
         error: An estimate of the largest error among an element's derivatives.
         effect: About how far the result moves when the element moves by `max(abs(x), 1)`.
     """
@@ -63,7 +72,7 @@ class _Estimate(NamedTuple):
         slope: The extrapolated slope.
         error: Its estimated error, from both truncation and rounding.
         disagreement: How far the probes are from lying on one parabola, as an error of the slope.
-        rounding: How much of that disagreement rounding can explain.
+        rounding: The error in the slope that rounding of the callback's results can cause.
         curvature: Half the change of the difference quotient between the last two probes.
     """
 
@@ -75,8 +84,14 @@ class _Estimate(NamedTuple):
 
 
 def search(evaluate: Evaluate, x: np.ndarray, centre: np.ndarray, *, summed: bool) -> Slopes:
-    """Returns the slopes for the elements `x`, at which the result is `centre[row, entry]`."""
-    # At about this step, the truncation error (step**3) equals the rounding error (eps / step).
+    """Searches for a good step for each input element in `x`, and returns the derivatives.
+
+    `x` is `[element, example]`, and `centre` is the callback's result at the unperturbed `x`, as
+    `[example, result value]`. `evaluate` makes the probes. With `summed`, only the sum of an
+    example's result values is differentiated.
+    """
+    # The first step to try, relative to the element's scale. At about this step, the truncation
+    # error (step**3) equals the rounding error (eps / step).
     usual = 2 * float(np.finfo(x.dtype).eps) ** (1 / 4)
     undefined = ~np.isfinite(centre.sum(-1, keepdims=True)) if summed else np.isnan(centre)
     # An infinite element, such as a masked logit, stays where it is and gets no gradient.
@@ -100,19 +115,23 @@ def search(evaluate: Evaluate, x: np.ndarray, centre: np.ndarray, *, summed: boo
         attempt(usual * size, tiny, is_short=True)
         pending &= ~(error < _goal(x) * np.abs(slope)).all(-1)
         attempt(usual * unit, pending)
-        # Where rounding hides the change, only a longer step can help.
+        # Where the slope is still inaccurate or exactly 0, rounding may have hidden the change in
+        # the result. So those elements are searched again, starting from the longest step allowed.
         doubtful = is_doubtful(Slopes(slope, error.max(-1), effect), size, effect.max())
         attempt(_LONGEST * unit, pending & (doubtful | ~slope.any(-1)))
     return Slopes(np.where(undefined, np.nan, slope), error.max(-1), effect)
 
 
 def is_doubtful(slopes: Slopes, size: np.ndarray, largest_effect: float) -> np.ndarray:
-    """Returns the elements, of magnitude `size`, whose derivative may be more than 1% off.
+    """Returns a mask of the input elements whose derivative may be more than 1% off.
 
-    No step gives a derivative of 0 to within 1%, and elements at a minimum or with no effect are
-    common. So an error is excused if, times `max(abs(x), 1)`, it is under a thousandth of both 1
-    and the largest effect of any element. A tiny element with any slope is never excused, because
-    an optimizer may well work on that element's own scale.
+    `size` is each element's magnitude, `abs(x)`. `largest_effect` is the largest change of the
+    result that moving any one element by `max(abs(x), 1)` would cause.
+
+    No step finds a derivative of 0 to within 1%, and such derivatives are common. So an error is
+    ignored if, multiplied by `max(abs(x), 1)`, it is under a thousandth of both 1 and
+    `largest_effect`. The error is never ignored for an element below `_TINY` whose slope is not 0,
+    because an optimizer may well work on that element's own small scale.
     """
     magnitude = np.abs(np.nan_to_num(slopes.slope)).max(-1)
     negligible = slopes.error * np.maximum(size, 1) <= 1e-3 * min(1, largest_effect)
@@ -128,8 +147,10 @@ def _goal(x: np.ndarray) -> float:
 class _Function:
     """Evaluates the callback near `x`, and tracks its rounding error and where it is defined.
 
-    `is_short` says that the steps are in proportion to an element below `_TINY`. They are then so
-    small that rounding alone may leave a result unchanged. The other arguments are as in `search`.
+    `x` holds the input elements, `centre` is the result at the unperturbed `x`, and `evaluate`
+    makes the probes. With `summed`, only the sum of the result's values is differentiated.
+    `is_short` says that the steps are in proportion to an element smaller than `_TINY`. Such steps
+    are so short that rounding alone may leave a result unchanged.
     """
 
     def __init__(
@@ -137,32 +158,39 @@ class _Function:
     ) -> None:
         self.evaluate, self.x, self.centre, self.summed = evaluate, x, centre, summed
         self.is_short = is_short
-        # Steps are limited by `abs(x)`, so that no probe changes the sign of `x`. Zero has no sign
-        # to keep, so its limit is infinite.
+        # `scale` limits the steps toward 0 to less than `abs(x)`, so that no probe changes the sign
+        # of `x`. An element that is 0 has no sign to keep, so its limit is infinite.
         self.scale = np.where(x == 0, np.inf, np.abs(x, dtype=np.float64))
         # The only direction (1 or -1) in which to probe an element, once a probe in the opposite
         # direction has failed. It is 0 while both directions are allowed.
         self.side = np.zeros(x.shape)
-        # For each entry of the result: whether any probe has changed it, and the smallest lowest
-        # set bit among its values, which estimates how coarsely the callback rounds.
+        # For each input element and each value of the callback's result, `moved` says whether any
+        # probe has changed that value. `last_bit` is the smallest lowest set bit seen in that
+        # value, which estimates how coarsely the callback rounds.
         self.moved = np.zeros((len(x), *centre.shape), bool)
         self.last_bit = np.tile(_last_bit(centre), (len(x), 1, 1))
 
     def pair(self, step: np.ndarray) -> list[np.ndarray]:
         """Returns two signed steps, in opposite directions if possible. Neither moves `x` to 0."""
         outward, is_long = np.where(self.x < 0, -1, 1), step > self.scale / 2
-        # A long step toward 0 is cut short, smoothly, so that successive steps still differ.
+        # A long step toward 0 is shortened, so that it does not reach 0. The limit is a smooth tanh
+        # and not a hard clip, so that the steps of successive rounds still differ.
         limit = 0.95 * self.scale
         inward = np.where(is_long, limit * np.tanh(step / limit), step)
-        # Two probes on one side multiply the rounding error by 4 or more. That is the better
-        # choice only once the step toward 0 is under a quarter of the other.
+        # Probing twice on the same side of `x` has at least 4 times the rounding error of probing
+        # on both sides. So one side is used only if a probe on the other side has failed, or if the
+        # step toward 0, which `abs(x)` limits, would be under a quarter of the outward step.
         one_sided = (self.side != 0) | (step > 4 * self.scale)
         side = np.where(is_long | ~one_sided, outward, self.side)
-        # If both probes are on one side, the second lies between this round's step and the next.
+        # If both probes are on the same side of `x`, the second step is the geometric mean of this
+        # round's step and the next round's, which is `_RATIO` times shorter.
         return [side * step, side * np.where(one_sided, step / _RATIO**0.5, -inward)]
 
     def probe(self, steps: Sequence[np.ndarray], active: np.ndarray) -> list[_Probe]:
-        """Moves the `active` elements by each of `steps`, in one batch of calls."""
+        """Probes at `x + step` for each of `steps`, and returns the difference quotients.
+
+        Only the input elements in the mask `active` are perturbed. All probes run as one batch.
+        """
         ends = np.where(active, self.x + np.stack(steps), self.x).astype(self.x.dtype)
         taken = np.subtract(ends, self.x, dtype=np.float64)
         (columns,) = active.any(1).nonzero()
@@ -175,7 +203,8 @@ class _Function:
         bits[changes != 0] = _last_bit(values[changes != 0])
         self.last_bit[columns] = np.minimum(self.last_bit[columns], bits.min(0))
         self.moved[columns] |= (changes != 0).any(0)
-        # The sum is of differences, so a term that did not change adds no rounding error.
+        # For a loss, the changes of its terms are summed, and not the terms themselves, so that a
+        # term that did not change adds no rounding error.
         changes = changes.sum(-1, keepdims=True) if self.summed else changes
         quotients = np.zeros((*taken.shape, changes.shape[-1]))
         quotients[:, columns] = changes / taken[:, columns, :, None]
@@ -185,17 +214,19 @@ class _Function:
         return list(map(_Probe, taken[..., None], quotients))
 
     def noise(self) -> np.ndarray:
-        """Returns the rounding error of one value of each entry, or of their sum."""
+        """Estimates the rounding error of each value that the callback returns, or of their sum."""
         moved, size, bit = self.moved, np.abs(self.centre), _last_bit(self.centre)
         # A result with 12 significant bits or fewer, such as 0.5, does not reveal the precision
         # that it was computed in. It is assumed to have the precision of the input's dtype.
         unseen = np.where(bit > size / 2**12, np.finfo(self.x.dtype).eps * size, bit)
-        # If the probes change some entries of the result, the unchanged entries do not depend on
-        # the element and add no error. With very short steps, that cannot be concluded.
+        # If probing an input element changes some values of the result, the unchanged values are
+        # taken not to depend on that element, and add no rounding error. The exception is a search
+        # with very short steps (`is_short`), where rounding alone may leave a value unchanged.
         may_depend = np.isfinite(size) & (self.is_short | ~moved.any(-1, keepdims=True))
         bits = np.where(moved, self.last_bit, np.where(may_depend, unseen, 0))
-        # Rounding has a standard deviation of 0.29 times the last bit, so 0.7 is about 2.5 of
-        # those. The errors of a loss's terms are independent, so they add in quadrature.
+        # A rounding error has a standard deviation of 0.29 times the value of the last bit, so the
+        # factor 0.7 allows for about 2.5 standard deviations. The errors of a loss's terms are
+        # independent, so the error of their sum is the root of the sum of their squares.
         return 0.7 * (np.linalg.norm(bits, axis=-1, keepdims=True) if self.summed else bits)
 
 
@@ -206,17 +237,20 @@ def _last_bit(values: np.ndarray) -> np.ndarray:
     """
     fraction, exponent = np.frexp(np.where(np.isfinite(values), values, 0))
     bits = (fraction * 2.0**53).astype(np.int64)
-    # A value with under 7 bits, such as the 1 of a saturated tanh, is exact rather than rounded.
+    # The estimate is capped at about 1% of the value. A value with under 7 significant bits, such
+    # as the 1 of a saturated tanh, is more likely exact than coarsely rounded.
     lowest = np.minimum(bits & -bits, 2**46).astype(np.float64)
     return np.where(bits == 0, np.inf, np.ldexp(lowest, exponent - 53))
 
 
 def _shrink(function: _Function, step: np.ndarray, active: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Shrinks `step` until no estimate improves.
+    """Shrinks the finite-difference `step` round by round, until no derivative can be improved.
 
-    Returns the slopes, their errors, and each element's largest difference quotient.
+    Only the input elements in the mask `active` are searched. Returns the best slopes found, their
+    estimated errors, and each element's largest difference quotient among its first three probes.
     """
-    # The first estimate needs only one probe of the second pair, so most elements take three calls.
+    # The search starts with three probes: a pair at `step`, and one at the next shorter step. Three
+    # are enough for a first estimate of slope and error, and most elements need no more.
     probes = function.probe([*function.pair(step), function.pair(step / _RATIO)[0]], active)
     largest = np.nan_to_num(np.abs([probe.quotient for probe in probes])).max((0, -1))
     slope = previous = np.full(probes[0].quotient.shape, np.nan)
@@ -225,18 +259,21 @@ def _shrink(function: _Function, step: np.ndarray, active: np.ndarray) -> tuple[
     step = step / _RATIO
     for _ in range(_ROUNDS):
         new = _extrapolate(probes, function.noise(), previous)
-        # The best estimate's error is checked against the estimate of the next round. Their gap is
-        # divided by _RATIO, because the shorter step has that much more rounding error.
+        # If the best slope so far comes from the previous round, its estimated error is raised to
+        # at least its gap from this round's slope. The gap is first divided by _RATIO, because this
+        # round's step is that many times shorter, and so has that much more rounding error.
         gap = np.abs(new.slope - slope)
         error = np.where(searching & (slope == previous), np.fmax(error, gap / _RATIO), error)
-        # Two estimates contradict each other if neither one's error explains their gap. The factors
-        # are margins: noisy probes seldom agree to a thirtieth of their noise, and a step across a
-        # kink errs by up to 8 times its estimated error. The shorter step is then believed, unless
-        # rounding inside the callback produced its slope.
+        # The new slope contradicts the best slope so far if their estimated errors cannot explain
+        # the gap between them. The factors are safety margins: noisy probes seldom agree to a
+        # thirtieth of their noise, and a step across a kink errs by up to 8 times its estimated
+        # error. In a contradiction the new slope wins, since its step is shorter, unless
+        # `_is_staircase` finds that rounding inside the callback produced the new slope.
         contradicts = searching & (gap > 30 * new.disagreement + 2 * new.rounding + 8 * error)
         is_rounding = _is_staircase(function, new.slope, gap, step, best_step, contradicts)
-        # If all probes give exactly the same value, the function is flat here, as `max(x, 1)` is
-        # below 1.
+        # If the latest probes all give exactly the same result, the function is flat around `x`, as
+        # `max(x, 1)` is below 1. The slope 0 is then accepted, provided that it is within 8
+        # estimated errors of the best slope so far.
         plateau = (new.disagreement == 0) & (new.slope == 0) & (gap < 8 * error)
         better = searching & ~is_rounding & (contradicts | plateau | (new.error < error))
         slope, error = np.where(better, new.slope, slope), np.where(better, new.error, error)
@@ -247,8 +284,8 @@ def _shrink(function: _Function, step: np.ndarray, active: np.ndarray) -> tuple[
         if len(probes) == 3:
             steps = function.pair(step)[1:]
         else:
-            # The step must shrink for many rounds to reach the size of a tiny element. So it
-            # shrinks by the square of the ratio while it is over 100 times the element.
+            # For a very small input element, the step would need many rounds to shrink to the
+            # element's size. So while the step is over 100 times `abs(x)`, it shrinks by _RATIO**2.
             step = step / np.where(step > 100 * np.abs(function.x), _RATIO**2, _RATIO)
             steps = function.pair(step)
         probes, previous = [*probes, *function.probe(steps, searching.any(-1))][-4:], new.slope
@@ -258,7 +295,11 @@ def _shrink(function: _Function, step: np.ndarray, active: np.ndarray) -> tuple[
 def _is_final(
     function: _Function, new: _Estimate, step: np.ndarray, improved: np.ndarray, probes: int
 ) -> np.ndarray:
-    """Returns the entries that need no shorter step than the one that gave `new`."""
+    """Returns a mask of the derivatives whose search can stop, since a shorter step is not useful.
+
+    `new` is the estimate from the latest `step`, and `improved` marks where `new` became the best
+    estimate so far. `probes` is the number of probes behind `new`, which is 3 or 4.
+    """
     magnitude, goal = np.abs(new.slope), _goal(function.x)
     # A kink between `x` and the nearest probe adds the same offset to all probes' values. Divided
     # by a long step, that offset looks like a small error. So the error is scaled up when the step
@@ -266,27 +307,36 @@ def _is_final(
     excess = np.maximum(_RATIO * step / function.scale, 1)[..., None]
     error = new.error * excess
     converged = error <= goal * magnitude
-    # A slope near 0 has no small relative error. It is accepted once its error is small beside the
-    # slopes of the other entries, and under a twentieth of its own change over one step.
+    # A slope near 0 can never reach a small relative error. So a slope is also accepted if its
+    # error is small compared with the same input element's largest slope for any value of the
+    # result, and is under a twentieth of how much the slope changes over one step (`curvature`).
     largest = magnitude.max(-1, keepdims=True)
     converged |= error <= np.minimum(new.curvature / 20, goal * largest)
-    # Three probes agree by chance wherever the third derivative passes through 0. So a step over
-    # which the slope changes by a tenth is trusted only after a fourth probe.
+    # An error estimate from only three probes is near 0 by chance wherever the function's third
+    # derivative passes through 0. So if the slope changes by more than a tenth over one step,
+    # convergence is accepted only after a fourth probe.
     converged &= (probes > 3) | (new.curvature <= largest / 10)
     # As in Ridders' method, the search ends when the error is acceptable and stops falling.
     worsening = ~improved & (error <= _RESOLVED * magnitude)
-    # A shorter step has more rounding error, so it cannot help once rounding dominates the error.
-    # But near a result of exactly 0, the values and their rounding shrink along with the step.
+    # The search also ends once rounding dominates the error, because a shorter step has more
+    # rounding error. The exception is a result of exactly 0 at `x`: the probes' results, and so
+    # their rounding errors, then shrink along with the step.
     is_zero = function.centre == 0
     is_zero = is_zero.any(-1, keepdims=True) if function.summed else is_zero
     rounded = (new.error <= 4 * new.rounding) & ~(is_zero & (excess > 1) & (magnitude > 0))
-    # The next probes must still differ from `x`, and from each other, in the input's dtype.
+    # The search also ends when the step nears the spacing of the input's dtype, because further
+    # probes would round to `x` or to each other.
     exhausted = step < 8 * np.spacing(np.abs(function.x))
     return converged | worsening | rounded | exhausted[..., None]
 
 
 def _parabola(first: _Probe, second: _Probe, noise: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Fits `x` and two probes. Returns the slope at `x`, its rounding error and the curvature."""
+    """Fits a parabola through the unperturbed point and two probes.
+
+    `noise` is the rounding error of one result of the callback. Returns the parabola's slope at the
+    unperturbed point, that slope's rounding error, and a measure of curvature: half the difference
+    between the two probes' difference quotients.
+    """
     (a, to_a), (b, to_b) = first, second
     weight_a, weight_b = b / a / (b - a), a / b / (b - a)
     gain = np.sqrt(weight_a**2 + weight_b**2 + (weight_a - weight_b) ** 2)
@@ -294,16 +344,23 @@ def _parabola(first: _Probe, second: _Probe, noise: np.ndarray) -> tuple[np.ndar
 
 
 def _extrapolate(probes: Sequence[_Probe], noise: np.ndarray, previous: np.ndarray) -> _Estimate:
-    """Combines the parabolas through the first two and the last two of three or four probes."""
+    """Estimates the slope and its error from three or four probes, by Richardson extrapolation.
+
+    One parabola is fitted to the first two probes, which have the longer steps, and another to the
+    last two. Their slopes are extrapolated to a step of 0. `noise` is the rounding error of one
+    result of the callback, and `previous` is the slope from the previous round.
+    """
     long, long_rounding, long_curvature = _parabola(probes[0], probes[1], noise)
     short, rounding, curvature = _parabola(probes[-2], probes[-1], noise)
     # The error of a parabola's slope is proportional to the product of its two steps.
     ratio = (probes[0].step / probes[-2].step) * (probes[1].step / probes[-1].step)
     gap = np.abs(short - long)
-    # If rounding explains the gap, extrapolation would only amplify it.
+    # If rounding can explain the gap between the two parabolas' slopes, extrapolation would only
+    # amplify the rounding error. The slope from the longer steps is then used as it is.
     slope = np.where(gap <= rounding, long, short + (short - long) / (ratio - 1))
-    # Probes on both sides of a narrow peak agree on a slope of 0, but their curvature grows as the
-    # step shrinks. The previous estimate is a further guard against agreement by chance.
+    # Two further checks raise the error if the two parabolas' slopes agree only by chance. First,
+    # probes on both sides of a narrow peak agree on a slope of 0, but their curvature grows as the
+    # step shrinks. Second, the slope should be close to that of the previous round.
     other_checks = np.fmax(curvature - long_curvature, np.abs(slope - previous))
     error = np.maximum(gap / (ratio - 1), 2 * other_checks)
     error += np.where(gap <= rounding, long_rounding, rounding)
@@ -318,18 +375,23 @@ def _is_staircase(
     long_step: np.ndarray,
     entries: np.ndarray,
 ) -> np.ndarray:
-    """Returns which of `entries` owe the `slope` at a short `step` to rounding inside the callback.
+    """Returns a mask of the slopes that are an artefact of rounding inside the callback.
 
-    At `x = 1e-10`, both `max(x, 1e-8)` and `(1 + x) - 1` have the slope 0 for short steps and 1 for
-    long ones. The first has a kink, so 0 is right. The second is a staircase, so 1 is right. They
-    differ far from `x`, where a short step still finds the slope 0 only on the staircase.
+    The mask `entries` selects the slopes to test: those where `slope`, found with the short `step`,
+    differs by `gap` from the slope that `long_step` gave.
+
+    For example, at `x = 1e-10` in float32, both `max(x, 1e-8)` and `(1 + x) - 1` have the slope 0
+    for short steps and 1 for long steps. The first function has a kink, so 0 is right. The second
+    is rounded into a staircase, so 1 is right. To tell them apart, short steps are also taken far
+    from `x`. Only on a staircase do those steps find the slope 0 on every side.
     """
     if not entries.any():
         return entries
-    # The test points lie at most 10,000 short steps from `x`, where float32 still resolves one
-    # step.
+    # The slope is measured again at two distant points, `far` from `x`. That distance is at most
+    # 10,000 times the short `step`, so that float32 can still resolve one short step there.
     far = np.minimum(np.where(entries, long_step, np.inf).min(-1), 1e4 * step)
-    # Each side gets two short steps, since one of them may cross a jump of the rounded function.
+    # Two consecutive short steps are taken at each of the two distant points, because one step may
+    # happen to cross a jump of the rounded function.
     steps = [start - np.sign(start) * n * step for start in function.pair(far) for n in range(3)]
     probes = function.probe(steps, entries.any(-1))
     distances, quotients = (np.reshape(a, (2, 3, *a[0].shape)) for a in zip(*probes, strict=True))

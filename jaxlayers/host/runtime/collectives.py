@@ -1,4 +1,10 @@
-"""Transports for programs on several devices, which must all fail if a callback fails on one."""
+"""Host calls for programs on several devices, which must all fail if a callback fails on one.
+
+The functions here build transports. A transport, defined in `transport.py`, is a function that
+calls a NumPy function from a compiled program. Each device catches its callback's exception and
+returns a flag, and the flags are summed over the devices. For example, if the callback raises on
+the third of four devices, the flags are [0, 0, 1, 0]. Every device sees the sum 1, and raises.
+"""
 
 from collections.abc import Hashable, Sequence
 
@@ -17,7 +23,7 @@ from jaxlayers.host.runtime.transport import (
 
 
 def failing_together(send: Transport, alarm: Transport, axes: tuple[Hashable, ...]) -> Transport:
-    """Returns `send`, changed to raise an exception on every device of `axes` instead of on one.
+    """Wraps the host call `send`, so that an exception on one device is raised on all of `axes`.
 
     A device that fails alone leaves the others waiting for it in their next collective, until XLA
     aborts the process. So the exception becomes a flag that is summed over the devices. If the flag
@@ -53,11 +59,12 @@ def failing_together(send: Transport, alarm: Transport, axes: tuple[Hashable, ..
 
 
 def from_first_device(devices: int) -> Transport:
-    """Returns a transport for several CPU devices, of which only the first calls the function.
+    """Returns a way to call a host function from several CPU devices, run by only the first device.
 
-    The function gets unsharded arrays. `pure_callback` does the same, but the other devices hang if
-    the callback raises. In JAX 0.10 it also deadlocks on large inputs, because it copies them on a
-    thread pool whose threads are all taken by the waiting devices.
+    The host function gets unsharded arrays, and its results are broadcast to all devices.
+    `jax.pure_callback` does the same, but with it the other devices hang if the callback raises. In
+    JAX 0.10, `pure_callback` also deadlocks on large inputs, because it copies them on a thread
+    pool whose threads are all taken by the waiting devices.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:

@@ -17,14 +17,17 @@ def like(result: jax.Array, example: object) -> jax.Array:
 
 
 def reshard(result: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
-    """Shards `result`, unless it is on no mesh, as happens outside `jit` and `set_mesh`."""
+    """Applies `sharding` to `result`, unless `result` is on no mesh.
+
+    A host call's result is on no mesh if the call is made outside both `jit` and `jax.set_mesh`.
+    """
     if not any(sharding.spec) or jax.typeof(result).sharding.mesh.empty:
         return result
     return jax.sharding.reshard(result, sharding)
 
 
 def whole(tangent: jax.Array) -> jax.Array:
-    """Returns `tangent` with no axis sharded. The transpose shards the gradient again."""
+    """Returns `tangent` replicated. In reverse mode, its gradient gets the original sharding."""
     sharding = jax.typeof(tangent).sharding
     if any(sharding.spec):
         return jax.sharding.reshard(tangent, sharding.update(spec=jax.P()))

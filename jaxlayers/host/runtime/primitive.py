@@ -1,9 +1,10 @@
 """A primitive that runs a NumPy function on the host, under any of JAX's transformations.
 
-Which of JAX's own callbacks is best depends on the platform and the number of devices, and those
-are known only when the program is lowered. So this primitive stands for the call until then, and
-`_lower` picks a transport. Outside `jit` the function is called directly, and under `vmap` it is
-called for each row. For example, this doubles `x` on the host:
+Which of JAX's own callback mechanisms is best depends on the platform and the number of devices,
+and those are known only when the program is lowered. So this primitive stands for the call until
+lowering, when `_lower` picks a mechanism from `transport.py` or `collectives.py`. Outside `jit` the
+function is called directly, and under `vmap` it is called for each row. For example, this doubles
+`x` on the host:
 
     def double(inputs, outputs):
         outputs[0][...] = 2 * inputs[0]
@@ -41,7 +42,11 @@ _EFFECT = (
 
 
 class _Transpose(NamedTuple):
-    """Says that a call is linear in all but its first `fixed` inputs, and gives its transpose."""
+    """The transpose of a host call that is linear in all but its first `fixed` inputs.
+
+    `function` computes the transpose on the host. `effectful` says that JAX must neither drop nor
+    repeat the call of `function`.
+    """
 
     function: HostFunction
     fixed: int
@@ -59,11 +64,12 @@ def on_host(
     """Returns the arrays that `function(inputs, outputs)` fills on the host.
 
     Args:
-        function: A hashable function. It must not keep its outputs.
+        function: A hashable function that writes into the NumPy arrays `outputs`. It must not keep
+            references to them, because they may be views of XLA's buffers.
         types: The outputs' shapes and dtypes.
         inputs: Arrays.
         effectful: Whether the call must be neither dropped nor repeated.
-        axis_name: The axes whose devices all fail when the function raises on one.
+        axis_name: The mesh axes whose devices must all fail if the function raises on any of them.
     """
     return _host_call_p.bind(
         *inputs,
@@ -111,7 +117,8 @@ def _run_eagerly(
 ) -> list[jax.Array]:
     if not all(getattr(x, "is_fully_addressable", True) for x in inputs):
         return run_compiled(_host_call_p, *inputs, function=function, types=types, **params)
-    # Nothing is compiled, so a new lambda at each step is cheap and exceptions keep their type.
+    # Outside `jit`, the function is called directly. So a user who passes a new lambda at each step
+    # causes no compilation, and an exception keeps its Python type.
     outputs = [np.empty(like.shape, like.dtype) for like in types]
     function([np.array(x) for x in inputs], outputs)
     return [jnp.asarray(out) for out in outputs]
@@ -171,7 +178,10 @@ def _transpose(
 
 @dataclasses.dataclass(frozen=True)
 class _Mapped:
-    """Calls `function` for each row of the `mapped` inputs, in one visit to the host."""
+    """The `vmap` of a host function: one host call that loops over `rows` rows.
+
+    `mapped` says which inputs have a leading axis of rows. Each row gets the other inputs whole.
+    """
 
     function: HostFunction
     mapped: tuple[bool, ...]
@@ -250,8 +260,8 @@ def _lower(
     if isinstance(context, mlir.SPMDAxisContext):
         whole_mesh = context.manual_axes == frozenset(context.mesh.axis_names)
         send = transport.in_place if on_cpu and whole_mesh else transport.portable
-        # A failure must reach the other devices along each mesh axis in `axes`. The names of `vmap`
-        # axes are dropped, since those involve no other device.
+        # A callback's exception must be raised on all devices along each mesh axis in `axes`. Names
+        # of `vmap` axes are removed from `axes`, since such an axis involves no other device.
         axes = tuple(axis for axis in axes if axis in context.manual_axes)
         call = failing_together(send, send, axes) if axes else send
     elif not on_cpu:
@@ -271,5 +281,6 @@ def _lower(
 ad.primitive_jvps[_host_call_p] = _refuse_derivative
 ad.primitive_transposes[_host_call_p] = _transpose
 batching.fancy_primitive_batchers[_host_call_p] = _batch
-# A TPU gives each callback a channel of its own, so two calls cannot share one lowering.
+# The lowering is not cached, because on a TPU each callback needs its own channel to the host, so
+# two calls cannot share one lowering.
 mlir.register_lowering(_host_call_p, _lower, cacheable=False)

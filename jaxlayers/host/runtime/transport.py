@@ -3,6 +3,12 @@
 A host function takes a list of NumPy inputs and fills a list of NumPy outputs. A transport takes
 such a function, its output types, JAX inputs and whether the call is an effect, and returns JAX
 outputs. `in_place` is the fast one for a CPU, and `portable` works on every platform.
+
+For example, if `double` sets `outputs[0][...] = 2 * inputs[0]`, and `x` is the JAX array [1, 3]:
+
+    in_place(double, (jax.ShapeDtypeStruct((2,), x.dtype),), [x], False)
+
+returns one JAX array, [2, 6], which `double` wrote straight into XLA's buffer.
 """
 
 import atexit
@@ -28,7 +34,7 @@ Transport = Callable[[HostFunction, Types, Sequence[jax.Array], bool], Sequence[
 
 
 class CallbackError(Exception):
-    """Carries a whole traceback as its message, because XLA passes on nothing but text."""
+    """A callback's failure. The message holds the traceback, because XLA passes on only text."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +44,8 @@ class HostContext:
     Attributes:
         x64: Whether the caller has enabled 64-bit types.
         device: The default device for JAX code in the callback, which must not be one that is
-            waiting for the callback. "spare" is `device_for_callbacks()`, and None changes nothing.
+            waiting for the callback. "spare" means the device of a second CPU client, from
+            `compat.device_for_callbacks`. "cpu" means the usual CPU, and None changes nothing.
     """
 
     x64: bool
@@ -50,7 +57,8 @@ class HostContext:
         x64, device = jax.enable_x64.value, jax.default_device.value
         if getattr(device, "platform", device) != "cpu":
             return cls(x64, None)
-        # JAX makes the CPU the default inside a callback from an accelerator, on that thread alone.
+        # Inside a callback from an accelerator, JAX makes the CPU the default device, but only on
+        # the callback's own thread. The setting is recorded so that other threads can adopt it.
         return cls(x64, "spare" if device is device_for_callbacks() else "cpu")
 
     def run(self, function: Callable[..., T], *arguments: object) -> T:
@@ -81,7 +89,8 @@ def with_context(function: HostFunction, *, on_cpu: bool) -> HostFunction:
             report = traceback.format_exc()
         else:
             return
-        # Raising outside the `except` block frees the frames, which hold views of XLA's buffers.
+        # The error is raised outside the `except` block, so that it does not keep the original
+        # exception alive. That exception's stack frames hold views of XLA's buffers.
         raise failure(f"A host callback failed.\n{report}")
 
     return run
@@ -89,7 +98,8 @@ def with_context(function: HostFunction, *, on_cpu: bool) -> HostFunction:
 
 def failure(report: str) -> CallbackError:
     """Returns the exception to raise into XLA, and stops JAX from reporting it again at exit."""
-    # Exit handlers run last in, first out. Registering anew makes this one run before JAX's own.
+    # `forget_failure` must run before JAX's own exit handler, which would raise the error again.
+    # Exit handlers run in reverse order of registration, so `forget_failure` is registered anew.
     atexit.unregister(forget_failure)
     atexit.register(forget_failure)
     return CallbackError(report)
@@ -111,7 +121,8 @@ def in_place(
     """Calls `function` once for each CPU device, and lets it write straight into XLA's buffers."""
 
     def run(_: object, outputs: Sequence[Buffer], *buffers: Buffer) -> None:
-        # Inputs are copied, since a callback may keep them and native code ignores read-only flags.
+        # The inputs are copied out of XLA's buffers, because a callback may keep them after it
+        # returns, and native code may write to them in spite of a read-only flag.
         function([np.asarray(x).copy() for x in buffers], [np.asarray(out) for out in outputs])
 
     return buffer_callback(run, types, has_side_effect=effectful)(*inputs)
@@ -121,9 +132,11 @@ def portable(
     function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
 ) -> Sequence[jax.Array]:
     """Calls `function` on any platform. Outside `shard_map`, it is called once for all devices."""
-    # JAX narrows 64-bit values on a thread that has not enabled x64, so each is sent as uint32s.
-    # Empty arrays are not sent, because inside shard_map they crash the compiler of JAX 0.11.2.
-    # Results come back flat, because on a TPU they must all have the same rank.
+    # Three workarounds change the arrays on their way to and from the host:
+    # - A 64-bit array is sent as uint32 words, because JAX would narrow it to 32 bits on a thread
+    #   that has not enabled x64.
+    # - Empty arrays are not sent, because inside shard_map they crash the compiler of JAX 0.11.2.
+    # - Results are flattened, because on a TPU they must all have the same rank.
     given = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
 
     def run(*arrays: jax.Array) -> list[np.ndarray]:
