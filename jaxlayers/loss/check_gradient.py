@@ -1,4 +1,12 @@
-"""Compares a callback's gradient, or a `vjp`, with finite differences."""
+"""Compares a callback's gradient, or a `vjp`, with finite differences.
+
+The inputs are cast to float64, and each element's derivative is estimated numerically. A function
+with a `vjp` is first reduced to a scalar, by a dot product of its output with a random cotangent.
+
+For example, suppose a callback computes `x**2` at `x = [1, 3]`, but returns `x` as the gradient.
+Finite differences give [2, 6]. The second element's tolerance is `rtol * 6` plus the default `atol`
+of `rtol * 6`, about 0.012 in all. Its error of 3 is far larger, so the check fails.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,7 +23,9 @@ from jaxlayers.host.estimators.probes import Probes, Reader
 from jaxlayers.host.result import gradient_leaves, host_result, unmasked
 from jaxlayers.host.trees import PyTree, UserState, is_floating, leaf_name
 
-# The search for each element's step is tried first. Fixed steps follow, for a noisy callback.
+# The values of `FiniteDifference.step` to try, in order, until one confirms the gradient. None
+# searches for each element's step automatically. The fixed steps are a fallback for noisy
+# callbacks.
 _STEPS = (None, 1e-6, 5e-3)
 
 
@@ -41,8 +51,8 @@ def check_gradient(
         rtol: The tolerance relative to each element's derivative.
         atol: The absolute tolerance. By default, `rtol` times the largest derivative in that array.
         user_state: Passed on to the callback.
-        probe_state: Makes, from `user_state`, what each call gets in its place, such as
-            `copy.deepcopy`.
+        probe_state: A function such as `copy.deepcopy`. The callback gets `probe_state(user_state)`
+            in place of `user_state`.
 
     Raises:
         AssertionError: If the gradient is wrong. The message names the worst element.
@@ -73,7 +83,8 @@ def check_gradient(
             given = Callback(vjp, state, tree)(leaves, cotangent)
         size = sum(np.abs(term).sum(dtype=np.float64) for term in read(returned, ()))
         source = "callback" if vjp is None else "vjp"
-        # Copied, because the callback may refill one buffer at each call.
+        # `astype` copies the gradients, because the callback may overwrite the same array during
+        # the later calls for finite differences.
         grads = {
             index: grad.astype(np.float64)
             for index, grad in enumerate(gradient_leaves(given, tree, leaves, source=source))
@@ -99,7 +110,11 @@ def _read_loss(returned: PyTree, _: tuple[int, ...]) -> list[np.ndarray]:
 
 
 def _random_cotangent(output: PyTree) -> tuple[PyTree, list[np.ndarray | None]]:
-    """Returns a random cotangent and its leaves, with no value so small as to hide an error."""
+    """Returns a random cotangent for `output`, both as a pytree and as a list of leaves.
+
+    Every value has a magnitude from 0.5 to 1.5, because a value near 0 would hide an error in the
+    derivative of that output element.
+    """
     rng = np.random.default_rng(0)
     leaves, tree = jax.tree.flatten(output)
     weights = [
@@ -123,7 +138,12 @@ def _read_weighted(
 def _compare(
     each: Sequence[Probes], grad: np.ndarray, rtol: float, atol: float | None, size: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each element's error in units of its tolerance, and its numeric derivative."""
+    """Compares `grad` with finite differences, trying the step size of each of `each` in turn.
+
+    Returns each element's error divided by its tolerance, and the numeric derivatives, for the step
+    size with the fewest wrong elements. `size` is the sum of the magnitudes of the loss's terms,
+    from which the rounding error of a difference is estimated.
+    """
     attempts: list[tuple[np.ndarray, np.ndarray]] = []
     for probes in each:
         assert isinstance(probes.estimator, FiniteDifference)
@@ -133,7 +153,8 @@ def _compare(
         except Exception:
             if not attempts:
                 raise
-            continue  # A fixed step has left the callback's domain.
+            # A fixed step moved an input outside the callback's domain, so that step is skipped.
+            continue
         numeric = finite_difference.as_leaf(found.slope[..., 0], grad)
         known = np.abs(np.nan_to_num(numeric, posinf=0, neginf=0))
         step = probes.estimator.step or 1e-6

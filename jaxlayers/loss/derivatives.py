@@ -1,8 +1,12 @@
 """Tells JAX the derivative of a loss that was computed on the host.
 
 One host call returns both the loss and its gradient. The rules are `custom_jvp`s whose tangent is
-`sum(gradient * input_tangent)`. That sum is plain JAX, so forward and reverse mode both follow
-with no further call. A second derivative reaches the host primitive, which refuses it.
+`sum(gradient * input_tangent)`. That sum is plain JAX, so forward and reverse mode both follow with
+no further call. A second derivative reaches the host primitive, which refuses it.
+
+For example, the mean of `x**2` at `x = [1, 3]` comes back from the host as the loss 5 with the
+gradient [1, 3]. For the input tangent [1, 0], the tangent of the loss is 1 * 1 + 3 * 0 = 1. Reverse
+mode transposes the sum, and so recovers the gradient [1, 3].
 """
 
 import dataclasses
@@ -29,7 +33,7 @@ _LossAndAux = tuple[jax.Array, Arrays]
 def _evaluate(
     evaluation: Evaluation, axis_name: Hashable | None, inputs: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array, Arrays, Arrays]:
-    """Returns the host's loss, normalizer, aux and gradients."""
+    """Makes the host call, and returns the loss, its divisor, the aux leaves and the gradients."""
     scalar = jax.ShapeDtypeStruct((), loss_dtype(inputs))
     grads = (jax.ShapeDtypeStruct(inputs[i].shape, inputs[i].dtype) for i in evaluation.wanted)
     outputs = on_host(
@@ -96,7 +100,8 @@ def _scaled_input_jvp(
 
 def _sum_over_shards(term: jax.Array, axis_name: Hashable) -> jax.Array:
     """Like `psum`, but a term that is replicated along an axis is counted once."""
-    # Under vmap or check_vma=False, types do not show replication, so every axis is summed.
+    # `tracked` holds the axes for which JAX's types record whether a value is replicated. It is
+    # empty under vmap or check_vma=False, and `term` is then summed over every axis.
     tracked = jax.typeof(jax.lax.axis_index(axis_name)).manual_axis_type.varying
     alike = tracked - jax.typeof(term).manual_axis_type.varying
     axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)

@@ -1,4 +1,11 @@
-"""`memory_loss`: checks the arguments, picks the source of the gradient and scales the result."""
+"""`memory_loss`: checks the arguments, picks the source of the gradient and scales the result.
+
+With `gradient="autodiff"`, the callback is traced as ordinary JAX code. Otherwise an `Evaluation`
+from `on_host.py` runs it on the host, and `derivatives.py` hands JAX the gradient.
+
+For example, a callback returns the per-example losses [1, 9] and the gradient [2, 6]. The default
+normalization divides by the 2 values, so with `weight=3` the loss is 15 and its gradient is [3, 9].
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Literal
@@ -42,7 +49,7 @@ def memory_loss(
     Args:
         callback: Called on the host as `callback(*inputs)`, with read-only NumPy arrays;
             floats narrower than float32 arrive as float32. It returns `(loss, grads)` or a
-            `LossResult`; with any other `gradient` than `"callback"`, no `grads`.
+            `LossResult`. Unless `gradient` is `"callback"`, it must return no `grads`.
         *inputs: Pytrees of arrays.
         gradient: Where the gradient comes from. `"callback"`: its `grads`, which need not be the
             true derivative. `"autodiff"`: the callback is JAX code, and stays on the device.
@@ -59,7 +66,8 @@ def memory_loss(
             callback may change it. The call is then an effect: never dropped or repeated, an error
             under `jax.checkpoint`, and visible after `jax.effects_barrier()`.
         aux_like: A pytree of arrays or `jax.ShapeDtypeStruct`s that describes the callback's `aux`.
-            Only under `"autodiff"` has `aux` a gradient; `host_call` gives one to any result.
+            `aux` is differentiable only with `gradient="autodiff"`. To differentiate other results
+            of host code, use `host_call`.
         key: The random key of an `EvolutionStrategy`.
         axis_name: An axis of the enclosing `shard_map` or `vmap`, or a tuple of them. The callback
             sees each device's rows; loss and normalizer are summed over the axis, `aux` is not.
@@ -159,5 +167,6 @@ def _trace(
         count = loss.size if result.count is None else result.count
         check_count_shape(jnp.shape(count))
     aux = [] if aux_tree is None else aux_leaves(result.aux, aux_tree, aux_types, jnp)
-    # As on the host, the normalizer is a constant to the gradient.
+    # No gradient flows through `count`, the divisor of the loss. This matches callbacks that run on
+    # the host, whose count is also treated as a constant.
     return loss.astype(dtype).sum(), jax.lax.stop_gradient(jnp.asarray(count, dtype)), aux

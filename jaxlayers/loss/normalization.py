@@ -1,4 +1,4 @@
-"""What the summed loss is divided by."""
+"""Computes the normalizer, the number by which `memory_loss` divides the summed loss."""
 
 import math
 from collections.abc import Hashable, Sequence

@@ -1,4 +1,10 @@
-"""The host's side of a loss: runs the callback on NumPy arrays and fills in the results."""
+"""The host's side of a loss: runs the callback on NumPy arrays and fills in the results.
+
+An `Evaluation` calls the callback, sums its loss, and takes the gradient from the callback or from
+an estimator. For example, if the callback returns the losses [1, 9] and the gradient [2, 6], the
+host writes the loss 5, the normalizer 2 and the gradient [1, 3]. With an `axis_name`, it writes the
+undivided 10 and [2, 6], and JAX divides after summing the loss and the normalizer over that axis.
+"""
 
 import contextlib
 import dataclasses
@@ -32,13 +38,14 @@ class Evaluation:
     Attributes:
         callback: The user's function and state.
         may_have_grads: Whether the callback is the source of the gradient.
-        estimator: The estimator, if any. An evolution strategy's seed is the last input.
-        normalizer: A fixed normalizer, or None for the callback's count.
-        divide: Whether loss and gradients come divided by the normalizer. The host has to copy
-            them anyway, so this saves the device a pass over the gradients.
+        estimator: The gradient estimator, if any. With an evolution strategy, its random seed is
+            passed after the leaves of the inputs.
+        normalizer: The fixed divisor of the loss, or None to divide by the callback's count.
+        divide: Whether the host divides the loss and the gradients by the normalizer. The host has
+            to copy the gradients anyway, so dividing there saves the device a pass over them.
         aux_tree: The structure of `aux_like`, or None.
         aux_types: The shapes and dtypes of the leaves of `aux_like`.
-        wanted: The numbers of the leaves whose gradient is returned.
+        wanted: The indices of the input leaves whose gradient is returned.
     """
 
     callback: Callback
@@ -120,10 +127,15 @@ class Evaluation:
 
 
 def _only_probe(returned: object, aux_tree: PyTreeDef | None) -> LossResult:
-    """Reads the result of a vectorized callback whose leading axis has length 1."""
+    """Converts the result of a vectorized callback that was given a batch of just one input.
+
+    Returns a `LossResult` from which the leading axis of length 1 has been removed.
+    """
     result = host_result(returned, may_have_grads=False)
     (loss,) = read_loss(result, (1,))
-    # An aux that lacks that axis, or has the wrong structure, is left for `aux_leaves` to check.
+    # The leading axis of length 1 is removed from each leaf of `aux`. If `aux` lacks that axis or
+    # has the wrong structure, it is passed on unchanged, for `aux_leaves` in `host/result.py` to
+    # check.
     aux = result.aux
     if aux is not None and aux_tree is not None:
         with contextlib.suppress(ValueError):
@@ -139,7 +151,8 @@ def _count(result: LossResult) -> float:
     if result.count is None:
         return result.loss.size
     if np.ma.is_masked(result.count):
-        return 0  # NumPy's sum of a fully masked array is itself masked.
+        # A count that is the sum of a fully masked array is itself masked, and stands for 0.
+        return 0
     count = real_array(result.count, "count")
     check_count_shape(count.shape)
     if not 0 <= count < math.inf:
