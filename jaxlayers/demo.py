@@ -53,7 +53,10 @@ class Encoder(nnx.Module):
 
 
 def mine_triplets(z: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Pairs each row with the next of its class, and with the nearest of another class.
+    """Makes a triplet for each row of the embeddings `z`, with that row as the anchor.
+
+    The positive is the next row of the same class, wrapping around at the end of the batch. The
+    negative is the nearest row of another class.
 
     Returns:
         The `[3, batch]` indices of anchors, positives and negatives, and a mask that is false for
@@ -69,7 +72,10 @@ def mine_triplets(z: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array
 
 
 def triplet_loss(triplets: np.ndarray, whole: np.ndarray) -> jl.LossResult:
-    """The soft-margin triplet loss and its gradient, on the host."""
+    """Returns the soft-margin triplet loss and its gradient, computed on the host.
+
+    `whole` masks out the triplets that lack a positive or a negative.
+    """
     anchor, positive, negative = triplets
     gap = SHARPNESS * (anchor * (negative - positive)).sum(-1)
     slope = SHARPNESS * expit(gap) * whole
@@ -78,7 +84,10 @@ def triplet_loss(triplets: np.ndarray, whole: np.ndarray) -> jl.LossResult:
 
 
 def train(model: Encoder, examples: Examples, steps: int, seed: int) -> tuple[float, float]:
-    """Trains `model` in place, and returns the rows a second and the share of time waited."""
+    """Trains `model` in place.
+
+    Returns the rows trained per second, and the fraction of the time spent waiting for input.
+    """
     optimizer = nnx.Optimizer(
         model, optax.adamw(optax.cosine_decay_schedule(3e-3, steps)), wrt=nnx.Param
     )
@@ -117,13 +126,16 @@ def embed(model: Encoder, x: np.ndarray) -> np.ndarray:
 
 
 def accuracy(model: Encoder, known: Examples, held_out: Examples) -> float:
-    """The share of held-out rows whose nearest known row has their label."""
+    """Returns the accuracy on `held_out` of a nearest-neighbour classifier fitted on `known`."""
     neighbours = KNeighborsClassifier(1).fit(embed(model, known[0]), known[1])
     return neighbours.score(embed(model, held_out[0]), held_out[1])
 
 
 def read_npz(path: Path) -> Examples:
-    """Returns `x` as a matrix and `y` as a vector, or raises a ValueError that says why."""
+    """Reads the features `x` as a matrix and the labels `y` as a vector from an .npz file.
+
+    Raises a ValueError that names the problem if the file cannot be trained on.
+    """
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):
             raise ValueError("it is no whole .npz archive; save it with np.savez(path, x=x, y=y)")

@@ -1,4 +1,13 @@
-"""Preprocessing and augmentation of image batches, after MyCaffe's DataTransformer."""
+"""Preprocessing and augmentation of image batches, after MyCaffe's DataTransformer.
+
+`transform_images` checks its options, and then calls one jitted function that maps over the batch.
+Each image is resized, padded, cropped and mirrored, then its colours are distorted, and finally it
+is normalized as `(x - mean) * scale`.
+
+For example, take 32 x 32 images with `pad=4, crop=32, mean=128, scale=1 / 128`. Each is padded to
+40 x 40, and cropped at offsets drawn from 0 to 8, or at (4, 4) if there is no key. A pixel of 192
+becomes 0.5, and a pixel of the zero padding becomes -1.
+"""
 
 import functools
 import math
@@ -16,12 +25,12 @@ Range = tuple[float, float]
 
 # The shares of red and blue in a pixel's luma (ITU-R BT.601). Green has the rest.
 _RED_SHARE, _BLUE_SHARE = 0.299, 0.114
-# How many regions a random resized crop draws, of which it takes the first that fits.
+# A random resized crop draws this many candidate regions, and takes the first that fits the image.
 _ATTEMPTS = 10
 
 
 class _Geometry(NamedTuple):
-    """The checked options that say where a result's pixels come from."""
+    """The checked options of `transform_images` for resizing, padding, cropping and mirroring."""
 
     resize: tuple[int, int] | None
     pad: tuple[int, int]
@@ -54,9 +63,10 @@ def transform_images(
     """Resizes, crops, mirrors and distorts a batch of images, and returns `(x - mean) * scale`.
 
     With a key, each image draws its own crop, mirror and colours. Without one, the crop is central
-    and nothing is random. Colours change first, in the order of the arguments and in the units of
-    `images`. White is the largest value of an 8- or 16-bit integer dtype, and distorted colours are
-    clipped to that dtype's range. For other dtypes white is 1, and nothing is clipped.
+    and nothing is random. Colours are distorted after cropping and before `mean` and `scale` apply,
+    in the order of the arguments and in the units of `images`. White is the largest value of an 8-
+    or 16-bit integer dtype, and distorted colours are clipped to that dtype's range. For other
+    dtypes white is 1, and nothing is clipped.
 
     Args:
         images: An array of shape `[batch, height, width, channels]`, of any real dtype.
@@ -67,12 +77,13 @@ def transform_images(
         resize: First resizes to `(height, width)`, or the shorter side to one number. It is
             bilinear, with antialiasing. Resizing, here or for `crop_area`, spreads a NaN or an
             infinity over that channel of the whole image, so apply `jnp.nan_to_num` first.
-        pad: Then adds so many pixels on each side, or `(vertical, horizontal)`.
-        pad_mode: What they hold: zeros, the nearest pixel or a mirror image, as in `numpy.pad`.
+        pad: The pixels to add on each side after resizing: one number, or `(vertical, horizontal)`.
+        pad_mode: Fills the padding with zeros, the nearest pixel or a reflection, as `numpy.pad`
+            does.
         crop: The result's `(height, width)`, or one number for both.
-        crop_area: Makes it a random resized crop: a region with a share of the image's area in this
-            range, such as `(0.08, 1.0)`, is resized to `crop`. `resize` then only serves
-            evaluation; without it, evaluation takes the largest central region.
+        crop_area: Selects a random resized crop: a region whose share of the image's area lies in
+            this range, such as `(0.08, 1.0)`, is resized to `crop`. `resize` then applies only when
+            there is no key. With no key and no `resize`, the largest central region is taken.
         crop_ratio: The range of that region's width over its height. The area and the logarithm of
             the ratio are drawn uniformly, and corners need not lie on whole pixels. If ten draws
             all overhang the image, the largest central region within this range is taken.
@@ -261,8 +272,8 @@ def _transform(
             x = _distort(x, keys[2], image.dtype, brightness, contrast, saturation, gamma)
         offset = mean.reshape(1, 1, -1)
         if mean.ndim == 3:
-            # The mean image is padded with its edge, so black padding is normalized like the pixels
-            # next to it.
+            # Where the images are padded with zeros, the mean image is padded with its edge pixels.
+            # The black padding then has the same mean subtracted as the pixels next to it.
             mode = geometry.pad_mode.replace("constant", "edge")
             offset = window(mean, geometry=geometry._replace(pad_mode=mode))
         return (x - offset) * scale.reshape(1, 1, -1)
@@ -270,8 +281,9 @@ def _transform(
     transform_all = jax.vmap(transform_one)
     sharding = jax.typeof(images).sharding
     if any(sharding.spec):
-        # On a mesh with Explicit axes, JAX has no sharding rule for slicing the one mean image at
-        # offsets that are sharded with the batch. With Auto axes, XLA chooses the sharding.
+        # The mean image is shared by the batch, but is cropped at offsets that are sharded with the
+        # batch. On a mesh with Explicit axes, JAX has no sharding rule for that slice. So the axes
+        # are switched to Auto, where XLA chooses the sharding.
         transform_all = jax.sharding.auto_axes(transform_all, out_sharding=sharding)
     x = transform_all(images, None if key is None else jax.random.split(key, len(images)))
     if value_range is not None and x.size:
@@ -311,8 +323,9 @@ def _apply_geometry(
 def _clip_average(average: jax.Array, values: jax.Array, axis: tuple[int, ...]) -> jax.Array:
     """Clips a weighted average of `values` to their range, and leaves its gradient unchanged.
 
-    Rounded weights do not sum to exactly 1, so a constant image would otherwise come out with
-    noise in its last bits, which `value_range` would stretch over the whole range.
+    The rounded weights of a resize or a mean do not sum to exactly 1. Without the clip, a constant
+    image would come out with noise in its last bits, and the `value_range` option of
+    `transform_images` would stretch that noise over the whole output range.
     """
     clipped = jnp.clip(average, values.min(axis, keepdims=True), values.max(axis, keepdims=True))
     return average + jax.lax.stop_gradient(jnp.where(clipped == average, 0, clipped - average))
@@ -347,7 +360,11 @@ def _region(
 def _crop_and_mirror(
     image: jax.Array, size: tuple[int, int], key: jax.Array | None, flip: jax.Array | None
 ) -> jax.Array:
-    """Crops at random with `key`, else centrally. With the key `flip`, it mirrors at random."""
+    """Crops an image to `size`, and may mirror it left to right.
+
+    The crop is at a random place drawn from `key`, or central if `key` is None. `flip` is a second
+    random key: if it is given, the image is mirrored with probability 1/2.
+    """
     if image.shape[:2] != size:
         room = np.subtract(image.shape[:2], size)
         top, left = (
@@ -404,6 +421,7 @@ def _distort(
 def _grey(x: jax.Array) -> jax.Array:
     if x.shape[-1] != 3:
         return _clip_average(x.mean(-1, keepdims=True), x, axis=(2,))
-    # The three shares sum to 1, and in this form a grey pixel keeps its value exactly.
+    # This is the luma, a weighted sum of red, green and blue whose weights sum to 1. It is written
+    # with differences from green, so that a grey pixel keeps its value exactly.
     red, green, blue = jnp.split(x, 3, axis=-1)
     return green + _RED_SHARE * (red - green) + _BLUE_SHARE * (blue - green)
