@@ -33,12 +33,18 @@ Tree = TypeVar("Tree")
 
 
 class TableTrace(jax.core.Trace):
-    """The trace that a loss runs under. Create it inside the function that JAX differentiates.
+    """A JAX trace that records each lookup in a table, and passes other operations to its parent.
+
+    Create it inside the function that JAX differentiates, and run the loss under it. A lookup is
+    identified by its *site*, a tuple of integers that gives its position in the loss.
 
     Args:
-        seed: Any scalar that JAX is differentiating with respect to.
-        cotangents: Receives the cotangent of each lookup's result, by site, in the backward pass.
-        read_late: Receives the tables that may still be read after their gradients are known.
+        seed: Any scalar that JAX is differentiating with respect to. Probes are made to depend on
+            this scalar, so that the backward pass computes their cotangents.
+        cotangents: A dict that the backward pass fills with the cotangent of each lookup's result,
+            by site.
+        read_late: A set that collects the tables that pass through `stop_gradient` or
+            `checkpoint`, and so may still be read after their gradients are known.
 
     Attributes:
         records: A record of each lookup so far, by its site.
@@ -53,16 +59,18 @@ class TableTrace(jax.core.Trace):
         self.requires_low = self.parent_trace.requires_low
         self.records: Records = {}
         self._seed, self._cotangents, self._read_late = seed, cotangents, read_late
-        # By the id of a stand-in: its table, the array that it stands for, and the stand-in itself,
-        # which is kept so that Python cannot give its id to another object.
+        # A stand-in is the tracer that the loss gets in place of a table's array. This dict maps
+        # `id(stand_in)` to the `Table`, the real array, and the stand-in itself. Holding the
+        # stand-in keeps Python from giving its id to another object.
         self._stand_ins: dict[int, tuple[Table, jax.Array, jax.Array]] = {}
         self._operations = 0
 
     def stand_in(self, table: Table, array: jax.Array) -> jax.Array:
-        """Returns the value that the loss gets in place of a table's `array`.
+        """Returns a *stand-in*: a tracer that the loss gets in place of a table's `array`.
 
-        The operations that this trace takes over read `array` itself. So a gradient reaches the
-        stand-in only if JAX ran an operation on it without asking this trace, which is an error.
+        When this trace sees the stand-in among an operation's operands, it runs the operation on
+        `array` instead. So a gradient reaches the stand-in only if an operation on it bypassed this
+        trace. The table's gradient would then be incomplete, so the backward pass raises.
         """
 
         def refuse(cotangent: jax.Array | SymbolicZero) -> None:
@@ -78,13 +86,17 @@ class TableTrace(jax.core.Trace):
         return stand_in
 
     def table_of(self, x: object) -> Table | None:
-        """Returns the table that `x` stands in for, if there is one."""
+        """Returns the `Table` for which `self.stand_in` made `x`, or None for other values."""
         return self._stand_ins[id(x)][0] if id(x) in self._stand_ins else None
 
     def process_primitive(
         self, primitive: Primitive, operands: Sequence[Any], params: Any, /
     ) -> Any:
-        """Handles a primitive. `jit`, `scan` and the like list what they close over as operands."""
+        """Interprets a primitive if an operand is a table, and else passes it to the parent trace.
+
+        Checking the operands is enough even for `jit`, `scan` and the like, because JAX passes the
+        arrays that their bodies close over as operands too.
+        """
         if not any(map(self.table_of, operands)):
             return self.parent_trace.process_primitive(primitive, operands, params)
         if primitive.multiple_results:
@@ -92,7 +104,10 @@ class TableTrace(jax.core.Trace):
         return self._interpret(lambda t: [t.process_primitive(primitive, operands, params)])[0]
 
     def process_shard_map(self, *args: Any, **params: Any) -> Any:
-        """Handles `shard_map`. Only tracing its function shows whether that closes over a table."""
+        """Interprets every `shard_map`, whether or not a table is among its operands.
+
+        The mapped function may close over a table, and only tracing the function reveals that.
+        """
         traced = []
 
         def apply(trace: Any) -> Iterable[jax.Array]:
@@ -100,10 +115,16 @@ class TableTrace(jax.core.Trace):
             return traced[0]
 
         results = self._interpret(apply)
-        return traced[0].update(results)  # JAX expects its own container, with our results in it.
+        # `traced[0]` is the container in which JAX returned the outputs while tracing. The caller
+        # expects the same kind of container, so the computed results are put into it.
+        return traced[0].update(results)
 
     def _process_call(self, method: str, position: int, /, *args: Any, **params: Any) -> Any:
-        """Handles the call of a Python function, whose operands are `args[position]`."""
+        """Handles a call, a `custom_jvp` or a `custom_vjp`, which JAX sends to the named `method`.
+
+        The call's operands are `args[position]`. The call is interpreted if one of them is a table,
+        and otherwise passed to the parent trace.
+        """
         if not any(map(self.table_of, args[position])):
             return getattr(self.parent_trace, method)(*args, **params)
         return self._interpret(lambda trace: getattr(trace, method)(*args, **params))
@@ -113,12 +134,19 @@ class TableTrace(jax.core.Trace):
     process_custom_vjp_call = functools.partialmethod(_process_call, "process_custom_vjp_call", 4)
 
     def stage_value(self, x: Any) -> Any:
-        """Converts a value to an array, for `jnp.asarray`. A table must keep its identity."""
+        """Converts a value to an array, when JAX asks for that in `jnp.asarray`.
+
+        A table is returned as the same object, because this trace recognizes tables by their `id`.
+        """
         return x if self.table_of(x) else self.parent_trace.stage_value(x)
 
     def _interpret(self, apply: Callable[[Any], Iterable[jax.Array]]) -> Arrays:
-        """Traces one operation, which `apply` hands to a given trace, and evaluates its jaxpr."""
-        # `make_jaxpr` would record only the frames inside itself, and errors need the user's line.
+        """Traces one operation to a jaxpr, and evaluates the jaxpr so as to record its lookups.
+
+        `apply(trace)` must run the operation under the given JAX trace, and return its results.
+        """
+        # `make_jaxpr` would record only the stack frames inside its own call, none of which is the
+        # user's. The current traceback is saved so that errors can name the user's line.
         traceback = source_info_util.current().traceback
 
         def operation() -> Arrays:
@@ -128,18 +156,22 @@ class TableTrace(jax.core.Trace):
         self._operations += 1
         scope = Scope((self._operations,), (), self._read_late)
         with set_current_trace(self.parent_trace):
-            # The function takes no arguments, so the operands become the jaxpr's constants.
+            # `operation` takes no arguments and closes over its operands, so the operands, tables
+            # included, become the jaxpr's constants.
             jaxpr = jax.make_jaxpr(operation)()
             tables = list(map(self.table_of, jaxpr.consts))
             inputs = [self._stand_ins[id(x)][1] if self.table_of(x) else x for x in jaxpr.consts]
             evaluate = functools.partial(interpreter.evaluate, jaxpr, inputs, tables, scope)
             with sharding.mesh_of(inputs):
                 types = types_of(lambda: evaluate(None).records)
-                # Adding -0.0 changes no bit, where 0.0 would change those of -0.0.
+                # The probes are filled with -0.0, because adding -0.0 changes no bit of a lookup's
+                # result. Adding 0.0 would turn a -0.0 in the result into 0.0.
                 probes = {
                     site: sharding.full(record.result, -0.0) for site, record in types.items()
                 }
-                self._cotangents |= probes  # An unused lookup's cotangent stays zero.
+                # Each cotangent starts as its probe, an array of zeros. It stays zero if the loss
+                # does not use the lookup's result.
+                self._cotangents |= probes
                 keep = functools.partial(_keep_nonzero, self._cotangents)
                 result = evaluate(_report_cotangent(probes, self._seed, keep))
             self.records |= result.records
@@ -154,9 +186,11 @@ def _keep_nonzero(kept: dict[Site, jax.Array], cotangents: dict[Site, Any]) -> N
 
 
 def _report_cotangent(tree: Tree, seed: jax.Array, report: Callable[[Any], None]) -> Tree:
-    """Returns `tree` as if it depended on `seed`, and has the backward pass `report` its cotangent.
+    """Returns `tree` unchanged, and makes the backward pass call `report` with its cotangent.
 
-    The arguments of `jax.grad` are fixed before the loss runs, so a probe cannot be one of them.
+    This gives the gradient with respect to a value that is made while the loss runs, such as a
+    probe, and that therefore cannot be an argument of `jax.grad`. `seed` is such an argument. The
+    result is made to depend on `seed`, because JAX would otherwise treat it as a constant.
     """
 
     def backward(_: None, cotangent: Tree) -> tuple[None, None]:

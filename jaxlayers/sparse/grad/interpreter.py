@@ -39,10 +39,12 @@ Arrays = list[jax.Array]
 Site = tuple[int, ...]
 Probes = Mapping[Site, jax.Array]
 Records = dict[Site, LookupRecord]
-# Parallel to a list of arrays: the `Table` for each array that is one, and None for the others.
+# Describes a list of arrays, item by item: a `Table` where the array is an embedding table, and
+# None where it is an ordinary array.
 Tables = Sequence[Table | None]
 
-# These operations return their operand, perhaps on other devices, so their result is a table too.
+# These operations return their operand unchanged, perhaps on other devices. When the operand is a
+# table, the interpreter therefore treats the result as the same table.
 _IDENTITIES = {
     "copy",
     "device_put",
@@ -60,13 +62,15 @@ _HINTS = {
 
 
 class Scope(NamedTuple):
-    """The place of a jaxpr, or of an equation, in the loss.
+    """Says where a jaxpr or an equation is nested within the loss function.
 
     Attributes:
-        site: The positions of the equations that lead here.
-        eqns: Those equations, innermost first. Errors take their line number from them.
-        read_late: One set for the whole loss. It collects the tables that the program may still
-            read after their gradients are known.
+        site: The path to the jaxpr or equation: the index of an equation, or of a `cond`'s
+            branch, at each level of nesting.
+        eqns: The equations on that path, innermost first. Errors take their line from them.
+        read_late: A set that all scopes of one loss share. It collects the tables that pass
+            through `stop_gradient` or `checkpoint`, because the program may still read such a
+            table after its gradient is known.
     """
 
     site: Site
@@ -75,7 +79,13 @@ class Scope(NamedTuple):
 
 
 class Result(NamedTuple):
-    """The results of a jaxpr or an equation, which of them are tables, and the lookups inside."""
+    """What the evaluation of a jaxpr or an equation returns.
+
+    Attributes:
+        values: The output arrays.
+        tables: For each output, its `Table` if the output is a table, and otherwise None.
+        records: The record of each lookup that was made, by the lookup's position in the loss.
+    """
 
     values: Arrays
     tables: Tables
@@ -83,7 +93,11 @@ class Result(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """An equation that receives a table, with its operands and the probes of the lookups in it."""
+    """An equation that has a table among its operands, with all that is needed to evaluate it.
+
+    `tables` says which operands are tables. `probes` holds the zeros to add to the result of each
+    lookup inside the equation, or is None while only the shapes of those results are wanted.
+    """
 
     eqn: JaxprEqn
     operands: Arrays
@@ -95,9 +109,11 @@ class _Call(NamedTuple):
 def evaluate(
     jaxpr: Jaxpr | ClosedJaxpr, inputs: Arrays, tables: Tables, scope: Scope, probes: Probes | None
 ) -> Result:
-    """Evaluates `jaxpr` on `inputs`, which are its constants followed by its arguments.
+    """Evaluates `jaxpr`, records each lookup in a table, and adds a probe to the lookup's result.
 
-    Call it first without `probes` to learn their types: each is the type of a record's `result`.
+    `inputs` holds the jaxpr's constants followed by its arguments, and `tables` says which of them
+    are tables. To learn which probes to make, first call this function with `probes=None`: each
+    returned record needs a probe with the shape and dtype of its `result`.
     """
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     variables = [*jaxpr.constvars, *jaxpr.invars]
@@ -129,7 +145,7 @@ def evaluate(
 def _evaluate_body(
     body: Jaxpr | ClosedJaxpr, operands: Arrays, tables: Tables, scope: Scope, probes: Probes | None
 ) -> Result:
-    """Evaluates a jaxpr from the parameters of an equation. None of its constants is a table."""
+    """Evaluates a nested jaxpr, such as a `scan`'s body, whose constants are never tables."""
     consts = getattr(body, "consts", ())
     return evaluate(body, [*consts, *operands], [*[None] * len(consts), *tables], scope, probes)
 
@@ -141,7 +157,10 @@ def _probes_within(site: Site, probes: Probes | None) -> Probes | None:
 
 
 def _rule(call: _Call) -> Callable[[_Call], Result]:
-    """Returns the function that evaluates `call`, or raises if the gradient would be dense."""
+    """Returns the function that evaluates the equation in `call`, which receives a table.
+
+    Raises a ValueError if the equation uses the table in a way that makes its gradient dense.
+    """
     eqn = call.eqn
     name, params = compat.operation_of(eqn)
     if lookups.is_lookup(eqn):
@@ -171,10 +190,10 @@ def _refusal(call: _Call, tables: Tables, what: str, hint: str = "") -> ValueErr
 
 
 def _reuse_operands(call: _Call, result: Result) -> Result:
-    """Replaces each table among the results of `call` by the operand that it is equal to.
+    """Where an equation returns a table that it was given, returns the operand in its place.
 
-    JAX does not know that the two are equal. Inside a `scan`, it would save the result for the
-    backward pass, and so keep a copy of the table for every step.
+    JAX does not know that such an output equals the operand. Inside a `scan`, JAX would save the
+    output for the backward pass, and so keep a copy of the table for every step.
     """
     given = zip(call.tables, call.operands, strict=True)
     operands = {(table, jax.typeof(x)): x for table, x in given}
@@ -220,7 +239,9 @@ def _wraps_maximum(eqn: JaxprEqn) -> bool:
 
 
 def _inline_custom_jvp(call: _Call) -> Result:
-    # This drops the custom derivative of a maximum, and `_maximum` applies the same one again.
+    # The equation is the `custom_jvp` around `gather_max`'s primitive, and evaluating only its body
+    # discards the custom derivative. Nothing is lost: `_maximum` recomputes the primitive with
+    # `segment_max` or `segment_min`, which have the same custom derivative.
     body = _custom_jvp_body(call.eqn)
     return _evaluate_body(body, call.operands, call.tables, call.scope, call.probes)
 
@@ -248,7 +269,9 @@ def _jit(call: _Call) -> Result:
 def _checkpoint(call: _Call) -> Result:
     _, params = compat.operation_of(call.eqn)
     tables: list[Table | None] = []
-    # The backward pass repeats the lookups, perhaps only for the gradient of a dense parameter.
+    # Under `checkpoint`, the backward pass repeats the lookups, perhaps only for the gradient of a
+    # dense parameter. A table may thus be read after its own gradient is known. Adding the table to
+    # `read_late` makes its in-place update wait for all the gradients.
     call.scope.read_late.update(filter(None, call.tables))
 
     def body(operands: Arrays, probes: Probes | None) -> tuple[Arrays, Records]:
@@ -257,7 +280,8 @@ def _checkpoint(call: _Call) -> Result:
         return result.values, result.records
 
     # `prevent_cse` may be a tuple with a flag for each operand. The new checkpoint also takes the
-    # probes, which the tuple does not cover, so it gets one flag that is true if any of them was.
+    # probes, which the tuple does not cover. So the new checkpoint gets a single flag, which is
+    # true if any flag in the tuple is true.
     prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
     checkpointed = jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])
     values, records = checkpointed(call.operands, call.probes)
@@ -272,8 +296,9 @@ def _scan(call: _Call) -> Result:
         raise _refusal(call, call.tables[first_x:], "is sliced by `scan`")
     initial, carried = call.operands[num_consts:first_x], call.tables[num_consts:first_x]
 
-    # A table in the carry must come back unchanged, so the new loop closes over it instead. JAX
-    # would otherwise save it at every step for the backward pass.
+    # The body must return a table in the carry unchanged, so the new loop leaves the table out of
+    # the carry and closes over it. If the table stayed in the carry, JAX would save a copy of it at
+    # every step for the backward pass.
     def without_tables(carry: Arrays) -> list[jax.Array | None]:
         return [None if table else x for table, x in zip(carried, carry, strict=True)]
 
@@ -312,8 +337,9 @@ def _cond(call: _Call) -> Result:
         tables[number] = result.tables
         return result.values, result.records
 
-    # All branches must return the same types. So each branch returns a record for every lookup in
-    # any branch. For the lookups that it does not make, the ids are all padding.
+    # All branches of a `cond` must return the same types. So each branch returns a record for every
+    # lookup in any branch. For a lookup that belongs to another branch, the record's ids are all
+    # -1, which touches no row.
     types: Records = {}
     for number in range(len(branches)):
         types |= types_of(functools.partial(branch, number, None))[1]
@@ -343,7 +369,10 @@ def _cond(call: _Call) -> Result:
 
 
 def _shard_map(call: _Call) -> Result:
-    """Rebuilds a `shard_map`, and records for each lookup where its device's shard starts."""
+    """Rebuilds a `shard_map` that receives a table, so that probes enter it and records leave it.
+
+    Each record also gets a `corner`: the index in the table at which its device's shard starts.
+    """
     params = call.eqn.params
     mesh, checked = params["mesh"], params["check_vma"]
     axes = tuple(axis for axis in mesh.axis_names if axis in params["newly_manual_axes"])
@@ -353,7 +382,8 @@ def _shard_map(call: _Call) -> Result:
             raise _refusal(call, [table], "is split in two ways by `shard_map`")
     jaxpr = params["jaxpr"]
     tables: list[Table | None] = []
-    # For each site, the mesh axes along which devices make different lookups.
+    # For each lookup in the body, the mesh axes along which devices may get different results.
+    # `body` fills this dict in when it is traced.
     spread: dict[Site, tuple[Hashable, ...]] = {}
 
     def body(operands: Arrays, probes: Probes | None) -> tuple[Arrays, Records]:
@@ -365,9 +395,9 @@ def _shard_map(call: _Call) -> Result:
             spread[site] = tuple(axis for axis in axes if axis in varying or not checked)
             part = jaxpr.invars[call.tables.index(record.table)].aval
             corner = sharding.corner(part.shape, specs[record.table], axes)
-            corner = lax.broadcast(
-                corner, record.sample.shape
-            )  # An inner `scan` adds leading axes.
+            # A `scan` inside the `shard_map` gives every array of the record a leading axis for its
+            # steps. `record.sample` is otherwise a scalar, so its shape is just those axes.
+            corner = lax.broadcast(corner, record.sample.shape)
             corner = corner if record.corner is None else corner + record.corner
             record = vary(dataclasses.replace(record, corner=corner), varying)
             records[site] = jax.tree.map(lambda x: x[None], record)
@@ -375,7 +405,8 @@ def _shard_map(call: _Call) -> Result:
 
     mapped = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(axes), check_vma=checked)
     in_specs, out_specs = list(params["in_specs"]), list(params["out_specs"])
-    # The specs of the records depend on `spread`, so the body is traced once just to fill that in.
+    # The `out_specs` of the records depend on the mesh axes over which each lookup varies. Tracing
+    # `body` stores those axes in `spread`, so it is traced once here without returning records.
     without_records = mapped(lambda x: body(x, None)[0], in_specs=(in_specs,), out_specs=out_specs)
     jax.eval_shape(lambda: without_records(call.operands))
     for table, spec in zip(tables, out_specs, strict=True):

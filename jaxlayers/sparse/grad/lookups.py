@@ -2,12 +2,13 @@
 
 A lookup is a gather, a sum or a dot of `reindex/`. Each works through *entries* that link a row of
 a source array to a row of a target array, perhaps with a weight (see `reindex/layout.py`). With the
-table as the source, all three have a gradient of the same form: each entry adds its weight times
-its row of the target to its row of the table. For a gather or a sum, the cotangent takes the place
-of the target. For a dot, it takes the place of the weights.
+table as the source, all three have a gradient of the same form: each entry multiplies its row of
+the target by its weight, and adds the product to its row of the table's gradient. In that formula,
+the lookup's cotangent serves as the target for a gather or a sum, and as the weights for a dot.
 
 For example, `gather_sum(table, [[3, 7], [7, 9]])` has four entries and two rows of cotangent. Its
-`Term` has `ids=[3, 7, 7, 9]` and `sources=[0, 0, 1, 1]`: row 7 of the gradient is the sum of both.
+`Term` has `ids=[3, 7, 7, 9]` and `sources=[0, 0, 1, 1]`, so row 7 of the gradient is the sum of
+rows 0 and 1 of the cotangent.
 """
 
 import dataclasses
@@ -51,13 +52,15 @@ class LookupRecord:
 
     Attributes:
         table: The table that was read.
-        layout: The dimensions of the arrays, with the table as the source.
-        role: The role that `result` has in that layout.
-        shape: The shape of the array that was read: the table, or in `shard_map` one device's part.
-        corner: The index in the table at which that array starts, or None outside `shard_map`.
-        arrays: The lookup's other operands, by role.
+        layout: Names the dimensions of the lookup's arrays, with the table as the source.
+        role: Which array of the layout `result` is: "target" for a gather or a sum, and "weights"
+            for a dot.
+        shape: The shape of the table or, inside `shard_map`, of one device's shard of the table.
+        corner: The index in the table at which that shard starts, or None outside `shard_map`.
+        arrays: The lookup's other operands, under their names in the layout, such as "source_ids".
         result: The lookup's result. After the backward pass, it is replaced by its cotangent.
-        sample: A scalar that XLA can compute only after the lookup. The update waits for it.
+        sample: A scalar that XLA can compute only after the lookup. The table's in-place update is
+            made to depend on this scalar, so that the update comes after the lookup.
     """
 
     table: Table = dataclasses.field(metadata=_STATIC)
@@ -70,7 +73,10 @@ class LookupRecord:
     sample: jax.Array
 
     def padding(self) -> "LookupRecord":
-        """Returns a record that touches no row, given one that holds only abstract values."""
+        """Returns a record whose arrays are filled with -1, so that its ids touch no row.
+
+        `self` must hold abstract values, which give the shapes and dtypes of the new arrays.
+        """
         return jax.tree.map(lambda x: sharding.full(x, -1), self)
 
 
@@ -93,12 +99,13 @@ def why_dense(eqn: JaxprEqn, operand: int) -> str | None:
 def forward(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
     """Returns the result of a lookup."""
     layout: Layout = eqn.params["layout"]
-    # Under `vmap`, the result's axes may come in another order than that of `table[ids]`.
+    # `plain` says that the equation computes exactly `table[ids]`. Even a gather may not, because
+    # `vmap` can put the axes of its result in another order.
     plain = eqn.primitive is gather_p and layout.target == (*layout.entries, *layout.source[1:])
     if not plain or not type_of(eqn.outvars[0]).sharding.mesh.empty:
         return bind(eqn, operands)[0]
-    # A table is far larger than the caches. Our kernel prefetches its rows, whereas XLA's gather
-    # waits for each row in turn.
+    # The rows are read with `kernels.take` and not with XLA's gather. A table is far larger than a
+    # CPU's caches, and the C++ kernel prefetches rows, whereas XLA's gather waits for each in turn.
     table, ids = map(jnp.asarray, operands[:2])
     rows = kernels.take(table, jnp.asarray(narrow(ids.ravel(), np.dtype(np.int32))))
     rows, fill = rows.reshape(*ids.shape, *table.shape[1:]), eqn.params["fill"]
@@ -110,15 +117,18 @@ def forward(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
 def unfused_maximum(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
     """Computes `gather_max` as a gather, followed by a maximum that reads only the gathered rows.
 
-    Each column of a maximum may come from another entry, so the gradient needs a row for each entry
-    in any case. The gathered rows form a small table, in which entry `e` reads row `e`.
+    Each column of a maximum may come from a different entry, so the gradient needs a row for each
+    entry, and gathering that many rows costs little more. The maximum then treats the gathered rows
+    as a small table, in which entry `e` reads row `e`.
     """
     params = eqn.params
     layout: Layout = params["layout"]
     arrays = layout.by_role(operands, "target")
     table, ids = arrays["source"], arrays["source_ids"]
     found = in_range(ids, len(table))
-    if "target_ids" in arrays:  # An entry that has no segment must not count as touching its row.
+    # An entry whose segment id is out of range contributes to no maximum. Its row id becomes -1, so
+    # that the optimizer does not count that row of the table as touched.
+    if "target_ids" in arrays:
         ids = jnp.where(in_range(arrays["target_ids"], params["num_segments"]), ids, -1)
     rows = batch_reindex(table, ids.ravel(), mode="fill", forward_mode=True)
     positions = jnp.where(found, lax.iota(np.int32, ids.size).reshape(ids.shape), -1)
@@ -161,9 +171,10 @@ def records(
 
 
 def _is_mostly_unread(layout: Layout, arrays: Mapping[str, jax.Array]) -> bool:
-    """Returns whether a dot's other operand has more rows than the dot has pairs of ids.
+    """Returns whether the array that `gather_dot` pairs with a table has more rows than are read.
 
-    The gradient then keeps a copy of the rows that were read, which is smaller than that operand.
+    That array is `arrays["target"]`, and each entry reads one row of it. If the array has more rows
+    than there are entries, a copy of the rows that were read takes less memory than the array.
     """
     sizes = zip(layout.target, arrays["target"].shape, strict=True)
     rows = math.prod(size for dim, size in sizes if dim not in layout.source[1:])
@@ -173,9 +184,10 @@ def _is_mostly_unread(layout: Layout, arrays: Mapping[str, jax.Array]) -> bool:
 def _with_rows_of_entries(
     layout: Layout, arrays: Mapping[str, jax.Array]
 ) -> tuple[Layout, dict[str, jax.Array]]:
-    """Replaces a `gather_dot`'s other table by the rows that were read from it, one per entry.
+    """Replaces a `gather_dot`'s target array by the rows that were read from it, one per entry.
 
-    The gradient of one table needs those rows of the other, which may itself be too large to keep.
+    The gradient of the source table needs only those rows, and the whole target array may be too
+    large to keep. Returns the new layout and the new arrays.
     """
     other, ids = arrays["target"], arrays["target_ids"]
     dims = (*layout.entries, *layout.source[1:])
@@ -192,7 +204,8 @@ def _with_rows_of_entries(
 
 def sample_of(x: jax.Array) -> jax.Array:
     """Returns a float32 scalar that depends on `x` and costs almost nothing to compute."""
-    # An axis that an Explicit mesh splits cannot be sliced.
+    # The scalar is taken from the first element along each axis. JAX refuses to slice an axis that
+    # is sharded over an Explicit mesh axis, so such an axis is kept whole and summed.
     corner = tuple(slice(None if axes else 1) for axes in axes_of(jax.typeof(x)))
     return jnp.sum(lax.stop_gradient(x)[corner].astype(np.float32))
 
@@ -202,7 +215,10 @@ def term(record: LookupRecord, shape: tuple[int, ...]) -> Term:
 
     The arrays of `record`, the record of that lookup, must be replicated on all devices.
     """
-    if record.sample.ndim:  # A `scan` or a `shard_map` added an axis, for its steps or its devices.
+    # `record.sample` is a scalar unless a `scan` or a `shard_map` gave the record a leading axis,
+    # for its steps or its devices. Each index along that axis gives a term, and the terms are
+    # joined.
+    if record.sample.ndim:
         terms = jax.vmap(functools.partial(term, shape=shape))(record)
         count, rows = terms.values.shape[:2]
         terms = terms._replace(sources=terms.sources + rows * lax.iota(np.int32, count)[:, None])
@@ -214,7 +230,7 @@ def term(record: LookupRecord, shape: tuple[int, ...]) -> Term:
         return Term(ids, sources, weights, values)
 
     def widened(x: jax.Array) -> jax.Array:
-        """Pads the columns that one device holds with zeros, to the width of the table."""
+        """Pads `x`, which has only one device's columns, with zeros to the table's full width."""
         if x.shape[1:] == shape[1 : x.ndim]:
             return x
         zeros = jnp.zeros_like(x, shape=(len(x), *shape[1 : x.ndim]))
@@ -232,7 +248,8 @@ def _term_of_part(record: LookupRecord) -> Term:
     values = arrays["target"].transpose([layout.target.index(dim) for dim in (*leading, *row)])
     lengths = values.shape[: len(leading)]
 
-    # For each entry, the position of its row among the flattened rows of `values`.
+    # `sources[e]` will be the row of `values` that entry `e` reads, once the leading axes of
+    # `values` have been flattened into one axis of rows.
     sources = jnp.zeros_like(ids, np.int32)
     for dim, length in zip(leading, lengths, strict=True):
         if dim in layout.entries:
@@ -244,7 +261,9 @@ def _term_of_part(record: LookupRecord) -> Term:
 
     weights = None
     if layout.weights is not None:
-        # A Term's weights have every axis of a row up to the last one along which they differ.
+        # The weights may vary along some axes of a row (`layout.heads`), as with attention heads. A
+        # `Term` needs weights whose axes after the first match a row's leading axes. So the weights
+        # are broadcast to every axis of a row up to the last axis along which they vary.
         heads = row[: max((row.index(dim) + 1 for dim in layout.heads), default=0)]
         dims, sizes = (*layout.entries, *heads), record.shape[1 : 1 + len(heads)]
         present = [dim for dim in dims if dim in layout.weights]

@@ -1,8 +1,16 @@
 """`jax.value_and_grad` that gives each table a `RowGrad`.
 
-JAX differentiates only the dense parameters. While it does, `intercept.py` and `interpreter.py`
-record the ids and the cotangent of each lookup of a table. `lookups.py` turns each such record into
-a term of the table's gradient, and this module joins each table's terms into a `RowGrad`.
+JAX differentiates only the dense parameters. Meanwhile, `intercept.py` and `interpreter.py` record
+the ids and the cotangent of each lookup in a table. `lookups.py` turns each record into a `Term`,
+which is one lookup's contribution to the table's gradient, and this module sums each table's terms
+into a `RowGrad`.
+
+For example, take the loss `2 * batch_reindex(table, [7, 3]).sum() + batch_reindex(table,
+[7]).sum()` and a table of 10 numbers:
+
+    first lookup     ids [7, 3]        cotangent [2, 2]
+    second lookup    ids [7]           cotangent [1]
+    RowGrad          ids [3, 7, 10]    rows [2, 3, 0], where the id 10 is padding
 """
 
 import contextlib
@@ -46,8 +54,9 @@ def sparse_value_and_grad(
 
     `fun` may read a table through `batch_reindex`, `gather_sum`, `gather_max`, `gather_dot`,
     `Embed` and `EmbedBag`, along its first axis, any number of times and inside `jit`, `remat`,
-    `scan`, `cond`, `vmap` and `shard_map`. The gradient of a sum holds one row for each bag, and
-    that of a maximum one for each id. After `jax.lax.stop_gradient`, any use is allowed.
+    `scan`, `cond`, `vmap` and `shard_map`. The gradient of a sum over bags stores one row for each
+    bag, and the gradient of a maximum stores one row for each id. The result of
+    `jax.lax.stop_gradient(table)` may be used in any way.
 
     Args:
         fun: A function of the parameters and any other arguments, which returns a scalar.
@@ -73,7 +82,9 @@ def sparse_value_and_grad(
 
     @functools.wraps(fun)
     def differentiated(params: PyTree, /, *args: object, **kwargs: object) -> tuple[PyTree, PyTree]:
-        # A mask that has the shape of a callable model, as in Equinox, is callable too.
+        # `tables` is either a pytree of booleans or a function that returns such a pytree. If the
+        # model is a callable pytree, as in Equinox, a pytree of booleans of the model's class is
+        # callable too, but must not be called.
         is_function = callable(tables) and type(tables) is not type(params)
         names = _names(params, tables(params) if is_function else tables)
         return differentiate(lambda params: fun(params, *args, **kwargs), params, names, has_aux)
@@ -93,7 +104,10 @@ def _check_takes_parameters(tables: Callable[..., PyTree]) -> None:
 
 
 def _names(params: PyTree, mask: PyTree) -> list[str | None]:
-    """Returns, for each leaf of `params`, its name if `mask` selects it, or else None."""
+    """Returns a list with, for each leaf of `params`, its path if it is a table, or else None.
+
+    `mask` is a pytree prefix of `params`, with True for the tables.
+    """
     for path, flag in jax.tree.leaves_with_path(mask):
         if not isinstance(flag, bool | np.bool_):
             raise TypeError(
@@ -141,7 +155,8 @@ def differentiate(
         with set_current_trace(trace):
             result = fun(jax.tree.unflatten(tree, inputs))
         value, aux = split_aux(result, has_aux)
-        # Flax's transforms return the tables in `aux`. Each is swapped for the caller's array.
+        # Flax's transforms return the model's state, tables included, in `aux`. A table there is
+        # the tracer that `trace.stand_in` made, so it is replaced by the caller's original array.
         aux = jax.tree.map(lambda x: arrays[t] if (t := trace.table_of(x)) else x, aux)
         return value, (aux, trace.records)
 
@@ -153,9 +168,10 @@ def differentiate(
         records = {
             k: dataclasses.replace(record, result=cotangents[k]) for k, record in records.items()
         }
-        # A table must not be overwritten while it can still be read. Under `stop_gradient` or
-        # `checkpoint` (`read_late`), any of these results may need such a read, so the table's
-        # update waits for all of them. Any other table waits only for its own lookups.
+        # The optimizer must not overwrite a table while the program can still read it. The tables
+        # in `read_late` passed through `stop_gradient` or `checkpoint`, so computing any of
+        # `results` may read them, and their updates wait for all of `results`. The update of any
+        # other table waits only for that table's own lookups.
         results = value, aux, grads, [(record.result, record.arrays) for record in records.values()]
         end = [_sample_of_all(results, arrays.values())] if read_late else []
         for table, array in arrays.items():
@@ -175,7 +191,10 @@ def split_aux(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
 
 
 def _sample_of_all(results: PyTree, tables: Iterable[jax.Array]) -> jax.Array:
-    """Returns a scalar that XLA can compute only after all of `results`, apart from `tables`."""
+    """Returns a scalar that XLA can compute only after it has computed the arrays in `results`.
+
+    Leaves of `results` that are themselves among `tables` are left out.
+    """
     skipped = set(map(id, tables))
     computed = [
         x
@@ -184,7 +203,8 @@ def _sample_of_all(results: PyTree, tables: Iterable[jax.Array]) -> jax.Array:
         and id(x) not in skipped
         and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
     ]
-    # Without the barrier, XLA would compute the sampled element apart from the rest of its array.
+    # `sample_of` reads one element of an array. Without the barrier, XLA could compute just that
+    # element, and the returned scalar would not have to wait for the rest of the array.
     samples = (lookups.sample_of(lax.optimization_barrier(x).real) for x in computed)
     return sum(samples, jnp.float32(0))
 
@@ -193,13 +213,15 @@ def _row_grad(table: jax.Array, records: list[LookupRecord], reads: Arrays) -> R
     """Returns the gradient of `table`, from the records of its lookups and their cotangents.
 
     The optimizer overwrites the table in place. If any read of the table could come after that
-    write, XLA would copy the whole table for it. So the ids of the gradient, which the write needs,
-    are made to depend on `reads`, which XLA can compute only after the table has been read.
+    write, XLA would first copy the whole table. `reads` holds values that XLA can compute only
+    after the table has been read. The gradient's ids are made to depend on `reads`, and the write
+    needs those ids, so the write comes last.
     """
 
     def on_every_device(tree: Tree) -> Tree:
-        # Inside shard_map, jax.grad sums the gradient over the devices that hold the same table.
-        # Here each of those devices gets the lookups of all of them.
+        # Inside `shard_map`, `jax.grad` would sum a dense gradient over the devices that hold
+        # replicas of the table. To get the same sum, each of those devices gathers the lookups that
+        # all of them made.
         if shared := varying_axes(tree) - varying_axes(table):
             tree = sharding.collect(tree, shared)
         return jax.tree.map(sharding.replicate, tree)
