@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class RowwiseAdagradState(NamedTuple):
-    """For each row of each leaf, the sum over the steps of its gradient's mean square."""
+    """The state of `rowwise_adagrad`, with one accumulator for each row of each parameter.
+
+    At every step, a row's accumulator gains the mean of the squares of that row's gradient.
+    """
 
     sum_of_squares: optax.Updates
 
@@ -43,8 +46,8 @@ def rowwise_adagrad(
 
     def init(params: optax.Params) -> RowwiseAdagradState:
         def accumulators(x: jax.Array) -> jax.Array:
-            # Only the shape and sharding of the sum are used. Each accumulator thus lies on the
-            # device that holds its row.
+            # The sum over each row serves only to give `full_like` a shape and a sharding, so that
+            # each accumulator lies on the device that holds its row.
             return jnp.full_like(
                 jnp.sum(x, range(1, x.ndim)), initial_accumulator_value, sum_dtype(x.dtype)
             )

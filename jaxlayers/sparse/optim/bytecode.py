@@ -1,8 +1,9 @@
 """Compiles an optimizer's arithmetic on rows for the kernel in `csrc/update.cc`.
 
-That kernel sums a gradient's rows, reads table and state, computes and writes back in one pass,
-while the next rows are on their way from memory. It takes float32 and the operations that most
-optimizers are made of. Anything else runs as XLA's loop over chunks.
+In one pass, that kernel sums a gradient's rows, reads the same rows of the table and the state,
+computes new rows and writes them back, while it prefetches the next rows. It supports float32 and
+the operations that most optimizers are made of. Any other optimizer runs as an XLA loop over chunks
+of rows (`writing.py`).
 
 The kernel is a small register machine. A register holds a scalar, or a block of rows that are
 narrow (one value each) or wide (all the table's columns). SGD, with the scalar -0.1, compiles to:
@@ -20,20 +21,28 @@ from jax.extend.core import JaxprEqn, Var
 from jaxlayers.sparse.jaxprs import Atom, type_of
 from jaxlayers.sparse.optim.split_jaxpr import RowFunction
 
-# In the order of `Operation` in update.h.
+# The operations of the C++ kernel. An operation's index is its opcode, so the order must match the
+# enum `Operation` in csrc/update.h.
 _OPERATIONS = (
     *("gradient", "load", "store", "emit", "spread", "row_sum", "select_n"),
     *("add", "sub", "mul", "div", "max", "min", "lt", "le", "eq", "ne", "abs", "sign", "sqrt"),
 )
 _ARITHMETIC = _OPERATIONS[_OPERATIONS.index("select_n") :]
 _MIRRORED = {"gt": "lt", "ge": "le"}
-# These need no instruction: a register has no shape, and holds a boolean as 0.0 or 1.0.
+# These primitives change no value, so they compile to no instruction. Even a reshape needs none,
+# because a register of the C++ kernel has no shape.
 _SAME_VALUES = {"broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "stop_gradient"}
 _SCALAR, _NARROW, _WIDE = range(3)
 
 
 class Fused(NamedTuple):
-    """Instructions of six numbers each, and the scalars that belong in the first registers."""
+    """An optimizer's arithmetic on rows, compiled for the kernel in `csrc/update.cc`.
+
+    Attributes:
+        code: Six integers for each instruction: the opcode, whether the result has all the table's
+            columns, the result's register, and the registers of three operands.
+        scalars: The values, such as the learning rate, with which the first registers are filled.
+    """
 
     code: tuple[int, ...]
     scalars: tuple[Atom | float, ...]
@@ -51,11 +60,13 @@ class _UnsupportedError(Exception):
 def fuse(function: RowFunction, has_param: bool) -> Fused | None:
     """Compiles `function`, or returns None if the kernel lacks one of its operations or dtypes.
 
-    The first output is the update, and the others replace the rows of the state. With `has_param`,
-    the update is also added to the last array.
+    The first output of `function` is the update, and its other outputs are the new rows of the
+    state. With `has_param`, the last input of `function` is the parameter, and the compiled code
+    also adds the update to the parameter.
     """
     eqns = [eqn for eqn, _ in function.eqns]
-    # A register has no shape, so it cannot follow a reshape that splits or merges rows.
+    # The C++ kernel cannot run an equation that has no operands, such as `iota`. Nor can it run a
+    # reshape that splits or merges rows, since each row of a register is one row of the table.
     if any(not eqn.invars or type_of(eqn.outvars[0]).shape[0] != function.length for eqn in eqns):
         return None
     try:
@@ -65,7 +76,7 @@ def fuse(function: RowFunction, has_param: bool) -> Fused | None:
 
 
 def storing_only(code: Sequence[int], arrays: Sequence[int]) -> list[int]:
-    """Returns `code` without the instructions that write to other arrays than these."""
+    """Returns `code` without each "store" instruction whose array's index is not in `arrays`."""
     store, steps = _OPERATIONS.index("store"), np.reshape(code, (-1, 6))
     return steps[(steps[:, 0] != store) | np.isin(steps[:, 2], arrays)].ravel().tolist()
 
@@ -79,7 +90,8 @@ class _Compiler:
         self.inputs, self.width = inputs, _width(inputs[0])
         self.scalars: list[Atom | float] = [1.0]
         self.one = _Value(0, _SCALAR)
-        # A step is an operation, a result, its operands, and the array that it loads or stores.
+        # The instructions so far, before registers are assigned. Each holds the operation's name,
+        # its result, its operands, and for a load or a store the index of the array.
         self.steps: list[tuple[str, _Value, Sequence[_Value], int]] = []
         self.values: dict[Var, _Value] = {}
 
@@ -140,7 +152,7 @@ class _Compiler:
         return _Value(len(self.scalars) - 1, _SCALAR)
 
     def _as(self, kind: int, value: _Value) -> _Value:
-        """Returns `value` as a narrow or wide value, broadcasting it if need be."""
+        """Broadcasts `value` to `kind`: `_NARROW` (one number a row) or `_WIDE` (all columns)."""
         if value.kind == _SCALAR:
             return self._step("mul", value, self.one, kind=kind)
         return value if value.kind == kind else self._step("spread", value, kind=kind)
@@ -156,7 +168,10 @@ class _Compiler:
         return result
 
     def _assemble(self) -> tuple[int, ...]:
-        """Returns the instructions. A register is reused after the last use of its value."""
+        """Assigns a register to each value, and encodes `self.steps` as six integers each.
+
+        A register is reused after the last instruction that reads its value.
+        """
         last_use = {x: result for _, result, operands, _ in self.steps for x in operands}
         registers = {_Value(number, _SCALAR): number for number in range(len(self.scalars))}
         free = list(reversed(range(len(self.scalars), len(self.scalars) + len(self.steps))))

@@ -23,7 +23,9 @@ from jax.extend.core import JaxprEqn
 from jaxlayers.sparse.jaxprs import bind, type_of
 from jaxlayers.sparse.optim import row_rules
 
-# A bitcast may add or remove an axis, and a sharding that fits a vector need not fit its pieces.
+# The elementwise operations that can be applied to each piece of a concatenated vector separately.
+# Two are left out: a bitcast may add or remove an axis, and a sharding constraint that fits the
+# whole vector need not fit its pieces.
 _ARITHMETIC = row_rules.ELEMENTWISE - {"bitcast_convert_type", "sharding_constraint"}
 
 
@@ -41,15 +43,15 @@ class Pieces:
 
 
 def joined(x: Any) -> jax.Array:
-    """Returns the vector that `Pieces` stand for, and any other value as it is."""
+    """Concatenates the arrays of `x` if it is a `Pieces`, and otherwise returns `x` as it is."""
     return bind(x.concatenation, x.arrays)[0] if isinstance(x, Pieces) else x
 
 
 def scalar_of(eqn: JaxprEqn, operands: Sequence[Any], scalars: Sequence[Any]) -> jax.Array | None:
-    """Returns the scalar that fills an equation's result, if that is a constant vector.
+    """If an equation's result is a vector filled with one value, returns that value, or else None.
 
-    `scalars` holds the scalar that fills each operand, or None. `jnp.where` and `jnp.zeros_like`
-    make such vectors.
+    `jnp.where` and `jnp.zeros_like` make such vectors. For each operand, `scalars` holds the value
+    that fills the operand, or None if the operand is not known to be such a vector.
     """
     if eqn.primitive is lax.broadcast_in_dim_p and type_of(eqn.outvars[0]).ndim == 1:
         return None if type_of(eqn.invars[0]).shape else operands[0]
@@ -58,7 +60,12 @@ def scalar_of(eqn: JaxprEqn, operands: Sequence[Any], scalars: Sequence[Any]) ->
 
 
 def cut_constants(operands: Sequence[Any], scalars: Sequence[jax.Array | None]) -> list[Any]:
-    """Cuts each constant vector among an equation's operands like the `Pieces` beside it."""
+    """Splits an equation's constant operands to match an operand that is held as `Pieces`.
+
+    A constant operand is a vector filled with one value. `scalars` holds that value for each
+    constant operand, and None for the rest. A constant operand that is as long as the concatenated
+    vector becomes `Pieces` of the same sizes, so the equation can run piece by piece.
+    """
     like = next((x for x in operands if isinstance(x, Pieces)), None)
     return [
         Pieces([lax.broadcast(scalar, [size]) for size in like.sizes], like.concatenation)
@@ -69,9 +76,15 @@ def cut_constants(operands: Sequence[Any], scalars: Sequence[jax.Array | None]) 
 
 
 def evaluate(eqn: JaxprEqn, operands: Sequence[Any], may_have_rows: bool) -> list[Any] | None:
-    """Returns the results of an equation that can work on separate pieces, or else None."""
+    """Evaluates an equation without building the concatenated vectors that it makes or reads.
+
+    Such a vector is held as `Pieces`. Returns None if the equation involves no such vector, or
+    needs the real vector. `may_have_rows` says whether the equation's shapes might be a table's.
+    """
     name, given = eqn.primitive.name, [x for x in operands if isinstance(x, Pieces)]
-    if name == "split" and len(eqn.outvars) == 1:  # `optax.flatten` does this to a single leaf.
+    # A split into one part changes nothing. `optax.flatten` makes such a split when the parameters
+    # have a single leaf.
+    if name == "split" and len(eqn.outvars) == 1:
         return list(operands)
     if name == "concatenate" and (given or may_have_rows):
         if all(type_of(atom).ndim == 1 and type_of(atom).size for atom in eqn.invars):

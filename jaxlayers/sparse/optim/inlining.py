@@ -1,9 +1,19 @@
 """Flattens an optimizer's jaxpr, so that every operation on a table's rows is a plain equation.
 
 Calls are inlined and short loops unrolled. A `cond`, as in `optax.apply_if_finite`, becomes all of
-its branches and a `select_n` between their results. A concatenated vector stays in its pieces
-(`concatenations.py`). None of this changes a result beyond rounding, so it is done wherever shapes
-say that an equation might have rows. Other equations are left as they are.
+its branches and a `select_n` between their results. A concatenated vector is kept as its separate
+pieces (`concatenations.py`). None of these rewrites changes a result beyond rounding, so they are
+applied to every equation that might work on a table's rows: any equation with an array whose first
+axis is a multiple of a table's length. Other equations are left as they are.
+
+For example, if `g` is the gradient of a table of 1000 rows, then
+`lax.cond(ok, lambda: 2 * g, lambda: -g)` becomes, in outline:
+
+    a = neg g
+    b = mul 2 g
+    c = select_n ok a b
+
+Each of these equations can run on just the touched rows. A `cond` on scalars alone stays a `cond`.
 """
 
 import functools
@@ -39,13 +49,15 @@ def inline(
     lengths: Collection[int],
     taken: jax.Array | None = None,
 ) -> list[jax.Array]:
-    """Evaluates `jaxpr` with its calls and control flow opened, for an enclosing trace to record.
+    """Evaluates `jaxpr`, while inlining the calls, `cond`s and short loops that work on tables.
+
+    Call it under `jax.make_jaxpr`, which then records the flattened equations.
 
     Args:
         jaxpr: An open or closed jaxpr.
-        operands: Its inputs.
-        lengths: The lengths of the tables.
-        taken: Inside a branch of a `cond`, whether that branch is the chosen one.
+        operands: The jaxpr's inputs.
+        lengths: The number of rows in each table.
+        taken: If `jaxpr` is inside a branch of a `cond`, whether that branch is the chosen one.
     """
     return list(map(joined, _inline(jaxpr, operands, lengths, taken)))
 
@@ -57,10 +69,11 @@ def _inline(
     taken: jax.Array | None = None,
     caller: JaxprEqn | None = None,
 ) -> list[Any]:
-    """As `inline`, but an operand or a result may be `Pieces`.
+    """Does the work of `inline`, but an operand or a result may be the `Pieces` of a vector.
 
-    Errors name the line of `caller`. JAX caches the jaxpr of a function such as `jnp.sort`, whose
-    own equations therefore know nothing of this call.
+    `Pieces` stand for a concatenated vector that has not been built. `caller` is the equation that
+    calls `jaxpr`, and its source line replaces those of the jaxpr's own equations. JAX caches the
+    jaxpr of a function such as `jnp.sort`, so those equations do not record the current call site.
     """
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
@@ -68,7 +81,9 @@ def _inline(
     def read(atoms: Sequence[Atom]) -> list[jax.Array]:
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
-    scalars: dict[Atom, jax.Array] = {}  # For each constant vector, the scalar that fills it.
+    # Maps each variable that is a vector filled with one value, as from `jnp.zeros_like`, to that
+    # value. Such a vector can be cut to match the pieces of a concatenated vector.
+    scalars: dict[Atom, jax.Array] = {}
     for eqn in jaxpr.eqns:
         located = eqn.replace(source_info=caller.source_info) if caller else eqn
         fills = [None if isinstance(atom, Literal) else scalars.get(atom) for atom in eqn.invars]
@@ -102,7 +117,9 @@ def _evaluate(
                     carry = inline(params["jaxpr"], consts + carry, lengths, taken)
                 return carry
     if taken is not None and (eqn.effects or name == "while"):
-        # A branch that is not chosen must not print, or run a loop that might never end.
+        # This equation comes from a branch of an inlined `cond`, all of whose branches are run. A
+        # branch that is not chosen must not have side effects, such as printing, or run a loop that
+        # might never end. So this equation is put back under a `cond` of its own.
         zeros = [sharding.full(type_of(var), 0) for var in eqn.outvars]
         return lax.cond(taken, functools.partial(bind, eqn, operands), lambda: zeros)
     return bind(eqn, operands)

@@ -26,19 +26,22 @@ def lazy(
 ) -> optax.GradientTransformationExtraArgs:
     """Runs an optax optimizer on the touched rows of each table, and on dense leaves as usual.
 
-    Its `update(grads, state, params, *, rounding_key=None)` takes `RowGrad` leaves and returns
-    them, for `apply_updates`. Rows are computed in float32 or wider. Those that a step did not
-    touch keep their bits, in the table and in the state, which is the optimizer's own. Step counts,
-    and so Adam's bias correction, are global. Other keywords go to the optimizer as they are.
+    The new optimizer's `update(grads, state, params, *, rounding_key=None)` takes gradients with
+    `RowGrad` leaves, and returns updates with `RowGrad` leaves, for `apply_updates`. Any other
+    keywords go to `optimizer` as they are. Rows are computed in float32 or wider. A row that a step
+    did not touch stays exactly as it was, both in the table and in the state. The state has the
+    same structure as that of `optimizer`. Step counts, and so Adam's bias correction, are global
+    and not kept for each row.
 
-    Give `update` the parameters even if the optimizer does not need them, so that it need not store
-    the updates. With a new `rounding_key` for each step, tables narrower than float32 are rounded
-    stochastically.
+    Give `update` the parameters even if the optimizer does not need them. It can then write the new
+    rows straight into the table, and need not store the updates. With a new `rounding_key` for each
+    step, tables narrower than float32 are rounded stochastically.
 
     Args:
         optimizer: The whole optimizer, with any clipping, schedule or partition inside it.
-        state_dtype: The dtype in which the optimizer sees narrower parameters, and so that of their
-            state. Use float32 for bfloat16 and float16 tables.
+        state_dtype: Parameters and gradients narrower than this dtype are cast to it before the
+            optimizer sees them, so their state gets this dtype too. Use float32 for bfloat16 and
+            float16 tables.
 
     Raises:
         ValueError: From `update`, unless each operation on a table is known to treat the rows

@@ -25,7 +25,8 @@ ELEMENTWISE = frozenset(
     rem round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
-# These are row-wise unless the named parameter, an axis or several, includes the first axis.
+# Maps each primitive that works along given axes to the name of the parameter that lists the axes.
+# Such a primitive treats each row by itself unless that parameter includes axis 0.
 _ALONG_AXES = {
     **dict.fromkeys(("argmax", "argmin", "reduce_and", "reduce_max", "reduce_min"), "axes"),
     **dict.fromkeys(("reduce_or", "reduce_prod", "reduce_sum"), "axes"),
@@ -34,7 +35,8 @@ _ALONG_AXES = {
     **dict.fromkeys(("concatenate", "iota", "sort"), "dimension"),
     **dict.fromkeys(("rev", "squeeze"), "dimensions"),
 }
-# The parameters that spell out the length of the first axis.
+# The parameters of primitives whose first item is the length of an array's first axis.
+# `bind_to_rows` changes that item when it runs an equation on only some of a table's rows.
 _SHAPE_PARAMETERS = ("shape", "new_sizes", "limit_indices", "slice_sizes")
 
 # The reductions that may run over the rows. Each has the function that combines the results of two
@@ -59,16 +61,21 @@ def reduces_rows(eqn: JaxprEqn) -> bool:
 
 
 def takes_magnitude(eqn: JaxprEqn, have_rows: Sequence[bool]) -> bool:
-    """Returns whether the equation is an absolute value, a power or a product, as a norm has."""
+    """Returns whether the equation could be the step of a norm that takes magnitudes.
+
+    That is an absolute value, a power, or a product of two arrays that both have a table's rows.
+    `have_rows` says which of the equation's operands have those rows.
+    """
     name = eqn.primitive.name
     is_product = name in ("mul", "dot_general") and all(have_rows)
     return is_product or name in ("abs", "square", "integer_pow", "pow")
 
 
 def operands_with_rows(eqn: JaxprEqn, length: int) -> list[bool] | None:
-    """Returns which operands have the table's rows, or None if the equation is not row-wise.
+    """Returns a flag for each operand: whether its first axis runs over the rows of a table.
 
-    The other operands are the same for every row. `length` is the number of rows in the table.
+    An operand whose flag is false is the same for every row. Returns None if the equation is not
+    known to treat each row by itself. `length` is the number of rows in the table.
     """
     shapes = [getattr(atom.aval, "shape", ()) for atom in eqn.invars]
     results: list[tuple[int, ...]] = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
@@ -84,11 +91,17 @@ def operands_with_rows(eqn: JaxprEqn, length: int) -> list[bool] | None:
 def _rule(
     name: str, params: dict[str, Any], shapes: Sequence[tuple[int, ...]], size: int
 ) -> list[bool] | None:
-    """Applies the rule of one primitive, whose results have a first axis of `size`."""
+    """Returns which operands of the primitive `name` have a table's rows along their first axis.
+
+    Returns None if, with these `params`, the primitive is not known to treat each row by itself.
+    `shapes` are the operands' shapes, and `size` is the length of the result's first axis.
+    """
     spans = [shape[:1] == (size,) for shape in shapes]
     only_first = [position == 0 for position in range(len(shapes))]
     if name in ELEMENTWISE:
-        return spans  # A scalar, or a first axis of 1, is broadcast.
+        # An operand has the table's rows if its first axis is as long as the result's. Any other
+        # operand is a scalar or has a first axis of 1, and is broadcast to all rows.
+        return spans
     if name in _ALONG_AXES:
         return None if 0 in np.ravel(params[_ALONG_AXES[name]]) else [True] * len(shapes)
     match name:
@@ -111,12 +124,14 @@ def _rule(
             if left:
                 return [True, True] if (left[0], right[0]) == (0, 0) else None
             return only_first if spans[0] and 0 not in contracted else None
-        case "gather":  # A gather of columns, as in `g[:, columns]`.
+        # A gather treats each row by itself if it only selects columns, as in `g[:, columns]`.
+        case "gather":
             numbers = params["dimension_numbers"]
             whole = spans[0] and params["slice_sizes"][0] == size and 0 in numbers.offset_dims
             dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
             return only_first if whole and 0 not in (*dropped, *numbers.start_index_map) else None
-        case "scatter" | "scatter-add" | "scatter-mul":  # Into columns, as in `g.at[:, 0].set(0)`.
+        # A scatter treats each row by itself if it only indexes columns, as in `g.at[:, 0].set(0)`.
+        case "scatter" | "scatter-add" | "scatter-mul":
             numbers = params["dimension_numbers"]
             whole = spans[2] and 0 in numbers.update_window_dims
             dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
@@ -128,11 +143,16 @@ def _rule(
 def bind_to_rows(
     eqn: JaxprEqn, operands: Sequence[jax.Array], ids: jax.Array, length: int
 ) -> list[jax.Array]:
-    """Runs a row-wise equation on the rows `ids` of a table that has `length` rows."""
+    """Runs an equation that was traced for a table of `length` rows on only the rows `ids`.
+
+    The equation must treat each row by itself, and `operands` must hold only the rows `ids`.
+    """
     result = type_of(eqn.outvars[0])
     per_row = result.shape[0] // length
     shape = (ids.size * per_row, *result.shape[1:])
-    if eqn.primitive.name == "sharding_constraint":  # A chunk of rows is always replicated.
+    # The constraint was meant for the whole table. The selected rows are always replicated on all
+    # devices, so the constraint is skipped.
+    if eqn.primitive.name == "sharding_constraint":
         return list(operands)
     if eqn.primitive.name == "random_bits":
         # Each row has a key of its own, so its noise does not depend on the rest of the batch.

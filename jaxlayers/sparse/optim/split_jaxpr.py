@@ -1,8 +1,8 @@
 """Runs an optimizer on the touched rows a chunk at a time, even if it takes a norm of them all.
 
-The optimizer is traced with whole tables, as the dense one would be, so its constants are right: a
-mean divides by the size of the table. Each equation then falls into one of three kinds, or the
-optimizer is refused. For `g / sqrt(sum(g * g))`, with `g` the gradient of a table:
+The optimizer is traced with whole tables, as in dense training, so its constants are right: a mean
+divides by the size of the table. Each equation then falls into one of three kinds, or the optimizer
+is refused. For `g / sqrt(sum(g * g))`, with `g` the gradient of a table:
 
     a = mul g g         row-wise: computed for each chunk of rows, and never stored
     b = reduce_sum a    a reduction: one pass over the chunks, which computes `a` on the way
@@ -11,7 +11,8 @@ optimizer is refused. For `g / sqrt(sum(g * g))`, with `g` the gradient of a tab
 
 `row_rules.py` lists the equations that are row-wise or reductions. Padding is left out of every
 reduction. In a reduction, each untouched row counts as a row of zeros, so a statistic of the
-gradient equals the dense one. Of the table or its state alone, only a norm may be taken.
+gradient equals that of the dense gradient. The untouched rows of the table and its state are not
+really zero, so a numeric reduction over those arrays alone is refused unless it is a norm.
 """
 
 import dataclasses
@@ -37,13 +38,20 @@ Arrays = list[jax.Array]
 
 
 class Table(NamedTuple):
-    """A gradient, and the arrays that have its table's rows: state, and then any parameter."""
+    """One table's gradient, with the arrays that have a row for each row of that table.
+
+    `arrays` holds leaves of the optimizer's state, followed by the table itself if the optimizer
+    was given the parameters.
+    """
 
     grad: SortedGrad
     arrays: Arrays
 
     def types(self, length: int) -> list[ShapedArray]:
-        """Returns the types of `length` rows of the gradient and of each array."""
+        """Returns abstract values for the gradient and each of `arrays`, with `length` rows each.
+
+        They are replicated, and float32 or wider, like the rows that the optimizer computes on.
+        """
         varying = jax.sharding.ManualAxisType(varying=varying_axes(self))
         everywhere = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
         typed = functools.partial(ShapedArray, sharding=everywhere, manual_axis_type=varying)
@@ -73,8 +81,9 @@ class RowFunction:
     Its pytree leaves are the operands that are the same for all rows, such as the learning rate.
 
     Attributes:
-        eqns: Each equation, with which of its operands have rows.
-        inputs: The variables of the gradient and of the table's arrays.
+        eqns: Pairs of an equation and a flag for each of its operands, which is true if the operand
+            has a row for each row of the table.
+        inputs: The variables of the table's gradient, its state and any parameter.
         outputs: The variables to compute.
         shared: The values of the operands that have no rows.
         length: The number of rows in the table.
@@ -89,16 +98,19 @@ class RowFunction:
     def __call__(self, ids: jax.Array, inputs: Arrays, untouched: bool = False) -> Arrays:
         """Returns the rows `ids` of the outputs, given the same rows of the inputs.
 
-        Set `untouched` when the inputs are the row of zeros that stands for all untouched rows in a
-        reduction. `isfinite` is then always true. An optimizer that divides each row by its norm
-        makes NaN of that row, which is never written and must not make a guard skip the step.
+        A reduction evaluates this function once on a row of zeros, which stands for all the
+        untouched rows, and sets `untouched` for that call. Every `isfinite` then gives true. An
+        optimizer that divides each row by its norm turns the row of zeros into NaN. That NaN is
+        never written, so it must not make a check such as `optax.apply_if_finite` skip the step.
         """
         rows: dict[Atom, jax.Array] = dict(zip(self.inputs, inputs, strict=True))
 
         def rows_of(atom: Atom) -> jax.Array:
             if isinstance(atom, Var) and atom in rows:
                 return rows[atom]
-            return jnp.repeat(self.value(atom), ids.size, axis=0)  # The table has one row.
+            # An operand or output that no row-wise equation computed gets here only if the table
+            # has a single row. Its value is that one row, which is repeated for each id.
+            return jnp.repeat(self.value(atom), ids.size, axis=0)
 
         for eqn, flags in self.eqns:
             pairs = zip(eqn.invars, flags, strict=True)
@@ -114,7 +126,7 @@ class RowFunction:
         return atom.val if isinstance(atom, Literal) else self.shared[atom]
 
     def tree_flatten(self) -> tuple[Arrays, "RowFunction"]:
-        """Returns the operands that are the same for all rows, and the function without them."""
+        """Flattens this pytree. Its leaves are the operands that are the same for all rows."""
         empty = dataclasses.replace(self, shared=dict.fromkeys(self.shared))
         return list(self.shared.values()), empty
 
@@ -125,13 +137,16 @@ class RowFunction:
 
 
 class Program:
-    """An optimizer's flat jaxpr, in which every value without a table's rows is computed.
+    """Splits an optimizer's flattened jaxpr into shared values and work on the rows of tables.
 
-    The jaxpr's inputs are the `shared` values, and then each table's gradient and arrays.
+    A value is *shared* if it does not have the rows of a table, as with a step count or a norm. The
+    constructor computes all shared values, and `row_function` extracts the equations for the rows.
+    The jaxpr's inputs are the `shared` arrays, and then each table's gradient and arrays.
 
     Attributes:
-        shared_inputs: The variables of the `shared` values.
-        stored_sums: The results of the reductions that read a table's state or parameters.
+        shared_inputs: The jaxpr's variables for the `shared` arrays.
+        stored_sums: The reductions over rows that read a table's state or the table itself. Each
+            key is the result of a reduction, and its value is that reduction's equation.
     """
 
     def __init__(self, closed: ClosedJaxpr, shared: Arrays, tables: Sequence[Table]) -> None:
@@ -149,16 +164,20 @@ class Program:
             self._visit(eqn)
 
     def value(self, atom: Atom, name: str = "a result") -> jax.Array:
-        """Returns a value that is the same for all rows, or raises an error that names `name`."""
+        """Returns the computed value of `atom`, which must not have the rows of a table.
+
+        If `atom` does have such rows, the optimizer is refused with an error that calls it `name`.
+        """
         if self._owner(atom) is not None:
             raise refusal(f"puts those rows into {name}, where init made no room for that table")
         return atom.val if isinstance(atom, Literal) else self._shared[atom]
 
     def row_function(self, number: int, wanted: Sequence[Atom]) -> RowFunction:
-        """Returns the function that computes rows of the `wanted` values for one table.
+        """Returns the function that computes rows of the `wanted` values, for table `number`.
 
-        A value that depends on no table may still be needed row by row, such as `zeros_like(g)` or
-        noise. That is allowed if row-wise equations alone compute it.
+        A value may be as long as the table without depending on it, as `zeros_like(g)` and noise
+        are. Such a value is computed row by row too, which requires all of its equations to be
+        row-wise.
         """
         length, inputs = self._tables[number].grad.shape[0], self._inputs[number]
         eqns: dict[int, tuple[JaxprEqn, list[bool]]] = {}
@@ -189,7 +208,10 @@ class Program:
         return RowFunction([eqns[i] for i in sorted(eqns)], inputs, wanted, shared, length)
 
     def numeric_sources(self, atoms: Iterable[Atom]) -> set[Var]:
-        """Returns the variables that `atoms` are computed from, other than through a boolean."""
+        """Returns `atoms` and the variables that they depend on, stopping at any boolean.
+
+        The inputs of a boolean, such as the operands of a comparison, are not followed.
+        """
         found = {atom for atom in atoms if isinstance(atom, Var)}
         for eqn in reversed(self._eqns):
             if any(var in found and type_of(var).dtype != np.bool_ for var in eqn.outvars):
@@ -203,7 +225,10 @@ class Program:
         return self._positions.get(atom) if isinstance(atom, Var) else None
 
     def _flags(self, eqn: JaxprEqn, length: int) -> list[bool]:
-        """Returns which operands of a row-wise equation have rows, and refuses any other."""
+        """Returns, for each operand of `eqn`, whether its first axis runs over a table's rows.
+
+        Raises a ValueError if the equation is not known to treat each row by itself.
+        """
         flags = row_rules.operands_with_rows(eqn, length)
         if flags is None or any(
             self._owner(atom) is not None and not flag
@@ -241,8 +266,10 @@ class Program:
         if any(atom is var for atom in operands for var in function.inputs[1:]):
             if name == "reduce_min":
                 raise refusal(f"takes a minimum over its state or the whole table{_at(eqn)}")
-            # A norm of the touched rows is a documented estimate, on which LAMB relies. A mean or a
-            # variance of the table would be neither the table's nor that of the touched rows.
+            # This reduction reads the table or its state, but sees zeros in place of their
+            # untouched rows. A norm is allowed: it is then the norm of the touched rows, which is
+            # documented, and which LAMB needs. A mean or a variance is refused, because it would be
+            # right neither for the whole table nor for the touched rows.
             steps = [*function.eqns, (eqn, [True] * len(eqn.invars))]
             is_norm = any(row_rules.takes_magnitude(*step) for step in steps)
             reads_gradient = any(atom is function.inputs[0] for atom in operands)
@@ -266,7 +293,9 @@ class Program:
 
         total = for_chunks(table.grad, add_chunk, sharding.full(result, neutral))
         if any(each.primitive.name == "random_bits" for each, _ in function.eqns):
-            return total  # Untouched rows get no noise.
+            # The reduced values include random noise. Noise is added only to the touched rows, so
+            # the untouched rows are left out of this reduction.
+            return total
         zeros = [sharding.full(row, 0) for row in table.types(1)]
         rows = function(jnp.zeros(1, np.int32), zeros, untouched=True)
         [rest] = bind(eqn, [only(x == x, x) for x in rows])

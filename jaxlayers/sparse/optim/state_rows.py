@@ -1,8 +1,9 @@
 """Finds the leaves of an optimizer's state that have a row for each row of a table.
 
-Shapes alone cannot tell, since a dense leaf may be as long as a table. So `init` is traced with
-tables of other sizes, each with a length of its own. If a table of shape (5, 3) is given the shape
-(2053, 1027), Adam's two moments get that length and belong to that table, while its count does not.
+The shapes in the state do not identify those leaves, since a dense parameter may be as long as a
+table. So the optimizer's `init` is traced with resized tables, each with a length that no other
+array has. For example, a table of shape (5, 3) is resized to (2053, 1027). Adam's two moments then
+get the length 2053, so they belong to that table. Adam's count stays a scalar, so it does not.
 """
 
 from __future__ import annotations
@@ -21,18 +22,19 @@ from jaxlayers.sparse.row_grad import RowGrad, is_row_grad
 if TYPE_CHECKING:
     import optax
 
-# Added to each width of the resized tables. Adafactor keeps factored statistics only for large
-# matrices, and this makes it do so, so that such a state is detected.
+# `paths_with_rows` traces the optimizer's `init` with enlarged tables, and adds this number to
+# every axis of a row. Adafactor factors its statistics only for large matrices. The enlarged table
+# makes it factor them, so that its state, which cannot be updated by the row, is always detected.
 _EXTRA_WIDTH = 1024
 
 
 def paths_with_rows(
     init: Callable[[optax.Params], optax.OptState], grads: optax.Updates, state: optax.OptState
 ) -> list[list[KeyPath]]:
-    """Returns, for each RowGrad in `grads`, the paths of the leaves of `state` that have its rows.
+    """Finds, for each RowGrad in `grads`, the leaves of `state` with a row for each table row.
 
-    Leaves are named by path and not by position, because a state may gain leaves, as that of
-    `optax.monitor` does.
+    Returns the paths of those leaves and not their positions, because a state may have more leaves
+    than `init` gave it, as the state of `optax.monitor` does.
     """
     leaves, tree = jax.tree.flatten(grads, is_leaf=is_row_grad)
     longest = max(size for leaf in leaves for size in getattr(leaf, "shape", ()))

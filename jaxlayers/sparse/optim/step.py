@@ -1,8 +1,21 @@
 """Traces one step of an optimizer with whole tables, and compiles it to run on the touched rows.
 
-The optimizer is traced at every call, so it sees the current Python values, and extra arguments may
-be anything. Only its jaxpr is handed to `jit`. Equal jaxprs share a compiled program, so a training
-loop outside `jit` compiles once.
+The optimizer is traced at every call, so it sees the current Python values, and its extra arguments
+may be of any type. Only its jaxpr is handed to `jit`. Equal jaxprs share a compiled program, so a
+training loop outside `jit` compiles once.
+
+The inputs of the jaxpr are of two kinds. Each table has a group of arrays with its rows: its
+gradient, its state and the parameter. All other inputs are *shared*. For example, take Adam, a
+table of shape (1000, 8), a dense bias, and a gradient that touches rows 3 and 7:
+
+    the table's group    its gradient, its moments `mu` and `nu`, and the table itself
+    shared               Adam's count, and the bias with its gradient and its moments
+
+`state_rows.py` finds that `mu` and `nu` belong to the table, and Adam is traced as if all four
+arrays of the group were dense, with the shape (1000, 8). `inlining.py` flattens that jaxpr, and
+`split_jaxpr.py` computes the new count and everything for the bias as usual. `writing.py` then runs
+the remaining equations on rows 3 and 7 alone, and overwrites those rows of `mu`, `nu` and the
+table.
 """
 
 from __future__ import annotations
@@ -35,15 +48,19 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class _Step:
-    """A traced step. Its outputs are the leaves of the updates, and then of the new state.
+    """One traced step of an optimizer, in a hashable form that `jit` takes as a static argument.
+
+    An input is *shared* if it does not have the rows of a table, as with a step count.
 
     Attributes:
-        jaxpr: Takes its constants, the shared inputs, and then each table's gradient and arrays.
-        fingerprint: Stands for the jaxpr in comparisons.
-        names: What errors call each output.
-        with_rows: For each table, the outputs that are its update and its new state.
-        carried: For each shared leaf of the state, its place among the inputs and the outputs.
-        has_params: Whether each table's last array is the parameter.
+        jaxpr: Takes its constants, the shared inputs, and then each table's gradient, state and
+            any parameter. Returns the leaves of the new state, and then those of the updates.
+        fingerprint: A summary of `jaxpr` that is compared and hashed in its place.
+        names: The name of each output, for error messages.
+        with_rows: For each table, the indices of the outputs that are its update and its new state.
+        carried: For each shared leaf of the state, the index of its old value among the shared
+            inputs, and the index of its new value among the outputs.
+        has_params: Whether each table's last input is the parameter.
     """
 
     jaxpr: Jaxpr = dataclasses.field(compare=False)
@@ -65,7 +82,8 @@ def update_by_rows(
     """Returns what `update(grads, state, params)` does, computed for the touched rows alone."""
     trees = {"updates": grads, "state": state, "params": params}
     given, structure = _by_name(trees)
-    # For each table, the names of its update and of the leaves of its state.
+    # `written` lists, for each table, the names of its update and of the state leaves that have its
+    # rows. A name is a path such as "state[0].mu['table']".
     tables_at = [path for path, x in _leaves(grads) if is_row_grad(x)]
     written = [
         [f"updates{keystr(path)}", *(f"state{keystr(leaf)}" for leaf in leaves)]
@@ -95,7 +113,8 @@ def update_by_rows(
                 raise refusal(f"does not return {name} in the table's shape {given[name].shape}")
         place = {name: i for i, name in enumerate(new)}
         carried = [name for name in others if name.startswith("state") and name in new]
-        # The constants may be tracers, which a static argument must not hold.
+        # The jaxpr becomes part of a static argument of `_run`, which must hold no tracers. Its
+        # constants may be tracers, so they are turned into ordinary inputs and passed separately.
         variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
         jaxpr = Jaxpr(
             (),
@@ -136,7 +155,10 @@ def _whole_types(tables: Sequence[Table]) -> list[jax.core.ShapedArray]:
 
 
 def _fingerprint(x: Any) -> Hashable:
-    """Returns a value that is equal for two jaxprs, or parameters, only if they do the same."""
+    """Returns a hashable key for a jaxpr, or for a parameter of one of its equations.
+
+    Two jaxprs have equal keys only if they compute the same function.
+    """
     if isinstance(x, tuple):
         return tuple(map(_fingerprint, x))
     if not isinstance(x, Jaxpr | ClosedJaxpr):
@@ -160,7 +182,11 @@ def _fingerprint(x: Any) -> Hashable:
 def _run(
     step: _Step, consts: Arrays, shared: Arrays, tables: Sequence[Table], key: jax.Array | None
 ) -> tuple[list[Any], Arrays]:
-    """Returns the step's outputs and, if it has the parameters, the tables with their updates."""
+    """Runs a traced optimizer step on the touched rows of each table.
+
+    Returns the step's outputs, and a list of the tables with their updates added. That list is
+    empty if the optimizer was not given the parameters.
+    """
     lengths = {table.grad.shape[0] for table in tables}
     flat = jax.make_jaxpr(lambda *inputs: inline(step.jaxpr, [*consts, *inputs], lengths))
     closed = flat(*shared, *_whole_types(tables))
@@ -172,12 +198,15 @@ def _run(
         for i, atom in enumerate(outputs)
     ]
     for old, new in step.carried:
-        # The rows are computed in float32, which can promote other leaves of the state, such as an
-        # injected learning rate. Those leaves are cast back to their own dtype.
+        # A table's rows are computed in float32 or wider, which can promote narrower leaves of the
+        # state, such as a learning rate from `optax.inject_hyperparams`. Each such leaf is cast
+        # back to the dtype that it had before the step.
         if all(jnp.issubdtype(x.dtype, jnp.floating) for x in (shared[old], results[new])):
             results[new] = results[new].astype(shared[old].dtype)
 
-    # Rows are overwritten only after every pass that reads them, or XLA would copy the table.
+    # Reductions such as LAMB's norms read the old rows of a table or its state. If such a read
+    # could come after the rows are overwritten, XLA would copy the whole array. So the ids that the
+    # write uses are made to depend on `sums`, which holds a scalar from each of those reductions.
     sums = [program.value(var).astype(np.float32).sum() for var in program.stored_sums]
     seeds = None if key is None else jax.random.bits(key, (len(tables), 2), np.uint32)
     new_tables = []
@@ -197,8 +226,9 @@ def _run(
 def _check_carries_no_partial_sum(step: _Step, program: Program, outputs: Sequence[Atom]) -> None:
     """Refuses an optimizer that tunes itself from a sum over a table's state or parameters.
 
-    Such a sum sees only the touched rows. Used within a step, as LAMB's norms are, it is a
-    documented difference. Carried from step to step, as by D-Adaptation, its error compounds.
+    Such a sum sees only the touched rows, so it differs from the dense optimizer's sum. That
+    difference is accepted, and documented, if the sum is used within one step, as LAMB's norms are.
+    If the sum goes into state that steers later updates, as in D-Adaptation, the error compounds.
     """
     if not program.stored_sums:
         return

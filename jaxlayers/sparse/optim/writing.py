@@ -1,9 +1,16 @@
 """Writes a table's new rows and those of its state, in place.
 
-The pass that overwrites the state gives both the update and the updated table, because it could not
-compute either again later. A step uses one of the two, and the other is dropped before it runs. On
-a CPU the pass is one native kernel if `bytecode.py` can express the optimizer, and otherwise a loop
-over chunks of rows.
+One pass over the touched rows overwrites the optimizer's state. That pass returns both the update
+and the updated table, because neither could be computed later, once the old state is gone. A
+training step usually uses only one of the two, and the unused result is dropped at compile time. On
+a CPU the pass is one C++ kernel if `bytecode.py` can express the optimizer. Otherwise it is an XLA
+loop over chunks of rows.
+
+For example, take SGD with momentum 0.5 and a learning rate of 1, and a gradient of 2 in row 1:
+
+    momentum    [2, 2, 2] becomes [2, 3, 2], since 0.5 * 2 + 2 = 3
+    update      one row, -3, for the id 1
+    table       [9, 9, 9] becomes [9, 6, 9]
 """
 
 import dataclasses
@@ -32,13 +39,16 @@ _TARGET = "jaxlayers_sparse_update"
 
 
 def write(table: Table, function: RowFunction, has_param: bool, seeds: jax.Array | None) -> Arrays:
-    """Returns the update's rows, and the new arrays: those of the state, and then any parameter.
+    """Runs an optimizer on the touched rows of one table, and overwrites those rows in place.
 
     Args:
         table: The gradient, and the arrays to overwrite.
-        function: Gives rows of the update and of the new state.
-        has_param: Whether the table's last array is the parameter.
+        function: Computes rows of the update and of the new state, from the old rows.
+        has_param: Whether the last of `table.arrays` is the parameter. The rest are state.
         seeds: Two uint32 for stochastic rounding, or None to round to the nearest value.
+
+    Returns:
+        The rows of the update, followed by the new value of each of `table.arrays`.
     """
     fused = bytecode.fuse(function, has_param) if _can_fuse(table) else None
     if fused is None:
@@ -88,7 +98,13 @@ def _write_chunks(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Call:
-    """The primitive's static part. Its operands are the leaves of a Table and a RowFunction."""
+    """The static parameter of `_write_p`, the primitive that updates a table and its state.
+
+    Attributes:
+        tree: The pytree structure that turns the operands back into a `(Table, RowFunction)` pair.
+        fused: The optimizer's arithmetic, as instructions for the C++ kernel.
+        has_param: Whether the last of the `Table`'s arrays is the parameter.
+    """
 
     tree: Any
     fused: bytecode.Fused
@@ -135,7 +151,11 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any)
 
 
 def _drop_unused(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-    """Marks unused results as not `kept`, since XLA cannot remove work from a native kernel."""
+    """Removes the unused results of a `_write_p` equation, during JAX's dead-code elimination.
+
+    XLA cannot remove work from inside a C++ kernel. So the equation's parameter `kept` has a flag
+    for each possible result, and the kernel writes only the results whose flag is true.
+    """
     if not any(used):
         return [False] * len(eqn.invars), None
     still = iter(used)
