@@ -1,4 +1,5 @@
-// Exposes rows.h as XLA FFI handlers, and checks what XLA passes to them.
+// Exposes the functions of rows.h and update.h as XLA FFI handlers, and checks the arrays that XLA
+// passes to them.
 #include <algorithm>
 #include <limits>
 #include <new>
@@ -78,8 +79,10 @@ ffi::Error HandleSumRuns(ffi::ThreadPool pool, Ints starts, Ints sources, Any we
                                            : sum(static_cast<double*>(out->untyped_data()));
 }
 
-// The first result holds the updates. Each further result shares its buffer with one of the
-// `arrays` that the bytecode writes to.
+// Runs an optimizer's bytecode, `code`, on the rows `ids` of `arrays`, which are the optimizer's
+// state and perhaps the table. The first result gets the rows of the update, and is empty if they
+// are not wanted. Each further result shares its buffer with one of the `arrays` that the bytecode
+// overwrites, so the handler writes through `arrays` and ignores those results.
 ffi::Error HandleUpdate(ffi::ThreadPool pool, Ints ids, Ints starts, Ints sources, Any weights,
                         Any values, ffi::BufferR1<ffi::F32> scalars, ffi::RemainingArgs arrays,
                         ffi::Span<const int32_t> code, int64_t rows,

@@ -10,7 +10,8 @@ namespace {
 
 constexpr int64_t kRowsPerTask = 64;
 
-// Calls body(first, last) for ranges that cover [0, count). More `bytes` get more threads.
+// Calls body(first, last), in parallel, for ranges that cover [0, count). `bytes` is the amount of
+// memory that the whole job touches, and decides how many threads are used.
 template <typename Body>
 void ForRanges(const Threads& threads, int64_t count, int64_t bytes, const Body& body) {
   ParallelFor(threads.For(bytes), (count + kRowsPerTask - 1) / kRowsPerTask,
@@ -24,7 +25,8 @@ JAXLAYERS_VECTORIZED void SumSome(const Runs<T>& runs, int64_t first, int64_t la
   for (int64_t r = first; r < last; ++r) runs.Sum(r, out + r * runs.heads * runs.width);
 }
 
-// Calls copy(i, offset of row ids[i] or -1), for each i, and prefetches the rows that come next.
+// Calls copy(i, offset) for each id. `offset` is the byte offset of row ids[i] in `table`, or -1 if
+// that id is out of range. The rows of later ids are prefetched meanwhile.
 template <typename Copy>
 void ForRows(const Rows& rows, const char* table, const Threads& threads, const Copy& copy) {
   constexpr int64_t kAhead = 16, kLine = 64, kMostLines = 8;
@@ -47,14 +49,16 @@ void ForRows(const Rows& rows, const char* table, const Threads& threads, const 
 
 void Group(const int32_t* ids, int64_t count, int32_t rows, int64_t capacity, int32_t* distinct,
            int32_t* starts, int32_t* order, uint64_t* scratch) {
-  // This is a radix sort from the lowest digit. The table's length sets the number of passes.
+  // The ids are sorted by a radix sort, least significant digit first. Valid ids are below `rows`,
+  // so the number of bits in `rows` sets the number of passes.
   constexpr int kMostBits = 12;
   const int bits = 32 - __builtin_clz(rows | 1);
   const int passes = (bits + kMostBits - 1) / kMostBits;
   const int digit_bits = (bits + passes - 1) / passes;
   const int32_t mask = (1 << digit_bits) - 1;
 
-  // An entry has its id in the high 32 bits and its position in the low, so a pass moves one word.
+  // Each entry is packed into one 64-bit word, with its id in the high 32 bits and its original
+  // position in the low 32 bits. A pass of the sort then moves only one word for each entry.
   uint64_t *entries = scratch, *next = scratch + count;
   std::vector<int32_t> slots(passes << digit_bits);
   const auto digit = [=](uint64_t entry, int pass) {
@@ -79,8 +83,9 @@ void Group(const int32_t* ids, int64_t count, int32_t rows, int64_t capacity, in
   for (int64_t e = 0; e < kept; ++e) {
     const int64_t id = entries[e] >> 32;
     order[e] = int32_t(entries[e]);
-    // Every entry writes a start, but only the first of a run advances `found` and so keeps it.
-    // A branch here would often be mispredicted.
+    // `found` counts the runs so far. Every entry writes its position to starts[found], but only
+    // the first entry of a run advances `found`, so the other entries' writes are overwritten
+    // later. This avoids a branch that would often be mispredicted.
     starts[found] = e;
     found += id != previous;
     previous = id;

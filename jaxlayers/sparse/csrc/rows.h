@@ -9,11 +9,15 @@
 
 namespace jaxlayers::sparse {
 
-// Sorts `count` entries stably by id, and leaves out those outside [0, rows).
+// Sorts `count` entries stably by id, and leaves out those whose id is outside [0, rows).
 //
-// `order[count]` gets the entries' positions, and `distinct[capacity]` each id once, padded with
-// `rows`. The entries of `distinct[i]` are `order[starts[i]]` up to `order[starts[i + 1]]`.
-// `capacity` is at least the smaller of `count` and `rows`, and `scratch` holds 2 * count values.
+// `order`, of length `count`, gets the original position of each sorted entry. `distinct`, of
+// length `capacity`, gets each id once, and is padded with `rows`. The entries with the id
+// `distinct[i]` are `order[starts[i]]` up to but excluding `order[starts[i + 1]]`. `capacity` must
+// be at least the smaller of `count` and `rows`, and `scratch` must hold 2 * count values.
+//
+// For example, the ids [4, 1, -1, 4] with rows = 9 and capacity = 4 give order = [1, 0, 3, 0],
+// distinct = [1, 4, 9, 9] and starts = [0, 1, 3, 3, 3]. The last item of `order` is padding.
 void Group(const int32_t* ids, int64_t count, int32_t rows, int64_t capacity, int32_t* distinct,
            int32_t* starts, int32_t* order, uint64_t* scratch);
 

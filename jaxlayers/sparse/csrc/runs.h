@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
-// Compiles a function, with all that it calls, once for each instruction set. All versions give
-// the same bits.
+// JAXLAYERS_VECTORIZED compiles a function, with all that it calls, once for each of several x86
+// instruction sets. All the versions give bit-identical results.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define JAXLAYERS_VECTORIZED __attribute__((flatten, target_clones("avx512f", "avx2", "default")))
 #else
@@ -16,7 +16,9 @@ namespace jaxlayers::sparse {
 
 inline bool Within(int64_t id, int64_t rows) { return id >= 0 && id < rows; }
 
-// Row r is the sum of weights[e] * values[sources[e]] over starts[r] <= e < starts[r + 1].
+// A table's gradient as unsummed entries, sorted by id. Row r of the gradient is the sum of
+// weights[e] * values[sources[e]] over the entries e of run r: starts[r] <= e < starts[r + 1]. Each
+// row consists of `heads` parts of `width` columns, and an entry has one weight for each part.
 template <typename T>
 struct Runs {
   const int32_t* starts;   // [runs + 1]

@@ -8,19 +8,21 @@
 namespace jaxlayers::sparse {
 namespace {
 
-// A register holds this many rows: enough to amortize decoding an instruction, and few enough for
-// the L1 cache.
+// Each register of the bytecode interpreter holds a block of this many table rows: enough to
+// amortize decoding an instruction, and few enough for the registers to fit the L1 cache.
 constexpr int64_t kRows = 16;
 constexpr int64_t kRowsPerTask = 8 * kRows;
 constexpr int32_t kMostRegisters = 1 << 16;
 
-// One thread's registers.
+// Executes an optimizer's bytecode on one block of rows at a time. Each thread has its own Machine,
+// whose registers are slices of `memory`.
 class Machine {
  public:
   Machine(const Update& update, float* memory)
       : update_(update), width_(update.gradient.heads * update.gradient.width), memory_(memory) {}
 
-  // One cache line of padding keeps the registers from mapping to the same cache sets.
+  // Returns the number of floats in a register: kRows rows of `width`, plus one cache line of
+  // padding, which keeps the registers from all mapping to the same cache sets.
   static int64_t RegisterSize(int64_t width) { return kRows * (width + 1); }
 
   float* Register(int64_t number) const { return memory_ + number * RegisterSize(width_); }
@@ -67,7 +69,8 @@ class Machine {
     for (const Array& array : update_.arrays) {
       const int64_t width = array.wide ? width_ : 1;
       const float* row = array.rows + update_.ids[position] * width;
-      // The hardware prefetcher fetches the rest of a longer row.
+      // Only the first 128 floats of a row are prefetched, one cache line at a time. The hardware
+      // prefetcher fetches the rest of a longer row.
       for (int64_t c = 0; c < std::min<int64_t>(width, 128); c += 16) {
         __builtin_prefetch(row + c, 1, 2);
       }
@@ -131,7 +134,8 @@ JAXLAYERS_VECTORIZED void RunRows(const Update& update, float* memory, int64_t f
   for (size_t s = 0; s < update.scalars.size(); ++s) {
     std::fill_n(machine.Register(s), kRows, update.scalars[s]);
   }
-  // A later block's rows are prefetched a few per instruction, so that loads overlap arithmetic.
+  // While one block of kRows rows is computed, the rows of the block after next are prefetched.
+  // Before each instruction, `share` of those rows are requested, so that loads overlap arithmetic.
   const int64_t share = 1 + kRows / (1 + update.program.size());
   for (; first < last; first += kRows) {
     int64_t asked = 0;
@@ -166,12 +170,14 @@ bool Run(const Update& update, const Threads& threads) {
   if (update.updates) {
     std::fill(update.updates + rows * width, update.updates + gradient.runs * width, 0);
   }
-  // The number of threads follows the bytes that are touched. A table's row counts four times,
-  // since random access is much slower than streaming.
+  // The number of threads grows with the bytes that the update touches. Each row of the table or
+  // its state counts four times as much as an entry of the gradient, because reading rows at random
+  // is much slower than streaming.
   const Threads workers = threads.For((gradient.count + 4 * rows * arrays) * width * 4);
   const int64_t size = registers * Machine::RegisterSize(width);
   const Scratch memory(workers.count * size * sizeof(float));
-  // The last block may be partial. Its unused rows are computed too, so they must be initialized.
+  // The registers are zeroed first. The last block of rows may not fill a register, and arithmetic
+  // runs on the register's unused rows too, so those rows must not be uninitialized.
   std::fill_n(memory.get<float>(), workers.count * size, 0);
   ParallelFor(workers, (rows + kRowsPerTask - 1) / kRowsPerTask, [&](int64_t task, int64_t worker) {
     RunRows(update, memory.get<float>() + worker * size, task * kRowsPerTask,

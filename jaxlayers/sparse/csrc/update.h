@@ -1,4 +1,14 @@
-// Runs an optimizer's arithmetic on the touched rows, in one pass over them.
+// Runs an optimizer's arithmetic on the touched rows of a table, in one pass over those rows.
+//
+// optim/bytecode.py compiles the optimizer to instructions for a small register machine, and Run
+// executes all the instructions on one block of rows after another. For example, take SGD with the
+// scalar -0.1 in register r0, and a table row [1, 1] whose gradient is [10, 20]:
+//
+//   kGradient  r1            r1 = [10, 20]
+//   kMul       r2, r1, r0    r2 = [-1, -2]
+//   kLoad      r3, table     r3 = [1, 1]
+//   kAdd       r4, r3, r2    r4 = [0, -1]
+//   kStore     table, r4     the table's row becomes [0, -1]
 #pragma once
 
 #include <cstdint>
@@ -9,14 +19,15 @@
 
 namespace jaxlayers::sparse {
 
-// In the order of `_OPERATIONS` in bytecode.py. Comparisons give 0 or 1.
+// The opcodes, whose order must match `_OPERATIONS` in optim/bytecode.py. In the comments below,
+// `result`, `a`, `b` and `c` are the fields of an Instruction. Comparisons give 0 or 1.
 enum Operation : int32_t {
-  kGradient,  // result = the gradient's rows
-  kLoad,      // result = the rows of array a
-  kStore,     // the rows of array `result` = a
-  kEmit,      // the next rows of `updates` = a
-  kSpread,    // result = a, which has one value for each row, in every column
-  kRowSum,    // result = the sum of each row of a
+  kGradient,  // register `result` = the gradient's rows for the current block of ids
+  kLoad,      // register `result` = the current ids' rows of the array with the index `a`
+  kStore,     // the current ids' rows of the array with the index `result` = register `a`
+  kEmit,      // the current block's rows of the output `updates` = register `a`
+  kSpread,    // register `result` = register `a`, with each row's one value in every column
+  kRowSum,    // register `result` = the sum of each row of register `a`
   kSelect,    // result = a ? c : b
   kAdd,
   kSub,
@@ -34,8 +45,10 @@ enum Operation : int32_t {
   kOperations
 };
 
-// A register holds a block of rows, which have all the table's columns (`wide`) or just one. The
-// first registers hold the scalars.
+// One instruction of the bytecode. `result` and the operands `a`, `b` and `c` are register numbers,
+// except that kLoad and kStore each name one array. A register holds a block of rows. For
+// elementwise arithmetic, `wide` says whether those rows have all the table's columns or just one.
+// The first registers hold Update::scalars.
 struct Instruction {
   int32_t operation, wide, result, a, b, c;
 };
@@ -55,7 +68,9 @@ struct Update {
   float* updates;  // [gradient.runs, the table's width], or null
 };
 
-// Returns false, and does nothing, if the program names a register or an array that it cannot have.
+// Runs `update.program` on the rows `update.ids`, and overwrites those rows of `update.arrays`.
+// Returns false, and does nothing, if an opcode, a register number or an array index in the program
+// is out of range, or if the rows have no columns.
 bool Run(const Update& update, const Threads& threads);
 
 }  // namespace jaxlayers::sparse
