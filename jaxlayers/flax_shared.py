@@ -68,14 +68,16 @@ def look_up(
 ) -> jax.Array:
     """Applies a lookup `function` to a module's table, and gives a result in the module's `dtype`.
 
-    `hook` is the user's own `promote_dtype`, if there is one. It sees the whole table, as in Flax.
-    Without a hook, only the rows that were read are cast. That gives the same values as casting
-    the table, but the table's gradient is never rounded to `dtype`.
+    `hook` applies the `promote_dtype` function that the user gave the module, or is None if the
+    user gave none. As in Flax, the hook gets the whole table. Without a hook, only the rows that
+    were read are cast to a floating `dtype`. That gives the same values as casting the table first,
+    but the table's gradient is never rounded to `dtype`.
     """
     floating = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
     if hook is not None:
         table = hook(table)
-        # If the hook cast the table to `dtype`, the result has it too, even with float32 weights.
+        # If the hook cast the table to `dtype`, the lookup is asked for a result in `dtype` too.
+        # Otherwise an `EmbedBag`'s float32 weights would promote the result to float32.
         return function(table, dtype=dtype if floating and table.dtype == dtype else None)
     if dtype is None or floating:
         rows = function(table, dtype=dtype)

@@ -84,12 +84,14 @@ class _Table(nn.Embed):
 
 
 class Embed(_Table):
-    """Flax's `Embed` with an accurate, deterministic gradient. Checkpoints move either way.
+    """Flax's `Embed` with an accurate, deterministic gradient.
 
-    It has the fields of `flax.linen.Embed`, and these.
+    Its parameters are those of Flax's class, so either class can restore a checkpoint of the other.
+    It has the fields of `flax.linen.Embed`, and also the attributes below.
 
     Attributes:
-        mode: What an id out of range does, as in `batch_reindex`. -1 does not wrap.
+        mode: How an id out of range is handled, as in `batch_reindex`. The id -1 is out of range,
+            and does not mean the last row.
         implementation: As in `batch_reindex`.
         forward_mode: As in `batch_reindex`, but on by default, since Flax allows `jax.jvp`.
 
@@ -111,12 +113,13 @@ class Embed(_Table):
 class EmbedBag(_Table):
     """Reduces the embeddings of each bag of ids to one row. It has `Embed`'s parameters.
 
-    It has the fields of `flax.linen.Embed`, and these.
+    It has the fields of `flax.linen.Embed`, and also the attributes below.
 
     Attributes:
-        mode: What an id out of range does, as in `gather_sum`. With `"fill"`, -1 pads a bag.
+        mode: How an id out of range is handled, as in `gather_sum`. With `"fill"`, -1 pads a bag.
         implementation: As in `gather_sum`.
-        mean: Whether to average a bag, over the ids kept or by their weights.
+        mean: Whether to divide a bag's sum by its number of ids, not counting padding, or by the
+            sum of their weights if there are weights.
         max: Whether to take the maximum of a bag, with `gather_max`. An empty bag gives 0.
 
     Examples:
@@ -139,7 +142,11 @@ class EmbedBag(_Table):
         weights: jax.Array | None = None,
         out_sharding: Any = None,
     ) -> jax.Array:
-        """Returns a row for each bag: the last axis of `inputs`, or else a segment."""
+        """Returns one row for each bag of ids.
+
+        A bag is the ids along the last axis of `inputs`. With `segment_ids`, a bag is the ids that
+        share a segment id, and with `Edges` it is the edges that share a target.
+        """
         return self._look_up(
             reduce_bags,
             indices=inputs,
@@ -155,9 +162,10 @@ class EmbedBag(_Table):
 class MemoryLoss(nn.Module):
     """`memory_loss` as a module. Its fields are the callback and that function's keywords.
 
-    `init` does not call back, and returns zeros. The callback gets the very object that was given
-    as `user_state`, where Linen would freeze a dict or a list. An `EvolutionStrategy` that is
-    given no `key` draws one from the collection `rng_collection`.
+    During `init`, the module returns zeros and does not call the callback. The callback gets the
+    very object that was given as `user_state`, although Linen normally freezes a field that is a
+    dict or a list. If `gradient` is an `EvolutionStrategy` and no `key` is given, a key is drawn
+    from the collection `rng_collection`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -197,7 +205,7 @@ class MemoryLoss(nn.Module):
 class ImageTransform(nn.Module):
     """`transform_images` as a module that, like `Dropout`, is random unless `deterministic`.
 
-    It has that function's keywords as fields, and these.
+    Its fields are the keywords of `transform_images`, and also the attributes below.
 
     Attributes:
         deterministic: Whether to take the central crop and distort nothing. Give it either here or
@@ -237,7 +245,7 @@ class ImageTransform(nn.Module):
     def __call__(
         self, images: jax.Array, deterministic: bool | None = None, rng: jax.Array | None = None
     ) -> jax.Array:
-        """Transforms a batch, with the key `rng` if there is one."""
+        """Transforms a batch of images. The random key is `rng`, or else comes from `make_rng`."""
         options = _options(self, transform_images)
         deterministic = nn.merge_param("deterministic", self.deterministic, deterministic)
         if deterministic or not is_random(options):

@@ -34,12 +34,17 @@ __all__ = [
     "sparse_value_and_grad",
 ]
 
-# A module can then keep a graph as an attribute, as it keeps an array.
+# Registering `Edges` as data lets an NNX module hold an `Edges` in an attribute, and NNX then
+# treats the attribute as it treats an array, and not as static configuration.
 nnx.register_data_type(Edges)
 
 
 class _Options:
-    """The keywords of a function, as one static attribute whose arrays NNX does not see."""
+    """Holds the keyword arguments that a module passes to the function that it wraps.
+
+    NNX treats this object as one static attribute, so it does not trace any arrays among the
+    values.
+    """
 
     def __init__(self, function: Callable[..., Any], values: dict[str, Any]) -> None:
         if unknown := values.keys() - keywords(function):
@@ -111,7 +116,8 @@ class _Table(nnx.Embed):
         def hook(table: jax.Array) -> jax.Array:
             return self.promote_dtype((table,), dtype=self.dtype, inexact=False)[0]
 
-        # As in Flax, a model that is written for a mesh also runs with none.
+        # A `PartitionSpec` is ignored when no mesh is set, as in Flax, so that a model that was
+        # written for a mesh also runs without one.
         if not (isinstance(out_sharding, jax.P) and jax.sharding.get_abstract_mesh().empty):
             options["out_sharding"] = out_sharding
         options |= {"mode": self.mode, "implementation": self.implementation}
@@ -120,12 +126,15 @@ class _Table(nnx.Embed):
 
 
 class Embed(_Table):
-    """Flax's `Embed` with an accurate, deterministic gradient. Checkpoints move either way.
+    """Flax's `Embed` with an accurate, deterministic gradient.
+
+    Its parameters are those of Flax's class, so either class can restore a checkpoint of the other.
 
     Args:
         num_embeddings: The number of rows in the table.
-        features: The size of each.
-        mode: What an id out of range does, as in `batch_reindex`. -1 does not wrap.
+        features: The number of columns in the table.
+        mode: How an id out of range is handled, as in `batch_reindex`. The id -1 is out of range,
+            and does not mean the last row.
         implementation: As in `batch_reindex`.
         forward_mode: As in `batch_reindex`, but on by default, since Flax allows `jax.jvp`.
         **options: The keywords of `flax.nnx.Embed`: `rngs`, `dtype`, `param_dtype` and the rest.
@@ -164,10 +173,11 @@ class EmbedBag(_Table):
 
     Args:
         num_embeddings: The number of rows in the table.
-        features: The size of each.
-        mean: Whether to average a bag, over the ids kept or by their weights.
+        features: The number of columns in the table.
+        mean: Whether to divide a bag's sum by its number of ids, not counting padding, or by the
+            sum of their weights if there are weights.
         max: Whether to take the maximum of a bag, with `gather_max`. An empty bag gives 0.
-        mode: What an id out of range does, as in `gather_sum`. With `"fill"`, -1 pads a bag.
+        mode: How an id out of range is handled, as in `gather_sum`. With `"fill"`, -1 pads a bag.
         implementation: As in `gather_sum`.
         **options: The keywords of `flax.nnx.Embed`: `rngs`, `dtype`, `param_dtype` and the rest.
 
@@ -205,7 +215,11 @@ class EmbedBag(_Table):
         weights: jax.Array | None = None,
         out_sharding: Placement = None,
     ) -> jax.Array:
-        """Returns a row for each bag: the last axis of `inputs`, or else a segment."""
+        """Returns one row for each bag of ids.
+
+        A bag is the ids along the last axis of `inputs`. With `segment_ids`, a bag is the ids that
+        share a segment id, and with `Edges` it is the edges that share a target.
+        """
         return self._look_up(
             reduce_bags,
             indices=inputs,
@@ -225,7 +239,8 @@ class MemoryLoss(nnx.Module):
         callback: As in `memory_loss`. Parameters that it should train are passed as inputs.
         user_state: As in `memory_loss`. It stays the same object under every NNX transformation.
         rng_collection: The stream of `rngs` to draw from.
-        rngs: The source of an `EvolutionStrategy`'s keys, unless each call brings a `key`.
+        rngs: Supplies random keys if the gradient is estimated by an `EvolutionStrategy`, and a
+            call passes no `key`.
         **options: The other keywords of `memory_loss`.
 
     Examples:
@@ -254,7 +269,10 @@ class MemoryLoss(nnx.Module):
 
     @property
     def user_state(self) -> Any:
-        """The object that the callback gets. Call `jax.effects_barrier()` before reading it."""
+        """The `user_state` object that is passed to the callback, which may change it.
+
+        Call `jax.effects_barrier()` before reading it, so that pending callbacks have finished.
+        """
         return self.held_state.value
 
     def __call__(self, *inputs: Any, **overrides: Any) -> Any:
@@ -272,7 +290,7 @@ class ImageTransform(nnx.Module):
     Args:
         deterministic: Whether to take the central crop and distort nothing.
         rng_collection: The stream of `rngs` to draw from.
-        rngs: The source of keys, unless each call brings one.
+        rngs: Supplies the random key for each call that does not pass `rngs` of its own.
         **options: The keywords of `transform_images`.
 
     Examples:

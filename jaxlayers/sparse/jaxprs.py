@@ -17,7 +17,7 @@ _FLAX = f"{os.sep}flax{os.sep}"
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """Runs one equation as it was traced, under its own name and line in profiles and errors."""
+    """Applies an equation to `operands`. Profiles and errors show its original scope and line."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
         source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
@@ -28,9 +28,11 @@ def bind(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def line_of(*nested: JaxprEqn) -> str:
-    """Returns the user's source line for `nested[0]`, given the equations that enclose it.
+    """Returns the user's source line for the equation `nested[0]`.
 
-    An equation may know only the frames inside its own `jit`, which in `jnp.take` are all JAX's.
+    The rest of `nested` are the equations that enclose it, innermost first. Their tracebacks are
+    searched too, because an equation may record only the stack frames inside its own `jit`, and in
+    a function such as `jnp.take` none of those frames is the user's.
     """
     stacks = (source_info_util.summarize(eqn.source_info, num_frames=32) for eqn in nested)
     lines = [line for stack in stacks for line in reversed(stack.splitlines())]
@@ -44,6 +46,10 @@ def type_of(atom: Atom) -> ShapedArray:
 
 
 def types_of(function: Callable[[], object]) -> Any:
-    """`jax.eval_shape` with whole abstract values, which hold shardings and varying axes."""
+    """Returns the types of the results of `function()`, without computing those results.
+
+    This is like `jax.eval_shape`, but each type is JAX's full abstract value. It includes the
+    sharding and, inside `shard_map`, the mesh axes over which the value differs between devices.
+    """
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
     return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)

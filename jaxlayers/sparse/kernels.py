@@ -1,7 +1,19 @@
 """The steps of a sparse update: sort ids, sum their rows, and read and write rows of a table.
 
-Each step exists in plain JAX, with no loop of unknown length, and for a CPU in `csrc/`. Each is a
-primitive, because only the lowering knows the platform and the number of devices.
+Each step has two implementations: one in plain JAX, with no loop of unknown length, and a native
+(C++) kernel for CPUs in `csrc/`. Each step is a JAX primitive, because the choice between the two
+depends on the platform and the number of devices, which are known only when a program is lowered.
+
+For example, four entries with the ids [4, 1, -1, 4] add the rows a, b, c and d to the gradient of a
+table of 9 rows. The id -1 is out of range, so its entry is padding. `group(ids, 9)` returns:
+
+    distinct   [1, 4, 9, 9]       each id once, padded with the table's length
+    starts     [0, 1, 3, 3, 3]    sorted entry 0 has id 1, and sorted entries 1 and 2 have id 4
+    owners     [0, 1, 1, 4]       each sorted entry's index in `distinct`, or 4 for padding
+    order      [1, 0, 3, _]       each sorted entry's original position, arbitrary for padding
+
+`sum_runs` then gives the rows [b, a + d, 0, 0]. `take(table, distinct)` reads rows 1 and 4 of the
+table, with zeros for the padding, and `put(table, distinct, new_rows)` overwrites those two rows.
 """
 
 import functools
@@ -35,9 +47,11 @@ class Runs(NamedTuple):
 
     Attributes:
         starts: Where each run starts, and where the last ends.
-        owners: The number of each entry's run. For padding it is the number of runs.
+        owners: The index of each entry's run. For padding it is `len(starts) - 1`, which is out of
+            range.
         sources: The row of `values` that each entry reads.
-        weights: Each entry's weights, with a row's leading axes, or None for ones.
+        weights: One weight for each entry, or for each entry and each index along a row's leading
+            axes, such as attention heads. None means that all weights are 1.
         values: The cotangents of the lookups.
     """
 
@@ -50,8 +64,9 @@ class Runs(NamedTuple):
     def operands(self) -> list[jax.Array]:
         """Returns the sources, weights and values in the shapes that the native kernels take.
 
-        The weights have the shape `[entries, heads]`, with no entries if there are no weights. The
-        values have the shape `[rows, heads, width]`: each head is the part that one weight scales.
+        The values have the shape `[rows, heads, width]`, where a head is a part of a row whose
+        `width` elements share one weight. The weights have the shape `[entries, heads]`, or
+        `[0, 1]` if there are no weights.
         """
         shape = self.values.shape
         weights = jnp.zeros_like(self.values, shape=0) if self.weights is None else self.weights
@@ -61,11 +76,12 @@ class Runs(NamedTuple):
 
 
 def group(ids: jax.Array, rows: int) -> _Arrays:
-    """Sorts int32 `ids` stably, and finds the run of each that lies in `[0, rows)`.
+    """Sorts int32 `ids` stably into runs of equal ids. Ids outside `[0, rows)` are padding.
 
     Returns:
-        The distinct ids, ascending and padded with `rows`; the `starts` and `owners` of `Runs`; and
-        the position in `ids` of each sorted entry.
+        Four arrays: the distinct ids, ascending and padded with `rows`; where each run starts
+        among the sorted entries, and where the last run ends; the index of each sorted entry's
+        run; and the position in `ids` of each sorted entry.
     """
     return _group_p.bind(ids, rows=rows)
 
@@ -93,7 +109,8 @@ def _sum_runs_jvp(primals: tuple[Runs], tangents: tuple[Runs]) -> tuple[jax.Arra
 def some_sums(sums: jax.Array, runs: Runs, positions: jax.Array) -> jax.Array:
     """Returns the rows of `sums = sum_runs(runs)` at some consecutive `positions`.
 
-    The native kernel sums those runs again, so that `sums` need never be stored.
+    On a CPU, the C++ kernel ignores the values in `sums`, and computes the requested rows from
+    `runs`. XLA therefore need not compute or store the whole of `sums`.
     """
     return _some_sums_p.bind(sums, positions, runs.starts, *runs.operands())[0]
 
@@ -127,8 +144,8 @@ def _group(ids: jax.Array, *, rows: int) -> _Arrays:
 
 def _native_group(target: str, ids: jax.Array, *, rows: int) -> _Arrays:
     capacity = min(ids.size, rows)
-    # The sort's scratch space is declared as a last result, so that XLA allocates it and includes
-    # it in its memory analysis.
+    # The last result, of `4 * ids.size` integers, is the sort's scratch space. Declaring it as a
+    # result makes XLA allocate it and count it in the program's memory analysis.
     sizes = (capacity, capacity + 1, ids.size, 4 * ids.size)
     call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct((size,), _INT) for size in sizes])
     distinct, starts, order, _ = call(ids, rows=np.int64(rows))
@@ -174,7 +191,8 @@ def _native_take(target: str, table: jax.Array, ids: jax.Array) -> _Arrays:
 
 
 def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> _Arrays:
-    # Each dropped row gets a negative index of its own, so that all indices are unique.
+    # `unique_indices=True` promises that no index repeats, but out-of-range ids may repeat. Each is
+    # therefore replaced by a different negative index, which `mode="drop"` still skips.
     ids = jnp.where((ids >= 0) & (ids < table.shape[0]), ids, ~lax.iota(_INT, ids.size))
     return [table.at[ids].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)]
 
@@ -186,8 +204,9 @@ def _native_put(target: str, table: jax.Array, ids: jax.Array, rows: jax.Array) 
 
 def is_native(ctx: mlir.LoweringRuleContext, target: str, reads_table: bool) -> bool:
     """Returns whether a program for a CPU should call the native kernel `target`."""
-    # XLA would gather a sharded table onto every device to pass it to a native call. An exported
-    # program must run where jaxlayers is not installed.
+    # The C++ kernel is avoided in two cases. If it reads a table that may be sharded, XLA would
+    # first gather the whole table onto every device. And a program from `jax.export` must also run
+    # where jaxlayers, and so the kernel, is not installed.
     return (
         (not reads_table or compat.sees_whole_arrays(ctx))
         and not compat.is_for_export(ctx)
@@ -196,7 +215,10 @@ def is_native(ctx: mlir.LoweringRuleContext, target: str, reads_table: bool) -> 
 
 
 def primitive(name: str, plain: Callable[..., _Arrays]) -> Primitive:
-    """Returns a primitive that runs the function `plain`. The caller gives it a rule for types."""
+    """Returns a new primitive that is lowered, and batched, through the JAX function `plain`.
+
+    The caller must register the primitive's abstract evaluation rule.
+    """
     new = Primitive(f"sparse_{name}")
     new.multiple_results = True
 
@@ -224,7 +246,16 @@ def _kernel(
     handler: str | None = None,
     reads_table: bool = False,
 ) -> Primitive:
-    """Returns a primitive that is `call_native(target, ...)` where it can be, and else `plain`."""
+    """Returns a primitive that calls a C++ kernel on a CPU where it can, and otherwise plain JAX.
+
+    Args:
+        name: The primitive's name, without its prefix.
+        types: Gives the shape and dtype of each result, from the types of the operands.
+        plain: The implementation in plain JAX.
+        call_native: Calls the C++ kernel, given the name of its FFI target and the operands.
+        handler: The C++ kernel's name, if that differs from `name`.
+        reads_table: Whether an operand is a table, which may be sharded.
+    """
     kernel, target = primitive(name, plain), f"jaxlayers_sparse_{handler or name}"
 
     def abstract(*operands: ShapedArray, **params: int) -> list[ShapedArray]:

@@ -36,13 +36,17 @@ class TrainState(train_state.TrainState):
         tx: optax.GradientTransformation,
         **kwargs: object,
     ) -> Self:
-        """Returns the state at step 0. `tx` is made `lazy`, if it is not already."""
+        """Returns the state at step 0, with `tx` wrapped in `jl.lazy` unless it already is."""
         return super().create(apply_fn=apply_fn, params=params, tx=lazy(tx), **kwargs)
 
     def apply_gradients(
         self, *, grads: Any, rounding_key: jax.Array | None = None, **kwargs: object
     ) -> Self:
-        """Returns the next state. `rounding_key` is as in `lazy`; other keywords replace fields."""
+        """Applies one step of the optimizer, and returns the new `TrainState`.
+
+        With a `rounding_key`, tables narrower than float32 are rounded stochastically, as in
+        `jl.lazy`. Any other keyword replaces the field of that name.
+        """
         # Flax's float8 layers keep their scales in a collection of their own. The scales are not
         # optimized: their "gradients" are their new values.
         scaled = isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads

@@ -49,7 +49,8 @@ def sparse_value_and_grad(
     is_table, is_wanted = map(nnx.filterlib.to_predicate, (tables, wrt))
 
     def is_param(path: tuple[Any, ...], variable: nnx.Variable) -> bool:
-        # The path starts with a position in `nodes` below, where the model comes first.
+        # `path` leads into the list `nodes` that `differentiated` builds: the model, followed by
+        # the other arguments that hold variables. Only the model, at index 0, is differentiated.
         return path[0] == 0 and is_wanted(path[1:], variable)
 
     @functools.wraps(fun)
@@ -80,7 +81,8 @@ def sparse_value_and_grad(
                 structure, (next(others) if _holds_variables(x) else x for x in given)
             )
             value, aux = split_aux(fun(copies[0], *args, **kwargs), has_aux)
-            # Only the variables that `fun` assigned to are returned, and then written back.
+            # Only the variables that `fun` assigned to are returned. `differentiated` writes their
+            # new values back to the caller's objects.
             changed = [
                 (path, x)
                 for path, x in nnx.to_flat_state(nnx.state(copies))
@@ -98,7 +100,8 @@ def sparse_value_and_grad(
 
 def _name(path: tuple[Any, ...], within: jax.tree_util.KeyPath) -> str:
     """Names a leaf for errors, given the path of its variable and its path within the variable."""
-    # The first key within a variable is the attribute that holds the variable's value.
+    # `within[0]` only names the attribute in which the variable stores its value, so the name that
+    # the user sees leaves it out.
     return ".".join(map(str, ("model", *path))) + jax.tree_util.keystr(within[1:])
 
 
@@ -113,7 +116,7 @@ class Optimizer(nnx.Optimizer):
 
     Args:
         model: The model to train.
-        tx: An optax optimizer. It is made `lazy`, if it is not already.
+        tx: An optax optimizer. It is wrapped in `jl.lazy`, unless it already is.
         wrt: The filter that selects the variables to train.
         **options: The other keywords of `flax.nnx.Optimizer`.
 

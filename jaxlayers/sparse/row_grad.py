@@ -1,9 +1,15 @@
 """The gradient of a table, as the rows that were looked up.
 
 As a pytree, a `RowGrad` has two leaves: the summed rows, and their ids, which refuse arithmetic
-(`sealed_ids.py`). The leaves alone define the gradient, so whatever maps over them acts on the true
-rows. Beside its leaves, a `RowGrad` remembers the `SortedGrad` that it was made from, which is
-faster to work on. A copy keeps as much of that as still holds:
+(`sealed_ids.py`). The leaves alone define the gradient, so `jax.tree.map` acts on the gradient's
+actual rows. For example, the ids [2, 0, 2] with the rows [1, 2, 4], in a table of 5 rows, give:
+
+    ids     [0, 2, 5]    distinct and ascending; 5, the table's length, is padding
+    rows    [2, 5, 0]    the two rows of id 2 are summed
+
+Beside its leaves, a `RowGrad` caches the `SortedGrad` (`sorted_grad.py`) that it was made from,
+which is faster to work on. The copy that `jax.tree.map` returns keeps as much of that cache as is
+still valid:
 
 | `jax.tree.map` changed | The copy                                                     |
 | ---------------------- | ------------------------------------------------------------ |
@@ -33,15 +39,19 @@ from jaxlayers.reindex.indices import as_indices, resolve
 from jaxlayers.sparse import kernels, sealed_ids, sharding
 from jaxlayers.sparse.sorted_grad import Chunk, SortedGrad, for_chunks
 
-# Ids and positions are int32, and a chunk may reach past the last of them.
+# The most rows that a table may have, and the most ids that a step may look up in one table. Ids
+# and positions are int32. The margin below 2**31 keeps positions from overflowing when a loop reads
+# rows in chunks of a fixed size, and its last chunk reaches past the end.
 MAX_COUNT = 2**31 - 2**20
 
 
 class Term(NamedTuple):
-    """Says that row `ids[e]` of a gradient gains `weights[e] * values[sources[e]]`.
+    """One contribution to a table's gradient, such as that of one lookup, before it is summed.
 
-    An id out of range is padding. `weights` has one axis of entries, followed by any leading axes
-    of a row, such as attention heads.
+    For each entry `e`, row `ids[e]` of the gradient gains `weights[e] * values[sources[e]]`. An
+    entry whose id is out of range is padding, and adds nothing. `weights` is None if all are 1.
+    Otherwise it has one axis of entries, followed by any leading axes of a row, such as attention
+    heads.
     """
 
     ids: jax.Array
@@ -52,17 +62,18 @@ class Term(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class _Static:
-    """The part of a RowGrad that is no leaf. Two are equal if their tables have the same type.
+    """A RowGrad's static pytree data, which compares equal if the shapes and dtypes are equal.
 
-    JAX's caches store this object. Its references are weak, so that a cache keeps no array alive,
-    and do not affect equality, so that a new gradient causes no new compilation.
+    JAX's caches store this object. `original` and `partner` are weak references, so that a cache
+    keeps no array alive. They do not affect equality, so a new gradient causes no new compilation.
 
     Attributes:
         shape: The table's shape.
         dtype: The table's dtype.
         original: The RowGrad that was flattened.
-        partner: A RowGrad with other ids that this one was compared with. `jax.tree.map(f, a, b)`
-            compares the structures of `a` and `b`, which is the only sign that `f` gets both.
+        partner: A RowGrad with other ids, whose static data was compared with this object.
+            `jax.tree.map(f, a, b)` compares the structures of `a` and `b`, and that comparison is
+            the only sign that `f` is about to get the leaves of two gradients.
     """
 
     shape: tuple[int, ...]
@@ -118,11 +129,13 @@ class RowGrad:
     _rows: jax.Array
     _shape: tuple[int, ...]
     _dtype: np.dtype
-    # The form that this gradient was made from. Its ids always equal `_ids`. Its rows are out of
-    # date unless they are the same object as `_rows`, which a `jax.tree.map` may have replaced.
+    # A cache of the `SortedGrad` that this gradient was made from. `_sorted.ids` always equals the
+    # ids in `_ids`. `_sorted.rows` is valid only while it is the same object as `_rows`, which a
+    # `jax.tree.map` may have replaced.
     _sorted: SortedGrad | None = None
-    # On an update from `lazy`: a table, and that table with the update added. `apply_updates`
-    # returns the second if it is given the first, and the step then never stores the update.
+    # Set only on an update that a `lazy` optimizer returned: the pair of the old table and the
+    # table with this update added. Given that very old table, `apply_updates` returns the new
+    # table, so a jitted step never has to store the update's rows.
     _applied: tuple[jax.Array, jax.Array] | None = None
 
     def __init__(self, ids: ArrayLike | Sequence[int], rows: ArrayLike, num_rows: int) -> None:
@@ -196,7 +209,8 @@ class RowGrad:
             return from_sorted(_scaled(grad, jnp.asarray(factor, grad.rows.dtype)))
 
     __rmul__ = __mul__
-    __array_ufunc__ = None  # A NumPy scalar on the left leaves the product to `__rmul__`.
+    # This makes NumPy leave `numpy_scalar * grad` to `RowGrad.__rmul__`.
+    __array_ufunc__ = None
 
     def __neg__(self) -> "RowGrad":
         return self * -1
@@ -272,7 +286,7 @@ def is_row_grad(x: object) -> bool:
 
 
 def check_table(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> None:
-    """Raises unless an array can have a RowGrad."""
+    """Raises unless `shape` and `dtype` suit a table: real floats, in 1 to `MAX_COUNT` rows."""
     if not shape or not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{name} is {dtype}{list(shape)}, but a table needs rows of real floats.")
     if not 0 < shape[0] <= MAX_COUNT:
@@ -312,26 +326,28 @@ def _norm(leaves: Sequence[SortedGrad | jax.Array]) -> jax.Array:
 def from_terms(
     terms: Sequence[Term], shape: tuple[int, ...], dtype: np.dtype, zero: ArrayLike = 0
 ) -> RowGrad:
-    """Returns the sum of replicated `terms`, as the gradient of a table of `shape` and `dtype`.
+    """Returns the sum of `terms`, as the gradient of a table of `shape` and `dtype`.
 
-    `zero` is an integer 0 that XLA can compute only after the table has been read. It is added to
-    the ids, so the update, which needs them, cannot overwrite the table before those reads.
+    The arrays of `terms` must be replicated on all devices. `zero` is an integer 0 that XLA can
+    compute only after the table has been read. It is added to the gradient's ids. The optimizer
+    needs those ids to overwrite the table, so its write cannot come before the table's reads.
     """
     return from_sorted(_sort(terms, shape, dtype, zero))
 
 
 def from_sorted(grad: SortedGrad) -> RowGrad:
-    """Returns `grad` as a RowGrad, which caches it as its sorted form."""
+    """Returns a RowGrad with the ids and rows of `grad`, and caches `grad` in its `_sorted`."""
     leaves = sealed_ids.seal(grad.ids), grad.rows
     result = RowGrad._unflatten(_Static(grad.shape, grad.dtype), leaves)
-    # Outside `jit` the rows have been summed already, and their terms would only hold memory.
+    # Outside `jit`, `grad.rows` has already been computed. Keeping `grad.runs`, the unsummed
+    # entries that the rows came from, would only waste memory, so `with_rows` drops them.
     is_traced = isinstance(grad.rows, jax.core.Tracer)
     result._sorted = grad if is_traced else grad.with_rows(grad.rows)
     return result
 
 
 def sorted_form(grad: RowGrad) -> SortedGrad:
-    """Returns the gradient with sorted, distinct ids, reusing its cached form where valid."""
+    """Returns `grad` with sorted, distinct ids, reusing the cache `grad._sorted` where valid."""
     known = grad._sorted
     if known is not None and known.rows is grad._rows:
         return known
@@ -400,7 +416,7 @@ def _scaled(grad: SortedGrad, factor: jax.Array) -> SortedGrad:
 
 
 def _joined(terms: Sequence[Term], shape: tuple[int, ...], dtype: np.dtype) -> Term:
-    """Concatenates terms. If any term has weights, the terms without get weights of 1."""
+    """Concatenates `terms` into one. If only some have weights, the rest get weights of 1."""
     dtype = sum_dtype(dtype)
     if not terms:
         padding = jnp.full(1, -1, np.int32)

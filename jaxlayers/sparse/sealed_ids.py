@@ -1,8 +1,10 @@
 """Stores the ids of a `RowGrad` in a pytree leaf that refuses arithmetic.
 
-`jax.tree.map(lambda g: 2 * g, grads)` reaches every leaf, so it would double integer ids, and a
-norm would count them. The leaf therefore has the dtype of a random key. JAX moves and selects keys,
-but does no arithmetic on them, and its errors print the dtype's name, which here gives the remedy.
+`jax.tree.map(lambda g: 2 * g, grads)` reaches every leaf, so it would turn the integer ids [3, 7]
+into [6, 14], and a norm would count the ids as gradient values. The ids are therefore *sealed*:
+stored in an array with the dtype of a random key. JAX can move and select keys, but does no
+arithmetic on them. Its error prints the name of the dtype, so that name (`_NAME`) is written to
+tell the user what to do instead.
 """
 
 from typing import Any, NoReturn
@@ -15,7 +17,8 @@ from jax.extend.random import define_prng_impl
 from jaxlayers import compat
 
 _NAME = "ids of a RowGrad: use jl.lazy, jl.apply_updates, jl.global_norm, + or .rows"
-# The sign bit is stored flipped, so the zeros of `jnp.zeros_like` read as negative ids: padding.
+# Each id is stored with its sign bit flipped. The zeros that `jnp.zeros_like` makes are therefore
+# read back as negative ids, which count as padding, so a zeroed gradient touches no row.
 _SIGN_BIT = np.uint32(2**31)
 
 
@@ -40,22 +43,26 @@ _IMPL = define_prng_impl(
 
 
 def seal(ids: jax.Array) -> jax.Array:
-    """Returns the leaf that holds int32 `ids`."""
+    """Wraps int32 `ids` in an array of a random-key dtype, on which JAX refuses arithmetic."""
     bits = lax.bitcast_convert_type(ids, np.uint32) ^ _SIGN_BIT
     return jax.random.wrap_key_data(bits[:, None], impl=_IMPL)
 
 
 def unseal(leaf: jax.Array) -> jax.Array:
-    """Returns the int32 ids that `leaf` holds."""
+    """Returns the int32 ids that `seal` wrapped in the array `leaf`."""
     return lax.bitcast_convert_type(jax.random.key_data(leaf)[..., 0] ^ _SIGN_BIT, np.int32)
 
 
 def is_sealed(leaf: object) -> bool:
-    """Returns whether `leaf` holds ids, and not what a `jax.tree.map` put in their place."""
+    """Returns whether `leaf` is an array of ids from `seal`, which a tree map may have replaced."""
     return isinstance(leaf, jax.Array) and _NAME in str(leaf.dtype)
 
 
 def explain_errors_of(leaf: Any) -> None:
-    """Makes methods such as `leaf.sum()` name `RowGrad` outside `jit`, as they do inside."""
+    """Makes `leaf.sum()` and similar methods raise a helpful error if `leaf` is a RowGrad's ids.
+
+    The ids are stored with a random-key dtype. Inside `jit`, JAX's error prints that dtype's name,
+    which mentions `RowGrad`. Outside `jit`, its error names neither the array nor the dtype.
+    """
     if not isinstance(leaf, jax.core.Tracer) and is_sealed(leaf):
         compat.override_missing_key_methods(leaf.__class__, is_sealed, _refuse)

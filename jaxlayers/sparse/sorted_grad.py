@@ -6,9 +6,10 @@ Take two bags, [4, 1] and [1], whose cotangents are `a` and `b`, in a table of 9
     rows    [a + b, a, 0]
     runs    starts [0, 2, 3, 3], sources [0, 1, 0], values [a, b]
 
-`rows` needs room for a row for each entry of each bag, and `runs` says the same in far less. A
-jitted step traces both, and XLA drops the one that is not read. A CPU reads `runs`, and sums each
-chunk while it fits the cache. An accelerator reads `rows`.
+`rows` needs room for a row for each entry of each bag. `runs` describes the same gradient with one
+row for each bag and a few integers for each entry. A jitted step traces both, and XLA drops
+whichever is not read. A CPU reads `runs`, and sums the rows of one chunk of ids at a time, so that
+those rows fit in the cache. An accelerator reads `rows`.
 """
 
 import dataclasses
@@ -27,10 +28,11 @@ from jaxlayers.sparse.kernels import Runs
 
 Carry = TypeVar("Carry")
 
-# The number of values in a chunk of rows. The chunk and the same rows of the optimizer's state
-# should fit a CPU core's cache together.
+# On a CPU, a gradient is processed in chunks of rows with at most this many elements. A chunk and
+# the same rows of the optimizer's state should fit a CPU core's cache together.
 _CHUNK_VALUES = 2**17
-# On an accelerator, chunks only limit the scratch of a large batch, and each costs kernel launches.
+# On an accelerator, a gradient is cut into chunks of rows only to limit the scratch memory of a
+# large batch. Every chunk costs kernel launches, so the chunks are large and few.
 _ACCELERATOR_CHUNK_VALUES, _MOST_ACCELERATOR_CHUNKS = 2**24, 4
 
 
@@ -42,7 +44,8 @@ class SortedGrad:
     Attributes:
         ids: The distinct ids, ascending, and then padding, which is the table's length.
         rows: A row for each id, in float32 or wider, with zeros for padding.
-        runs: The terms that the rows are sums of, or None if the rows are all that is known.
+        runs: The unsummed entries, sorted by id, that add up to `rows`. None if only the summed
+            rows are known.
         shape: The table's shape.
         dtype: The table's dtype.
     """
@@ -58,11 +61,14 @@ class SortedGrad:
         return dataclasses.replace(self, rows=rows, runs=None)
 
     def is_touched(self, ids: jax.Array, like: jax.Array) -> jax.Array:
-        """Returns which values of `like`, an array with a row for each id, are not padding."""
+        """Returns a mask with the shape of `like`, which is False in the rows whose id is padding.
+
+        `like` has a row for each of `ids`. An id is padding if it equals the table's length.
+        """
         return lax.broadcast_in_dim(ids < self.shape[0], like.shape, [0])
 
     def as_runs(self) -> Runs:
-        """Returns the terms that the rows are sums of. If unknown, each row is its own one term."""
+        """Returns `self.runs`, or if that is None, runs that each hold one of `self.rows`."""
         if self.runs is not None:
             return self.runs
         starts = lax.iota(np.int32, self.ids.size + 1)
@@ -70,7 +76,10 @@ class SortedGrad:
 
 
 class Chunk(NamedTuple):
-    """Some of a gradient's ids and rows, from position `first` on. It may end with padding."""
+    """A slice of a `SortedGrad`'s ids and rows, starting at the index `first`.
+
+    The slice may end with padding: ids equal to the table's length, with rows of zeros.
+    """
 
     first: jax.Array
     ids: jax.Array
@@ -83,11 +92,11 @@ def chunk_size(grad: SortedGrad) -> int:
 
 
 def for_chunks(grad: SortedGrad, body: Callable[[Chunk, Carry], Carry], carry: Carry) -> Carry:
-    """Folds `body` over the chunks of a gradient.
+    """Runs `carry = body(chunk, carry)` for each chunk of a gradient's rows, and returns `carry`.
 
-    A CPU stops at the last chunk that holds an id, so that padding costs it nothing. On an
-    accelerator the number of chunks is fixed, because the host would have to wait for the device on
-    each trip of a loop whose length XLA does not know.
+    A CPU stops after the last chunk that holds a real id, so the padding at the end of `grad.ids`
+    costs nothing. On an accelerator the number of chunks is fixed, because the host would have to
+    wait for the device in each iteration of a loop whose length XLA does not know.
     """
     capacity, length = grad.ids.size, grad.shape[0]
 
