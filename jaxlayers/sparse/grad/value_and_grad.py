@@ -5,8 +5,8 @@ the ids and the cotangent of each lookup in a table. `lookups.py` turns each rec
 which is one lookup's contribution to the table's gradient, and this module sums each table's terms
 into a `RowGrad`.
 
-For example, take the loss `2 * batch_reindex(table, [7, 3]).sum() + batch_reindex(table,
-[7]).sum()` and a table of 10 numbers:
+For example, take a table of 10 numbers, and the loss
+`2 * batch_reindex(table, [7, 3]).sum() + batch_reindex(table, [7]).sum()`:
 
     first lookup     ids [7, 3]        cotangent [2, 2]
     second lookup    ids [7]           cotangent [1]
