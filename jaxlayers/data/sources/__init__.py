@@ -1,1 +1,1 @@
-"""Rows that can be read in any order."""
+"""Sources: datasets whose rows a loader can read in any order."""

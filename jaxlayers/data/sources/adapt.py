@@ -1,4 +1,9 @@
-"""Turns whatever a user calls a source into a `Loadable`."""
+"""Wraps any data that a user passes as a source in a `Loadable`, which the loader can read.
+
+Arrays, tables, and tuples or dicts of them become `Arrays`. A list, or any other object with
+`__len__` and `__getitem__`, becomes `Items`. A user's subclass of `Source` becomes `Custom`. For
+example, `{"x": np.zeros((3, 2))}` becomes `Arrays`, and `[{"x": 1}, {"x": 2}]` becomes `Items`.
+"""
 
 import os
 import sys
@@ -18,7 +23,7 @@ from jaxlayers.data.sources.source import Source
 
 
 def as_source(source: Any) -> Loadable:
-    """Wraps `source`, without reading or copying the arrays in it."""
+    """Returns `source` as a `Loadable`, without reading or copying the arrays in it."""
     if isinstance(source, Loadable):
         if source.changes_by_epoch:
             raise TypeError(
@@ -64,7 +69,10 @@ def _is_array(value: Any) -> bool:
 
 
 def _arrays(value: Any, name: str) -> Any:
-    """Converts each leaf of a pytree, or each column of a table, to something read by row."""
+    """Converts each leaf of a pytree, or each column of a table, with `_array` or `_column`.
+
+    Each becomes a NumPy array, or a wrapper from which rows can be read by their numbers.
+    """
     if is_instance(value, "jax.experimental.sparse", "JAXSparse"):
         raise TypeError(
             f"{name} is a {type(value).__name__}, whose leaves are entries and not rows; pass a "
@@ -89,7 +97,7 @@ def _arrays(value: Any, name: str) -> Any:
 
 
 def _check_first_dimensions(dataset: Any, name: str) -> None:
-    """Refuses an xarray dataset whose variables have different dimensions as their rows."""
+    """Raises if the variables of an xarray dataset do not all have the same first dimension."""
     firsts = {key: variable.dims[0] for key, variable in dataset.items() if variable.dims}
     if len(set(firsts.values())) > 1:
         raise ValueError(
@@ -104,7 +112,8 @@ def _array(value: Any, name: str) -> Any:
         return value
     if tables.is_column(value):
         column = _column(value, name)
-        # A large polars series of numbers is shuffled in blocks, and saved states depend on that.
+        # A polars series of numbers is wrapped as `Stored`, like an array on disk, so that a large
+        # series is shuffled in blocks. Saved states depend on the order that this gives.
         is_stored = is_instance(value, "polars", "Series") and not column.dtype.hasobject
         return Stored(column, name) if is_stored else column
     if isinstance(value, list) and value:
@@ -116,7 +125,9 @@ def _array(value: Any, name: str) -> Any:
     if is_sparse(value):
         return Sparse(value)
     if is_instance(value, "tensorstore", "TensorStore") and value.shape:
-        value = value.translate_to[0]  # A slice of a TensorStore keeps the indices of the whole.
+        # A slice of a TensorStore keeps the indices that it had in the full array, so its first
+        # axis is shifted to start at 0.
+        value = value.translate_to[0]
     if _is_array(value) and value.shape:
         return Stored(value, name)
     if hasattr(value, "__getitem__") and not isinstance(value, list | range | str | np.generic):

@@ -1,4 +1,12 @@
-"""Pytrees of arrays as sources, whether in memory, memory-mapped or in HDF5 files."""
+"""Pytrees of arrays as sources, whether in memory, memory-mapped or in HDF5 files.
+
+Arrays in memory are read by row. For arrays on disk, `Arrays` decides from their sizes whether to
+read single rows, to load everything into memory, or to read blocks of consecutive rows.
+
+For example, take an HDF5 dataset with rows of 1 KiB, stored in chunks of 1,000 rows. With 100,000
+rows (98 MiB), it is loaded into memory at the first read. With 1,000,000 rows, it is above the
+limit of 256 MiB, and is read in blocks of 5,000 rows: the fewest whole chunks that reach 4 MiB.
+"""
 
 import math
 from collections.abc import Iterator
@@ -15,9 +23,11 @@ from jaxlayers.data.order.versions import OrderVersion
 from jaxlayers.data.sources.columns import PAGE_BYTES, Stored
 from jaxlayers.data.sources.loadable import IN_MEMORY_BYTES, Block, Loadable, check_same_length
 
-# A memmap above this size may not fit the page cache, and a random row then costs a disk read.
+# A memmap above this size may not fit the operating system's page cache, in which case each random
+# row costs a disk read.
 _CACHED_BYTES = 4096 * MIB
-# For rows of this size, the overhead of one h5py or NumPy call for each row is negligible.
+# Rows of at least this size may be read or copied one at a time, because the overhead of an h5py or
+# NumPy call for each row is negligible.
 _LARGE_ROW_BYTES = 16384
 _STORED_BLOCK_BYTES = 4 * MIB
 
@@ -41,9 +51,10 @@ class Arrays(Loadable):
         return Arrays, (jax.tree.unflatten(self._structure, leaves), self._version)
 
     def earlier(self, version: OrderVersion) -> Loadable:
-        """Returns the same rows, with the row sizes that an older `OrderVersion` assumes.
+        """Returns the same source, cut into the blocks that an older `OrderVersion` used.
 
-        `OrderVersion.FIRST` counts a value of an HDF5 array type as a single number.
+        The blocks depend on the size of a row. If the elements of an HDF5 dataset are themselves
+        arrays, `OrderVersion.FIRST` counts each element as a single number in that size.
         """
         if version > OrderVersion.FIRST or not self._stored:
             return Arrays(self._structure.unflatten(self._leaves), version)
@@ -70,8 +81,10 @@ class Arrays(Loadable):
         if not is_large_memmap or size >= PAGE_BYTES:
             return self._stored_bytes
         if self._version == OrderVersion.CURRENT:
-            # Sliding windows cover less of the file than their sizes add up to. If they mostly
-            # overlap, a block would hold many near copies of a few rows, however large the file.
+            # A memmap may be a strided view whose rows overlap, as from `sliding_window_view`. It
+            # then spans fewer bytes of the file than its rows add up to. Such a memmap does not
+            # count as large if that span fits the page cache, or if the rows mostly overlap,
+            # because a block of consecutive rows would then hold near copies and shuffle poorly.
             low, high = np.lib.array_utils.byte_bounds(largest)
             if high - low <= max(_CACHED_BYTES, size * len(self) // 2):
                 return self._stored_bytes
@@ -82,7 +95,7 @@ class Arrays(Loadable):
 
     @cached_property
     def like(self) -> Batch:
-        """A batch of no rows."""
+        """A batch of zero rows, which shows the structure, shapes and dtypes."""
         return self._structure.unflatten(
             host_arrays.empty((0, *leaf.shape[1:]), leaf.dtype) for leaf in self._leaves
         )
@@ -104,7 +117,11 @@ class Arrays(Loadable):
     def read_into(
         self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, is_first: bool
     ) -> None:
-        """Writes these rows to `places`, with no intermediate copy where that is possible."""
+        """Writes these rows of each leaf to `results[leaf][places]`, for a batch of a mix.
+
+        No temporary array is made where that can be avoided. `is_first` means that no other source
+        of the mix has written to `results` yet, so its other rows may be overwritten.
+        """
         for result, leaf in zip(results, self._in_memory, strict=True):
             if not isinstance(leaf, np.ndarray):
                 host_arrays.put(result, places, leaf.take(rows))
@@ -117,8 +134,9 @@ class Arrays(Loadable):
                 and leaf.flags.c_contiguous
                 and leaf.flags.aligned
             ):
-                # One `take` fills the whole result. The places of other sources get row 0 for now,
-                # which is cheap because that row stays in the cache.
+                # A single `take` fills the whole result with no temporary array. The rows outside
+                # `places` get this leaf's row 0, and the mix's other sources overwrite them later.
+                # Those extra copies are cheap, because row 0 stays in the CPU's cache.
                 spread = np.zeros(len(result), np.int64)
                 spread[places] = rows
                 leaf.take(spread, axis=0, out=result, mode="wrap")
@@ -126,13 +144,17 @@ class Arrays(Loadable):
                 host_arrays.put(result, places, host_arrays.take(leaf, rows))
 
     def blocks(self) -> list[Block]:
-        """Returns blocks that hold whole chunks of the largest stored leaf."""
+        """Returns blocks of whole storage chunks of the on-disk leaf that has the largest rows."""
         if not self._stored:
             return super().blocks()
         chunk = max(self._stored, key=lambda leaf: row_bytes([leaf])).chunk_rows
         return self.even_blocks(math.ceil(_STORED_BLOCK_BYTES / self.row_bytes / chunk) * chunk)
 
     def read_range(self, start: int, stop: int, streams: dict) -> Iterator[np.ndarray]:
-        """Yields a slice of each leaf. A memmap's is copied, so that the disk is read in order."""
+        """Yields the rows from `start` to `stop` of each leaf.
+
+        A slice of a memmap is copied into memory. That reads the disk sequentially, whereas
+        shuffling the rows of the memmap itself would read it at random.
+        """
         slices = (leaf[start:stop] for leaf in self._leaves)
         return (np.array(x) if isinstance(x, np.memmap) else x for x in slices)

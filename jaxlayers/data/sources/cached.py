@@ -1,7 +1,8 @@
 """Keeps a small selection from a large source in memory, so that its blocks are decoded once.
 
-Forty rows that are spread over a large Parquet file take a pass over the whole file to read. A mix
-that oversamples them would otherwise make that pass each time that it has used up the forty.
+For example, reading a subset of forty rows that are spread over a large Parquet file takes a pass
+over the whole file. Without this cache, a mix that oversamples the subset would repeat that pass
+after every forty rows that it draws from the subset.
 """
 
 import dataclasses
@@ -19,12 +20,19 @@ from jaxlayers.data.sources.loadable import Block, Loadable
 
 
 def fits_in_memory(blocks: list[Block], partitions: int) -> bool:
-    """Whether the rows of these blocks fit into one partition's share of the memory."""
+    """Whether the rows of these blocks are small enough to keep in memory.
+
+    A loader with `partitions` divides its source into that many ranges of rows, and each range gets
+    an equal share of the limit `IN_MEMORY_BYTES`.
+    """
     return sum(block.nbytes for block in blocks) * partitions <= loadable.IN_MEMORY_BYTES
 
 
 class Cached(Loadable):
-    """The chosen rows of some blocks. Each block is decoded when it is first needed, and kept."""
+    """A source that decodes each of `blocks` when it is first needed, and keeps it in memory.
+
+    If a block belongs to a split or a subset, only the rows that its `pick` selects are kept.
+    """
 
     def __init__(self, like: Batch, blocks: list[Block]) -> None:
         self.like = like
@@ -42,7 +50,7 @@ class Cached(Loadable):
         return self._length
 
     def blocks(self) -> list[Block]:
-        """Returns blocks with the same rows as the given ones, which read through the cache."""
+        """Returns copies of the blocks whose `read` decodes once, and then reads from memory."""
         return [
             dataclasses.replace(block, read=partial(self._read_block, index), pick=None)
             for index, block in enumerate(self._blocks)
@@ -53,8 +61,9 @@ class Cached(Loadable):
             block = self._blocks[index]
             rows = np.arange(block.rows) if block.pick is None else block.pick()
             leaves = (leaf[rows] for leaf in block.read(streams))
-            # `unstack` copies rows of the plain object dtype, but not those of a `ragged_dtype`.
-            # The cast makes it copy them, so that a user's transform cannot change the cache.
+            # `row_lists.unstack` copies the objects in a column of the plain object dtype, but not
+            # in a column marked with `ragged_dtype`. The cast removes that mark, so that a user's
+            # transform gets copies, and cannot change the cached rows.
             self._kept[index] = [x.astype(object) if x.dtype == object else x for x in leaves]
         return iter(self._kept[index])
 

@@ -26,14 +26,19 @@ class Stored:
             if h5py.check_string_dtype(dataset.dtype):
                 # Many files declare ASCII but hold UTF-8. Invalid bytes are kept, as surrogates.
                 self._reader = dataset.asstr("utf-8", "surrogateescape")
-        # HDF5's array types add axes that the dataset's own shape lacks.
+        # In HDF5, each element of a dataset can itself be an array (an "array type"), whose axes
+        # `dataset.shape` leaves out. Reading zero rows shows the full shape of a row.
         nothing = self[:0]
         self.shape = (self.shape[0], *nothing.shape[1:])
         self._row_shape = nothing.shape[1:]
         self.dtype: np.dtype = nothing.dtype
 
     def earlier(self) -> "Stored":
-        """Returns a copy for `OrderVersion.FIRST`, which ignores an HDF5 array type's axes."""
+        """Returns a copy whose `shape` is the dataset's own, as `OrderVersion.FIRST` needs.
+
+        If the elements of an HDF5 dataset are arrays, that shape leaves out their axes. The first
+        version of the order sized its blocks that way, and its saved states depend on the blocks.
+        """
         earlier = Stored(self.dataset, self._name)
         earlier.shape = tuple(self.dataset.shape)
         return earlier
@@ -60,10 +65,11 @@ class Stored:
         return array
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        """Returns these rows. It reads each chunk that they touch once."""
+        """Returns these rows, with one read for each storage chunk that holds any of them."""
         result = host_arrays.empty((len(rows), *self._row_shape), self.dtype)
         order = np.argsort(rows)
-        # Small rows that share a disk page are read together too.
+        # One read covers the wanted rows within a storage chunk, or within a disk page's worth of
+        # rows if that is more.
         together = max(self.chunk_rows, PAGE_BYTES // row_bytes([self]))
         for group in np.split(order, np.flatnonzero(np.diff(rows[order] // together)) + 1):
             if group.size:

@@ -1,4 +1,9 @@
-"""Several sources, end to end."""
+"""`concatenate`, which presents several sources as one, with their rows end to end.
+
+Nothing is copied. A read looks up which source holds each row, and `Joined` in `joined.py` puts the
+results into one batch. For example, with sources of 2 and 3 rows, row 3 of the concatenation is row
+1 of the second source.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,8 +33,8 @@ def concatenate(
             but it is an error if that would change a value. Columns of category codes must agree.
         labels: One value for each source, which all its rows get. A dict gains the column
             `"label"`, a tuple gains a last entry, and a lone array becomes `(array, label)`.
-        constants: More such columns by name, as in `{"cross_section": [0.2, 831.8]}`, for sources
-            whose rows are dicts.
+        constants: Further columns by name, each with one value for each source, as in
+            `{"cross_section": [0.2, 831.8]}`. The sources' rows must be dicts.
 
     Returns:
         A source for `DataLoader` or `split`.
@@ -54,14 +59,16 @@ def concatenate(
         labels = one_for_each(parts, trees.to_numpy(labels, "labels"), "labels")
     check_categories(parts)
     whole = Concatenation(parts, labels, columns)
-    # Datasets are not compared here: their rows may be ragged, which is fine with a `collate`.
+    # The check that all parts have the same row shapes is skipped if a part is `opaque`, that is, a
+    # PyTorch-style dataset or a list. Its rows may differ in shape, which is valid if the loader
+    # has a `collate` function.
     if not whole.opaque:
         _ = whole.like  # Raises if the parts do not fit together.
     return whole
 
 
 class Concatenation(Joined):
-    """The rows of its parts, one part after the other."""
+    """The source that `concatenate` returns: all rows of each source in `parts`, in turn."""
 
     def __init__(
         self, parts: list[Loadable], labels: np.ndarray | None, constants: dict[str, np.ndarray]
@@ -80,11 +87,15 @@ class Concatenation(Joined):
             yield index, places, rows[places] - self._edges[index]
 
     def read_rows(self, rows: np.ndarray) -> list[Row]:
-        """Returns these rows as a list, in the promoted dtypes unless a part is a dataset."""
+        """Returns these rows as a list.
+
+        They have the dtypes common to all parts, unless a part is a PyTorch-style dataset or a list
+        (`opaque`). In that case each row keeps the types that its own part gives it.
+        """
         return super().read_rows(rows) if self.opaque else unstack(self.read(rows))
 
     def earlier(self, version: OrderVersion) -> Loadable:
-        """Returns this concatenation with the blocks that an older `OrderVersion` assumes."""
+        """Returns this concatenation, cut into the blocks that an older `OrderVersion` used."""
         parts = [part.earlier(version) for part in self.parts]
         return Concatenation(parts, self.labels, self._constants)
 

@@ -1,4 +1,8 @@
-"""Turns events in the form that ROOT's TMVA uses into arrays."""
+"""Turns a list of events into arrays.
+
+An event is one example with its inputs, target and weight, as in TMVA, the machine learning toolkit
+of the particle physics framework ROOT.
+"""
 
 import numbers
 from collections.abc import Iterable
@@ -35,8 +39,9 @@ def from_events(
 ) -> dict[str, np.ndarray]:
     """Returns events as a source of the float32 arrays `inputs`, `targets` and `weights`.
 
-    Events with `targets` are regression. Otherwise, with two classes, the target is one column that
-    is 1.0 for `signal_class`, and with more classes it is one-hot.
+    If the events have `targets`, the task is regression and those are returned. Otherwise the
+    targets come from each event's `label`. With two classes they are one column that is 1.0 for
+    `signal_class` and 0.0 for the other class, and with more classes they are one-hot.
 
     Args:
         events: The events, all for regression or all for classification.

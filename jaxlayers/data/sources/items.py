@@ -1,4 +1,9 @@
-"""Objects with `__len__` and `__getitem__` as sources."""
+"""Objects with `__len__` and `__getitem__` as sources.
+
+Rows are fetched one at a time, or together if the object has `__getitems__`. `stack` copies them
+into one array for each leaf, promotes the dtype as it meets wider values, and fills in nulls. For
+example, the rows `{"x": 1}`, `{"x": None}` and `{"x": 2.5}` give `{"x": [1.0, nan, 2.5]}`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -12,9 +17,11 @@ from jaxlayers.data.core.row_lists import RAGGED_REMEDY, RaggedRows, copied, uns
 from jaxlayers.data.core.trees import Batch, Leaf, Row, Structure, describe, leaf_name
 from jaxlayers.data.sources.loadable import Loadable, check_same_length, name_of_rows
 
-# How many rows are read to find a leaf's dtype, when the rows of one batch do not show it.
+# How many rows of a dataset are sampled to find a leaf's dtype when one batch does not show it, as
+# when the leaf is None in every row of the batch.
 _SAMPLED_ROWS = 64
-# Most rows hold nothing but these, which are never null and need no checks.
+# The leaves of most rows have only these types. They are never null, so `arrays_of` converts such
+# rows without its checks.
 _PLAIN = frozenset([np.ndarray, int, float, np.int32, np.int64, np.float32, np.float64])
 
 
@@ -32,7 +39,7 @@ class Items(Loadable):
 
     @cached_property
     def like(self) -> Batch:
-        """A batch of no rows, modelled on the first row."""
+        """A batch of zero rows, with the structure, shapes and dtypes of the first row."""
         return jax.tree.map(lambda leaf: leaf[:0], self.read(np.zeros(1, np.int64)))
 
     def read(self, rows: np.ndarray) -> Batch:
@@ -46,7 +53,7 @@ class Items(Loadable):
         return stack(items, indices, sample=self._sample) if isinstance(items, list) else items
 
     def read_rows(self, rows: np.ndarray) -> list[Row]:
-        """Returns copies of these rows, in the types that the object gave them."""
+        """Returns a list of copies of these rows, with their leaves in the dataset's own types."""
         if getattr(self._items, "__getitems__", None) is None:
             return [copied(self._item(index)) for index in rows.tolist()]
         items = self._at_once(rows.tolist())
@@ -59,7 +66,10 @@ class Items(Loadable):
 
     @cached_property
     def selection(self) -> str:
-        """Names the indices of a PyTorch `Subset`, such as `random_split` returns."""
+        """A hash of the indices of a PyTorch `Subset`, or "" for any other dataset.
+
+        It goes into a saved state, so that resuming on a different `random_split` is refused.
+        """
         names, dataset = [], self._items
         while trees.is_instance(dataset, "torch.utils.data", "Subset"):
             names.append(name_of_rows(trees.to_numpy(dataset.indices).astype(np.int64)))
@@ -68,7 +78,7 @@ class Items(Loadable):
 
     @property
     def categories(self) -> dict[str, list]:
-        """The names of each `ClassLabel` column of a Hugging Face dataset."""
+        """For each `ClassLabel` column of a Hugging Face dataset, the names of its classes."""
         if not trees.is_instance(self._items, "datasets", "Dataset"):
             return {}
         return dict(_class_labels(self._items.features.flatten()))
@@ -98,7 +108,11 @@ class Items(Loadable):
 
     @cached_property
     def _samples(self) -> dict[str, np.ndarray]:
-        """One value, by path, of each leaf that holds floats, times or uint64 in a sampled row."""
+        """Maps a leaf's path to one of its values, from rows sampled evenly over the dataset.
+
+        Only floats, complex numbers, times and uint64 are recorded. `stack` uses the value for the
+        dtype of a leaf that is all null in a batch, or whose uint64 values all fit int64 there.
+        """
         found = {}
         for index in range(0, len(self), -(-len(self) // _SAMPLED_ROWS)):
             arrays, structure = arrays_of(self._item(index), f"source[{index}]")
@@ -122,7 +136,9 @@ class Items(Loadable):
 
 def _class_labels(features: Mapping[str, Any]) -> Iterator[tuple[str, list]]:
     for name, feature in features.items():
-        while hasattr(feature, "feature"):  # A list, such as one label for each token.
+        # A list feature, such as one label for each token, holds the type of its elements in
+        # `feature`.
+        while hasattr(feature, "feature"):
             feature = feature.feature
         if trees.is_instance(feature, "datasets", "ClassLabel"):
             yield name, feature.names
@@ -166,11 +182,12 @@ def stack(
 
     Args:
         items: The rows, as pytrees of one structure.
-        indices: Their numbers, for errors.
-        name: What they are rows of, for errors.
-        sample: Given the path of a leaf, returns its value in some other row of the dataset. That
-            keeps the dtype the same in a batch whose values are all null, or whose 64-bit hashes
-            all happen to fit int64. Without a sample, a leaf that is null in all rows is None.
+        indices: The rows' numbers in their dataset, for error messages.
+        name: The name of the dataset, for error messages.
+        sample: Given the path of a leaf, returns its value in some other row of the dataset, or
+            None. That value gives the leaf its usual dtype in a batch whose values are all null, or
+            whose uint64 hashes all happen to fit int64. Without such a value, a leaf that is null
+            in all rows is None in the batch.
     """
     columns: list[Leaf] = []
     missing: dict[int, list[int]] = {}
@@ -193,7 +210,9 @@ def stack(
                 dtype = promotion.common_dtype(array.dtype, column.dtype)
                 where = partial(leaf_name, name, expected, position)
                 if dtype != column.dtype:
-                    # The rows that are not written yet are uninitialised, and could fail the cast.
+                    # The column is about to be cast to a wider dtype. Its later rows and its null
+                    # rows are still uninitialised, and garbage in them could fail the cast's check
+                    # that no value changes. So they are set to zero first.
                     column[slot:] = column[missing.get(position, [])] = np.zeros((), column.dtype)
                     column = promotion.cast(column, dtype, where)
                 array = promotion.cast(array, dtype, where)
@@ -216,7 +235,10 @@ def stack(
 
 
 def _may_be_hashes(column: np.ndarray) -> bool:
-    """Whether these int64 values are so large that other rows may need uint64."""
+    """Whether a column looks like 64-bit hashes: int64, none negative, and some above 2**53.
+
+    Hashes in other batches of the dataset may exceed int64, so the column may need to be uint64.
+    """
     if column.dtype != np.int64:
         return False
     return column.max(initial=0) > promotion.EXACT_IN_FLOAT64 and column.min() >= 0

@@ -1,8 +1,8 @@
 """`Joined`, the base of `concatenate` and `mix`, which puts rows of several sources in one batch.
 
-The sources are called its parts. They must have one structure, their dtypes are promoted, and each
-can add constant columns, such as a label. For example, the parts `{"x": int32}` and `{"x": int64}`
-with `labels=[0, 1]` give batches of `{"label": int64, "x": int64}`.
+The joined sources are called parts. They must have one structure, their dtypes are promoted, and
+each can add constant columns, such as a label. For example, the parts `{"x": int32}` and `{"x":
+int64}` with `labels=[0, 1]` give batches of `{"label": int64, "x": int64}`.
 """
 
 import abc
@@ -21,7 +21,8 @@ from jaxlayers.data.core.trees import Batch, Row, Structure, describe, leaf_name
 from jaxlayers.data.order.permutation import make_key
 from jaxlayers.data.sources.loadable import Loadable
 
-# A part's index, the places of its rows in a batch, and a function that reads those rows.
+# What one of the joined sources contributes to a batch: the source's index, the indices in the
+# batch that its rows go to, and a function that reads those rows.
 Piece: TypeAlias = tuple[int, np.ndarray, Callable[[], Batch]]
 
 
@@ -55,7 +56,10 @@ def check_categories(parts: list[Loadable]) -> None:
 
 
 def _common_like(parts: dict[int, Loadable]) -> Batch:
-    """Returns a batch of no rows into which the rows of every part fit."""
+    """Returns a batch of zero rows with the sources' common structure, shapes and promoted dtypes.
+
+    Raises if the sources in `parts` differ in structure, row shape or kind of value.
+    """
     first = next(iter(parts))
     like = parts[first].like
     structure: Structure
@@ -117,13 +121,14 @@ def _changed(name: str, rows: Batch, like: Batch) -> RaggedRows:
 
 
 class _Form(NamedTuple):
-    """The form of a joined batch.
+    """Describes the leaves of a batch of a `Joined` source, including its label and constants.
 
     Attributes:
-        leaves: The leaves of a batch of no rows.
+        leaves: The leaves of a batch of zero rows, which show the shapes and dtypes.
         structure: The structure of that batch.
-        origins: Where each leaf comes from. A scalar is an index among a part's own leaves. An
-            array is a label or a constant, and holds its value for each part.
+        origins: For each leaf, where its values come from. A 0-d array means that the leaf is read
+            from the joined sources, and gives its index among their leaves. Any other array means
+            that the leaf is a label or a constant, and holds one value for each source.
     """
 
     leaves: list[np.ndarray]
@@ -132,7 +137,7 @@ class _Form(NamedTuple):
 
 
 class Joined(Loadable):
-    """A source made of several parts. Each row gets the label and the constants of its part."""
+    """A source made of other sources, its `parts`. A row gets its part's label and constants."""
 
     def __init__(
         self, parts: list[Loadable], labels: np.ndarray | None, constants: dict[str, np.ndarray]
@@ -142,7 +147,7 @@ class Joined(Loadable):
 
     @abc.abstractmethod
     def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yields each part's index, the places in `rows` that it fills, and its row numbers."""
+        """Yields each part's index, the indices in `rows` that it fills, and its row numbers."""
 
     @property
     def runs_user_code(self) -> bool:
@@ -151,13 +156,19 @@ class Joined(Loadable):
 
     @cached_property
     def selection(self) -> str:
-        """A digest that names the splits and subsets among the parts, or "" if there are none."""
+        """A hash that identifies the parts' splits and subsets, or "" if no part is either.
+
+        It goes into a saved state, so that resuming on a different split or subset is refused.
+        """
         selections = [part.selection for part in self.parts]
         return f"splits or subsets {make_key(str(selections)):016x}" if any(selections) else ""
 
     @property
     def categories(self) -> dict[str, list]:
-        """The longest list of each column's categories. The other parts' lists are its prefixes."""
+        """For each column of category codes, the longest list of categories that any part has.
+
+        `check_categories` has made sure that the other parts' lists are prefixes of the longest.
+        """
         found = [item for part in self.parts for item in part.categories.items()]
         return dict(sorted(found, key=lambda item: len(item[1])))
 
@@ -168,7 +179,7 @@ class Joined(Loadable):
 
     @cached_property
     def _unlabelled(self) -> Batch:
-        """A batch of no rows, without the label and the constant columns."""
+        """A batch of zero rows in the parts' common dtypes, without the label and the constants."""
         parts = {i: part for i, part in enumerate(self.parts) if len(part)}
         return _common_like(parts or {0: self.parts[0]})
 
@@ -188,7 +199,9 @@ class Joined(Loadable):
 
     @cached_property
     def _form(self) -> _Form:
-        # Adding a column sorts the keys of an OrderedDict, so the leaves may change places.
+        # Adding a label or a constant can reorder the leaves: an OrderedDict becomes a dict, whose
+        # keys JAX sorts. To track the leaves, each is replaced by its index, and the label and the
+        # constants are added to that tree of indices.
         structure: Structure = jax.tree.structure(self._unlabelled)
         places = structure.unflatten(map(np.array, range(structure.num_leaves)))
         origins = jax.tree.leaves(self._labelled(places, lambda values: values))
@@ -206,7 +219,11 @@ class Joined(Loadable):
         return self.join_rows(pieces, len(rows))
 
     def join(self, pieces: Iterable[Piece], size: int) -> Batch:
-        """Reads each piece and copies it to its places in a new batch of `size` rows."""
+        """Reads the rows of each part, and copies them into one new batch of `size` rows.
+
+        Each of `pieces` holds a part's index, the indices in the batch that its rows go to, and a
+        function that reads those rows.
+        """
         results = [host_arrays.empty((size, *x.shape[1:]), x.dtype) for x in self._form.leaves]
         expected: Structure = jax.tree.structure(self._unlabelled)
         for index, places, read in pieces:
@@ -218,7 +235,11 @@ class Joined(Loadable):
         return self._form.structure.unflatten(results)
 
     def join_rows(self, pieces: Iterable[Piece], size: int) -> list[Row]:
-        """Reads each piece as a list, and puts its rows at their places in a list of `size`."""
+        """Reads the rows of each part, and puts them, labelled, into one list of `size` rows.
+
+        Each of `pieces` holds a part's index, the indices in the list that its rows go to, and a
+        function that returns a list of those rows.
+        """
         result: list[Row] = [None] * size
         for index, places, read in pieces:
             pick = partial(_copy_of, index)
@@ -228,7 +249,8 @@ class Joined(Loadable):
 
     def _conform(self, index: int, leaves: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """Yields one part's leaves in the common dtypes, with its label and constants added."""
-        # The first leaf is read early, since a constant that comes before it needs its length.
+        # The part's first leaf is read before the loop to learn the number of rows. A constant
+        # column needs that number, and may come before all of the part's own leaves.
         ahead = {0: next(leaves)}
         rows, later = len(ahead[0]), enumerate(leaves, 1)
         likes, structure, origins = self._form
@@ -248,6 +270,6 @@ class Joined(Loadable):
                     raise _changed(name(), leaf, like)
                 leaf = promotion.cast(leaf, like.dtype, name)
             yield leaf
-        # Every leaf has been taken. Asking for one more lets the generator that decodes a file run
-        # to its end and release what it holds.
+        # `leaves` has no items left, so this yields nothing. But if `leaves` is a generator that
+        # decodes a file, this runs it to its end, so that it releases its buffers and open files.
         yield from leaves

@@ -4,6 +4,9 @@ A source is read in one of two ways. If any row is as cheap as any other, the lo
 numbers and calls `read`. If the source is large and rows are only cheap together, as in the row
 groups of a Parquet file, the loader asks for its `blocks` and shuffles those.
 
+For example, Parquet files that decode to 100 MiB have a `block_bytes` below `IN_MEMORY_BYTES` (256
+MiB), so they are kept in memory and read by row. Files that decode to 1 GiB are read in blocks.
+
 A subclass must define `__len__` and `read`. To be read in blocks, it also sets `block_bytes` and
 overrides `blocks`. Everything else has a default.
 """
@@ -23,7 +26,8 @@ from jaxlayers.data.order.blocks import BlockInfo
 from jaxlayers.data.order.versions import OrderVersion
 from jaxlayers.data.sources.source import Source
 
-# A source that takes no more than this once decoded is kept in memory, and shuffled like an array.
+# A source whose decoded size is at most this many bytes is kept in memory, and shuffled row by row
+# like an array.
 IN_MEMORY_BYTES = 256 * MIB
 
 # The least and the greatest value of some columns, by name.
@@ -32,16 +36,17 @@ Ranges = dict[str, tuple[float | str | bytes, float | str | bytes]]
 
 @dataclasses.dataclass(frozen=True)
 class Block(BlockInfo):
-    """Rows that are cheap to read together. Its functions must pickle, so none is a closure.
+    """Rows that are cheap to read together. A block must pickle, so no field may be a closure.
 
     Attributes:
         read: Yields the block's leaves one by one, so that the caller can free each before the next
-            is decoded. Its argument is a dict that lasts as long as the iterator, in which it may
-            leave an open stream for the next block of the same file.
-        pick: Returns the indices of the block's rows among those that `read` yields. None means
-            all of them. A split or a subset uses this to share the blocks of the whole source.
+            is decoded. Its argument is a dict that lasts as long as the loader's iterator. `read`
+            may leave an open file reader in that dict, for the next block of the same file.
+        pick: Returns the indices of the block's rows among the rows that `read` yields. None means
+            all rows. A split or a subset sets `pick` to reuse the blocks of its underlying source.
         ranges: Returns the least and greatest value of each column that may be a class label, as
-            far as the file's metadata tells. The warning about sorted files uses them.
+            far as the file's metadata tells. `loader/shuffle_warning.py` uses these ranges to warn
+            that a file sorted by label will be shuffled poorly.
     """
 
     read: Callable[[dict], Iterator[np.ndarray]]
@@ -49,7 +54,10 @@ class Block(BlockInfo):
     ranges: Callable[[], Ranges] = dict
 
     def select(self, rows: int, pick: Callable[[], np.ndarray]) -> "Block":
-        """Returns a block of the `rows` rows that `pick` chooses from this one."""
+        """Returns a block with only some of this block's rows.
+
+        `pick()` gives the indices of those rows within this block, and `rows` is their number.
+        """
         return dataclasses.replace(
             self,
             rows=rows,
@@ -68,9 +76,10 @@ class Loadable(Source):
     Attributes:
         opaque: Whether rows come one at a time from a dataset or a list. Such rows may differ in
             shape, take any time to read, and be unsafe to read from two threads at once.
-        block_bytes: The decoded size of the part of the source that is only cheap in blocks.
-        changes_by_epoch: Whether each epoch holds other rows, as in a mix. Such a source cannot be
-            split or concatenated.
+        block_bytes: The decoded size of the source's data that is slow to read by row and should be
+            read in blocks, such as Parquet row groups. It is 0 for arrays in memory.
+        changes_by_epoch: Whether the set of rows differs from epoch to epoch, as in a mix. Such a
+            source cannot be split or concatenated.
     """
 
     opaque = False
@@ -84,22 +93,28 @@ class Loadable(Source):
     def read_into(
         self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, is_first: bool
     ) -> None:
-        """Writes these rows into `results[leaf][places]`, as one source of a mix's batch.
+        """Writes these rows into `results[leaf][places]`, where `results` is a batch of a mix.
 
-        If `is_first`, no other source has written yet, so it may overwrite the other places too.
+        `is_first` means that no other source of the mix has written to `results` yet. This method
+        may then also overwrite the rows of `results` outside `places`, if that is faster.
         """
         for result, leaf in zip(results, jax.tree.leaves(self.read(rows)), strict=True):
             put(result, places, leaf)
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether reading calls the user's code. If so, worker processes get a copy and read it."""
+        """Whether reading a row calls the user's code.
+
+        If so, a loader with worker processes sends them a copy of the source and has them read its
+        rows, unless the source is read in blocks.
+        """
         return self.opaque
 
     @cached_property
     def like(self) -> Batch:
         """A batch of no rows, which shows the structure, shapes and dtypes."""
-        # One row is read, because a user's `read` may not get the dtypes right for no rows.
+        # One row is read and then sliced away, because a user's `read` may give the wrong dtypes
+        # when it is asked for zero rows.
         return jax.tree.map(lambda leaf: leaf[:0], self.read(np.arange(min(len(self), 1))))
 
     @cached_property
@@ -114,9 +129,10 @@ class Loadable(Source):
 
     @property
     def selection(self) -> str:
-        """Names the splits and subsets that chose these rows, or is empty if there were none.
+        """A string that identifies the splits and subsets that chose these rows, or "" for none.
 
-        A state stores it, so that a run cannot resume on other rows of the same number.
+        A loader's saved state includes this string, so that it cannot be resumed on a different
+        split or subset that happens to have the same length.
         """
         return ""
 
@@ -129,9 +145,10 @@ class Loadable(Source):
         """Raises if the user's dataset has grown or shrunk since the source was made."""
 
     def earlier(self, version: OrderVersion) -> "Loadable":
-        """Returns the same rows, with the blocks and sizes that an older `OrderVersion` assumes.
+        """Returns the same source, cut into the blocks that an older `OrderVersion` used.
 
-        The shuffled order depends on the blocks, so a state of that version needs them to resume.
+        The shuffled order depends on the blocks and their sizes. So a state that was saved under an
+        older version can only be resumed with that version's blocks.
         """
         return self
 
@@ -162,13 +179,13 @@ class Loadable(Source):
 
 
 def name_of_rows(rows: np.ndarray) -> str:
-    """Returns the `selection` of a subset: a digest of its row numbers."""
+    """Returns a string that identifies a subset in saved states: a hash of its row numbers."""
     rows = np.ascontiguousarray(rows, rows.dtype.newbyteorder("<"))
     return f"subset {hashlib.blake2b(rows.data, digest_size=8).hexdigest()}"
 
 
 def check_same_length(dataset: object, before: int, now: int) -> None:
-    """Raises if a user's dataset no longer has the length that it had."""
+    """Raises if the length of a user's dataset has changed since it was made a source."""
     if now != before:
         raise ValueError(
             f"The {type(dataset).__name__} had {before:,} rows when it was given, but has {now:,} "
@@ -202,10 +219,10 @@ class Custom(Loadable):
 
 
 class View(Loadable):
-    """Some rows of another source. It is read as that source is: in blocks or by row.
+    """A selection of another source's rows. It is read in blocks if that source is.
 
     Args:
-        whole: The other source.
+        whole: The underlying source, from which the rows are selected.
         length: The number of rows in the view.
         at: Maps row numbers in the view to row numbers in `whole`.
     """
@@ -221,33 +238,36 @@ class View(Loadable):
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether reading the whole source calls the user's code."""
+        """Whether reading the underlying source calls the user's code."""
         return self._whole.runs_user_code
 
     @cached_property
     def like(self) -> Batch:
-        """The whole source's batch of no rows."""
+        """The underlying source's batch of zero rows, which shows the shapes and dtypes."""
         return self._whole.like
 
     @property
     def categories(self) -> dict[str, list]:
-        """The whole source's categories."""
+        """For each column of category codes in the underlying source, the value of each code."""
         return self._whole.categories
 
     def _selection_within_whole(self, name: str) -> str:
-        """Returns `name`, followed by the splits and subsets that the whole source comes from."""
+        """Returns `name`, followed by the splits and subsets that made the underlying source.
+
+        For example, a subset of a split gives "subset 3fa9... of part 0 of split(...)".
+        """
         return f"{name} of {self._whole.selection}" if self._whole.selection else name
 
     def read(self, rows: np.ndarray) -> Batch:
-        """Reads these rows from the whole source."""
+        """Maps the view's row numbers to the underlying source's, and reads them as a batch."""
         return self._whole.read(self._at(rows))
 
     def read_rows(self, rows: np.ndarray) -> list[Row]:
-        """Reads these rows from the whole source, as a list."""
+        """Maps the view's row numbers to the underlying source's, and reads them as a list."""
         return self._whole.read_rows(self._at(rows))
 
     def read_into(
         self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, is_first: bool
     ) -> None:
-        """Reads these rows from the whole source into `results`."""
+        """Has the underlying source write these rows of the view to `results[leaf][places]`."""
         self._whole.read_into(results, places, self._at(rows), is_first)

@@ -1,4 +1,11 @@
-"""Several sources, drawn from in fixed proportions."""
+"""`mix`, which draws rows from several sources in fixed proportions.
+
+`order/mix_order.py` computes which source fills each position, and a source starts over when it
+runs out of rows. For example, the sources A (100 rows) and B (2 rows) with the weights `[2, 1]`
+give these rows when they are not shuffled:
+
+    A0 B0 A1 A2 B1 A3 A4 B0 A5
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -40,7 +47,7 @@ def mix(
         length: The rows in an epoch. The default is as many as the sources have together.
 
     Returns:
-        A source for `DataLoader` or another `mix`. Indexing shows its first epoch, unshuffled.
+        A source for `DataLoader` or another `mix`. Indexing it gives its first epoch, unshuffled.
 
     Examples:
         >>> import numpy as np
@@ -69,7 +76,10 @@ def mix(
 
 
 class Mix(Joined):
-    """What `mix` returns. A loader reads each part in an order of its own: see `mix_reader.py`."""
+    """The source that `mix` returns.
+
+    A loader shuffles each of the mixed sources (`parts`) separately, in `loader/mix_reader.py`.
+    """
 
     changes_by_epoch = True
 
@@ -89,18 +99,19 @@ class Mix(Joined):
         return any(part.in_blocks for part in self.parts)
 
     def with_parts(self, parts: list[Loadable]) -> "Mix":
-        """Returns the same mix of other parts."""
+        """Returns a mix of the given sources, with this mix's weights, labels and length."""
         return Mix(parts, self.shares, self.labels, self._length)
 
     def earlier(self, version: OrderVersion) -> Loadable:
-        """Returns this mix with the blocks that an older `OrderVersion` assumes."""
+        """Returns this mix, with its sources cut into the blocks of an older `OrderVersion`."""
         return self.with_parts([part.earlier(version) for part in self.parts])
 
     @cached_property
     def _unlabelled(self) -> Batch:
-        """A batch of no rows, without labels.
+        """A batch of zero rows that shows the structure, shapes and dtypes, without the label.
 
-        It comes from a ragged part if there is one, so that the loader asks for a `collate`.
+        If a part has a ragged column (one whose rows differ in shape), that part's empty batch is
+        returned. The loader then sees the ragged column, and asks the user for a `collate`.
         """
         for part in filter(len, self.parts):
             if any(map(ragged, jax.tree.leaves(part.like))):
@@ -108,8 +119,12 @@ class Mix(Joined):
         return super()._unlabelled
 
     def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Locates rows for indexing, which shows the first epoch with no shuffle."""
-        # `pattern` overflows on offsets of 2**30 or more, so distant rows get separate calls.
+        """Yields each part's index, the indices in `rows` that it fills, and its row numbers.
+
+        `rows` are positions in the mix's first epoch, unshuffled, as `mix[rows]` shows them.
+        """
+        # `mix_order.pattern` takes a start and offsets from it, and overflows on offsets of 2**30
+        # or more. So the rows are grouped into ranges of 2**30, with one call for each range.
         starts = rows >> 30 << 30
         for start in np.unique(starts).tolist():
             near = np.flatnonzero(starts == start)
@@ -119,7 +134,11 @@ class Mix(Joined):
 
     @property
     def can_gather(self) -> bool:
-        """Whether `gather`, which checks neither shapes nor casts, may replace `join`."""
+        """Whether batches may be built with `Mix.gather`, the faster alternative to `Joined.join`.
+
+        `gather` checks neither shapes nor casts. So it is ruled out if rows come from a user's
+        dataset or code, or if casting a part to the common dtype could change a value.
+        """
         if self.opaque or self.runs_user_code:
             return False
         common = jax.tree.leaves(self._unlabelled)
@@ -134,8 +153,9 @@ class Mix(Joined):
         likes, structure = trees.flatten(self._unlabelled)
         results = [host_arrays.empty((len(rows), *like.shape[1:]), like.dtype) for like in likes]
         is_first = True
-        # The first part can gather straight into the results, with no temporary array. So the part
-        # with the largest share goes first.
+        # The part that is read first can write straight into `results` with no temporary array,
+        # because it may overwrite the rows that later parts fill. So the part with the largest
+        # share is read first.
         for source in sorted(range(len(self.parts)), key=lambda i: -self.shares[i]):
             (places,) = (owners == source).nonzero()
             if places.size:

@@ -1,4 +1,8 @@
-"""Columns in memory whose rows differ in shape."""
+"""Columns in memory whose rows differ in shape.
+
+Such a column is stored as one flat array of all its values, and the shape of each row. For example,
+the rows `[4, 5]` and `[6]` are stored as the values `[4, 5, 6]` and the shapes `[[2], [1]]`.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -16,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Ragged:
-    """A column whose rows differ in shape. Reading gives an array of objects, each a new array.
+    """A column whose rows differ in shape. Indexing gives an object array of copies of the rows.
 
     Args:
         values: The values of all rows, flattened and concatenated.
@@ -43,7 +47,7 @@ class Ragged:
 
 
 def columns_of(rows: Sequence[Row], name: str) -> Batch:
-    """Stacks rows, and makes a `Ragged` of each leaf that does not stack."""
+    """Stacks rows into a batch. A leaf whose shape varies between rows becomes a `Ragged`."""
     try:
         return stack(rows, range(len(rows)), name)
     except RaggedRows:
@@ -60,7 +64,8 @@ def _column(arrays: Sequence[Leaf], name: str) -> np.ndarray | Ragged:
         return stack(arrays, range(len(arrays)), name)
     if any(x is None for x in arrays):
         raise null_error(name, "a list")
-    # An empty Python list says nothing of the dtype or the other axes.
+    # Rows of shape (0,) are ignored in working out the column's dtype and number of axes. They may
+    # come from empty Python lists, which carry neither.
     typed = [x for x in arrays if x.shape != (0,)]
     if len({(x.ndim, x.dtype.hasobject) for x in typed}) > 1 or not typed[0].ndim:
         raise ValueError(

@@ -50,9 +50,9 @@ class Source(abc.ABC):
     `split`, `subset`, `concatenate`, `mix` and the file readers return a `Source`, which can be
     pickled. Indexing it with an integer gives a row, and with a slice or an array a batch.
 
-    Subclass it if your storage reads many rows faster than one at a time. Define `__len__` and
-    `read`; every other attribute name is yours. The loader calls `read` from several threads at
-    once, and may ask for the rows of several batches in one call.
+    Subclass `Source` if your storage reads many rows faster than one at a time. Define `__len__`
+    and `read`, and use any other attribute names freely. The loader calls `read` from several
+    threads at once, and may ask for the rows of several batches in one call.
 
     Examples:
         >>> import jaxlayers as jl

@@ -1,4 +1,7 @@
-"""Disjoint random parts of a source."""
+"""`split`, which divides a source's rows at random into disjoint sources.
+
+`order/split_order.py` computes which rows go to which part.
+"""
 
 import itertools
 import math

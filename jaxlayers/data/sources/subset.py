@@ -1,4 +1,9 @@
-"""Chosen rows of a source."""
+"""`subset`, which selects rows of a source by their numbers, by a mask or with a filter function.
+
+Only the row numbers are stored. A subset of a source that is read in blocks reuses those blocks.
+For example, with blocks of 100 rows, the subset `[5, 7, 250]` has two blocks: rows 5 and 7 of block
+0, and row 50 of block 2.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -27,9 +32,10 @@ def subset(source: Any, rows: ArrayLike | Callable[[Batch], ArrayLike]) -> Sourc
 
     Args:
         source: Anything that `DataLoader` takes.
-        rows: Row numbers, a boolean mask with one entry a row, or a function from a batch to such
-            a mask. The function runs over the source once, now, a few MiB at a time. For a source
-            that is read in blocks, row numbers must be sorted. A mask of integers is refused.
+        rows: Row numbers, a boolean mask with one entry for each row, or a function from a batch to
+            such a mask. The function is run over the whole source during this call, a few MiB at a
+            time. For a large source that is read in blocks, row numbers must be sorted. A mask of
+            the integers 0 and 1 is refused, because it could also mean row numbers.
 
     Returns:
         A source with the rows in the order given.
@@ -84,7 +90,8 @@ def _in_pieces(source: Loadable) -> Iterator[tuple[int, Batch]]:
         structure: Structure = jax.tree.structure(source.like)
         streams: dict = {}
         for block in source.blocks():
-            # Indexing with an array copies, so the user's function cannot change the source.
+            # The rows are picked with an index array even if all are wanted. That makes a copy, so
+            # the user's filter function cannot change the source's data.
             pick = np.arange(block.rows) if block.pick is None else block.pick()
             yield block.rows, structure.unflatten([leaf[pick] for leaf in block.read(streams)])
         return
@@ -119,7 +126,7 @@ def _taken(rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 class _Subset(View):
-    """The rows of a source that an array of row numbers names."""
+    """The source that `subset` returns: the rows of `whole` whose numbers are in `rows`."""
 
     def __init__(self, whole: Loadable, rows: np.ndarray) -> None:
         super().__init__(whole, len(rows), partial(_taken, rows))
@@ -131,7 +138,10 @@ class _Subset(View):
 
     @cached_property
     def like(self) -> Batch:
-        if self.opaque and len(self):  # The dataset's first row may be a bad one that was left out.
+        # A PyTorch-style dataset (`opaque`) shows its shapes and dtypes only by giving a row. The
+        # subset's own first row is read, because the dataset's first row may be a faulty row that
+        # the user made this subset to leave out.
+        if self.opaque and len(self):
             return jax.tree.map(lambda leaf: leaf[:0], self.read(np.zeros(1, np.int64)))
         return self._whole.like
 

@@ -36,10 +36,11 @@ if TYPE_CHECKING:
 Paths: TypeAlias = str | os.PathLike | Iterable[str | os.PathLike]
 Columns: TypeAlias = dict[str, np.ndarray]
 
-# These two sizes decide the blocks, on which saved states depend, so they must never change.
-# Neighbouring groups are joined up to this size, to spread the fixed cost of a read.
+# The next two sizes decide how files are cut into blocks. Saved states depend on the blocks, so the
+# sizes must never change. Neighbouring row groups (or ROOT clusters) are joined into a block of up
+# to this size, to spread the fixed cost of a read.
 SMALLEST_BLOCK_BYTES = 4 * MIB
-# A group above this size is read in pieces, to bound the memory.
+# A row group (or ROOT cluster) above this size is cut into several blocks, to bound the memory.
 LARGEST_BLOCK_BYTES = 128 * MIB
 
 
@@ -55,17 +56,21 @@ def require(extra: str, *modules: str) -> None:
 
 
 class File(abc.ABC):
-    """One file, of which only the metadata is kept. Its groups are row groups or clusters."""
+    """One Parquet or ROOT file. Only its metadata is kept in memory.
+
+    A "group" is the unit in which the file stores rows: a Parquet row group or a ROOT cluster.
+    """
 
     location: "Location"
     # What the format calls a column, for messages.
     noun: str
-    # Whether a group can only be decoded from its start.
+    # Whether a row group can only be decoded from its first row on, as in Parquet.
     sequential: bool
-    # The first row of each group, followed by the number of rows. No group is empty.
+    # The number of the first row of each row group or cluster, followed by the number of rows in
+    # the file. Groups with no rows are left out.
     edges: list[int]
-    # Zero rows of each chosen column, which show its type. This is empty for a file with no rows,
-    # because such a file often declares no types.
+    # Zero rows of each column to be read, which show the column's type. The dict is empty for a
+    # file with no rows, because such a file often declares no types.
     columns: dict[str, Cells]
 
     @abc.abstractmethod
@@ -79,7 +84,11 @@ class File(abc.ABC):
 
     @abc.abstractmethod
     def sizes(self, like: Columns, earlier: bool) -> list[int]:
-        """Returns each group's decoded bytes; if `earlier`, as `OrderVersion.FIRST` counts them."""
+        """Returns the decoded size in bytes of each row group or cluster.
+
+        `like` is a batch of zero rows. If `earlier`, the sizes are estimated by the rules of
+        `OrderVersion.FIRST`, so that states saved under that version get the same blocks.
+        """
 
     def ranges(self, groups: range) -> Ranges:
         """Returns the least and greatest value of each column that may hold class labels."""
@@ -91,7 +100,11 @@ class File(abc.ABC):
 
 
 def open_files(files: Sequence[File], conversion: Conversion) -> "Files":
-    """Returns the source over some files. It reads any categories that the user did not list."""
+    """Returns a source of the rows of all `files`.
+
+    If the user asked for a column as category codes without listing its values, that column is read
+    from every file here, to collect its distinct values.
+    """
     filled = [file for file in files if file.columns]
     if not filled:
         return Files(files, conversion, earlier=False)
@@ -113,7 +126,7 @@ def open_files(files: Sequence[File], conversion: Conversion) -> "Files":
 
 
 class Files(Loadable):
-    """Files with the same columns, one after the other."""
+    """A source of the rows of several files with the same columns, one file after the other."""
 
     def __init__(self, files: Sequence[File], conversion: Conversion, earlier: bool) -> None:
         self._arguments = (files, conversion, earlier)
@@ -123,7 +136,8 @@ class Files(Loadable):
         self._blocks: list[Block] = []
         # For each block, its file and the row of the source at which that file starts.
         self._block_files: list[tuple[File, int]] = []
-        # The row of the source at which each group starts, followed by the number of rows.
+        # The row of the source at which each row group (or ROOT cluster) starts, followed by the
+        # number of rows in the source.
         self._groups = [0]
         for file in self._files:
             blocks = list(self._cut(file, file.sizes(self.like, earlier)))
@@ -133,14 +147,15 @@ class Files(Loadable):
         self._edges = list(itertools.accumulate((b.rows for b in self._blocks), initial=0))
         self.block_bytes = sum(block.nbytes for block in self._blocks)
         self.row_bytes = max(self.block_bytes // max(len(self), 1), 1)
-        # The decoded columns of a small source, and which of its groups they still lack.
+        # A source that is small enough keeps its decoded columns in `_kept`. `_missing` is true for
+        # each row group that has not been decoded into `_kept` yet.
         self._kept: Columns = {}
         self._missing = np.ones(len(self._groups) - 1, bool)
         self._complete = False
         self._loading = threading.Lock()
 
     def _cut(self, file: File, sizes: list[int]) -> Iterator[Block]:
-        """Yields the blocks of a file whose groups take these numbers of bytes."""
+        """Yields a file's blocks, given the decoded bytes of each of its row groups or clusters."""
         for span in merged(sizes, SMALLEST_BLOCK_BYTES):
             first, end = file.edges[span.start], file.edges[span.stop]
             nbytes = sum(sizes[span.start : span.stop])
@@ -164,20 +179,23 @@ class Files(Loadable):
 
     @property
     def categories(self) -> dict[str, list]:
-        """For each coded column, the value of each code. Pass it on to code other files alike."""
+        """For each column that is read as category codes, the value of each code.
+
+        Pass this dict as `categories=` when opening other files, to give them the same codes.
+        """
         return {name: list(codes) for name, codes in self._conversion.codes.items()}
 
     def earlier(self, version: OrderVersion) -> Loadable:
-        """Returns the same rows in the blocks of an earlier version of the order."""
+        """Returns the same source, cut into the blocks that an older `OrderVersion` used."""
         is_first = version == OrderVersion.FIRST
         return Files(self._files, self._conversion, earlier=True) if is_first else self
 
     def blocks(self) -> list[Block]:
-        """Returns the row groups or clusters of all files."""
+        """Returns the blocks of all files: row groups or clusters, joined if small, cut if huge."""
         return self._blocks
 
     def read(self, rows: np.ndarray) -> Columns:
-        """Returns these rows. A small source keeps the groups that it decodes."""
+        """Returns these rows. A source that fits in memory caches the row groups it decodes."""
         if self.in_blocks or not len(rows):
             return self._decode(rows)
         if not self._complete:
@@ -188,9 +206,10 @@ class Files(Loadable):
         return {k: host_arrays.empty((rows, *x.shape[1:]), x.dtype) for k, x in self.like.items()}
 
     def _keep(self, first: int, last: int) -> None:
-        """Decodes and keeps the groups that hold the rows from `first` to `last`.
+        """Decodes and caches the row groups that hold the rows from `first` to `last`.
 
-        With `partitions`, a host needs only one range of rows, and so decodes only that range.
+        The other row groups are left unread, because a loader with `partitions` gives each host
+        only one range of the rows.
         """
         low, high = bisect.bisect(self._groups, first) - 1, bisect.bisect(self._groups, last)
         if not self._missing[low:high].any():
@@ -198,7 +217,8 @@ class Files(Loadable):
         with self._loading:
             self._kept = self._kept or self._empty(len(self))
             streams: dict = {}
-            # The start and the end of each range of groups that are missing.
+            # The start and the end of each range of consecutive row groups that are not decoded
+            # yet.
             changes = np.flatnonzero(np.diff(self._missing[low:high], prepend=0, append=0)) + low
             for begin, end in changes.reshape(-1, 2).tolist():
                 start = self._groups[begin]
@@ -210,13 +230,14 @@ class Files(Loadable):
                     leaves = _leaves(file, self._conversion, self.like, *span, streams)
                     for column, leaf in zip(self._kept.values(), leaves, strict=True):
                         column[start:stop] = leaf
-                    # Groups are marked as they arrive, so that a later failure loses none of them.
+                    # Each row group is marked as cached as soon as it is complete, so that it need
+                    # not be read again if a later read fails.
                     self._missing[begin : bisect.bisect(self._groups, stop) - 1] = False
                     start = stop
             self._complete = not self._missing.any()
 
     def _decode(self, rows: np.ndarray) -> Columns:
-        """Decodes each block that holds one of these rows, once, and keeps only these rows."""
+        """Returns these rows, decoding once each block that holds any of them. Caches nothing."""
         batch = self._empty(len(rows))
         order = None if (rows[1:] > rows[:-1]).all() else np.argsort(rows)
         rows = rows if order is None else rows[order]
@@ -236,7 +257,11 @@ class Files(Loadable):
 
 
 def merged(sizes: Sequence[int], most: int) -> Iterator[range]:
-    """Groups consecutive `sizes` into ranges that sum to at most `most`, or hold one item."""
+    """Yields consecutive ranges of indices whose `sizes` add up to at most `most`.
+
+    An item larger than `most` gets a range of its own. For example, the sizes `[1, 2, 3, 9]` with
+    `most=4` give `range(0, 2)`, `range(2, 3)` and `range(3, 4)`.
+    """
     start = total = 0
     for index, size in enumerate(sizes):
         if index > start and total + size > most:
@@ -265,8 +290,9 @@ def _leaves(
                         arrays[key] = np.empty((rows, *piece.shape[1:]), piece.dtype)
                     arrays[key][filled[key] : filled[key] + len(piece)] = piece
                 filled[key] += len(piece)
-            # The last column is held back until the checks below have passed. The caller cannot
-            # use a row without it, so no row of a changed or damaged file is ever handed out.
+            # Finished columns are yielded at once, except for the last. It is held back until the
+            # row counts are checked and `unchanged()` has confirmed that the file is the same. The
+            # caller needs every column, so it never hands out rows of a changed or damaged file.
             while len(keys) > 1 and filled[keys[-1]] == rows:
                 yield arrays.pop(keys.pop())
         for key in keys:
@@ -279,7 +305,7 @@ def _leaves(
 
 
 def _common_like(files: Sequence[File], conversion: Conversion) -> Columns:
-    """Returns a batch of no rows, on which all files must agree."""
+    """Returns a batch of zero rows. Raises unless all files have its columns, dtypes and shapes."""
     first: Columns = {}
     for file in files:
         like: Columns = {}

@@ -1,8 +1,9 @@
 """Chooses the columns to read, and turns stored values into the rectangular arrays of a batch.
 
-Both formats describe a column as `Cells`: a flat array of values, and the levels that group them,
-from the outside in. `Conversion` applies the levels from the inside out, and pads lists and fills
-nulls as it goes. For example, the rows `[[4, 5], None, [6]]` are
+The Parquet and ROOT readers both describe a column as `Cells`: a flat array of values, and the
+levels of nesting that group them, from the outside in. `Conversion` applies the levels from the
+inside out, and pads lists and fills nulls as it goes. For example, the rows `[[4, 5], None, [6]]`
+are
 
     Cells(values=[4, 5, 6], levels=[Nulls([False, True, False]), Lists([2, 1])])
 
@@ -26,20 +27,23 @@ _MOST_NAMES_SHOWN = 50
 
 
 class Lists(NamedTuple):
-    """A level of lists, with the length of each."""
+    """One level of a column's nesting: lists of varying length, with the length of each list."""
 
     lengths: np.ndarray
 
 
 class Fixed(NamedTuple):
-    """A level of lists that all have one size, with their number and that size."""
+    """One level of a column's nesting: `lists` lists that each hold `size` elements."""
 
     lists: int
     size: int
 
 
 class Nulls(NamedTuple):
-    """Which entries are null. The inner levels omit those entries, or hold NaN or NaT for them."""
+    """One level of a column's nesting: a mask that is true for the entries that are null.
+
+    The levels and values inside this level either omit the null entries, or hold NaN or NaT there.
+    """
 
     mask: np.ndarray
 
@@ -62,8 +66,9 @@ def choose(
     """Returns the sorted names of the columns to read.
 
     Args:
-        wanted: The user's names and patterns. One that starts with `!` leaves columns out.
-        default: The columns to read if `wanted` is None. Patterns match only among these.
+        wanted: The user's column names and glob patterns. An entry that starts with `!` leaves out
+            the columns that it matches.
+        default: The columns to read if `wanted` is None. Patterns match only these columns.
         known: The columns that each exact name stands for. A struct's name stands for several.
         file: The name of the file, for messages.
     """
@@ -100,11 +105,12 @@ def _covers(key: str, name: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Conversion:
-    """The options of a file source that shape its columns.
+    """The options of `from_parquet` or `from_root` that turn stored columns into arrays.
 
     Attributes:
-        names: The columns that are read, once those are known.
-        codes: For each column of `categories`, the code of each value, once those are known.
+        names: The names of the columns that are read. `base.open_files` fills this in.
+        codes: For each column that `categories` names, the integer code of each of its values.
+            `base.open_files` fills this in.
     """
 
     max_lengths: MaxLengths
@@ -116,17 +122,22 @@ class Conversion:
     codes: Mapping[str, Mapping[object, int]] = dataclasses.field(default_factory=dict)
 
     def _for_column(self, option: Any, name: str, default: Any = None) -> Any:
-        """Returns an option's value for a column. In a dict, the column's own name comes first."""
+        """Returns the value that an option, such as `max_lengths`, has for the column `name`.
+
+        An option is one value for all columns, or a dict. In a dict, the column's exact name wins,
+        and otherwise the first key that is a struct holding the column or a pattern matching it.
+        """
         if not isinstance(option, Mapping):
             return option
         if name in option:
             return option[name]
-        # A column's own name means that column alone, even if it looks like a struct or a pattern.
+        # A key that is the exact name of some column applies only to that column, even if it could
+        # also be read as a struct's name or a pattern that covers `name`.
         keys = (key for key in option if key not in self.names and _covers(str(key), name))
         return next((option[key] for key in keys), default)
 
     def check(self, columns: Mapping[str, Cells]) -> None:
-        """Raises if an option names no column that it could apply to."""
+        """Raises if a key of a dict option matches no column that the option can apply to."""
         jagged = [name for name, cells in columns.items() if cells.depth]
         for option, keys, kind, names in (
             ("max_lengths", self.max_lengths, "jagged columns", jagged),
@@ -147,7 +158,10 @@ class Conversion:
         )
 
     def coded(self, columns: Mapping[str, Cells]) -> Iterator[tuple[str, list | None]]:
-        """Yields each column that is to come as codes, and its values if they were given."""
+        """Yields the name of each column to be converted to category codes, and its categories.
+
+        The categories are None if the user named the column without listing its values.
+        """
         categories = self._categories()
         for name, cells in columns.items():
             if (given := self._for_column(categories, name, False)) is False:
@@ -169,7 +183,11 @@ class Conversion:
             yield name, values.tolist()
 
     def __call__(self, name: str, where: str, cells: Cells) -> dict[str, np.ndarray]:
-        """Returns a column's array, and one of lengths for each level of jagged lists."""
+        """Returns a column as a padded array, and its lists' lengths, in a dict by column name.
+
+        Each level of variable-length lists adds an array of lengths: `<name>_length` for the
+        outermost, `<name>_length2` for the next, and so on. `where` names the column in errors.
+        """
         values = self._encode(name, where, cells.values) if name in self.codes else cells.values
         lengths: list[np.ndarray] = []
         levels = list(cells.levels)
@@ -226,7 +244,8 @@ class Conversion:
         value = self.fill(name)
         if value is not None and _can_hold(dtype, value):
             return value
-        # Floats and times keep their NaN or NaT if a value meant for all columns does not fit them.
+        # The nulls of a float or time column stay NaN or NaT if the user gave no fill value for it,
+        # or gave a single fill value for all columns that this dtype cannot hold.
         shared = not isinstance(self.fill_values, Mapping)
         if dtype.kind in "fmM" and not for_list and (value is None or shared):
             return None
@@ -258,7 +277,8 @@ def _can_hold(dtype: np.dtype, value: Any) -> bool:
 def _with_nulls(values: np.ndarray, mask: np.ndarray, fill: Any) -> np.ndarray:
     """Returns one value for each entry of `mask`, with `fill` where the mask is true.
 
-    `values` either omits the nulls, or has NaN or NaT for them, which a `fill` of None keeps.
+    `values` has either only the entries that are not null, or all entries with NaN or NaT for the
+    nulls. In the second case, a `fill` of None leaves the NaN or NaT in place.
     """
     has_all = len(values) == len(mask)
     if has_all and fill is None:

@@ -1,8 +1,9 @@
 """Finds the files that a list of paths, folders, globs and URLs stands for.
 
 A path that names a file is taken as it is. A folder is searched with its subfolders. A path that
-does not exist is tried as a glob, and the folders among its matches are searched in turn. Of the
-files that a search finds, those that writers keep beside their data are left out. For example:
+does not exist is tried as a glob, and the folders among its matches are searched in turn. A search
+leaves out the marker, checksum and temporary files that tools such as Spark write beside the data.
+For example:
 
     data/_SUCCESS                  left out: it starts with "_"
     data/year=2024/a.parquet       found, with the folder `year=2024` as a column
@@ -38,27 +39,30 @@ Item = TypeVar("Item")
 # batch systems append, as in `a.root.1`.
 _TRAILERS = r"(\.(\d+|snappy|gz|gzip|zst|zstd|lz4|lzo|br|brotli))*"
 _SPLITS = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?:ing)?(?![a-z])")
-# For each table format: what its folder holds, its name, and how to list its live files.
+# Table formats whose folders also keep outdated data files, which deserves a warning. The key is a
+# path that marks such a folder. The value is the format's name, and how to list its current files.
 _TABLES = {
     "_delta_log": ("a Delta", "deltalake.DeltaTable(path).file_uris()"),
     "metadata/*.metadata.json": ("an Iceberg", "pyiceberg's table.scan().plan_files()"),
     ".hoodie": ("a Hudi", "Hudi's latest snapshot"),
 }
-# Entries of a listing to pass over: the folder itself and its parent, the links that sort a
-# web server's page, and Hadoop's marker for a folder on S3.
+# Entries of a folder's listing to ignore: the folder itself and its parent, the links that sort the
+# columns of a web server's index page, and Hadoop's marker for a folder on S3.
 _NO_FILE = re.compile(r"\.{0,2}|\?.*=.*|.*_\$folder\$")
 _REQUESTS_AT_ONCE = 16
 _MOST_RETRIES = 100
 
 
 class Found(NamedTuple):
-    """A file, and how it was reached.
+    """A data file that `find` found, and how far below the user's path it lies.
 
     Attributes:
-        store: Where it is kept.
-        path: Its path there.
-        depth: How many folders of the path lie below the part that the user spelled out.
-        searched: How many of its folders lie inside a folder that was named or matched.
+        store: The file system that holds the file.
+        path: The file's path in `store`.
+        depth: How many of the file's folders lie below the part of the user's path that has no
+            wildcard. It is 2 for `data/a/b/x.parquet`, found through `data` or `data/*`.
+        searched: How many of the file's folders lie inside a folder that the user named or that a
+            glob matched. For the same file, it is 2 through `data`, and 1 through `data/*`.
     """
 
     store: Store
@@ -81,7 +85,11 @@ def find(
     retries: int,
     timeout: float | None,
 ) -> list[Found]:
-    """Returns the files in the same order on every host, and warns if the choice is doubtful."""
+    """Returns the data files that `paths` stands for, in the same order on every host.
+
+    It warns if the result may not be what the user meant, as when files are left out for their
+    ending, or a folder seems to hold both training and test data.
+    """
     retries = checks.integer("retries", retries, 0, _MOST_RETRIES)
     if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
         raise ValueError(f"timeout must be None or a positive number of seconds, got {timeout!r}.")
@@ -113,7 +121,10 @@ def find(
 
 
 def _text(path: str | os.PathLike) -> str:
-    """Returns a path as a string. `os.fspath` would make cloudpathlib download a remote path."""
+    """Returns a path as a string.
+
+    A URL is converted with `str`, because `os.fspath` makes a cloudpathlib path download its file.
+    """
     return str(path) if "://" in str(path) else os.fspath(path)
 
 
@@ -147,16 +158,18 @@ def _map(function: Callable[[Item], T], items: Sequence[Item], local: bool) -> l
         tasks = [pool.submit(partial(function, item)) for item in items]
         return [task.result() for task in tasks]
     finally:
-        threads.close()  # After an error or Ctrl-C, this also ends the waits of the other calls.
+        # After an error or Ctrl-C, closing the threads also makes the calls that are still running
+        # stop waiting for the server.
+        threads.close()
 
 
 def _below(folder: str, path: str) -> str:
-    """Returns a path relative to a folder that holds it. The root's own path is empty."""
+    """Returns `path` relative to `folder`, which holds it. The root folder is passed as ""."""
     return path[len(folder) :].lstrip("/")
 
 
 class _Search:
-    """The search for the files of one path, folder or glob. Paths in it never end in a slash."""
+    """Finds the data files of one path, folder or glob. It keeps paths without a final slash."""
 
     def __init__(self, store: Store, suffixes: Sequence[str]) -> None:
         self._store = store
@@ -169,7 +182,7 @@ class _Search:
         return self._store.name(path) + self._store.archive
 
     def run(self, path: str) -> tuple[list[Found], list[str]]:
-        """Returns the files, of which there is at least one, and the warnings to give."""
+        """Returns the data files at `path`, and the warnings to give. Raises if it finds none."""
         reason = ""
         try:
             info = self._store.info(path)
@@ -177,7 +190,8 @@ class _Search:
             reason = "" if self._store.local else f" {error}"
             files = self._glob(path) if glob.has_magic(_without_query(path)) else []
         else:
-            # A web server shows a folder as a page of links.
+            # An HTML page counts as a folder, because a web server shows a folder as a page of
+            # links.
             if info["type"] == "directory" or info.get("mimetype") == "text/html":
                 files = self._data_files({path.rstrip("/"): True}, path.rstrip("/"), [])
             else:
@@ -191,12 +205,14 @@ class _Search:
     def _glob(self, path: str) -> list[Found]:
         parts = path.rstrip("/").split("/")
         fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
-        # As in a shell, only a `**` that stands alone goes through folders.
+        # As in a shell, `**` matches across folders only if it is a whole component of the path.
+        # Anywhere else it is reduced to `*`.
         patterns = [x if x == "**" else re.sub(r"\*+", "*", x) for x in parts[len(fixed) :]]
         top = "/".join(fixed)
         regex = re.compile(glob_translate("/".join(patterns)))
         listing = {top: True} | self._walk(top, math.inf if "**" in patterns else len(patterns))
-        # With a slash after each folder, a final `**` also matches the folder that it starts in.
+        # If the glob ends in `**`, folders are matched with a slash appended. That way `a/**`
+        # matches the folder `a` itself, and not only its contents.
         slash = "/" if patterns[-1] == "**" else ""
         matches = {
             path: is_folder
@@ -208,7 +224,8 @@ class _Search:
     def _walk(self, top: str, depth: float = math.inf) -> dict[str, bool]:
         """Returns the paths down to some depth below a folder, and whether each is a folder.
 
-        fsspec's own `find` would take a folder that it failed to list for an empty one.
+        fsspec's own `find` is not used, because it treats a folder that it fails to list as empty,
+        and files would be missing with no error.
         """
         found: dict[str, bool] = {}
         folders = [top]
@@ -230,9 +247,13 @@ class _Search:
                 pass  # A glob may start in a folder that does not exist.
             except PermissionError:
                 if not self._listings:
-                    raise  # This is the folder that the user named, not one such as `lost+found`.
+                    # No folder has been listed yet, so this is the folder that the user named, and
+                    # it must be readable. An unreadable subfolder, such as `lost+found`, only gets
+                    # a warning.
+                    raise
                 self._warnings.append(f"Left out {self._name(folder)}, which you may not list.")
-            # S3 lists the marker of a folder as a file whose name ends in a slash.
+            # A name that ends in a slash counts as a folder, because S3 lists the placeholder
+            # object of a folder as a file with such a name.
             self._listings[folder] = {
                 path: entry["type"] == "directory" or entry["name"].endswith("/")
                 for entry in entries
@@ -241,7 +262,7 @@ class _Search:
         return self._listings[folder]
 
     def _data_files(self, matches: dict[str, bool], top: str, patterns: list[str]) -> list[Found]:
-        """Returns the data files among some matches, and inside the folders among them.
+        """Returns the data files among `matches`, and those inside the folders in `matches`.
 
         Args:
             matches: The paths that matched, and whether each is a folder.
@@ -251,7 +272,9 @@ class _Search:
         spelled_out = [pattern for pattern in patterns if pattern.startswith(("_", "."))]
 
         def hidden(path: str) -> bool:
-            # Writers keep `_temporary`, `_SUCCESS`, `.part-0.crc` and the like beside the data.
+            # Names that start with "." or "_" are not data: tools such as Spark write `_temporary`,
+            # `_SUCCESS` and `.part-0.crc` beside the data files. The exceptions are `_key=value`
+            # folders, and names that match a part of the glob that itself starts with "." or "_".
             return any(
                 (part.startswith(".") or (part.startswith("_") and "=" not in part))
                 and not any(fnmatch.fnmatchcase(part, pattern) for pattern in spelled_out)
@@ -272,8 +295,8 @@ class _Search:
                     if marker := re.search(r"/(_delta_log/|metadata/.*\.metadata\.json$)", path):
                         possible_tables.add(path[: marker.start()])
         visible = {path for path in searched if not hidden(path)}
-        # A match such as `_a.parquet` is data despite its underscore, because marker files such as
-        # `_SUCCESS` never have the format's ending.
+        # A file that the glob matched, such as `_a.parquet`, counts as data despite its underscore
+        # if it has the format's ending, which marker files such as `_SUCCESS` never have.
         visible |= {
             path
             for path in matched_files
@@ -281,8 +304,10 @@ class _Search:
             and self._usual_ending.search(path)
             and not hidden(posixpath.dirname(path))
         }
-        # All matches of a glob count as data, whatever their ending. The exception is a glob that
-        # ends in `*` and finds some file with a usual ending: the others are then likely copies.
+        # The files that a glob matches count as data, whatever their ending. The exception is a
+        # glob that ends in `*` and finds some file with the format's usual ending, such as
+        # `.parquet`. Its matches are filtered by their ending, since files like `a.parquet.bak` are
+        # likely copies.
         if patterns and patterns[-1].endswith("*") and any(map(self._usual_ending.search, visible)):
             matched_files = set()
         data = {path for path in visible if path in matched_files or self._is_data(path, visible)}
@@ -308,7 +333,8 @@ class _Search:
         return not suffix or (bool(self._usual_ending.search(path)) and not is_copy)
 
     def _table_warnings(self, folders: set[str]) -> Iterator[str]:
-        # A path may lead into the table: to one partition, or to Iceberg's folder of data.
+        # The user's path may point inside a Delta, Iceberg or Hudi table: at a `key=value` folder,
+        # or at Iceberg's `data` folder. Those endings are stripped to find the table's root.
         outer = {re.sub(r"(/data)?(/[^/]*=[^/]*)*$", "", folder, count=1) for folder in folders}
         for root in sorted(folders | outer):
             for marker, (kind, remedy) in _TABLES.items():
@@ -321,7 +347,7 @@ class _Search:
                     )
 
     def _has(self, root: str, marker: str) -> bool:
-        """Whether a folder holds the marker of a table format."""
+        """Whether the folder `root` holds `marker`, a path such as a Delta table's `_delta_log`."""
         folder, _, pattern = marker.partition("/")
         try:
             self._store.info(path := f"{root}/{folder}")
@@ -334,7 +360,8 @@ class _Search:
         examples: dict[frozenset[str], str] = {}
         for file in files:
             relative = unquote(_below(top, _without_query(file.path)))
-            # A folder `split=train` gives a column, which tells the rows apart.
+            # Words such as "train" and "test" are ignored in `key=value` folders. A folder such as
+            # `split=train` becomes a column, so the user can still tell the splits apart.
             words = _SPLITS.findall(re.sub(r"[^/]*=[^/]*/", "", relative.lower()))
             if words:
                 examples.setdefault(frozenset(words), relative)

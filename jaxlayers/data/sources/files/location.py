@@ -1,4 +1,10 @@
-"""One file, on this machine or behind a URL: reading it, and knowing that it has not changed."""
+"""Opens one file, on the local disk or behind a URL, and detects whether it has changed since.
+
+A source reads a file's metadata once, and its rows much later. If the file were replaced in
+between, the rows would be wrong. So `Location` takes a fingerprint of the file at the start, and
+compares it after each read. For example, the fingerprint of a local file of 10,000 bytes is that
+size, its modification time, and a hash of its last 4,096 bytes.
+"""
 
 import contextlib
 import hashlib
@@ -16,14 +22,16 @@ _VERSION_KEYS = (
     *("mtime", "LastModified", "Last-Modified", "created"),
 )
 
-# Errors during decoding that say nothing about a file's contents.
+# Errors that can occur while a file is decoded, but do not mean that the file is damaged. They are
+# passed on unchanged.
 NOT_THE_FILES_FAULT = (FileNotFoundError, MemoryError, PermissionError, Stopped, TransferError)
 
 
 class _Fingerprint(NamedTuple):
     """The size, hash and version tags that are compared to detect a change of a file.
 
-    A clock ticks too slowly to show every rewrite, so a hash of the file's end is part of it.
+    It includes a hash of the file's last bytes, because modification times are too coarse to show
+    every rewrite.
     """
 
     size: int
@@ -39,16 +47,21 @@ class _Fingerprint(NamedTuple):
 
 
 class Location:
-    """A file as it was when this object was made. `str` describes it for messages.
+    """A file's path and store, with a fingerprint that shows whether the file changes later.
+
+    `str` of a location describes the file for messages.
 
     Attributes:
-        name: Its path or URL, without secrets. Saved states depend on which files share a name.
+        name: The file's path or URL, without secrets. The shuffled order groups blocks by this
+            name, so saved states depend on which files share a name.
         local: Whether it is read from the local disk, as a cache's copy of a remote file is.
         size: Its length in bytes.
     """
 
     def __init__(self, store: Store, path: str) -> None:
-        self._origin = store  # A temporary cache deletes its copies when it is dropped.
+        # The original store is kept alive, because a temporary cache deletes its downloaded copies
+        # when it is garbage collected.
+        self._origin = store
         self.name = store.name(path)
         self._store, self._path = store.prepare(path)
         self.local = self._store.local
@@ -66,7 +79,8 @@ class Location:
                 "download the whole file."
             )
         tail = self._store.read(self._path, max(size - TAIL_BYTES, 0), size, retry)
-        # A proxy may mark the ETag of an unchanged file as weak, with W/, in some answers.
+        # The prefix W/ (a "weak" ETag) is removed, because a proxy may add it in only some of its
+        # responses, and an unchanged file would then look changed.
         versions = {
             key: str(info[key]).removeprefix("W/").strip('"')
             for key in _VERSION_KEYS
@@ -75,7 +89,10 @@ class Location:
         return _Fingerprint(size, hashlib.blake2b(tail, digest_size=16).digest(), versions)
 
     def open(self) -> str | AbstractBufferedFile:
-        """Returns what pyarrow or uproot should open. They are fastest on a local path."""
+        """Returns a path for a local file, and a file object for a remote file.
+
+        pyarrow and uproot accept either, but are fastest when given a path.
+        """
         if self.local:
             return self._path
         return _RemoteFile(self._store, self._path, str(self), self.size)
@@ -88,8 +105,9 @@ class Location:
         except Stopped:
             raise
         except TransferError:
-            # The transfer may have failed because the file changed. The retries are used up, so
-            # that is checked with a single request.
+            # The transfer may have failed because the file changed, which is the more useful error
+            # to report. The transfer has used up its retries already, so the check makes no
+            # retries.
             with contextlib.suppress(TransferError, FileNotFoundError):
                 self._check(retry=False)
             raise
@@ -120,11 +138,13 @@ class Location:
 
 
 class _RemoteFile(AbstractBufferedFile):
-    """A file object that fetches only the bytes that are read, where fsspec's would read ahead."""
+    """A remote file object that fetches only the bytes asked for, without fsspec's read-ahead."""
 
     def __init__(self, store: Store, path: str, name: str, size: int) -> None:
         self._store, self._remote_path = store, path
-        # Arrow reads in threads of its own, which must give up when the opening thread is stopped.
+        # Arrow reads this file from its own threads, which the loader cannot stop. So the stop
+        # signal of the thread that opens the file is stored, and every read gives up once that is
+        # set.
         self._stopped = stop_signal()
         # pyarrow and uproot print a file object's path in their errors, so the path given here is
         # the name without passwords or signatures.

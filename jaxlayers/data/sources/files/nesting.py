@@ -17,12 +17,15 @@ from jaxlayers.data.sources.files.conversion import Cells, Fixed, Lists, Nulls
 
 
 class Part(NamedTuple):
-    """A column inside a field. Parquet stores one column for each part, in the same order.
+    """One innermost field of a nested Arrow type, such as `pt` in `list<struct<pt, id>>`.
+
+    Parquet stores one column for each innermost field, in the order in which `parts` yields them.
 
     Attributes:
-        names: The names of the fields that lead to it.
-        steps: The same path as pyarrow takes it. A map's key and value are the steps 0 and 1.
-        type: The type of its values.
+        names: The names of the struct fields on the path to the innermost field.
+        steps: That path in the form that `pyarrow.compute.struct_field` takes: a name for a
+            struct's field, 0 for a map's key, and 1 for a map's value.
+        type: The type of the innermost field's values.
     """
 
     names: tuple[str, ...]
@@ -31,14 +34,14 @@ class Part(NamedTuple):
 
 
 def _is_wrapper(type_: pa.DataType) -> bool:
-    """Whether this is an extension type that is read as the type in which it is stored."""
+    """Whether `type_` is an Arrow extension type that is read as its underlying storage type."""
     return isinstance(type_, pa.BaseExtensionType) and not isinstance(
         type_, pa.FixedShapeTensorType
     )
 
 
 def parts(type_: pa.DataType) -> Iterator[Part]:
-    """Yields the columns inside a type. A map is a list of records of `key` and `value`."""
+    """Yields the innermost fields of a type. A map counts as a list of `key`, `value` structs."""
     children: list[tuple[str, str | int, pa.DataType]] = []
     if _is_wrapper(type_):
         yield from parts(type_.storage_type)
@@ -70,12 +73,14 @@ def cells(array: pa.Array, steps: tuple[str | int, ...], null: np.dtype, where: 
             array, steps = pc.struct_field(array, [steps[0]]), steps[1:]
             continue
         if types.is_string_view(type_) or types.is_binary_view(type_):
-            # pyarrow cannot drop the nulls of these types.
+            # pyarrow's `drop_null`, used below, does not support string views and binary views, so
+            # they are cast to the ordinary types first.
             array = array.cast("large_string" if types.is_string_view(type_) else "large_binary")
         if array.null_count:
             levels.append(Nulls(np.asarray(array.is_null())))
-            # Null floats and times become NaN and NaT, and `flatten` skips null lists by itself.
-            # Any other nulls must be dropped here.
+            # Nulls are dropped from the array, since the mask above records where they were. Floats
+            # and times are exempt because their nulls convert to NaN and NaT, and lists because
+            # `flatten` skips null lists by itself.
             kept = (types.is_floating, types.is_temporal, types.is_fixed_size_list, arrow.is_jagged)
             if not any(is_kind(type_) for is_kind in kept):
                 array = array.drop_null()
@@ -90,7 +95,8 @@ def cells(array: pa.Array, steps: tuple[str | int, ...], null: np.dtype, where: 
         elif types.is_null(type_):
             return Cells(np.empty(0, null), levels)
         elif types.is_dictionary(type_) and len(array.dictionary) <= len(array):
-            # Equal strings share one object, so they take as little memory as they do on disk.
+            # Only the dictionary is converted to NumPy, and then indexed. So equal strings share
+            # one Python object, and a repeated string takes its memory only once.
             values = arrow.rectangular(array.dictionary, where)
             return Cells(values.take(array.indices.to_numpy(), axis=0), levels)
         elif types.is_dictionary(type_):

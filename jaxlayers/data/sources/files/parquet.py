@@ -25,28 +25,31 @@ def from_parquet(
     A `DataLoader` decodes each row group about once an epoch, in bounded memory, and shuffles
     across row groups and files. The fields of a struct are columns such as `image.bytes`.
 
-    An option by column is a dict, whose keys may also be structs and patterns. A column takes the
-    entry with its own name, or else the first one that covers it.
+    To set an option by column, pass a dict. Its keys are column names, patterns, or names of
+    structs, which stand for all their fields. A column takes the entry with its own name, or else
+    the first entry that matches it.
 
     Args:
         paths: A file, a folder, a glob, a URL that fsspec opens, or a list of them. Subfolders
             named `key=value` add the column `key`.
-        columns: Names or patterns such as `"jet_*"`; one that starts with `!` is left out. The
-            default is all but an unnamed pandas index.
+        columns: The columns to read, as names or patterns such as `"jet_*"`. An entry that starts
+            with `!` leaves out the columns that it matches. The default is all columns except an
+            unnamed pandas index.
         max_lengths: The length to pad lists to, at most 16,777,216, for all columns or by column.
             For lists of lists it is one length, or a tuple with the outermost first. Each padded
             column also gives a column `<name>_length`, which holds the length after truncation.
         pad_value: What to pad with, for all columns or by column. Strings default to `""`.
         truncate: Whether a longer list is cut short. Otherwise it is an error.
-        fill_values: What a null becomes, for all columns or by column. With it, a null list is an
-            empty one. Without it, a null is NaN among floats, NaT among times, and else an error.
-            A stored NaN is never replaced.
-        categories: The columns of strings, bytes, integers or booleans that come as int32 codes.
-            A dict gives the values of each, in the order of their codes, and any other value is an
-            error. A list of names reads those columns at once, and sorts their values. Either way,
-            the source's `categories` is that dict. For these columns, `fill_values` and
+        fill_values: What a null becomes, for all columns or by column. With a fill value, a null
+            list becomes an empty list. Without a fill value, a null is NaN among floats, NaT among
+            times, and otherwise an error. A stored NaN is never replaced.
+        categories: The columns of strings, bytes, integers or booleans to convert to int32 codes. A
+            dict maps each column to its values, in the order of their codes, and any other value is
+            an error. With a list of names, those columns are read during this call, and their
+            distinct values are numbered in sorted order. Either way, the source's `categories`
+            attribute is the dict of each column's values. For these columns, `fill_values` and
             `pad_value` are codes.
-        storage_options: For the file system of a URL, such as credentials.
+        storage_options: Options for the fsspec file system of a URL, such as credentials.
         retries: How often to repeat a request to a URL whose failure may be temporary, at most 100.
         timeout: The most seconds to wait for one request, of up to 8 MiB, or None for no limit.
 

@@ -29,19 +29,26 @@ from jaxlayers.data.sources.files.conversion import Cells, Conversion, choose
 from jaxlayers.data.sources.files.location import Location
 from jaxlayers.data.sources.loadable import Ranges
 
-# Columns are decoded this much at a time, which bounds the memory for their conversion.
+# About this many bytes of columns are decoded at a time, which bounds the memory needed to convert
+# them to NumPy.
 _READ_BYTES = 16 * MIB
-# The least memory that pyarrow needs to decode one value of a list: its definition and repetition
-# levels, and four or eight bytes for the value.
+# The least memory that pyarrow needs to decode one value inside a list: four or eight bytes for the
+# value, and the two integers with which Parquet encodes its nesting (the definition and repetition
+# levels).
 _LISTED_VALUE_BYTES = 16
 # How many strings are decoded to estimate their length, where the footer does not tell it.
 _SAMPLE_ROWS = 256
-# How far from 1970 a count of nanoseconds reaches, in microseconds: the years 1677 to 2262.
+# The greatest distance from 1970, in microseconds, that a timestamp in int64 nanoseconds can
+# express. It covers the years 1677 to 2262.
 _NANOSECONDS_REACH = np.iinfo(np.int64).max // 1000
 
 
 class _Column(NamedTuple):
-    """A column of a batch: the top-level field, the part of it, and the Parquet columns to read."""
+    """Where one column of a batch is stored in a Parquet file.
+
+    `field` is the name of the top-level field, `part` is the innermost field within it that holds
+    the values, and `indices` are the numbers of the file's physical columns that must be read.
+    """
 
     field: str
     part: nesting.Part
@@ -70,7 +77,9 @@ def open_all(
     shared = virtual_columns.shared(unstored, [file.schema.names for file in filled])
     for file, others in zip(filled, shared, strict=True):
         file.choose(wanted, others, known_types, conversion, empties)
-    # An INT96 column needs microseconds in all files if its dates need them in any.
+    # Timestamps of Parquet's legacy type INT96 are read as nanoseconds, which only cover the years
+    # 1677 to 2262. If any file has a date outside that range, the column is read as microseconds in
+    # all files, so that they agree on its dtype.
     far: set[str] = set()
     for file in filled:
         far |= file.beyond_nanoseconds(skip=far)
@@ -112,11 +121,12 @@ class ParquetFile(base.File):
         conversion: Conversion,
         empties: dict[tuple, Cells],
     ) -> None:
-        """Settles the columns to read.
+        """Chooses the columns to read, and records the type and the estimated size of each.
 
         Args:
-            wanted: The user's names and patterns.
-            unstored: The virtual columns that this file may have.
+            wanted: The column names and patterns that the user passed, or None for the default.
+            unstored: The columns that are computed and not stored in the file, from its `key=value`
+                folders or its pandas index.
             known_types: The types that other files give to fields that are all null in this one.
             conversion: The user's options.
             empties: A cache, shared by all files, of a column of zero rows for each type.
@@ -186,7 +196,11 @@ class ParquetFile(base.File):
         return far
 
     def count_microseconds(self, names: set[str]) -> None:
-        """Makes these columns come in microseconds, where they are INT96 or all null."""
+        """Makes the timestamp columns in `names` decode to microseconds, and not nanoseconds.
+
+        This applies to a column that this file stores as INT96, Parquet's legacy timestamp type, or
+        that is all null in this file and takes its type from the other files.
+        """
         self._microseconds = {
             name
             for name in names & self._stored.keys()
@@ -199,7 +213,10 @@ class ParquetFile(base.File):
         return [self._metadata.row_group(group).column(index) for group in self._groups]
 
     def _estimate_sizes(self) -> None:
-        """Estimates the decoded bytes in a row of each column, and chooses how to read strings."""
+        """Estimates each column's decoded bytes for one row.
+
+        It also chooses the row groups in which a column of strings is read as a dictionary array.
+        """
         rows = np.diff(self.edges)
         self._row_bytes: dict[str, int] = {}
         self._text_bytes: dict[str, np.ndarray] = {}
@@ -227,8 +244,9 @@ class ParquetFile(base.File):
                 ):
                     self._dictionaries[indices[0]] = set(itertools.compress(self._groups, repeats))
                 elif any(repeats) or any("DELTA_BYTE_ARRAY" in x.encodings for x in pieces):
-                    # These encodings store repeated text once, so the decoded strings may be far
-                    # larger than the stored ones.
+                    # Dictionary and delta encodings store repeated text once, so the decoded
+                    # strings may be far larger than the stored bytes. A sample is decoded to
+                    # measure them.
                     sizes = np.maximum(sizes, rows * self._sampled_row_bytes(name))
                 self._text_bytes[name] = sizes
                 weight += int((sizes // rows).max())
@@ -312,7 +330,11 @@ class ParquetFile(base.File):
                 )
 
     def _bundles(self, names: list[str], rows: int) -> Iterator[tuple[str, ...]]:
-        """Yields the sets of columns to decode together, the same for each read of a row group."""
+        """Yields the groups of columns to decode together, each of about `_READ_BYTES` at most.
+
+        `rows` is the length of the row groups being read. Every piece of a large row group gets the
+        same groups of columns, so that `read` can reuse the readers that the last piece left open.
+        """
         weight = sum(self._row_bytes[name] for name in names)
         rows = min(rows, base.LARGEST_BLOCK_BYTES // max(weight, 1) + 1)
         # pyarrow gives all INT96 timestamps of a read the same time unit. So the columns that need
@@ -338,7 +360,8 @@ class ParquetFile(base.File):
             coerce_int96_timestamp_unit="us" if names[0] in self._microseconds else "ns",
             page_checksum_verification=True,
         ) as file:
-            # pyarrow cannot join the dictionaries of several row groups inside a list or struct.
+            # If a column is read as a dictionary array, each row group is read separately. pyarrow
+            # cannot join the dictionaries of several row groups inside a list or struct.
             apart = coded or any(
                 types.is_dictionary(part.type)
                 for name in names
@@ -367,7 +390,7 @@ def _in_microseconds(cells: Cells) -> Cells:
 
 
 def _dtype_for(fill: object) -> np.dtype:
-    """Returns the type of a column that holds only nulls in every file."""
+    """Returns the dtype for a column that is null in every file, from the user's fill value."""
     if isinstance(fill, str | bytes):
         return np.dtype(object)
     return np.dtype(float) if fill is None else np.asarray(fill).dtype

@@ -2,8 +2,12 @@
 
 The footer gives a chunk's stored size, its encodings, and its least and greatest value. It gives
 neither the decoded size of strings nor the number of distinct values, so those are guessed here. A
-wrong guess costs time or memory, or a warning, and never changes a value. But saved states depend
-on the estimated sizes, so the rules for those must not change.
+wrong guess costs time or memory, or a warning, and never changes a value. But the estimated sizes
+decide a file's blocks, on which saved states depend, so the rules for sizes must not change.
+
+For example, the dictionary indices of 1,024 distinct strings take about 10 bits each. If a chunk of
+1,024 strings stores its indices in 256 bytes, or 2 bits each, `may_repeat` concludes that they
+repeat.
 """
 
 import math
@@ -15,7 +19,8 @@ from jaxlayers.data.core.host_arrays import MIB
 # The largest column chunk to read as a dictionary, which keeps all its distinct strings in memory.
 _DICTIONARY_BYTES = 64 * MIB
 _PAGE_HEADER_BYTES = 32
-# Whole numbers may be class labels if there are at least this many rows for each possible value.
+# A column of whole numbers is taken for possible class labels if it has more than this many rows
+# for each integer in the span from its least to its greatest value.
 _ROWS_IN_CLASS = 16
 
 
@@ -30,25 +35,30 @@ def _mostly_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
 def may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
     """Whether a chunk's strings may repeat so often that decoding makes them far larger.
 
-    The encoding alone does not tell. Writers start with a dictionary even for distinct strings, and
-    switch to plain text once it is full. Reading such strings as a dictionary is much slower.
+    A dictionary encoding alone does not show that strings repeat. Parquet writers start with a
+    dictionary even for distinct strings, and switch to plain text once the dictionary is full.
+    Reading distinct strings as a dictionary is much slower than reading them as plain text.
     """
     if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
         return False
     stored, known = chunk.total_uncompressed_size, chunk.statistics
     count = max(chunk.num_values - ((known and known.null_count) or 0), 1)
-    # The indices of n distinct strings would take about log2(n) bits each. Fewer bits mean repeats.
+    # If all n strings were distinct, their indices into the dictionary would take about log2(n)
+    # bits each. So if the data pages hold fewer bits than that, some strings repeat.
     bits = 8 * (chunk.total_compressed_size - _dictionary_bytes(chunk) - _PAGE_HEADER_BYTES)
     if bits < count * (math.log2(count) - 1):
         return True
-    # The least and the greatest string are samples of the length. If all strings at that length
-    # would take far more than is stored, they repeat.
+    # The footer's least and greatest string serve as samples of the strings' length. If `count`
+    # strings of their mean length would take over twice the stored size, the strings repeat.
+    # Otherwise, if the longer sample explains at least half of that size, they count as distinct.
     if known and known.has_min_max and isinstance(known.min_raw, bytes):
         if count * (len(known.min_raw) + len(known.max_raw)) > 4 * stored:
             return True
         if count * max(len(known.min_raw), len(known.max_raw)) * 2 >= stored:
             return False
-    # Strings are taken to be distinct only if they are long and compress no better than prose.
+    # With no better evidence, the strings are assumed to repeat if they are short (under 32 stored
+    # bytes each), if they compress eightfold or more, which prose does not, or if they are mostly
+    # plain text with no compression, so that there is no ratio to judge by.
     plain = not _mostly_dictionary(chunk)
     return (
         stored < 32 * count
@@ -58,7 +68,7 @@ def may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
 
 
 def fits_a_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
-    """Whether pyarrow can read these strings as a dictionary, in bounded memory."""
+    """Whether pyarrow can read a chunk of strings as a dictionary array, in bounded memory."""
     small = chunk.total_uncompressed_size <= _DICTIONARY_BYTES or _mostly_dictionary(chunk)
     return small and not any("DELTA" in encoding for encoding in chunk.encodings)
 
@@ -68,7 +78,8 @@ def class_ends(chunk: pq.ColumnChunkMetaData, text: bool, rows: int) -> tuple[by
     known = chunk.statistics
     if known is None or not known.has_min_max:
         return ()
-    # A writer may cut a long string in the middle of a character, so strings are not decoded.
+    # Strings are compared as raw bytes. A writer may truncate the footer's least or greatest string
+    # in the middle of a UTF-8 character, and decoding it would then fail.
     low, high = (known.min_raw, known.max_raw) if text else (known.min, known.max)
     if isinstance(low, bytes):
         few = low == high or chunk.total_uncompressed_size < 2 * chunk.num_values

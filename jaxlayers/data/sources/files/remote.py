@@ -1,7 +1,11 @@
 """The stores behind URLs: servers, archives, and fsspec's caches. Importing this imports tenacity.
 
-A URL may be a chain of links, such as `zip://*.parquet::https://host/all.zip`. fsspec builds one
-file system for the whole chain, and the first link decides which kind of store wraps it.
+A URL may be a chain of links joined by `::`. fsspec builds one file system for the whole chain, and
+the first link decides which kind of store wraps it. Every request goes through `Retrying`.
+
+For example, `zip://*.parquet::https://host/all.zip` gives a `_Remote` store over the archive, and
+`filecache::s3://bucket/a.parquet` gives a `_FileCache`, which downloads the file first. A `_Remote`
+store reads a range of 20 MiB with three requests, of 8, 8 and 4 MiB, and retries each separately.
 """
 
 import contextlib
@@ -28,11 +32,12 @@ from jaxlayers.data.sources.files.store import TAIL_BYTES, Info, Store, is_web, 
 
 T = TypeVar("T")
 
-# A longer range is fetched in pieces, so that the time-out suits any size of row group, and a
-# failure costs one piece.
+# The most bytes to fetch in one request. A longer range is fetched in pieces, so that one time-out
+# suits row groups of any size, and a failure repeats only one piece.
 _REQUEST_BYTES = 8 * MIB
-# Besides the asynchronous file systems, these may be used by several threads at once. The others
-# may have one connection or one file position, as FTP and archives do.
+# The fsspec protocols that several threads may use at once, in addition to all asynchronous file
+# systems. Any other file system gets a lock, because it may have a single connection or file
+# position, as FTP and archives do.
 _THREAD_SAFE = frozenset({"memory", "hf", "hdfs", "webhdfs"})
 
 # The lock of each file system that is not thread-safe, by its `id`. fsspec hands out the same file
@@ -46,19 +51,24 @@ def connect(url: str, options: Mapping[str, Any], retrying: Retrying) -> tuple[S
     for index, link in enumerate(links):
         protocol, found, _ = link.partition("://")
         if found:
-            fsspec.get_filesystem_class(protocol)  # Its errors name the package to install.
+            # This call is made only for its error, which names the package to install if the
+            # protocol needs one.
+            fsspec.get_filesystem_class(protocol)
         if is_web(link):
-            # In a chain, fsspec takes each link's options from a dict under its protocol.
+            # In a chained URL (links joined by "::"), fsspec takes each link's options from a
+            # nested dict under the name of its protocol, as in `options["https"]`.
             given = options.pop(protocol, {})
             if index:
                 links[index], options[protocol] = _for_the_web(link, given, retrying.timeout)
             else:
                 links[index], options = _for_the_web(link, given | options, retrying.timeout)
     if links[0].startswith("tar://") and is_web(links[-1]) and "compression" not in options:
-        # fsspec infers the compression from the end of the URL, but a signed URL ends in a query.
+        # fsspec infers a tar file's compression from the end of the URL, which fails for a signed
+        # URL, since that ends in a query string. So it is inferred here, without the query.
         compression = infer_compression(links[-1].partition("?")[0])
         options["tar"] = {"compression": compression} | options.get("tar", {})
-    # Opening an archive reads its index, which may take any time, so this has no time-out.
+    # Opening the file system is retried but has no time-out, because for an archive it reads the
+    # whole index, which may take arbitrarily long.
     action = f"open {'::'.join(map(without_secrets, links))}"
     call = partial(fsspec.url_to_fs, "::".join(links), **options)
     system, path = retrying.repeat(action, call, stop_signal())
@@ -70,21 +80,27 @@ def connect(url: str, options: Mapping[str, Any], retrying: Retrying) -> tuple[S
         return _BlockCache(system, retrying), path
     if not isinstance(system, AbstractArchiveFileSystem):
         return _Remote(system, retrying), path
-    # `tar -cf all.tar .` stores every name with a leading "./".
+    # An archive made with `tar -cf all.tar .` stores every name with a leading "./", so the path
+    # needs that prefix too.
     if system.ls("", detail=False) == ["."] and path.split("/")[0] != ".":
         path = f"./{path}".rstrip("/")
     return _Remote(system, retrying, "".join(f"::{without_secrets(x)}" for x in links[1:])), path
 
 
 def _for_the_web(url: str, options: Mapping[str, Any], timeout: float) -> tuple[str, dict]:
-    """Returns an HTTP URL and its options, with a time-out and with signatures left as they are."""
+    """Returns an HTTP URL and the fsspec options with which to open it.
+
+    The options set a time-out, and stop aiohttp from re-encoding the URL, which would invalidate
+    the signature of a signed URL.
+    """
     import aiohttp
 
     seconds = None if timeout == math.inf else timeout
     client = {
         "timeout": aiohttp.ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds),
-        # aiohttp rewrites escapes such as %2F by default, and the server then refuses the
-        # signature. This keeps them in the target of a redirect, and `encoded` in the URL itself.
+        # aiohttp rewrites escapes such as %2F by default, and the server then refuses a signed URL.
+        # This option keeps the escapes in the target of a redirect. The option `encoded`, set
+        # below, keeps them in the URL itself.
         "requote_redirect_url": False,
     }
     options = {**options, "client_kwargs": client | dict(options.get("client_kwargs") or {})}
@@ -94,7 +110,7 @@ def _for_the_web(url: str, options: Mapping[str, Any], timeout: float) -> tuple[
 
 
 class _Remote(Store):
-    """A file system of fsspec's, to which every request goes through `Retrying`."""
+    """A store over an fsspec file system, whose requests get a time-out and retries."""
 
     local = False
 
@@ -107,8 +123,9 @@ class _Remote(Store):
         # attribute lookups to the file system that it wraps.
         if not type(system).async_impl and _THREAD_SAFE.isdisjoint(protocols):
             self._lock = _locks.setdefault(id(system), threading.Lock())
-            # A request may wait long for its turn, or download a whole file. So only the time-out
-            # of the connection applies.
+            # On a file system with a lock, a request may wait long for the lock, or download a
+            # whole file. So the time-out for each attempt is turned off, and only the network
+            # connection's own time-out applies.
             self._retrying = dataclasses.replace(retrying, timeout=math.inf)
 
     def __reduce__(self) -> tuple[type, tuple]:
@@ -142,7 +159,8 @@ class _Remote(Store):
     def children(self, folder: str) -> list[Info]:
         def call() -> list[Info]:
             self._system.invalidate_cache(folder)
-            # The links on a web server's page are relative to the URL that ends in a slash.
+            # A web folder is listed with a trailing slash, because the links on its index page are
+            # relative to the URL with that slash.
             return self._system.ls(folder + "/" * is_web(folder), detail=True)
 
         return self._request("list", folder, call)
@@ -174,12 +192,13 @@ class _Remote(Store):
 
     def _fetch(self, path: str, start: int, stop: int) -> bytes:
         """Makes one attempt to get a range of bytes."""
-        # The range must be given by keyword: the second argument of s3fs is a version.
+        # `start` and `end` must be passed by keyword, because in s3fs the second positional
+        # argument of `cat_file` is a version id.
         return self._system.cat_file(path, start=start, end=stop)
 
 
 class _Cache(_Remote):
-    """A cache on the local disk. Metadata and listings come from the file system behind it."""
+    """A store that caches remote files on disk. Metadata and listings bypass the cache."""
 
     def __init__(self, system: Any, retrying: Retrying, archive: str = "") -> None:
         super().__init__(system, retrying, archive)
@@ -187,7 +206,7 @@ class _Cache(_Remote):
 
 
 class _FileCache(_Cache):
-    """`filecache::` and `simplecache::`, which download a whole file. The copy is a local file."""
+    """The store for `filecache::` and `simplecache::` URLs, which downloads each file whole."""
 
     def prepare(self, path: str) -> tuple[Store, str]:
         size = self.info(path)["size"]
@@ -195,8 +214,9 @@ class _FileCache(_Cache):
 
     def _download(self, path: str, size: int | None) -> str:
         """Returns the path of a whole copy of a file, which is downloaded if need be."""
-        # fsspec keeps what is left of a broken download, and takes it for the file from then on.
-        # So a copy of the wrong size is removed, and the second round downloads the file again.
+        # fsspec keeps the partial file of a broken download, and from then on treats it as
+        # complete. So a copy of the wrong size is removed, and the loop's second pass downloads the
+        # file again.
         for _ in range(2):
             try:
                 with self._cache.open(path) as file:
@@ -210,10 +230,12 @@ class _FileCache(_Cache):
 
 
 class _BlockCache(_Cache):
-    """`blockcache::`, which keeps the blocks of a file that have been read."""
+    """The store for `blockcache::` URLs, which caches on disk the byte ranges that are read."""
 
     def prepare(self, path: str) -> tuple[Store, str]:
-        # fsspec would mix the cached blocks of an older version with new blocks of the current one.
+        # If the file has changed on the server, fsspec would mix cached bytes of the old version
+        # with fresh bytes of the new version. To detect a change, the end of the file is read both
+        # from the server and through the cache, and the two are compared.
         size = self.info(path)["size"] or 0
         tail = (path, max(size - TAIL_BYTES, 0), size)
         current = self._request("fetch", path, partial(super()._fetch, *tail))
@@ -236,6 +258,7 @@ class _BlockCache(_Cache):
             try:
                 return file.read(stop - start)
             except BaseException:
-                # fsspec marks a block as cached before it arrives, and would give zeros for it.
+                # fsspec marks a byte range as cached before it arrives, and after a failed fetch
+                # would return zeros for that range. So the marks that this read added are removed.
                 file.cache.blocks &= cached
                 raise

@@ -32,8 +32,8 @@ _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 30
 # How often a waiting thread checks whether it has been told to end.
 _POLL_SECONDS = 0.05
-# Errors that another attempt would only repeat. File systems raise too many kinds of temporary
-# errors to list those instead.
+# A request that fails with one of these errors is not retried, because it would fail again. Other
+# errors count as temporary: file systems raise too many kinds of temporary errors to list them.
 _PERMANENT = (
     *(FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError),
     *(AttributeError, ImportError, LookupError, NotImplementedError, TypeError, ValueError),
@@ -41,7 +41,8 @@ _PERMANENT = (
 )
 
 _logger = logging.getLogger("jaxlayers")
-# Drawing from Python's global generator would change the random numbers of a seeded program.
+# Randomizes the pauses between retries. It is a separate generator, because drawing from Python's
+# global generator would change the random numbers of a seeded program.
 _jitter = random.SystemRandom()
 
 
@@ -55,12 +56,13 @@ class Retrying:
     def request(
         self, action: str, call: Callable[[], T], stopped: Callable[[], bool] | None = None
     ) -> T:
-        """Returns the result of `call`, of which each attempt runs in another thread.
+        """Returns the result of `call`, with retries, and a thread and a time-out for each try.
 
         Args:
             action: What the call does, as in "fetch s3://bucket/a.parquet", for messages.
             call: Makes one attempt.
-            stopped: Says when to stop waiting. The default is the caller's `stop_signal()`.
+            stopped: Returns true when the wait should be abandoned with `Stopped`. By default, that
+                is when the calling thread is told to end, as when its iterator is closed.
         """
         stopped = stopped or stop_signal()
         return self.repeat(action, partial(_attempt, call, self.timeout, stopped), stopped)
@@ -100,7 +102,8 @@ def _attempt(call: Callable[[], T], timeout: float, stopped: Callable[[], bool])
 
     if stopped():
         raise Stopped
-    # It is a daemon thread, so that a stalled request does not keep the program from exiting.
+    # The request runs in a daemon thread, so that a stalled request does not keep the program from
+    # exiting.
     threading.Thread(target=run, name="jaxlayers request", daemon=True).start()
     if not _wait(done, timeout, stopped):
         raise TimeoutError(f"no full answer within timeout={timeout:g} seconds")
@@ -124,10 +127,10 @@ def _pause(stopped: Callable[[], bool], longest: float) -> None:
 
 
 def _true_error(error: BaseException) -> BaseException:
-    """Returns the failure of a web request if `error` hides one, and otherwise `error` itself.
+    """Returns the time-out or HTTP error that caused `error`, if any, or else `error` itself.
 
-    fsspec reports any such failure as a missing file, at times twice over, and `zipfile` reports
-    one as a damaged archive.
+    fsspec wraps every failed web request in a `FileNotFoundError`, sometimes in two nested ones,
+    and `zipfile` wraps a failed request in a `BadZipFile`. This function unwraps both kinds.
     """
     cause: BaseException | None = error
     while isinstance(cause, FileNotFoundError | zipfile.BadZipFile):
@@ -139,7 +142,8 @@ def _true_error(error: BaseException) -> BaseException:
 def _may_be_temporary(error: BaseException) -> bool:
     error = _true_error(error)
     if status := getattr(error, "status", None):
-        return status in (408, 429) or status >= 500  # A time-out, too many requests, a failure.
+        # HTTP 408 is a time-out, 429 is too many requests, and 500 and above are server errors.
+        return status in (408, 429) or status >= 500
     return isinstance(error, Exception) and not isinstance(error, _PERMANENT)
 
 
@@ -151,7 +155,8 @@ def _reason(error: BaseException) -> str:
 def _log_retry(action: str, state: tenacity.RetryCallState) -> None:
     error = state.outcome.exception() if state.outcome else None
     assert error is not None
-    # A quick failure is routine. A stall holds up the program, so the user is told of it.
+    # A retry after a time-out is logged as a warning, because the wait holds up the program. Other
+    # failures are quick and routine, so their retries are logged as INFO.
     level = logging.WARNING if isinstance(_true_error(error), TimeoutError) else logging.INFO
     _logger.log(level, "Could not %s (%s); trying again.", action, _reason(error))
 

@@ -23,22 +23,26 @@ def from_root(
 ) -> base.Files:
     """Opens a TTree or an RNTuple in ROOT files as a source whose batches are dicts.
 
-    A `DataLoader` decodes each cluster about once an epoch, in bounded memory, and shuffles across
-    clusters and files. The members of an object are columns such as `jet.fP.fX`. An option by
-    column is a dict, whose keys may also be branches of objects and patterns.
+    A `DataLoader` decodes each cluster (a group of entries that ROOT stores together) about once an
+    epoch, in bounded memory, and shuffles across clusters and files. The members of an object are
+    columns such as `jet.fP.fX`.
+
+    To set an option by column, pass a dict. Its keys are column names, patterns, or branches of
+    objects, which stand for all their members.
 
     Args:
         paths: A file, a folder, a glob, a URL that fsspec opens, or a list of them.
         tree: The name of the TTree or RNTuple in each file.
-        branches: Names or patterns such as `"Jet_*"`; one that starts with `!` is left out. The
-            default is all.
-        max_lengths: The length to pad jagged branches to, for all or by column; for vectors of
-            vectors, one length or a tuple. Each also gives a column `<name>_length`.
-        pad_value: What to pad with, for all or by column.
+        branches: The branches to read, as names or patterns such as `"Jet_*"`. An entry that starts
+            with `!` leaves out the branches that it matches. The default is all branches.
+        max_lengths: The length to pad jagged branches to, for all columns or by column. For vectors
+            of vectors it is one length, or a tuple with the outermost first. Each padded column
+            also gives a column `<name>_length`.
+        pad_value: What to pad with, for all columns or by column.
         truncate: Whether a longer row is cut short. Otherwise it is an error.
         fill_values: What a missing value becomes, as in `from_parquet`.
-        categories: The columns that come as int32 codes, as in `from_parquet`.
-        storage_options: For the file system of a URL, such as credentials.
+        categories: The columns to convert to int32 category codes, as in `from_parquet`.
+        storage_options: Options for the fsspec file system of a URL, such as credentials.
         retries: How often to repeat a request to a URL whose failure may be temporary, at most 100.
         timeout: The most seconds to wait for one request, of up to 8 MiB, or None for no limit.
 

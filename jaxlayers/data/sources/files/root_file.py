@@ -3,6 +3,10 @@
 uproot decodes one branch at a time, to a NumPy array for plain numbers and otherwise to an Awkward
 Array. Each innermost field of that array is a column: a branch `jet` of records with the fields
 `pt` and `eta` gives `jet.pt` and `jet.eta`. Its list and option types become the levels of `Cells`.
+
+For example, if `jet.pt` has the rows `[[20, 35], [50]]`, it becomes
+
+    Cells(values=[20, 35, 50], levels=[Lists([2, 1])])
 """
 
 import contextlib
@@ -26,12 +30,12 @@ from jaxlayers.data.sources.files.location import NOT_THE_FILES_FAULT, Location
 
 Tree: TypeAlias = uproot.TTree | RNTuple
 
-# The most files that one reader keeps open between reads.
+# The most ROOT files that are left open between reads, in one `streams` dict of `RootFile.read`.
 _OPEN_FILES = 32
 
 
 class RootFile(base.File):
-    """A TTree or an RNTuple. A branch of objects gives a column for each member."""
+    """The TTree or RNTuple of one ROOT file. A branch of objects gives a column for each member."""
 
     noun = "Branch"
     sequential = False
@@ -61,20 +65,25 @@ class RootFile(base.File):
                 self._add(table, name)
 
     def _opened(self) -> Generator[Tree, None, None]:
-        """Yields the open tree on every `next`. The file is closed with the generator."""
+        """Opens the file, and yields the same open tree on every `next`.
+
+        Closing the generator closes the file.
+        """
         location = self.location
         with contextlib.ExitStack() as stack:
             with location.decoding("ROOT"):
                 file = location.open()
                 if isinstance(file, str):
-                    # After an error, the garbage collector may free the file object before this
-                    # generator. A file object that owned the descriptor would then warn that it was
-                    # never closed.
+                    # The descriptor is closed by `stack`, and not by the file object. After an
+                    # error, the garbage collector may free the file object before this generator,
+                    # and a file object that owned the descriptor would warn that it was never
+                    # closed.
                     descriptor = os.open(file, os.O_RDONLY | getattr(os, "O_BINARY", 0))
                     stack.callback(os.close, descriptor)
                     file = io.FileIO(descriptor, closefd=False)
-                # uproot's caches and threads are turned off. So is its memory map, whose pages
-                # would count toward the process's resident memory.
+                # uproot's caches and threads are turned off. `ObjectSource` makes it read through
+                # the file object and not a memory map, whose pages would count toward the process's
+                # resident memory.
                 directory = uproot.open(
                     file,
                     array_cache=None,
@@ -112,10 +121,11 @@ class RootFile(base.File):
     def _no_entries(self, table: Tree, name: str) -> np.ndarray | ak.Array:
         """Returns zero entries of a branch, which show its type."""
         if _holds_objects(table[name]):
-            # For objects, uproot gives different fields for an empty read, so one entry is read.
+            # For a branch of C++ objects, an empty read gives different fields than a real read. So
+            # one entry is read and then sliced away.
             return self._array(table, name, 0, 1)[:0]
-        # uproot fetches a basket even for a read of no entries, unless that read starts at
-        # the end of the branch.
+        # The empty read of a TTree is placed at the end of the branch. Anywhere else, uproot would
+        # fetch a basket (a compressed chunk of the branch) even though no entry is wanted.
         end = 0 if isinstance(table, RNTuple) else table[name].num_entries
         return self._array(table, name, end, end)
 
@@ -130,7 +140,8 @@ class RootFile(base.File):
         self, names: Sequence[str], start: int, stop: int, streams: dict
     ) -> Iterator[tuple[str, Cells]]:
         """Yields these rows of some columns, branch by branch."""
-        # Opening a tree can cost more than reading a cluster, so the latest ones stay open.
+        # Opening a tree can cost more than reading a cluster of its rows, so the most recently used
+        # trees are left open in `streams`.
         idle = streams.setdefault("trees", {})
         stream = idle.pop(self, None) or self._opened()
         table = next(stream)
@@ -148,12 +159,13 @@ class RootFile(base.File):
         kind = getattr(branch, "interpretation", None)
         end = stop
         if isinstance(kind, uproot.AsStridedObjects):
-            # For such objects, uproot 5.7.9 fails on a read that ends where a basket starts. So the
-            # read goes on to an entry inside a basket, and the surplus is cut off below.
+            # For a branch of `AsStridedObjects`, uproot 5.7.9 fails on a read that ends exactly
+            # where a basket (a compressed chunk of the branch) starts. So the read is extended to
+            # an entry inside a basket, and the extra entries are cut off below.
             edges = set(branch.entry_offsets[1:-1])
             while end in edges and end < branch.num_entries:
                 end += 1
-        # Plain numbers need no detour through Awkward Array.
+        # A branch of plain numbers is read straight into NumPy. Any other needs Awkward Array.
         library = "np" if _is_plain(kind) else "ak"
         with self._decoding(name, branch, of_types=start == stop or _holds_objects(branch)):
             array = branch.array(entry_start=start, entry_stop=end, library=library)
@@ -161,7 +173,12 @@ class RootFile(base.File):
 
     @contextlib.contextmanager
     def _decoding(self, name: str, branch: uproot.TBranch, of_types: bool) -> Iterator[None]:
-        """Reports a failure as an unsupported type if `of_types`, and else as a damaged file."""
+        """Turns an error of uproot's in the `with` block into an error that names the branch.
+
+        `of_types` means that the branch's type is the likely cause, as in a read of C++ objects or
+        of zero entries. The error then says that the type is unsupported, and otherwise that the
+        file may be damaged.
+        """
         if not of_types:
             with self.location.decoding("ROOT", f"branch {name!r} of "):
                 yield
@@ -207,11 +224,12 @@ class RootFile(base.File):
 def _names(table: Tree) -> tuple[list[str], list[str]]:
     """Returns all branch names that a user may ask for, and the names to read by default.
 
-    A branch can have several names, of which the defaults include only one.
+    A branch can be named by its full path, or by its last component if that is unique. The defaults
+    include only one name for each branch.
     """
     if isinstance(table, RNTuple):
         return table.keys(), table.keys(recursive=False)
-    # A branch with sub-branches is only their container.
+    # A branch with sub-branches is left out, because its data is in the sub-branches.
     paths = [path for path, branch in table.iteritems() if not branch.branches]
     counts = Counter(table.keys(full_paths=False))
     short = [name if counts[name := path.split("/")[-1]] == 1 else path for path in paths]
@@ -236,7 +254,10 @@ def _holds_objects(branch: uproot.TBranch) -> bool:
 def _members(
     name: str, array: np.ndarray | ak.Array
 ) -> Iterator[tuple[str, np.ndarray | ak.Array]]:
-    """Yields the innermost fields by dotted name, without ROOT's own, whose names start with @."""
+    """Yields the dotted name and the array of each innermost field of a branch's array.
+
+    Fields with "@" in their names are ROOT's own bookkeeping, and are left out.
+    """
     if isinstance(array, np.ndarray) or not array.fields:
         yield name, array
         return

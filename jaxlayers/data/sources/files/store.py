@@ -1,4 +1,4 @@
-"""The few things that a file source asks of a file system, and how the local disk does them."""
+"""`Store`, the interface through which file sources list and read files, for the local disk."""
 
 import os
 import re
@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 
 from fsspec.implementations.local import LocalFileSystem
 
-# What fsspec says of a file or a folder: its "name", its "type", and more.
+# The metadata that fsspec returns for a file or a folder: its "name", its "type", and more.
 Info: TypeAlias = dict[str, Any]
 
-# This many bytes at the end of a file, where Parquet and ROOT keep metadata, identify its contents.
+# This many bytes at the end of a file are compared to detect that the file has changed. Parquet and
+# ROOT keep their metadata at the end, so a rewrite almost always alters these bytes.
 TAIL_BYTES = 4096
 
 _SECRETS = re.compile(
@@ -30,26 +31,30 @@ def without_secrets(text: str) -> str:
 
 
 def is_web(path: str) -> bool:
-    """Whether this is an HTTP URL, in which case fsspec keeps the escapes and the query in it."""
+    """Whether `path` is an HTTP URL. fsspec leaves %-escapes and the query in such paths."""
     return path.startswith(("http://", "https://"))
 
 
 class _FollowingLinks(LocalFileSystem):
-    """Follows symbolic links in listings too, since Hugging Face's cache consists of them."""
+    """The local file system, with symbolic links followed in folder listings too.
+
+    Hugging Face's download cache needs this, because its data files are all symbolic links.
+    """
 
     def info(self, path: str | os.DirEntry, **options: Any) -> Info:
         try:
             return super().info(os.fspath(path), **options)
         except FileNotFoundError:
-            # fsspec would leave a broken link out of a listing, and rows would be missing with no
-            # error. Listed as a file, it fails when it is opened.
+            # fsspec would leave a broken symbolic link out of a listing, and its rows would be
+            # missing with no error. So a broken link whose name has a dot is listed as a file,
+            # which raises an error when it is opened.
             if isinstance(path, os.DirEntry) and "." in path.name:
                 return {"name": path.path, "type": "file"}
             raise
 
 
 class Store:
-    """The local disk. The subclasses in `remote.py` read from servers, archives and caches.
+    """Lists and reads files on the local disk. Subclasses in `remote.py` do so for URLs.
 
     Any number of threads may use a store at once, and it pickles.
     """
@@ -62,7 +67,7 @@ class Store:
         self._system = _FollowingLinks()
 
     def name(self, path: str) -> str:
-        """Returns a path as messages may show it."""
+        """Returns a path for use in messages. Remote stores remove passwords and signatures."""
         return path
 
     def info(self, path: str, retry: bool = True) -> Info:
@@ -88,10 +93,14 @@ class Store:
             start: The first byte.
             stop: The byte after the last.
             retry: Whether a request that fails may be made again.
-            stopped: Says when to stop waiting. The default is the caller's `stop_signal()`.
+            stopped: Returns true when the wait for a server should be abandoned. By default, that
+                is when the calling thread is told to end, as when its iterator is closed.
         """
         return self._system.cat_file(path, start=start, end=stop)
 
     def prepare(self, path: str) -> tuple["Store", str]:
-        """Returns the store and the path to read a file from. A cache returns its local copy."""
+        """Returns the store and the path from which to read a file.
+
+        A store that caches whole files downloads the file, and returns the path of the local copy.
+        """
         return self, path

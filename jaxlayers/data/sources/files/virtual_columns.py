@@ -1,4 +1,4 @@
-"""Columns that a Parquet file does not store: its folders' keys, and an evenly spaced index.
+"""Virtual columns, which are computed from a Parquet file's path or metadata and not stored in it.
 
 For example, `year=2024/a.parquet` gains a column `year` that is 2024 in every row. And for a frame
 with a named `RangeIndex`, pandas stores only the start, stop and step, from which the rows follow.
@@ -22,9 +22,10 @@ class VirtualColumn(NamedTuple):
     Attributes:
         value: One value for all rows, which may be None, or a range with one for each.
         dtype: The type of the values.
-        default: Whether it is read without being named.
-        counted: Whether `OrderVersion.FIRST` counts this column in the size of a row.
-            The size decides the blocks, which saved states of that version need.
+        default: Whether the column is read when the user does not ask for it by name.
+        counted: Whether the column comes from a `key=value` folder inside a folder that the user
+            named or a glob matched. `OrderVersion.FIRST` counts only such virtual columns in the
+            size of a row. That size decides the blocks, on which its saved states depend.
     """
 
     value: int | str | range | None
@@ -33,7 +34,7 @@ class VirtualColumn(NamedTuple):
     counted: bool = False
 
     def cells(self, start: int, stop: int) -> Cells:
-        """Returns these rows."""
+        """Returns the column's values for the file's rows from `start` to `stop`."""
         if isinstance(self.value, range):
             rows = self.value[start:stop]
             return Cells(np.arange(rows.start, rows.stop, rows.step, dtype=np.int64))
@@ -55,10 +56,12 @@ def partitions(files: Sequence[Found]) -> list[dict[str, VirtualColumn]]:
         return [{} for _ in files]
     import pyarrow.dataset as ds
 
-    # Values are read as undecoded text. pyarrow would turn a code such as "07" into a number, and
-    # would refuse an escape that is not UTF-8, even in a folder far above the data.
+    # pyarrow is told to give each folder's value as a string, with its %-escapes left in. By
+    # default it would turn a code such as "07" into a number, and would refuse an escape that is
+    # not UTF-8, even in a folder far above the data.
     hive = ds.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())), segment_encoding="none")
-    # If two folders have the same key, pyarrow takes the first. Reversed, that is the innermost.
+    # If two folders of a path have the same key, pyarrow takes the first. The folders are passed in
+    # reverse, so that the innermost folder wins.
     paths = ("".join(f"{name}/" for name in reversed(file.folders())) for file in files)
     texts = [ds.get_partition_keys(hive.parse(path)) for path in paths]
     # A key is a column of strings if any of its values is not a plain integer.
@@ -85,10 +88,11 @@ def partitions(files: Sequence[Found]) -> list[dict[str, VirtualColumn]]:
 def shared(
     files: Sequence[dict[str, VirtualColumn]], stored: Sequence[Collection[str]]
 ) -> list[dict[str, VirtualColumn]]:
-    """Returns each file's virtual columns. One that some files lack is not read by default.
+    """Returns each file's virtual columns, with `default` turned off unless all files have them.
 
-    The exception is a key inside a folder that the user named. It stays a default, so that a file
-    that lacks it is an error.
+    `stored` holds the names of each file's stored columns, which also count as having a column. A
+    column from a `key=value` folder inside a folder that the user named (`counted`) is always read
+    by default, so that a file that lacks the column raises an error.
     """
     everywhere = {name for columns in files for name in columns}
     for columns, names in zip(files, stored, strict=True):
@@ -103,7 +107,10 @@ def shared(
 
 
 def pandas_index(schema: pa.Schema, rows: int) -> dict[str, VirtualColumn]:
-    """Returns a named `RangeIndex`, of which pandas stores only the ends."""
+    """Returns a named pandas `RangeIndex` as a virtual column, or {} if the file has none.
+
+    pandas stores such an index only as a start, a stop and a step in the schema's metadata.
+    """
     for index in (schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(index, dict) and index.get("name") is not None:
             values = range(index["start"], index["stop"], index["step"])
