@@ -1,1 +1,1 @@
-"""Streams that regroup rows: `batch`, `rebatch`, `pack` and the queue."""
+"""Streams that regroup rows: `batch`, `rebatch`, `pack` and `RebatchingQueue`."""

@@ -1,4 +1,10 @@
-"""Groups the single examples of an iterable into batches, with no threads."""
+"""Groups the single examples of an iterable into batches, with no threads.
+
+Each call reads just enough examples for one batch, so the stream's state is the iterable's own
+state, and whether the iterable has ended. For example, five examples with `batch_size=2` give
+batches of 2, 2 and 1. A state saved after the first batch holds the iterable's state after two
+examples.
+"""
 
 import contextlib
 import copy
@@ -30,8 +36,8 @@ def batch(
 ) -> Stream:
     """Groups single examples, such as those of an `IterableDataset`, into batches.
 
-    It reads no further ahead than the next batch needs. Each example is copied as it comes, so the
-    iterable may fill the same arrays again.
+    The stream reads no further ahead than the next batch needs. Each example is copied as it
+    arrives, so the iterable may reuse its arrays for the next example.
 
     Args:
         examples: Any iterable of examples. An example is a pytree of arrays, numbers and strings.
@@ -65,7 +71,10 @@ def batch(
 
 
 class _Examples(Stream):
-    """Iterates over a user's iterable. The state comes from the iterator, or else the iterable."""
+    """A user's iterable of examples as a `Stream`.
+
+    The position is saved and restored with the iterator's methods, or else with the iterable's.
+    """
 
     def __init__(self, iterable: Iterable[Row], iterator: Iterator[Row]) -> None:
         self._iterable, self._iterator = iterable, iterator
@@ -92,7 +101,9 @@ class _Examples(Stream):
     def set_state(self, state: State) -> None:
         owner, _, restore = self._methods()
         restore(copy.deepcopy(state))
-        if owner is self._iterable:  # A restored position applies to the iterable's next iterator.
+        # A position restored on the iterable only applies to iterators made afterwards, so a new
+        # iterator is made.
+        if owner is self._iterable:
             self._iterator = iter(self._iterable)
 
     def close(self) -> None:
@@ -114,8 +125,9 @@ class _HuggingFaceExamples(_Examples):
 
     def __init__(self, dataset: Any) -> None:
         self._iterable = self._dataset = dataset
-        # The user may have loaded a state already. No public method returns it, and without it a
-        # state saved before the first example would resume from the start of the data.
+        # The user may have called `load_state_dict` on the dataset already. That state is read from
+        # a private attribute, because no public method returns it. Without it, a state saved before
+        # the first example would resume from the start of the data.
         self._users_start = getattr(dataset, "_starting_state_dict", None)
         self.set_state({"epoch": dataset.epoch, "state_dict": self._users_start})
 
@@ -161,16 +173,19 @@ class _Batch(Stage):
         super().__init__(examples, _stream_of)
         self._size, self._collate, self._last_batch = size, collate, last_batch
         self.lists_rows = collate is list
-        # A function of the user's may return the same arrays each time, with new values in them.
+        # `fresh` promises later stages that a batch never changes once it is returned. A user's
+        # `collate` cannot promise that, since it may refill the same arrays for every batch.
         self.fresh = collate is None or collate is list
-        # Zero rows of the previous batch. They give the dtype of a leaf whose values in one batch
-        # do not show it, because all are None, or all its 64-bit hashes happen to fit int64.
+        # The previous batch, sliced to zero rows. It supplies a leaf's dtype when the current batch
+        # does not show it: when all the leaf's values are None, or are uint64 hashes that happen to
+        # fit int64.
         self._previous: Batch = None
         self._start(snapshot(self._source), ended=False)
 
     def _start(self, source_state: State, ended: bool) -> None:
-        # The iterable's state after the last batch handed out, and whether it was exhausted.
-        # Many iterables go back to their start when they run out, so their state cannot show that.
+        # The iterable's state after the last batch handed out, and whether it was exhausted. The
+        # flag is stored separately because many iterables reset their state to the start when they
+        # run out.
         self._position = (source_state, ended)
         self._examples: list[Row] = []
         self._ended = ended
@@ -179,8 +194,9 @@ class _Batch(Stage):
     def _gather(self) -> None:
         """Reads examples until there are enough for a batch, or no more."""
         if self._interrupted:
-            # Ctrl-C ends a generator for good, which would look like the end of the data. So the
-            # examples since the last batch are read again, if the iterable can go back.
+            # The previous call was interrupted, as by Ctrl-C. An exception ends a generator for
+            # good, which would look like the end of the data. So the iterable is rewound to the end
+            # of the last batch, if its position can be saved.
             with contextlib.suppress(NotResumable, NotImplementedError):
                 self.set_state(self.get_state())
         self._interrupted = True
@@ -237,7 +253,8 @@ class _Batch(Stage):
         checks.state(state, set(self.get_state()), "batch")
         with self._next_lock:
             self._source.set_state(state["source"])
-            # Some iterables report a restored position only after their next example.
+            # The given state is stored, instead of asking the source for its state, because some
+            # iterables report a restored position only after their next example.
             self._start(copy.deepcopy(state["source"]), bool(state["ended"]))
             self._reopen()
 

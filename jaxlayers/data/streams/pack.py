@@ -35,11 +35,12 @@ from jaxlayers.data.core.stream import NO_STATE, State, Stream, saved, snapshot
 from jaxlayers.data.core.trees import Batch, Row, to_array
 from jaxlayers.data.streams.stage import Stage
 
-# The rows of a batch are chosen from candidates that would fill this many batches. Saved states
-# depend on the value.
+# `pack` reads ahead until it has enough rows to fill this many batches, and chooses the rows of the
+# next batch among those. Saved states depend on the value.
 _CANDIDATE_BATCHES = 2
-# The lengths of the rows that wait for a bin are summed this many at a time, and only until there
-# are enough. With `split=True`, very long documents can leave millions of pieces waiting.
+# To see whether enough rows are waiting to be packed, `_candidates` sums their lengths this many
+# rows at a time, and stops once there are enough. Summing all of them would be slow: with
+# `split=True`, very long documents can leave millions of pieces waiting.
 _MEASURED_AT_ONCE = 512
 # The limit on `length * batch_size`. It is far above real use, and turns a mistyped argument into
 # an error before memory runs out.
@@ -66,19 +67,20 @@ def pack(
         batches: Lists of rows, as from `DataLoader(..., collate=list, last_batch="keep")`. Rows are
             dicts, whose nested names come dotted, or lone arrays, which are named `"values"`.
         length: The room in a bin: one number for every leaf, or a dict with one for each.
-        batch_size: The bins in each result. Over a shard, it counts that shard's bins.
-        pad_value: One value, or a dict by name.
+        batch_size: The number of bins in each batch. With sharding, it is the number for one shard.
+        pad_value: What fills the unused end of a bin: one value, or a dict by leaf name.
         truncate: Whether to drop the end of a row that is longer than a bin.
         split: Whether to cut a row that is longer than a bin into pieces, so that no value is
             lost. Each piece is packed as a row of its own, with positions from 0 and a copy of the
             row's scalars. The other leaves are cut at the same places, and so need one length.
             With neither `split` nor `truncate`, such a row is an error.
-        shard: `(index, count)`, if every shard is given all the rows. Each then packs `count` times
-            as many bins and keeps its slice, so all end together. A stream that is a shard itself
-            must be endless, since the shards' rows would fill different numbers of batches.
+        shard: `(index, count)`, for when every host reads all the rows. Each host then packs `count
+            * batch_size` bins and keeps its slice of them, so all hosts get the same number of
+            batches. If `batches` is already a shard, leave this out. `batches` must then be
+            endless, since the shards' rows would fill different numbers of batches.
 
     Returns:
-        A `Stream` of dicts of NumPy arrays. It can be saved if the iterator of `batches` can.
+        A `Stream` of dicts of NumPy arrays. Its state can be saved if that of `batches` can.
 
     Examples:
         >>> import jaxlayers as jl
@@ -103,7 +105,7 @@ def pack(
 
 
 class _Row(NamedTuple):
-    """A row, or a piece of one, with the length and the values of each leaf."""
+    """An input row, or a piece of a split row, with the length and the values of each leaf."""
 
     # Rows are numbered in the order of reading, from 0 when the stream is made or its state is set.
     number: int
@@ -112,7 +114,7 @@ class _Row(NamedTuple):
 
 
 class _Position(NamedTuple):
-    """The rows that wait for a bin, and the source's states from which to read them again."""
+    """The rows read but not yet packed, and the source's states from which to read them again."""
 
     waiting: list[_Row]
     # For each input batch, the number of its first row and the source's state before it. The list
@@ -123,16 +125,18 @@ class _Position(NamedTuple):
 def _choose(rows: list[_Row], room: tuple[int, ...], count: int) -> list[list[_Row]]:
     """Fills `count` bins from these rows, each row going to the fullest bin that has room."""
     loads = np.array([row.sizes for row in rows]) / room
-    # Bins and rows are ranked by the leaf that needs the most bins.
+    # With several leaves, bins and rows are compared by their length in one leaf, `tightest`: the
+    # leaf whose values would fill the most bins.
     tightest = int(loads.sum(axis=0).argmax())
     due = max(int(np.searchsorted(loads[:, tightest].cumsum(), count)), count)
 
     def size(row: _Row) -> int:
         return -row.sizes[tightest]
 
-    # The `count` oldest rows go first and always fit, so no row waits for long and a state stays
-    # short. Then come the rest of the `due` oldest, which are about enough to fill the bins, from
-    # the largest down. The newer rows fill the gaps that remain.
+    # Rows are placed in three groups. The `count` oldest rows go first. They always fit, as there
+    # are `count` bins, so no row waits for long and a saved state stays small. Next come the other
+    # rows before index `due`, longest first, which are about enough to fill the bins. Last come the
+    # newer rows, longest first, which fill the remaining gaps.
     queue = [*rows[:count], *sorted(rows[count:due], key=size), *sorted(rows[due:], key=size)]
     bins: list[list[_Row]] = [[] for _ in range(count)]
     # One entry for each bin, fullest first: the free length for the leaf that needs the most bins,
@@ -151,9 +155,13 @@ def _choose(rows: list[_Row], room: tuple[int, ...], count: int) -> list[list[_R
 
 
 def _waiting_bits(waiting: list[_Row], first: int, count: int) -> int:
-    """Returns an integer whose bit `i` says whether row `first + i` waits, for `count` rows."""
-    # The newest rows wait with no gap between them. There may be very many, so they are found by
-    # bisection: among them, a row's number less its place in the list has its largest value.
+    """Returns a bit mask of the rows that have been read but not yet packed, for a saved state.
+
+    For `i` below `count`, bit `i` is set if the row numbered `first + i` is in `waiting`.
+    """
+    # `waiting` is sorted by row number, and ends in a possibly huge stretch of consecutive numbers,
+    # whose flags are set with one slice. Bisection finds where that stretch starts: a row's number
+    # minus its index in `waiting` never decreases, and reaches its maximum at that start.
     scattered = bisect.bisect_left(
         range(len(waiting)), first + count - len(waiting), key=lambda i: waiting[i].number - i
     )
@@ -200,7 +208,8 @@ class _Pack(Stage):
 
     def _start(self, rows: int, waiting: int) -> None:
         self._now = _Position([], [(0, snapshot(self._source))])
-        # After `set_state`: how many rows are read again, and a bit for each that is still waiting.
+        # After `set_state`, `rows` rows must be read from the source again. `waiting` has a bit for
+        # each of them, which is set if the row had not been packed when the state was saved.
         self._again = (rows, waiting)
         self._handed_out: _Position | None = None
         self._first_state = self._now.marks[0][1]
@@ -285,7 +294,8 @@ class _Pack(Stage):
         """Adds the rows of the source's next batch to the waiting ones."""
         waiting, marks = self._now
         (first, before), (again, bits) = marks[-1], self._again
-        # The batch is stored until its rows are waiting, so that Ctrl-C in between loses none.
+        # The input batch is kept in `_pending` until its rows have been added to the waiting rows,
+        # so that Ctrl-C in between does not lose it.
         self._pending = self._pending or list(itertools.islice(self._source, 1))
         self._ended = not self._pending
         rows = [] if self._ended else self._rows_of(self._pending[0], first)
@@ -304,12 +314,16 @@ class _Pack(Stage):
             self._now, self._pending = _Position(waiting + rows, [*marks, (stop, after)]), []
 
     def _candidates(self) -> list[_Row]:
-        """Returns the oldest waiting rows, enough to choose a batch from. It reads as needed."""
+        """Returns the oldest unpacked rows, enough to fill `_CANDIDATE_BATCHES` batches.
+
+        It reads from the source as needed, and returns fewer rows only once the source has ended.
+        """
         counted, totals = 0, np.zeros(())
         while True:
             waiting, marks = self._now
             if marks[-1][0] >= self._again[0] and counted < len(waiting):
-                # An empty row counts as one value, or endless empty rows would be read for ever.
+                # An empty row counts as having length 1. Otherwise an endless stream of empty rows
+                # would never fill the bins, and this loop would read for ever.
                 rows = waiting[counted : counted + _MEASURED_AT_ONCE]
                 sizes = np.maximum([row.sizes for row in rows], 1)
                 sums = totals + sizes.cumsum(axis=0)
@@ -346,7 +360,8 @@ class _Pack(Stage):
         segments = (np.arange(len(rows)) - np.repeat(edges[:-1], counts)).astype(np.int32)
         batch = {}
         for slot, (name, room) in enumerate(zip(self._names, self._room, strict=True)):
-            # If all of this shard's bins are empty, another candidate shows the dtype and shape.
+            # `model` is an empty array with this leaf's dtype and trailing shape, for when the bins
+            # hold no values, as may happen on one shard. It comes from the longest candidate row.
             model = max((row.leaves[slot] for row in candidates), key=len)[:0]
             arrays = [row.leaves[slot] for row in rows if row.sizes[slot]]
             values, _ = end_to_end(arrays or [model], repr(name))
@@ -381,7 +396,7 @@ class _Pack(Stage):
         }
 
     def set_state(self, state: State) -> None:
-        """Goes to a saved position. The input batches that still had rows are read again."""
+        """Goes to a saved position. Input batches with rows not yet packed are read again."""
         checks.state(state, set(self.get_state()) - {"split"}, "pack")
         if state["shard"] != self._settings["shard"]:
             raise ValueError(

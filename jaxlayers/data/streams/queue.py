@@ -52,16 +52,16 @@ class QueueClosed(Exception):
 
 
 class RebatchingQueue:
-    """Takes rows in batches of any size from some threads, and gives them to others in any size.
+    """A thread-safe queue of rows, which are added and removed in batches of any sizes.
 
     Rows are pytrees. They are copied on the way in, and leave first in, first out, as NumPy arrays.
     A time-out, a `close` or Ctrl-C during a wait loses no row and repeats none.
 
     Args:
-        capacity: The number of rows at which producers wait. To serve a larger `dequeue(n)`, the
-            queue takes in up to `n`.
-        example_like: One row, of arrays or `jax.ShapeDtypeStruct`s, that fixes structure, shapes
-            and dtypes. By default the first row does.
+        capacity: The number of queued rows at which producers wait. While a `dequeue(n)` with a
+            larger `n` is waiting, the queue accepts up to `n` rows.
+        example_like: One row, of arrays or `jax.ShapeDtypeStruct`s, that fixes the structure,
+            shapes and dtypes of all rows. By default, the first row enqueued fixes them.
 
     Examples:
         >>> import numpy as np
@@ -81,12 +81,14 @@ class RebatchingQueue:
         # The most rows to take in: the capacity, or the size of a larger dequeue that is waiting.
         self._limit = self._capacity
         self._buffer = RowBuffer(example_like)
-        # While this reference is alive, new batches reuse the memory of dropped batches.
+        # `host_arrays` recycles the memory of dropped batches for new batches, but only while some
+        # object holds its pool of spare memory. This attribute exists only to hold the pool.
         self._spare_memory = host_arrays.spare_memory()
         self._closed = False
         self._error: BaseException | None = None
         self._traceback: TracebackType | None = None
-        # Reentrant, so that a signal handler can close the queue whatever its thread was doing.
+        # The lock is reentrant, so that a signal handler can call `close` without a deadlock, even
+        # if it interrupts a thread that holds the lock.
         self._lock = threading.RLock()
         self._room = _Signal(self._lock)
         self._rows = _Signal(self._lock)
@@ -134,10 +136,11 @@ class RebatchingQueue:
         self._put(self._buffer.open_example(example), timeout)
 
     def enqueue_many(self, batch: Batch, timeout: float | None = None) -> None:
-        """Adds the rows of a batch in order, as room appears. It may exceed the capacity.
+        """Adds a batch's rows in order, as room appears. The batch may exceed the capacity.
 
-        Other producers' rows may come between them when it has to wait. Both exceptions, and a
-        `KeyboardInterrupt`, carry `enqueued`, the number of rows that went in.
+        If the call has to wait for room, other producers' rows may come between the batch's rows. A
+        `QueueClosed`, `TimeoutError` or `KeyboardInterrupt` from this call has the attribute
+        `enqueued`, the number of rows that went in.
 
         Args:
             batch: A pytree of arrays with one length along axis 0, or a pandas, polars or Arrow
@@ -151,14 +154,15 @@ class RebatchingQueue:
         self._put(self._buffer.open_batch(batch), timeout)
 
     def dequeue(self, n: int, timeout: float | None = None) -> Batch:
-        """Removes the oldest `n` rows and returns them stacked; fewer only from a closed queue.
+        """Removes the oldest `n` rows and returns them stacked. A closed queue may give fewer.
 
         Args:
             n: The number of rows. It may exceed the capacity.
             timeout: The most seconds to wait, or None for no limit.
 
         Raises:
-            QueueClosed: If the queue is closed and empty. After `close(error)`, that error.
+            QueueClosed: If the queue is closed and empty. If it was closed with `close(error)`,
+                `error` is raised instead.
             TimeoutError: If too few rows came in time. They stay in the queue.
         """
         batch, rows = self._take(checks.integer("n", n, 1), timeout)
@@ -190,7 +194,7 @@ class RebatchingQueue:
         """Refuses further rows, and lets consumers drain the queue. Later calls do nothing.
 
         Args:
-            error: What consumers get after the last row, in place of `QueueClosed`.
+            error: An exception to raise in consumers after the last row, in place of `QueueClosed`.
         """
         if error is not None and not isinstance(error, BaseException):
             raise TypeError(f"error must be an exception instance or None, got {error!r}.")
@@ -244,7 +248,8 @@ class RebatchingQueue:
         buffer = self._buffer
         with self._lock:
             while buffer.rows < n and not self._closed:
-                # The raised limit stays after a time-out. Otherwise a consumer that polls with
+                # If `n` is above the capacity, producers are allowed to fill the queue up to `n`
+                # rows. That limit stays after a time-out. Otherwise a consumer that polls with
                 # short time-outs could never gather more rows than the capacity.
                 self._limit = max(self._limit, n)
                 self._room.offer(math.inf)
@@ -257,8 +262,9 @@ class RebatchingQueue:
                 if self._error is not None:
                     raise self._error.with_traceback(self._traceback)
                 return None, 0
-            # Ctrl-C between `pop` and the return would lose the rows, so `pop` comes last. All
-            # waiting consumers are woken, so that those with large batches raise the limit again.
+            # `pop` is the last step, because Ctrl-C between `pop` and the return would lose the
+            # rows. The limit on queued rows goes back to the capacity, and all waiting consumers
+            # are woken, so that any that needs more rows than the capacity raises the limit again.
             self._limit = self._capacity
             self._rows.offer(math.inf)
             self._room.offer(self._capacity - (buffer.rows - rows))
@@ -278,8 +284,8 @@ class _Signal:
         if seconds <= 0:
             return False
         self._least_needed = min(self._least_needed, needed)
-        # The thread of a prefetcher that was closed must stop waiting, or it would take rows that
-        # are meant for the next consumer.
+        # This wait raises `Stopped` if the calling thread belongs to a prefetcher that has been
+        # closed. Otherwise that thread would go on to take rows meant for the next consumer.
         wait_unless_stopped(self._condition, seconds)
         return True
 
@@ -291,7 +297,7 @@ class _Signal:
 
 
 class _Batches(Stream):
-    """Batches from a queue. Any number of threads may share it."""
+    """The stream that `RebatchingQueue.batches` returns. Any number of threads may share it."""
 
     fresh = True
 
@@ -312,7 +318,7 @@ class _Batches(Stream):
         self.get_state()
 
     def close(self) -> None:
-        """Ends this iteration, once a `next` that is under way has returned, but not the queue."""
+        """Ends this iterator but not the queue. A `next` in progress is not interrupted."""
         self._closed = True
 
     def __next__(self) -> Batch:
@@ -320,7 +326,8 @@ class _Batches(Stream):
             try:
                 batch, rows = self._queue._take(self._n, self._timeout)
             except StopIteration as error:
-                # A loop would take this error for the normal end of the data.
+                # The queue was closed with `close(StopIteration())`. The error is converted,
+                # because a `for` loop would take a StopIteration for the normal end of the data.
                 raise RuntimeError("The queue was closed with a StopIteration.") from error
             if not rows:
                 raise StopIteration

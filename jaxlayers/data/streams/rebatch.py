@@ -1,4 +1,10 @@
-"""Changes the size of an iterable's batches, with no threads."""
+"""Changes the size of an iterable's batches, with no threads.
+
+Rows are copied from the input batches into a `RowBuffer` until it holds one output batch. For
+example, input batches of 5 and 2 rows with `batch_size=3` give batches of 3, 3 and 1. A state saved
+after the first output batch holds the source's state before the batch of 5, and that 3 of its rows
+are used. Resuming reads that batch again and skips those 3 rows.
+"""
 
 from collections.abc import Iterable
 
@@ -19,14 +25,15 @@ def rebatch(
 ) -> Stream:
     """Regroups batches of any sizes into batches of one size.
 
-    It reads no further ahead than the next batch needs. If `iterable` raises, the rows before the
-    exception come out first.
+    The stream reads no further ahead than the next batch needs. If `iterable` raises an exception,
+    the rows that came before the exception are handed out first.
 
     Args:
         iterable: Pytrees of arrays, which are split along axis 0, or pandas, polars or Arrow
             tables, which become dicts of columns, as in a `DataLoader`. The first row fixes
             structure, shapes and dtypes. For an iterable of single examples, use `batch`.
-        batch_size: The number of rows in each result. Over a shard, it counts that shard's rows.
+        batch_size: The number of rows in each output batch. If `iterable` is one shard of a stream,
+            it is the number for that shard alone.
         last_batch: What becomes of the rows left at the end. `"keep"`: a short batch. `"drop"`:
             nothing. `"pad"`: they are repeated to a full batch, and every batch comes as
             `(batch, mask)`, with the mask false on the padding.
@@ -72,7 +79,8 @@ class _Rebatch(Stage):
         self._leaves: list[np.ndarray] = []
         self._rows = self._used = 0
         self._before = self._after = snapshot(self._source)
-        # After `set_state`, the used rows and the length that the next input batch must have.
+        # If a restored state lies inside an input batch, this holds how many rows of that batch to
+        # skip, and the length that the batch must have when it is read again.
         self._resumed = (used, rows) if used else None
         self._position = (self._before, used, rows)
         self._unopened: list[Batch] = []
@@ -114,7 +122,9 @@ class _Rebatch(Stage):
             try:
                 raise StopIteration if self._end is None else self._end
             finally:
-                self._end = None  # The error's traceback refers to `self`, which would be a cycle.
+                # The stored error is dropped, because its traceback refers to `self`, and keeping
+                # it would make a reference cycle.
+                self._end = None
         batch = buffer.pop(rows)
         within = self._used < self._rows
         self._position = (self._before, self._used, self._rows) if within else (self._after, 0, 0)
@@ -132,7 +142,7 @@ class _Rebatch(Stage):
         }
 
     def set_state(self, state: State) -> None:
-        """Goes to a saved position. The input batch that it lies in is read again."""
+        """Goes to a saved position. If that is inside an input batch, the batch is read again."""
         checks.state(state, set(self.get_state()), "rebatch")
         rows = checks.integer("The state's rows", state["rows"], 0)
         used = checks.integer("The state's rows_used", state["rows_used"], 0, rows)

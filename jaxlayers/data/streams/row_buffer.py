@@ -21,10 +21,10 @@ class Arrival:
 
     Attributes:
         tree: The structure of a row.
-        leaves: Its arrays, with the rows along the first axis.
+        leaves: One array for each leaf of `tree`, with the rows along the first axis.
         rows: The number of rows.
-        weak: The positions in `leaves` of those made from Python numbers. As with JAX's weak types,
-            these may be cast to the buffer's dtype.
+        weak: The indices of the leaves that were made from Python numbers or lists. As with JAX's
+            weak types, these leaves may be cast to the buffer's dtype.
     """
 
     tree: Structure
@@ -34,7 +34,9 @@ class Arrival:
 
 
 class RowBuffer:
-    """A ring buffer for each leaf, which grows as it fills. It is not thread-safe.
+    """A first-in, first-out store of rows, with a growing ring buffer for each leaf.
+
+    It is not thread-safe.
 
     Rows go in through three steps. `open_example` or `open_batch` converts them to arrays, `admit`
     checks them against the first rows, and `push` copies some or all of them. Each method changes
@@ -44,7 +46,8 @@ class RowBuffer:
     def __init__(self, example_like: Row = None) -> None:
         self.rows = 0
         self._start = 0
-        self._tree: Structure = jax.tree.structure(None)  # The first rows replace this.
+        # This is a placeholder until `example_like` or the first rows give the structure of a row.
+        self._tree: Structure = jax.tree.structure(None)
         self._rings: list[np.ndarray] = []
         if example_like is not None:
             leaves, tree = trees.flatten(example_like)
@@ -61,7 +64,7 @@ class RowBuffer:
         return trees.describe(self._tree.unflatten(self._rings), "[]")
 
     def open_example(self, example: Row) -> Arrival:
-        """Returns one row as arrays. Like `open_batch`, it needs no lock."""
+        """Converts one row to arrays. The buffer is not changed, so no lock is needed."""
         leaves, tree = trees.flatten(example)
         known = self._tree
         if tree != known and example is not None:
@@ -72,7 +75,9 @@ class RowBuffer:
                 if jax.tree_util.all_leaves([x for x in found if x is not None]):
                     leaves, tree = found, known
         _refuse_empty(leaves, "example", example)
-        if not self._rings:  # Later rows have the structure of the first, or are refused.
+        # Only the first row is checked for lists of strings, because later rows must have the same
+        # structure.
+        if not self._rings:
             _warn_of_listed_strings(example, "example")
         weak = []
         for slot, leaf in enumerate(leaves):
@@ -83,7 +88,7 @@ class RowBuffer:
         return Arrival(tree, [x[None] for x in trees.to_arrays(leaves, tree, "example")], 1, weak)
 
     def open_batch(self, batch: Batch) -> Arrival:
-        """Returns a batch as arrays. It changes nothing, so it needs no lock."""
+        """Converts a batch to arrays. The buffer is not changed, so no lock is needed."""
         leaves, tree = trees.flatten(batch)
         weak = []
         if tree != self._tree or not leaves:
@@ -104,7 +109,11 @@ class RowBuffer:
         return np.full((rows, *ring.shape[1:]), nan)
 
     def admit(self, block: Arrival) -> list[np.ndarray]:
-        """Returns the block's leaves, checked against the first rows ever admitted."""
+        """Checks that new rows have the buffer's structure, shapes and dtypes, and returns them.
+
+        The first rows ever admitted fix those, unless `example_like` did. The result is the list of
+        leaves to pass to `push`, with Python numbers cast to the buffer's dtypes.
+        """
         if not self._rings:
             self._rings = [np.empty((0, *x.shape[1:]), _stored(x.dtype)) for x in block.leaves]
             self._tree = block.tree
@@ -133,7 +142,10 @@ class RowBuffer:
         return leaves
 
     def push(self, leaves: list[np.ndarray], start: int, rows: int, limit: int) -> None:
-        """Copies in `rows` admitted rows from `start` on, growing no further than `limit`."""
+        """Appends the rows from `start` to `start + rows` of `leaves`, which `admit` returned.
+
+        If the buffer is too small, it doubles in size up to `limit` rows, or grows to fit the rows.
+        """
         size = len(self._rings[0])
         if self.rows + rows > size:
             size = max(self.rows + rows, min(2 * size, limit))
@@ -161,7 +173,7 @@ class RowBuffer:
         return batch
 
     def _oldest(self, rows: int, size: int) -> list[np.ndarray]:
-        """Returns new arrays of `size` rows that begin with the oldest `rows`."""
+        """Copies the `rows` oldest rows of each leaf to the start of a new array of `size` rows."""
         start = self._start
         straight = min(rows, len(self._rings[0]) - start)
         copies = []
@@ -181,7 +193,8 @@ _FIXED_BY = "the first row (or example_like)"
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
     """Copies into a contiguous `target`."""
     # NumPy releases the GIL to copy more than 500 elements. Below a MiB, getting the GIL back from
-    # another thread takes longer than the copy. A memoryview keeps the GIL, and so is faster.
+    # another thread takes longer than the copy. So such arrays are copied through a memoryview
+    # (`.data`), which keeps the GIL.
     if (
         source.size > 500
         and source.nbytes < 2**20
@@ -223,7 +236,8 @@ def _is_column(node: Batch, rows: int | None) -> bool:
 
 def _stored(dtype: np.dtype) -> np.dtype:
     """Returns the dtype in which values of `dtype` are kept."""
-    # A fixed width would cut off a string that is longer than the first.
+    # Strings are stored as objects, because a fixed-width dtype taken from the first row would cut
+    # off longer strings in later rows.
     return np.dtype(object) if dtype.kind in "SUT" else host_arrays.native(dtype)
 
 

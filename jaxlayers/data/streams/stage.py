@@ -38,7 +38,10 @@ class Stage(LockedIterator, Stream):
         self._closed = False
 
     def _reopen(self) -> None:
-        """Opens the stage after `set_state`, which may have changed whether the source ends."""
+        """Marks the stage as open after `set_state`, and updates `endless` from the source.
+
+        A restored state can change whether the source ever ends.
+        """
         self._closed, self.endless = False, self._source.endless
 
     def _describe(self, summary: str) -> str:
@@ -47,7 +50,11 @@ class Stage(LockedIterator, Stream):
 
     @abc.abstractmethod
     def _make(self) -> Batch:
-        """Returns the next batch. Calls never overlap, and one that is interrupted is repeated."""
+        """Returns the next batch.
+
+        It is never called from two threads at once. After Ctrl-C it may be called again, and must
+        then go on without losing rows.
+        """
 
     def __next__(self) -> Batch:
         try:
@@ -56,8 +63,9 @@ class Stage(LockedIterator, Stream):
                     raise StopIteration
                 return self._make()
         except (KeyboardInterrupt, Stopped):
-            # The stage stays open, so that the next call goes on. The source's threads must end,
-            # or a notebook would keep them alive through the last traceback, which it stores.
+            # After an interruption the stage stays open, so that a later `next` can continue. But
+            # the source's threads are ended: a notebook stores the last traceback, which refers to
+            # this stage, and so would keep those threads alive.
             self.pause()
             raise
         except Exception:
@@ -65,7 +73,10 @@ class Stage(LockedIterator, Stream):
             raise
 
     def close(self) -> None:
-        """Ends the iteration. A source that the user passed as an iterator stays open."""
+        """Ends the iteration.
+
+        The source is closed too, unless the user passed in a `Stream`, which is only paused.
+        """
         self._closed = True
         if self._opened_here:
             self._source.close()
@@ -73,5 +84,5 @@ class Stage(LockedIterator, Stream):
             self._source.pause()
 
     def pause(self) -> None:
-        """Ends the source's threads, which the next `next` starts again."""
+        """Ends the source's threads. They start again when the next batch is requested."""
         self._source.pause()
