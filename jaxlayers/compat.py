@@ -4,19 +4,22 @@ Each function here has a test in `tests/test_compat.py`, which fails if JAX or X
 behaviour that the function relies on.
 """
 
+import atexit
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import io_callback
-from jax.extend.core import Effect, JaxprEqn, Primitive
+from jax.extend.core import Effect, JaxprEqn, Primitive, take_current_trace
 from jax.interpreters import mlir, partial_eval
+
+Tree = TypeVar("Tree")
 
 
 @functools.cache
@@ -68,6 +71,16 @@ def clear_failed_callbacks() -> None:
     with jax.set_mesh(None):
         for device in jax.local_devices():
             succeed(jax.device_put(0, device))
+
+
+def run_at_exit_before_jax(handler: Callable[[], None]) -> None:
+    """Has `handler` run once when Python exits, before JAX raises the errors of failed callbacks.
+
+    JAX raises those errors from an exit handler that it registers on import. Exit handlers run in
+    reverse order of registration, so one that is registered later runs first.
+    """
+    atexit.unregister(handler)
+    atexit.register(handler)
 
 
 def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
@@ -173,6 +186,16 @@ def zero_that_depends_on(x: jax.typing.ArrayLike) -> jax.Array:
     return lax.population_count(lax.bitcast_convert_type(x, jnp.int32)) >> 6
 
 
+def materialize(tree: Tree) -> Tree:
+    """Returns `tree`, whose arrays XLA must compute whole and store before anything reads them.
+
+    XLA promises only that it moves no operation across an `optimization_barrier`. In practice it
+    also fuses none across the barrier, on a GPU and, from JAX 0.11 on, on a CPU. No caller's result
+    depends on that, only its speed or its memory.
+    """
+    return lax.optimization_barrier(tree)
+
+
 def scatter_into_zeros(
     shape: Sequence[int],
     indices: jax.Array,
@@ -243,6 +266,80 @@ def operation_of(eqn: JaxprEqn) -> tuple[str, dict[str, Any]]:
         return eqn.primitive.name, eqn.params
     operation = eqn.params["_prim"]
     return type(operation).__name__, operation.params
+
+
+class InterceptingTrace(jax.core.Trace):
+    """A JAX trace that takes over the operations on chosen values, and passes all others on.
+
+    JAX hands every operation to one of the current trace's `process_...` methods, whose names and
+    arguments it does not document. This class has those methods, so that a subclass needs only
+    `intercepts` and `interpret`.
+
+    Attributes:
+        parent_trace: The trace that was current when this one was created.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        with take_current_trace() as parent:
+            self.parent_trace: Any = parent
+        self.requires_low = self.parent_trace.requires_low
+
+    def intercepts(self, x: object) -> bool:
+        """Returns whether an operation that has the operand `x` goes to `interpret`."""
+        raise NotImplementedError
+
+    def interpret(self, apply: Callable[[Any], Iterable[jax.Array]]) -> list[jax.Array]:
+        """Returns the results of one operation, which `apply(trace)` runs under a given trace."""
+        raise NotImplementedError
+
+    def process_primitive(
+        self, primitive: Primitive, operands: Sequence[Any], params: Any, /
+    ) -> Any:
+        """Interprets a primitive that has a chosen operand, and passes any other to the parent.
+
+        Checking the operands is enough even for `jit`, `scan` and the like, because JAX passes the
+        arrays that their bodies close over as operands too.
+        """
+        if not any(map(self.intercepts, operands)):
+            return self.parent_trace.process_primitive(primitive, operands, params)
+        if primitive.multiple_results:
+            return self.interpret(lambda t: t.process_primitive(primitive, operands, params))
+        return self.interpret(lambda t: [t.process_primitive(primitive, operands, params)])[0]
+
+    def process_shard_map(self, *args: Any, **params: Any) -> Any:
+        """Interprets every `shard_map`, whether or not a chosen value is among its operands.
+
+        The mapped function may close over a chosen value, and only tracing it reveals that.
+        """
+        traced = []
+
+        def apply(trace: Any) -> Iterable[jax.Array]:
+            traced.append(trace.process_shard_map(*args, **params))
+            return traced[0]
+
+        results = self.interpret(apply)
+        # `traced[0]` is the container in which JAX returned the outputs while tracing. The caller
+        # expects the same kind of container, so the computed results are put into it.
+        return traced[0].update(results)
+
+    def _process_call(self, method: str, position: int, /, *args: Any, **params: Any) -> Any:
+        """Handles a call, a `custom_jvp` or a `custom_vjp`, which JAX sends to the named `method`.
+
+        The call's operands are `args[position]`. The call is interpreted if one of them is a chosen
+        value, and otherwise passed to the parent trace.
+        """
+        if not any(map(self.intercepts, args[position])):
+            return getattr(self.parent_trace, method)(*args, **params)
+        return self.interpret(lambda trace: getattr(trace, method)(*args, **params))
+
+    process_call = functools.partialmethod(_process_call, "process_call", 2)
+    process_custom_jvp_call = functools.partialmethod(_process_call, "process_custom_jvp_call", 3)
+    process_custom_vjp_call = functools.partialmethod(_process_call, "process_custom_vjp_call", 4)
+
+    def stage_value(self, x: Any) -> Any:
+        """Converts a value to an array, for `jnp.asarray`. A chosen value keeps its identity."""
+        return x if self.intercepts(x) else self.parent_trace.stage_value(x)
 
 
 def running_linen_modules() -> list[Any]:

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 from jax.experimental import io_callback
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, set_current_trace
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 
 import jaxlayers as jl
 from jaxlayers import compat
+from tests.subprocesses import run_python
 
 
 def test_the_device_for_callbacks_belongs_to_a_client_of_its_own():
@@ -109,6 +110,26 @@ def test_a_failed_callback_can_be_forgotten():
     assert jax.effects_barrier() is None  # It raises what JAX still remembers.
 
 
+@pytest.mark.slow
+def test_an_exit_handler_runs_once_and_before_jax_raises_a_callbacks_error():
+    code = """
+        import contextlib, sys
+        import jax
+        from jax.experimental import io_callback
+        from jaxlayers import compat
+
+        def handler():
+            print("the handler", file=sys.stderr)
+
+        with contextlib.suppress(Exception):
+            jax.block_until_ready(jax.jit(lambda x: io_callback(lambda _: 1 / 0, x, x))(1.0))
+        compat.run_at_exit_before_jax(handler)
+        compat.run_at_exit_before_jax(handler)
+    """
+    _, after = run_python(code).stderr.split("the handler")
+    assert "ZeroDivisionError" in after, "JAX raises the error earlier, or no longer at exit."
+
+
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_a_lowering_rule_can_tell_where_its_program_will_run():
     seen = []
@@ -146,6 +167,15 @@ def test_xla_keeps_the_dependence_of_the_zero():
     assert "popcnt" in compiled.as_text(), "XLA now knows that the result is zero."
     all_bits_set = np.int32(-1).view(np.float32)
     assert compiled(all_bits_set) == 0
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="JAX 0.10 fuses through the barrier")
+def test_xla_stores_what_is_materialized():
+    def scratch(hint):
+        first = jax.jit(lambda x: hint(jnp.sin(x))[0])
+        return first.lower(np.ones(1000, np.float32)).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(lambda x: x) < 4000 <= scratch(compat.materialize)
 
 
 def test_xla_sums_scatters_into_zeros_in_one_buffer_without_merging_them():
@@ -204,6 +234,39 @@ def test_operation_of_a_checkpoint(remat3, expected):
     name, params = compat.operation_of(eqn)
     assert name == expected
     assert {"jaxpr", "policy"} <= params.keys()
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        jnp.sin,
+        jax.jit(jnp.sin),
+        jax.checkpoint(jnp.sin),
+        jax.nn.relu,  # A custom_jvp.
+        jax.custom_gradient(lambda x: (2 * x, lambda g: 2 * g)),  # A custom_vjp.
+        lambda x: jnp.sin(jnp.asarray(x)),
+    ],
+)
+def test_an_intercepting_trace_gets_just_the_operations_on_chosen_values(operation):
+    class Negating(compat.InterceptingTrace):
+        def intercepts(self, x):
+            return x is self.chosen
+
+        def interpret(self, apply):
+            with set_current_trace(self.parent_trace):
+                return [-x for x in apply(self.parent_trace)]
+
+    @jax.jit
+    def run(chosen, other):
+        trace = Negating()
+        trace.chosen = chosen
+        with set_current_trace(trace):
+            return operation(chosen), operation(other)
+
+    expected = pytest.approx(float(operation(jnp.float32(1))))
+    intercepted, passed_on = map(float, run(np.float32(1), np.float32(1)))
+    assert -intercepted == expected
+    assert passed_on == expected
 
 
 def test_linen_keeps_a_stack_of_running_modules():

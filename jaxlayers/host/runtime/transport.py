@@ -11,7 +11,6 @@ For example, if `double` sets `outputs[0][...] = 2 * inputs[0]`, and `x` is the 
 returns one JAX array, [2, 6], which `double` wrote straight into XLA's buffer.
 """
 
-import atexit
 import contextlib
 import dataclasses
 import traceback
@@ -24,7 +23,7 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import Buffer, buffer_callback
 
-from jaxlayers.compat import clear_failed_callbacks, device_for_callbacks
+from jaxlayers import compat
 
 T = TypeVar("T")
 _Array = TypeVar("_Array", np.ndarray, jax.Array)
@@ -59,12 +58,12 @@ class HostContext:
             return cls(x64, None)
         # Inside a callback from an accelerator, JAX makes the CPU the default device, but only on
         # the callback's own thread. The setting is recorded so that other threads can adopt it.
-        return cls(x64, "spare" if device is device_for_callbacks() else "cpu")
+        return cls(x64, "spare" if device is compat.device_for_callbacks() else "cpu")
 
     def run(self, function: Callable[..., T], *arguments: object) -> T:
         """Calls `function` with these settings, and with no mesh."""
         has_mesh = not jax.sharding.get_abstract_mesh().empty
-        device = device_for_callbacks() if self.device == "spare" else self.device
+        device = compat.device_for_callbacks() if self.device == "spare" else self.device
         with (
             jax.enable_x64(self.x64),
             jax.set_mesh(None) if has_mesh else _NOTHING,
@@ -79,7 +78,7 @@ _NOTHING = contextlib.nullcontext()
 def with_context(function: HostFunction, *, on_cpu: bool) -> HostFunction:
     """Wraps `function` to run with this thread's JAX settings, and to raise `CallbackError`."""
     context = HostContext(
-        jax.enable_x64.value, "spare" if on_cpu and device_for_callbacks() else None
+        jax.enable_x64.value, "spare" if on_cpu and compat.device_for_callbacks() else None
     )
 
     def run(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
@@ -98,10 +97,7 @@ def with_context(function: HostFunction, *, on_cpu: bool) -> HostFunction:
 
 def failure(report: str) -> CallbackError:
     """Returns the exception to raise into XLA, and stops JAX from reporting it again at exit."""
-    # `forget_failure` must run before JAX's own exit handler, which would raise the error again.
-    # Exit handlers run in reverse order of registration, so `forget_failure` is registered anew.
-    atexit.unregister(forget_failure)
-    atexit.register(forget_failure)
+    compat.run_at_exit_before_jax(forget_failure)
     return CallbackError(report)
 
 
@@ -112,7 +108,7 @@ def forget_failure() -> None:
     except Exception as error:
         if CallbackError.__name__ not in repr(error):
             raise
-        clear_failed_callbacks()
+        compat.clear_failed_callbacks()
 
 
 def in_place(

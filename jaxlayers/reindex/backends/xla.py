@@ -22,6 +22,7 @@ from jax import lax
 from jax.export import is_symbolic_dim
 from jax.typing import DTypeLike
 
+from jaxlayers import compat
 from jaxlayers.reindex.backends import xla_sorted_sum
 from jaxlayers.reindex.backends.entries import (
     Entries,
@@ -304,9 +305,9 @@ def _sum_last_axis(x: jax.Array) -> jax.Array:
     step = -(-width // _DOT_FAN_IN)
     x = jnp.pad(x, ((0, 0), (0, 0), (0, -width % step)))
     total = functools.reduce(lax.add, (x[..., i : i + step] for i in range(0, width, step)))
-    # Without the barrier, XLA would fuse all levels of the tree of additions, and a single GPU
+    # Without `materialize`, XLA would fuse all levels of the tree of additions, and a single GPU
     # thread would have to read a whole row.
-    return total[..., 0] if step == 1 else _sum_last_axis(lax.optimization_barrier(total))
+    return total[..., 0] if step == 1 else _sum_last_axis(compat.materialize(total))
 
 
 def gather_extreme(

@@ -124,10 +124,9 @@ def set_where(
 
 def load_from(table: jax.Array, identity: float = 0) -> Load:
     """Returns `load(at, used)`, which gives `table[at]`, or `identity` where `used` is False."""
-    # `table` holds partial sums, and the barrier makes XLA store them. If XLA instead fused their
-    # computation into the next round of additions, a few threads would be left with a thousand
-    # loads each.
-    table = lax.optimization_barrier(table)
+    # `table` holds partial sums, which XLA is made to store. If XLA instead fused their computation
+    # into the next round of additions, a few threads would be left with a thousand loads each.
+    table = compat.materialize(table)
     # Unused positions are redirected to row 0, so that they all read one row, which stays in the
     # cache.
     return lambda at, used: where_rows(used, take(table, where_rows(used, at)), identity)

@@ -15,14 +15,15 @@ For `jnp.sin(batch_reindex(table, ids)).sum()`:
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
-from jax.extend.core import Primitive, set_current_trace, take_current_trace
+from jax.extend.core import set_current_trace, take_current_trace
 
+from jaxlayers import compat
 from jaxlayers.sparse import sharding
 from jaxlayers.sparse.grad import interpreter
 from jaxlayers.sparse.grad.interpreter import Arrays, Records, Scope, Site
@@ -32,7 +33,7 @@ from jaxlayers.sparse.jaxprs import types_of
 Tree = TypeVar("Tree")
 
 
-class TableTrace(jax.core.Trace):
+class TableTrace(compat.InterceptingTrace):
     """A JAX trace that records each lookup in a table, and passes other operations to its parent.
 
     Create it inside the function that JAX differentiates, and run the loss under it. A lookup is
@@ -54,9 +55,6 @@ class TableTrace(jax.core.Trace):
         self, seed: jax.Array, cotangents: dict[Site, jax.Array], read_late: set[Table]
     ) -> None:
         super().__init__()
-        with take_current_trace() as parent:
-            self.parent_trace: Any = parent
-        self.requires_low = self.parent_trace.requires_low
         self.records: Records = {}
         self._seed, self._cotangents, self._read_late = seed, cotangents, read_late
         # A stand-in is the tracer that the loss gets in place of a table's array. This dict maps
@@ -89,58 +87,11 @@ class TableTrace(jax.core.Trace):
         """Returns the `Table` for which `self.stand_in` made `x`, or None for other values."""
         return self._stand_ins[id(x)][0] if id(x) in self._stand_ins else None
 
-    def process_primitive(
-        self, primitive: Primitive, operands: Sequence[Any], params: Any, /
-    ) -> Any:
-        """Interprets a primitive if an operand is a table, and else passes it to the parent trace.
+    def intercepts(self, x: object) -> bool:
+        """Returns whether `x` is a stand-in for a table."""
+        return id(x) in self._stand_ins
 
-        Checking the operands is enough even for `jit`, `scan` and the like, because JAX passes the
-        arrays that their bodies close over as operands too.
-        """
-        if not any(map(self.table_of, operands)):
-            return self.parent_trace.process_primitive(primitive, operands, params)
-        if primitive.multiple_results:
-            return self._interpret(lambda t: t.process_primitive(primitive, operands, params))
-        return self._interpret(lambda t: [t.process_primitive(primitive, operands, params)])[0]
-
-    def process_shard_map(self, *args: Any, **params: Any) -> Any:
-        """Interprets every `shard_map`, whether or not a table is among its operands.
-
-        The mapped function may close over a table, and only tracing the function reveals that.
-        """
-        traced = []
-
-        def apply(trace: Any) -> Iterable[jax.Array]:
-            traced.append(trace.process_shard_map(*args, **params))
-            return traced[0]
-
-        results = self._interpret(apply)
-        # `traced[0]` is the container in which JAX returned the outputs while tracing. The caller
-        # expects the same kind of container, so the computed results are put into it.
-        return traced[0].update(results)
-
-    def _process_call(self, method: str, position: int, /, *args: Any, **params: Any) -> Any:
-        """Handles a call, a `custom_jvp` or a `custom_vjp`, which JAX sends to the named `method`.
-
-        The call's operands are `args[position]`. The call is interpreted if one of them is a table,
-        and otherwise passed to the parent trace.
-        """
-        if not any(map(self.table_of, args[position])):
-            return getattr(self.parent_trace, method)(*args, **params)
-        return self._interpret(lambda trace: getattr(trace, method)(*args, **params))
-
-    process_call = functools.partialmethod(_process_call, "process_call", 2)
-    process_custom_jvp_call = functools.partialmethod(_process_call, "process_custom_jvp_call", 3)
-    process_custom_vjp_call = functools.partialmethod(_process_call, "process_custom_vjp_call", 4)
-
-    def stage_value(self, x: Any) -> Any:
-        """Converts a value to an array, when JAX asks for that in `jnp.asarray`.
-
-        A table is returned as the same object, because this trace recognizes tables by their `id`.
-        """
-        return x if self.table_of(x) else self.parent_trace.stage_value(x)
-
-    def _interpret(self, apply: Callable[[Any], Iterable[jax.Array]]) -> Arrays:
+    def interpret(self, apply: Callable[[Any], Iterable[jax.Array]]) -> Arrays:
         """Traces one operation to a jaxpr, and evaluates the jaxpr so as to record its lookups.
 
         `apply(trace)` must run the operation under the given JAX trace, and return its results.

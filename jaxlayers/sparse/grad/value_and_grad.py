@@ -23,7 +23,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import set_current_trace
 
 from jaxlayers import compat
@@ -203,9 +202,9 @@ def _sample_of_all(results: PyTree, tables: Iterable[jax.Array]) -> jax.Array:
         and id(x) not in skipped
         and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
     ]
-    # `sample_of` reads one element of an array. Without the barrier, XLA could compute just that
+    # `sample_of` reads one element of an array. Without `materialize`, XLA could compute just that
     # element, and the returned scalar would not have to wait for the rest of the array.
-    samples = (lookups.sample_of(lax.optimization_barrier(x).real) for x in computed)
+    samples = (lookups.sample_of(compat.materialize(x).real) for x in computed)
     return sum(samples, jnp.float32(0))
 
 

@@ -75,9 +75,9 @@ def _write_chunks(
 
     def write_chunk(chunk: Chunk, carry: Arrays) -> Arrays:
         stored, *arrays = carry
-        # The barrier finishes all reads before any write. If XLA fused the read of one array into
-        # the write of another, it might have to copy a whole table.
-        inputs = lax.optimization_barrier(read(chunk, arrays))
+        # All rows are read and stored before any is written. If XLA fused the read of one array
+        # into the write of another, it might have to copy a whole table.
+        inputs = compat.materialize(read(chunk, arrays))
         change, *rows = function(chunk.ids, inputs)
         change = change.astype(stored.dtype)
         if has_param:
