@@ -1,7 +1,5 @@
 """What compat.py relies on. A failure here means that JAX has changed, and compat.py must."""
 
-import contextlib
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -100,34 +98,32 @@ def test_a_dce_rule_is_told_which_results_are_used():
     assert seen[0] == ([False, True], pair)
 
 
-def test_a_failed_callback_can_be_forgotten():
-    def fail(_):
-        raise ValueError("the callback's own")
-
-    with contextlib.suppress(Exception):
-        jax.block_until_ready(jax.jit(lambda x: io_callback(fail, x, x))(1.0))
-    compat.clear_failed_callbacks()
-    assert jax.effects_barrier() is None  # It raises what JAX still remembers.
-
-
 @pytest.mark.slow
-def test_an_exit_handler_runs_once_and_before_jax_raises_a_callbacks_error():
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_failed_callback_is_raised_again_at_exit_unless_it_is_forgotten(forgets):
+    # On a single CPU device a callback runs synchronously, and JAX keeps no record of its failure.
     code = """
         import contextlib, sys
-        import jax
+        import jax, numpy as np
         from jax.experimental import io_callback
         from jaxlayers import compat
 
         def handler():
-            print("the handler", file=sys.stderr)
+            print("the handler runs", file=sys.stderr)
+            if sys.argv[1] == "True":
+                compat.clear_failed_callbacks()
 
+        jax.config.update("jax_num_cpu_devices", 2)
+        mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+        specs = {"in_specs": jax.P("d"), "out_specs": jax.P("d"), "check_vma": False}
+        fail = jax.shard_map(lambda x: io_callback(lambda _: 1 / 0, x, x), mesh=mesh, **specs)
         with contextlib.suppress(Exception):
-            jax.block_until_ready(jax.jit(lambda x: io_callback(lambda _: 1 / 0, x, x))(1.0))
+            jax.block_until_ready(jax.jit(fail)(np.ones(2, np.float32)))
         compat.run_at_exit_before_jax(handler)
         compat.run_at_exit_before_jax(handler)
     """
-    _, after = run_python(code).stderr.split("the handler")
-    assert "ZeroDivisionError" in after, "JAX raises the error earlier, or no longer at exit."
+    _, afterwards = run_python(code, forgets).stderr.split("the handler runs")
+    assert ("Exception ignored in atexit callback" in afterwards) != forgets, afterwards
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
