@@ -1,27 +1,14 @@
-"""Workers that are processes. Each start imports JAX, so most checks share one loader's workers.
-
-Classes and functions are defined inside the tests, so that they travel by value as a script's do.
-"""
+"""Worker processes last as long as their loader, and leave nothing behind however they end."""
 
 import contextlib
-import dataclasses
-import functools
 import gc
-import mmap
-import multiprocessing
 import os
-import random
 import signal
 import subprocess
 import sys
 import textwrap
-import threading
 import time
-import weakref
-from multiprocessing.shared_memory import SharedMemory
-from pathlib import Path
 
-import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +16,6 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from numpy.lib.stride_tricks import sliding_window_view
 
 import jaxlayers as jl
 from tests.data.helpers import (
@@ -38,82 +24,10 @@ from tests.data.helpers import (
     first,
     interrupted,
     main_waits_in_next,
-    our_threads,
     until,
 )
+from tests.data.loader.processes.helpers import dataset_of, workers
 from tests.subprocesses import ROOT
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-def workers():
-    found = set()
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            if "processes.worker" in " ".join(child.cmdline()):
-                found.add(child.pid)
-    return found
-
-
-def shared_bytes():
-    """Returns the size of each file in memory that this process has open."""
-    sizes = []
-    for link in Path("/proc/self/fd").glob("*"):
-        with contextlib.suppress(OSError):
-            if "memfd:jaxlayers" in os.readlink(link):
-                sizes.append(link.stat().st_size)
-    return sizes
-
-
-def dataset_of(read, length=4):
-    class Rows:
-        def __len__(self):
-            return length
-
-        def __getitem__(self, row):
-            return self.read(row)
-
-    rows = Rows()
-    rows.read = read
-    return rows
-
-
-class Shared:
-    """One loader with two workers, whose dataset each test replaces by assigning to it."""
-
-    def __init__(self):
-        self._dataset = dataset_of(None)
-        self.loader = jl.DataLoader(self._dataset, 2, shuffle=False, processes=True, workers=2)
-        self.pids = set()
-
-    def reading(self, read, epoch=0):
-        self._dataset.read = read
-        self.loader.set_epoch(epoch)
-        return self.loader
-
-    def rows(self, read, epoch=0):
-        return np.concatenate(list(self.reading(read, epoch))).tolist()
-
-
-@pytest.fixture(scope="module")
-def shared():
-    shared = Shared()
-    shared.rows(int)
-    shared.pids = workers()
-    yield shared
-    shared.loader.close()
-    assert not workers() & shared.pids
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left(request):
-    before = workers()
-    yield
-    if "shared" not in request.fixturenames:
-        if workers() != before:
-            gc.collect()
-        until(lambda: workers() == before)
-    until(lambda: not shared_bytes())
 
 
 def test_workers_last_through_epochs_and_errors_and_see_each_change(shared):
@@ -154,66 +68,6 @@ def test_each_iterator_gives_the_workers_its_jax_settings(shared):
             assert shared.rows(lambda row: jax.config.jax_enable_x64) == [x64] * 4
 
 
-def test_generators_are_seeded_from_the_epoch_and_the_batch(shared, tmp_path, monkeypatch):
-    (tmp_path / "noisy_rows.py").write_text(
-        "import numpy as np\n"
-        "rng = np.random.default_rng(0)\n"
-        "def draw(): return rng.random()\n"
-        "class Noise:\n"
-        "    rng = np.random.default_rng(0)\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    from noisy_rows import Noise, draw
-
-    parent = np.random.default_rng(0)
-    draws = [
-        lambda: random.random(),
-        lambda: np.random.rand(),  # noqa: NPY002
-        random.random,
-        random.Random(0).random,
-        np.random.default_rng(0).random,
-        np.random.default_rng(0).random,
-        np.random.Generator(np.random.Philox(0)).random,
-        np.random.RandomState(0).normal,
-        lambda: parent.spawn(1)[0].random(),
-        draw,
-        lambda: Noise.rng.random(),
-    ]
-    epochs = [shared.rows(lambda row: [draw() for draw in draws], epoch) for epoch in (0, 1, 0)]
-    assert epochs[0] == epochs[2]
-    assert len(np.unique(epochs[:2])) == 2 * 4 * len(draws)
-    shared.loader.set_epoch(1)
-    assert shared.loader.peek().tolist() == epochs[1][:2]
-
-
-def test_generators_that_a_dataset_creates_are_seeded_too(shared, tmp_path, monkeypatch):
-    (tmp_path / "lazy_noise.py").write_text(
-        "import numpy as np\n"
-        "rng = None\n"
-        "def draw():\n"
-        "    global rng\n"
-        "    return (rng := rng or np.random.default_rng(0)).random()\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    from lazy_noise import draw
-
-    class Lazy:
-        rng = None
-
-        def __call__(self, row):
-            if self.rng is None:
-                self.rng, self.nested = np.random.default_rng(0), {"a": [random.Random(0)]}
-                self.dead = weakref.proxy(set())
-            self.own = np.random.default_rng(row)
-            return [self.rng.random(), self.nested["a"][0].random(), draw(), self.own.random()]
-
-    epochs = np.array([shared.rows(Lazy(), epoch) for epoch in (0, 1, 0)])
-    assert_same(epochs[0], epochs[2])
-    assert len(np.unique(epochs[:2, :, :3])) == 2 * 4 * 3
-    # A generator that is seeded anew for each row keeps the user's seed.
-    assert epochs[1, :, 3].tolist() == [np.random.default_rng(row).random() for row in range(4)]
-
-
 @pytest.mark.slow
 @pytest.mark.one_stack
 def test_an_object_that_holds_its_own_loader_is_collected_with_the_workers():
@@ -237,160 +91,6 @@ def test_an_object_that_holds_its_own_loader_is_collected_with_the_workers():
     assert [(1, noise)] == [(ones, noise)] == again != list(module.loader)
     del module
     until(lambda: gc.collect() >= 0 and workers() == before)
-
-
-def test_pytorch_is_seeded_and_its_tensors_stay_views_and_shared(shared):
-    torch = pytest.importorskip("torch")
-    held = torch.Generator().manual_seed(0)
-    windows = torch.arange(100_000).unfold(0, 256, 1)
-
-    def read(row):
-        assert windows[row, 5] == row + 5
-        assert windows.stride() == (1, 1)
-        return [torch.rand(()).item(), torch.rand((), generator=held).item()]
-
-    epochs = [shared.rows(read, epoch) for epoch in (0, 1, 0)]
-    assert epochs[0] == epochs[2]
-    assert len(np.unique(epochs[:2])) == 16
-    with pytest.raises(TypeError, match=r"(?s)Rows.stage, a .*shared memory.*worker_init"):
-        send_holding(torch.nn.Parameter(torch.zeros(1)).share_memory_())
-    if sys.platform == "linux":
-        assert_workers_see_a_change(shared, torch.zeros(3, dtype=torch.int64).share_memory_()[1:])
-
-
-def assert_workers_see_a_change(shared, stage):
-    def read(row):
-        while row == 2 and stage[0] != 5:
-            time.sleep(0.01)
-        return int(stage[0])
-
-    batches = iter(shared.reading(read))
-    assert next(batches).tolist() == [0, 0]
-    stage[0] = 5
-    assert next(batches).tolist() == [5, 5]
-
-
-def send_holding(stage):
-    dataset = dataset_of(int)
-    dataset.stage = stage
-    list(jl.DataLoader(dataset, 2, processes=True))
-
-
-def test_what_cannot_be_copied_is_refused_by_name(tmp_path):
-    (tmp_path / "a.txt").write_text("café\n", encoding="utf-8")
-    for mode in ("r", "rb"):
-        with (
-            open(tmp_path / "a.txt", mode) as file,
-            pytest.raises(
-                TypeError, match=r"Rows.stage\['lines'\]\[0\], a .*open file.*worker_init"
-            ),
-        ):
-            send_holding({"lines": [file]})
-    with h5py.File(tmp_path / "a.h5", "w") as file, pytest.raises(TypeError, match="stage, a File"):
-        send_holding(file)
-    lock = threading.Lock()
-    loader = jl.DataLoader(np.arange(4), 2, transform=lambda x, rng: lock and x, processes=True)
-    with pytest.raises(TypeError, match=r"processes=True sends.* but lock, a lock, cannot"):
-        list(loader)
-
-
-@on_linux
-def test_shared_memory_shows_the_workers_its_changes_or_is_refused(shared):
-    memory = SharedMemory(create=True, size=8)
-    memory.unlink()
-    for buffer in (memory.buf, multiprocessing.RawArray("b", 8)):
-        assert_workers_see_a_change(shared, np.frombuffer(buffer, np.uint8)[3:])
-    shared.reading(int)
-    until(lambda: not our_threads())
-    gc.collect()  # `close` fails while anything holds an array of its buffer.
-    memory.close()
-    with pytest.raises(TypeError, match=r"Rows.stage, a ndarray,.*shared memory"):
-        send_holding(np.frombuffer(mmap.mmap(-1, 8), np.uint8))
-
-
-@pytest.mark.parametrize("view", [np.asanyarray, np.asarray, lambda x: sliding_window_view(x, 3)])
-def test_a_memmap_whose_file_was_replaced_is_refused(tmp_path, view):
-    np.save(tmp_path / "a.npy", np.arange(100))
-    array = view(np.load(tmp_path / "a.npy", mmap_mode="r"))
-    np.save(tmp_path / "b.npy", np.zeros(100 if sys.platform == "linux" else 99, int))
-    os.replace(tmp_path / "b.npy", tmp_path / "a.npy")
-    with pytest.raises(OSError, match=r"a\.npy was replaced"):
-        send_holding(array)
-
-
-def test_a_memmap_shows_the_workers_its_changes(shared, tmp_path):
-    stage = np.memmap(tmp_path / "stage", np.int64, "w+", shape=3)
-    assert shared.rows(lambda row: isinstance(stage, np.memmap)) == [True] * 4
-    assert_workers_see_a_change(shared, stage[1:])
-    assert_workers_see_a_change(shared, np.asarray(stage)[2:])
-    private = np.memmap(tmp_path / "stage", np.int64, "c")
-    private[0] = 7
-    assert shared.rows(lambda row: private[0]) == [7] * 4
-
-
-def test_cached_functions_and_lazy_handles_work_after_peek(shared, tmp_path):
-    (tmp_path / "a.txt").write_text("0123")
-
-    @functools.cache
-    def factorial(n):
-        return n * factorial(n - 1) if n else 1
-
-    class Lazy:
-        @functools.cached_property
-        def file(self):
-            return open(tmp_path / "a.txt", "rb")
-
-        def __call__(self, row):
-            return factorial(int(os.pread(self.file.fileno(), 1, row)))
-
-    assert shared.reading(lazy := Lazy()).peek().tolist() == [1, 1]
-    assert shared.rows(lazy) == [1, 1, 2, 6]
-
-
-@on_linux
-def test_arrays_are_sent_once_and_shared_between_the_workers(shared):
-    series = np.arange(100_000, dtype=np.float32)
-    large = np.arange(4_000_000)
-    views = [
-        sliding_window_view(series, 256),
-        sliding_window_view(series[::-1], 256)[::3],
-        np.broadcast_to(series, (500, 100_000)),
-        np.asfortranarray(series.reshape(100, -1)).astype("M8[s]").view(np.int64),
-        large[5:3000:2].reshape(-1, 2),
-        *(series[i : i + 90_000].reshape(-1, 2) for i in range(50)),
-    ]
-
-    def read(row):
-        with open("/proc/self/maps") as maps:
-            spans = [line.split()[0].split("-") for line in maps if "memfd:jaxlayers" in line]
-        assert any(int(low, 16) <= views[0].ctypes.data < int(high, 16) for low, high in spans)
-        assert jax.config.jax_platforms + os.environ["CUDA_VISIBLE_DEVICES"] == "cpu"
-        return [view[row, -1] for view in views]
-
-    batches = iter(shared.reading(read))
-    got = [next(batches)]
-    assert series.nbytes <= max(shared_bytes()) < 5 * series.nbytes
-    got.extend(batches)
-    assert np.concatenate(got).tolist() == [[view[row, -1] for view in views] for row in range(4)]
-
-
-FACTOR = 1
-
-
-def test_a_class_of_a_script_stays_a_pytree_and_keeps_its_globals(shared, monkeypatch):
-    @jax.tree_util.register_dataclass
-    @dataclasses.dataclass
-    class Example:
-        x: np.ndarray
-        unit: str = dataclasses.field(default="m", metadata={"static": True})
-
-        def scaled(self):
-            return FACTOR * self.x
-
-    batch, _ = shared.reading(lambda row: Example(row + 1, "cm"))
-    monkeypatch.setitem(globals(), "FACTOR", 10)
-    assert type(batch) is Example
-    assert (batch.scaled().tolist(), batch.unit) == ([10, 20], "cm")
 
 
 def test_stats_count_the_time_in_the_workers(shared):
