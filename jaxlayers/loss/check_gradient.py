@@ -153,7 +153,9 @@ def _compare(
         except Exception:
             if not attempts:
                 raise
-            # A fixed step moved an input outside the callback's domain, so that step is skipped.
+            # Every attempt after the first uses a fixed step size (see `_STEPS`), which may move an
+            # input outside the callback's domain, such as below 0 for a logarithm. That step size
+            # is then skipped.
             continue
         numeric = finite_difference.as_leaf(found.slope[..., 0], grad)
         known = np.abs(np.nan_to_num(numeric, posinf=0, neginf=0))

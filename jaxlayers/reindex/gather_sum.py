@@ -225,7 +225,7 @@ def _broadcast(sources: jax.Array, targets: jax.Array) -> Sequence[jax.Array]:
 def _mean(
     layout: Layout, arrays: dict[str, jax.Array], *, out_dtype: np.dtype, **params: Any
 ) -> jax.Array:
-    """Divides each sum by its number of entries or its total weight, and only then rounds."""
+    """Divides each sum by its number of entries or its total weight, then casts to `out_dtype`."""
     dtype = sum_dtype(arrays["source"].dtype)
     sums = bind_sum(layout, arrays, out_dtype=dtype, **params)
     totals = reductions.total_weights(layout, arrays, sums, dtype, **params | {"poison": False})
@@ -239,7 +239,11 @@ def _mean(
 def _mark_bad_dots(
     dots: jax.Array, sources: jax.Array, targets: jax.Array, rows: int, other_rows: int
 ) -> jax.Array:
-    """Replaces each dot that has an id out of range by NaN, or by `jnp.take`'s integer fill."""
+    """Replaces each dot product that has an id out of range by NaN.
+
+    Integers have no NaN. As in `jnp.take`, a signed dtype gets its minimum, and an unsigned dtype
+    its maximum.
+    """
     axes = axes_of(jax.typeof(dots))[: sources.ndim]
     good = with_axes(in_range(sources, rows), axes) & with_axes(in_range(targets, other_rows), axes)
     if jnp.issubdtype(dots.dtype, jnp.inexact):

@@ -36,12 +36,16 @@ class SpareMemory:
         }
 
 
-# A weak reference, so that the spare blocks are freed when the last loader or stream is gone.
+# The memory of dropped batches, kept for reuse. Loaders and streams hold it, and this reference is
+# weak, so the memory is freed when the last of them is gone.
 _spare = weakref.ref(SpareMemory())
 
 
 def spare_memory() -> SpareMemory:
-    """Returns the process's spare memory. Memory is reused only while somebody holds the result."""
+    """Returns the process's one pool of memory from dropped batches, which new batches reuse.
+
+    The pool exists only while somebody holds it, so the caller must keep the result.
+    """
     global _spare
     if (spare := _spare()) is None:
         _spare = weakref.ref(spare := SpareMemory())

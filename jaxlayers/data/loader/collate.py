@@ -50,7 +50,11 @@ def pad_to(
 
 @dataclasses.dataclass(frozen=True)
 class PadTo:
-    """What `pad_to` returns. It always makes new arrays, so the loader need not copy them."""
+    """The `collate` function that `pad_to` returns.
+
+    The loader recognizes this class, and skips the checks and the copy that it applies to the
+    result of a user's `collate`, since this one always makes new arrays.
+    """
 
     padding: Padding
 

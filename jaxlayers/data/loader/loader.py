@@ -264,8 +264,8 @@ class DataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `iter` start at this epoch, counted from 0."""
-        # A new `NextStart` is made instead of changing the old one. Iterators that are still
-        # running write to the old object, and would overwrite the epoch that is set here.
+        # `NextStart` holds the epoch at which the next `iter` starts, and running iterators update
+        # it. A new one is made, so that they cannot overwrite the epoch that is set here.
         self._next_start = NextStart(self._next_start.ordered, checks.integer("epoch", epoch, 0))
 
     def _maker(self) -> BatchMaker:

@@ -217,7 +217,7 @@ class _Pack(Stage):
         self._ended = False
 
     def _set_leaves(self, names: list[str]) -> None:
-        """Checks the first rows' leaves against the options, and stores each leaf's bin length."""
+        """Checks the rows' leaf names against the options, and stores each leaf's room in a bin."""
         length = self._padding.max_lengths
         rooms = length if isinstance(length, Mapping) else dict.fromkeys(names, length or 0)
         if sorted(rooms) != names:
@@ -232,7 +232,10 @@ class _Pack(Stage):
         self._names, self._room = names, tuple(rooms[name] for name in names)
 
     def _rows_of(self, batch: list[Row], first: int) -> list[_Row]:
-        """Returns copies of an input batch's rows that each fit a bin, numbered from `first`."""
+        """Copies an input batch's rows, and numbers them from `first`.
+
+        A row that is longer than a bin is truncated, split or refused, as the options say.
+        """
         if type(batch) is not list:
             raise TypeError(
                 f"pack takes batches that are lists of rows, but got a {type(batch).__name__}. "
@@ -291,7 +294,7 @@ class _Pack(Stage):
             )
 
     def _read(self) -> None:
-        """Adds the rows of the source's next batch to the waiting ones."""
+        """Reads the source's next batch, and adds its rows to those that wait to be packed."""
         waiting, marks = self._now
         (first, before), (again, bits) = marks[-1], self._again
         # The input batch is kept in `_pending` until its rows have been added to the waiting rows,
@@ -353,7 +356,11 @@ class _Pack(Stage):
         return batch
 
     def _filled(self, bins: list[list[_Row]], candidates: list[_Row]) -> dict[str, np.ndarray]:
-        """Returns the batch that holds these bins, with its segment ids and positions."""
+        """Returns the batch in which each bin's rows lie end to end, followed by padding.
+
+        Each leaf comes with `<name>_segment_ids`, which say which row of its bin a value is from,
+        and `<name>_positions`, which give the value's index within that row.
+        """
         rows = [row for rows in bins for row in rows]
         counts = np.array([len(rows) for rows in bins])
         edges = np.concatenate([[0], np.cumsum(counts)])
@@ -361,7 +368,8 @@ class _Pack(Stage):
         batch = {}
         for slot, (name, room) in enumerate(zip(self._names, self._room, strict=True)):
             # `model` is an empty array with this leaf's dtype and trailing shape, for when the bins
-            # hold no values, as may happen on one shard. It comes from the longest candidate row.
+            # hold no values, as may happen on one shard. It is cut from the longest of
+            # `candidates`, the rows from which the bins of all shards were filled.
             model = max((row.leaves[slot] for row in candidates), key=len)[:0]
             arrays = [row.leaves[slot] for row in rows if row.sizes[slot]]
             values, _ = end_to_end(arrays or [model], repr(name))
@@ -380,7 +388,7 @@ class _Pack(Stage):
         return dict(sorted(batch.items()))
 
     def get_state(self) -> State:
-        """Returns the position after the last batch handed out."""
+        """Returns the state from which to resume after the last batch handed out."""
         source, (rows, bits) = self._first_state, self._again
         if (position := self._handed_out) is not None:
             first, source = position.marks[0]
@@ -396,7 +404,7 @@ class _Pack(Stage):
         }
 
     def set_state(self, state: State) -> None:
-        """Goes to a saved position. Input batches with rows not yet packed are read again."""
+        """Resumes from a saved state. Input batches with rows not yet packed are read again."""
         checks.state(state, set(self.get_state()) - {"split"}, "pack")
         if state["shard"] != self._settings["shard"]:
             raise ValueError(

@@ -56,9 +56,9 @@ def rebatch(
 class _Rebatch(Stage):
     """The stream that `rebatch` returns.
 
-    Each output batch empties the buffer. So between two batches, the only rows held are the unused
-    rows of one input batch. The state is the source's state before that input batch, and the
-    number of its rows that are used.
+    It collects only as many rows as the next output batch needs. So between two batches, the only
+    rows held are the unused rows of one input batch. The state is the source's state before that
+    input batch, and the number of its rows that are used.
     """
 
     def __init__(self, batches: Iterable[Batch], size: int, last_batch: LastBatch) -> None:
@@ -131,7 +131,7 @@ class _Rebatch(Stage):
         return with_mask(batch, rows, size) if self._last_batch == "pad" else batch
 
     def get_state(self) -> State:
-        """Returns the position after the last batch handed out."""
+        """Returns the state from which to resume after the last batch handed out."""
         source, used, rows = self._position
         return {
             "version": checks.STATE_VERSION,
@@ -142,7 +142,7 @@ class _Rebatch(Stage):
         }
 
     def set_state(self, state: State) -> None:
-        """Goes to a saved position. If that is inside an input batch, the batch is read again."""
+        """Resumes from a saved state. An input batch that was partly used is read again."""
         checks.state(state, set(self.get_state()), "rebatch")
         rows = checks.integer("The state's rows", state["rows"], 0)
         used = checks.integer("The state's rows_used", state["rows_used"], 0, rows)

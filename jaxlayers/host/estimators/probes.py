@@ -59,7 +59,7 @@ def difference(low: np.ndarray, high: np.ndarray, *, is_loss: bool) -> np.ndarra
 
 @dataclasses.dataclass(frozen=True)
 class _Task:
-    """One call of the callback, which returns the result flattened into a float64 table.
+    """Calls the callback once, and flattens its result to float64 values with `tabulate`.
 
     A task can be pickled, so that it can be sent to an executor's processes.
     """
@@ -90,7 +90,7 @@ class _Task:
 
 @dataclasses.dataclass
 class Probes:
-    """Calls the callback at points near the real inputs, and returns the results as tables.
+    """Calls the callback at points near the real inputs, and returns the results in one array.
 
     Attributes:
         callback: The user's function and state.
@@ -213,8 +213,9 @@ class Probes:
             elif result.shape == table.shape:
                 table[...] = result
             else:
-                # A loss may be an array whose length varies between probes. Only its sum matters,
-                # so the sum is stored in the first column.
+                # This probe returned a loss array of another length than the first probe's, so its
+                # values do not fit in `table`. Only a loss's sum matters, so the sum is stored in
+                # the first column, and the other columns stay 0.
                 table[:, 0] = result.sum(-1)
         return tables
 

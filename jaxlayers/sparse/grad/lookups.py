@@ -75,7 +75,8 @@ class LookupRecord:
     def padding(self) -> "LookupRecord":
         """Returns a record whose arrays are filled with -1, so that its ids touch no row.
 
-        `self` must hold abstract values, which give the shapes and dtypes of the new arrays.
+        All branches of a `cond` must return the same records, so a branch that lacks this lookup
+        returns this padding. `self` must hold abstract values, which give the shapes and dtypes.
         """
         return jax.tree.map(lambda x: sharding.full(x, -1), self)
 
@@ -86,7 +87,7 @@ def is_lookup(eqn: JaxprEqn) -> bool:
 
 
 def why_dense(eqn: JaxprEqn, operand: int) -> str | None:
-    """Returns why the gradient of a lookup's `operand` is dense, or None if it is sparse."""
+    """Returns why a lookup's gradient for `operand` is not a list of rows, or None if it is one."""
     layout: Layout = eqn.params["layout"]
     dims = layout.dims()[layout.roles(RESULT[eqn.primitive])[operand]]
     if not indexed(dims):
@@ -154,7 +155,9 @@ def records(
     for operand, (own, table) in enumerate(zip(arrays, tables, strict=True)):
         if table is None:
             continue
-        # A dot may read the table as its target. Reversing the layout makes the table the source.
+        # A record always has the table as the layout's source, so that one formula gives every
+        # gradient. In `gather_dot(x, i, table, j)` the table is the target, so the layout and the
+        # arrays swap their sources and targets.
         oriented, others = (
             (layout, arrays) if own == "source" else (layout.reversed(), reverse(arrays))
         )
@@ -203,7 +206,11 @@ def _with_rows_of_entries(
 
 
 def sample_of(x: jax.Array) -> jax.Array:
-    """Returns a float32 scalar that depends on `x` and costs almost nothing to compute."""
+    """Returns a float32 scalar that depends on `x` and costs almost nothing to compute.
+
+    A table's in-place update is made to depend on this scalar. XLA then finishes the lookup that
+    gave `x` before it overwrites the table, and so need not copy the table.
+    """
     # The scalar is taken from the first element along each axis. JAX refuses to slice an axis that
     # is sharded over an Explicit mesh axis, so such an axis is kept whole and summed.
     corner = tuple(slice(None if axes else 1) for axes in axes_of(jax.typeof(x)))
@@ -215,9 +222,9 @@ def term(record: LookupRecord, shape: tuple[int, ...]) -> Term:
 
     The arrays of `record`, the record of that lookup, must be replicated on all devices.
     """
-    # `record.sample` is a scalar unless a `scan` or a `shard_map` gave the record a leading axis,
-    # for its steps or its devices. Each index along that axis gives a term, and the terms are
-    # joined.
+    # A `scan` or a `shard_map` around the lookup gives every array of the record a leading axis,
+    # for its steps or its devices. That shows in `record.sample`, which is otherwise a scalar. The
+    # gradient's entries are then found for each index along that axis, and concatenated.
     if record.sample.ndim:
         terms = jax.vmap(functools.partial(term, shape=shape))(record)
         count, rows = terms.values.shape[:2]
@@ -261,9 +268,10 @@ def _term_of_part(record: LookupRecord) -> Term:
 
     weights = None
     if layout.weights is not None:
-        # The weights may vary along some axes of a row (`layout.heads`), as with attention heads. A
-        # `Term` needs weights whose axes after the first match a row's leading axes. So the weights
-        # are broadcast to every axis of a row up to the last axis along which they vary.
+        # The weights may vary along some axes of a row (`layout.heads`), as with attention heads.
+        # The `Term` that is returned (see `row_grad.py`) matches its weights to a row's axes from
+        # the left, with no gaps. So for rows of shape [A, B, C] and weights that vary only along B,
+        # the weights are broadcast to [entries, A, B].
         heads = row[: max((row.index(dim) + 1 for dim in layout.heads), default=0)]
         dims, sizes = (*layout.entries, *heads), record.shape[1 : 1 + len(heads)]
         present = [dim for dim in dims if dim in layout.weights]

@@ -40,7 +40,8 @@ class Fused(NamedTuple):
 
     Attributes:
         code: Six integers for each instruction: the opcode, whether the result has all the table's
-            columns, the result's register, and the registers of three operands.
+            columns (or else one number a row), the result's register, and the registers of three
+            operands.
         scalars: The values, such as the learning rate, with which the first registers are filled.
     """
 
@@ -58,7 +59,9 @@ class _UnsupportedError(Exception):
 
 
 def fuse(function: RowFunction, has_param: bool) -> Fused | None:
-    """Compiles `function`, or returns None if the kernel lacks one of its operations or dtypes.
+    """Compiles an optimizer's work on each row to instructions for `csrc/update.cc`.
+
+    Returns None if that kernel lacks one of the operations or dtypes.
 
     The first output of `function` is the update, and its other outputs are the new rows of the
     state. With `has_param`, the last input of `function` is the parameter, and the compiled code
@@ -76,7 +79,11 @@ def fuse(function: RowFunction, has_param: bool) -> Fused | None:
 
 
 def storing_only(code: Sequence[int], arrays: Sequence[int]) -> list[int]:
-    """Returns `code` without each "store" instruction whose array's index is not in `arrays`."""
+    """Returns the bytecode `code` without the instructions that write arrays not in `arrays`.
+
+    A "store" instruction writes rows back to the table or to an array of the optimizer's state,
+    which it names by index. `arrays` lists the indices of those that are to be written.
+    """
     store, steps = _OPERATIONS.index("store"), np.reshape(code, (-1, 6))
     return steps[(steps[:, 0] != store) | np.isin(steps[:, 2], arrays)].ravel().tolist()
 
@@ -91,7 +98,8 @@ class _Compiler:
         self.scalars: list[Atom | float] = [1.0]
         self.one = _Value(0, _SCALAR)
         # The instructions so far, before registers are assigned. Each holds the operation's name,
-        # its result, its operands, and for a load or a store the index of the array.
+        # its result, its operands, and an index that says which array a load or a store accesses:
+        # one of the optimizer's state, or the table.
         self.steps: list[tuple[str, _Value, Sequence[_Value], int]] = []
         self.values: dict[Var, _Value] = {}
 
@@ -168,9 +176,10 @@ class _Compiler:
         return result
 
     def _assemble(self) -> tuple[int, ...]:
-        """Assigns a register to each value, and encodes `self.steps` as six integers each.
+        """Assigns a register to each value, and encodes the instructions for `csrc/update.cc`.
 
-        A register is reused after the last instruction that reads its value.
+        Each instruction becomes six integers, which `Fused.code` describes. A register is reused
+        after the last instruction that reads its value.
         """
         last_use = {x: result for _, result, operands, _ in self.steps for x in operands}
         registers = {_Value(number, _SCALAR): number for number in range(len(self.scalars))}

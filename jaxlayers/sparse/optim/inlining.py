@@ -82,7 +82,8 @@ def _inline(
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     # Maps each variable that is a vector filled with one value, as from `jnp.zeros_like`, to that
-    # value. Such a vector can be cut to match the pieces of a concatenated vector.
+    # value. `optax.flatten` joins all gradients into one vector, whose pieces are kept apart here
+    # (see `concatenations.py`). A constant vector that meets it is cut into matching pieces.
     scalars: dict[Atom, jax.Array] = {}
     for eqn in jaxpr.eqns:
         located = eqn.replace(source_info=caller.source_info) if caller else eqn

@@ -129,7 +129,11 @@ def _text(path: str | os.PathLike) -> str:
 
 
 def _unescaped(entry: str) -> str:
-    """Decodes escapes such as %20, which `Path.as_uri` writes and fsspec takes literally."""
+    """Decodes a URL's escapes such as %20, which `Path.as_uri` writes and fsspec takes literally.
+
+    Each link of an fsspec chain, as in `zip://a::file:///b%20c.zip`, is decoded by itself. Plain
+    paths, web URLs and URLs that hold a password or signature are left alone.
+    """
     return "::".join(
         unquote(link)
         if "://" in link and not is_web(link) and without_secrets(link) == link
@@ -281,7 +285,8 @@ class _Search:
                 for part in _below(top, path).split("/")
             )
 
-        # For each file, how many of its folders lie inside the outermost folder that matched.
+        # For each file, how many folders lie between it and the outermost folder that the user
+        # named or the glob matched. It is 2 for `data/a/b/x.parquet` if `data` matched.
         searched: dict[str, int] = {}
         matched_files = set()
         possible_tables = {top}
@@ -328,7 +333,8 @@ class _Search:
 
     def _is_data(self, path: str, neighbours: set[str]) -> bool:
         suffix = PurePosixPath(path).suffix
-        # wget saves a second download of `a.parquet` as `a.parquet.1`.
+        # A numbered file beside its original is a copy, whose rows would be read twice: wget saves
+        # a second download of `a.parquet` as `a.parquet.1`.
         is_copy = suffix[1:].isdigit() and path.removesuffix(suffix) in neighbours
         return not suffix or (bool(self._usual_ending.search(path)) and not is_copy)
 
@@ -353,7 +359,7 @@ class _Search:
             self._store.info(path := f"{root}/{folder}")
             names = (entry["name"] for entry in self._store.children(path)) if pattern else ()
             return not pattern or bool(fnmatch.filter(names, pattern))
-        except OSError:  # The marker is missing, or the user may not read that folder.
+        except OSError:  # `root` has no such subfolder, or the user may not read it.
             return False
 
     def _split_warnings(self, files: list[Found], top: str) -> Iterator[str]:

@@ -39,8 +39,9 @@ class _Fingerprint(NamedTuple):
     versions: dict[str, str]
 
     def matches(self, other: "_Fingerprint") -> bool:
-        # A proxy may leave out a header now and then, so only the most reliable of the
-        # `_VERSION_KEYS` that both fingerprints have is compared.
+        # `versions` holds a file's ETag, modification time and the like, most reliable first. A
+        # proxy may leave out such a header now and then, so only the first that both sides have is
+        # compared.
         shared = [key for key in self.versions if key in other.versions][:1]
         same_version = all(self.versions[key] == other.versions[key] for key in shared)
         return same_version and (self.size, self.tail_hash) == (other.size, other.tail_hash)
@@ -59,7 +60,8 @@ class Location:
     """
 
     def __init__(self, store: Store, path: str) -> None:
-        # The original store is kept alive, because a temporary cache deletes its downloaded copies
+        # If `store` is a cache, `prepare` below downloads the file and returns another store, for
+        # the local copy. `store` is kept alive too, because a temporary cache deletes its copies
         # when it is garbage collected.
         self._origin = store
         self.name = store.name(path)
@@ -142,9 +144,9 @@ class _RemoteFile(AbstractBufferedFile):
 
     def __init__(self, store: Store, path: str, name: str, size: int) -> None:
         self._store, self._remote_path = store, path
-        # Arrow reads this file from its own threads, which the loader cannot stop. So the stop
-        # signal of the thread that opens the file is stored, and every read gives up once that is
-        # set.
+        # Arrow reads this file from its own threads, which the loader cannot stop. `stop_signal`
+        # returns a function that says whether the thread that opens the file has been told to end,
+        # and every read gives up once it has.
         self._stopped = stop_signal()
         # pyarrow and uproot print a file object's path in their errors, so the path given here is
         # the name without passwords or signatures.

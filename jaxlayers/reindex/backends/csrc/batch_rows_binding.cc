@@ -41,7 +41,8 @@ ffi::Error Take(ffi::ThreadPool pool, Buffer table, Buffer spare, Buffer ids,
   });
 }
 
-// The handler of AddRows, which adds `rows` into `totals` in place: `out` must alias `totals`.
+// XLA calls this to run AddRows, which adds rows[i] to totals[ids[i]] for each i. It works in
+// place: `out` must alias `totals`.
 ffi::Error Add(ffi::ThreadPool pool, Buffer totals, Buffer rows, Buffer ids,
                ffi::Result<Buffer> out) {
   const bool is_float = totals.element_type() == ffi::F32 || totals.element_type() == ffi::F64;

@@ -27,7 +27,8 @@ ffi::DataType SumType(const Buffer& buffer) {
 }
 
 // Returns how many rows of `columns` elements `table` holds. Returns nothing if its size is not a
-// whole number of rows, or if its dtype is not a float that is summed in the type `sums`.
+// whole number of rows, if its dtype is not a float, or if `sums` is not the type in which that
+// dtype is added up: F64 for float64, and F32 for every narrower float.
 std::optional<int64_t> CountRows(const Buffer& table, ffi::DataType sums, int64_t columns) {
   const int64_t size = table.element_count();
   if (!FloatDtype(table) || SumType(table) != sums || columns <= 0 || size % columns) return {};
@@ -173,7 +174,8 @@ ffi::Error Shares(ffi::ThreadPool pool, Buffer values, Buffer shares, Buffer ids
   return Run(pool, [&](Threads threads) { Softmax(problem, BestArithmeticFor, threads); });
 }
 
-// The handler of MergeRepeats, which changes `rows` in place: `out` must alias `rows`.
+// XLA calls this to run MergeRepeats, which sums all rows with one id into the first of them and
+// zeroes the rest. It works in place: `out` must alias `rows`.
 ffi::Error Repeats(ffi::ThreadPool pool, Buffer rows, Buffer ids, ffi::Result<Buffer> out) {
   const int64_t count = ids.element_count(), size = rows.element_count();
   const bool wide = ids.element_type() == ffi::S64;
