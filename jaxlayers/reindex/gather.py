@@ -61,7 +61,8 @@ def batch_reindex(
         forward_mode: Allows `jax.jvp` and `jax.jacfwd`, by leaving out the `custom_vjp`. Nothing
             else changes, and `jax.hessian` works either way.
         out_sharding: The result's `PartitionSpec` or `NamedSharding`, or a pytree of them. By
-            default, on an Explicit mesh, it is sharded as the indices, and further as `x`.
+            default, on an Explicit mesh, the axes that come from `indices` are sharded like
+            `indices`, and the others like `x`, unless `indices` already uses that mesh axis.
         dtype: A floating dtype for the rows of every floating leaf. Unlike with `.astype` on the
             result, the gradient is summed straight from the cotangent, with no converted copy.
 

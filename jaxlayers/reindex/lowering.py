@@ -64,7 +64,7 @@ def lower_gather(
 def lower_sum(
     platform: str | None, ctx: mlir.LoweringRuleContext, *args: Value, **params: Any
 ) -> Sequence[Value]:
-    """Lowers to one kernel call on each device, and a reduction where the entries are split."""
+    """Lowers the sum to a kernel call on each device, and a `psum` if the entries are sharded."""
     params["implementation"] = _choose(params["implementation"], platform, ctx)
     reduction = sharding.Reduction("target", local.local_sum, lax.psum)
     return _lower_reduction(reduction, platform, ctx, args, platform=platform, **params)
@@ -73,7 +73,7 @@ def lower_sum(
 def lower_dot(
     platform: str | None, ctx: mlir.LoweringRuleContext, *args: Value, **params: Any
 ) -> Sequence[Value]:
-    """Lowers to one kernel call on each device, and a reduction where the tables are split."""
+    """Lowers the dot to a kernel call on each device, and a `psum` if the tables are sharded."""
     params["implementation"] = _choose(params["implementation"], platform, ctx)
     reduction = sharding.Reduction("weights", local.local_dot, lax.psum)
     return _lower_reduction(reduction, platform, ctx, args, segment_axes=(), **params)
@@ -82,7 +82,10 @@ def lower_dot(
 def lower_extreme(
     platform: str | None, ctx: mlir.LoweringRuleContext, *args: Value, **params: Any
 ) -> Sequence[Value]:
-    """Lowers to one kernel call on each device, and a reduction where the entries are split."""
+    """Lowers the segment maximum or minimum to a kernel call on each device.
+
+    If the entries are sharded, `pmax` or `pmin` then combines the devices' results.
+    """
     params["implementation"] = _choose(params["implementation"], platform, ctx)
     combine = functools.partial(_extreme_of_devices, params["largest"])
     reduction = sharding.Reduction("target", local.local_extreme, combine)
@@ -92,7 +95,10 @@ def lower_extreme(
 def lower_tie_sum(
     platform: str | None, ctx: mlir.LoweringRuleContext, *args: Value, **params: Any
 ) -> Sequence[Value]:
-    """Lowers to one kernel call on each device, and a reduction where the entries are split."""
+    """Lowers the sum over ties to a kernel call on each device.
+
+    If the entries are sharded, `psum` then adds the devices' results.
+    """
     params["implementation"] = _choose(params["implementation"], platform, ctx)
     reduction = sharding.Reduction("target", local.local_tie_sum, lax.psum)
     return _lower_reduction(reduction, platform, ctx, args, **params)
@@ -101,7 +107,7 @@ def lower_tie_sum(
 def lower_order(
     platform: str | None, ctx: mlir.LoweringRuleContext, keys: Value, *, size: int
 ) -> Sequence[Value]:
-    """Lowers to the sort of the platform's default backend."""
+    """Lowers a stable argsort of `keys` to `sort_order` of the platform's default backend."""
     sort = backends.BACKENDS[_choose(None, platform, ctx)].sort_order
     return _lower(
         _with_auto_axes(lambda arrays: sort(arrays["keys"], size), ctx), ctx, {"keys": keys}

@@ -127,8 +127,9 @@ class _Plan:
         self.segment_axes = dict(zip(self.out, self.out_axes, strict=True)).get(
             indexed(self.out) or "", ()
         )
-        # The sorted arrays in `Edges` describe all entries and all rows. So they are not used if
-        # the entries, the rows or the segments are split over devices.
+        # `presorted` means that the kernels get the sort order that an `Edges` object computed in
+        # advance. That order describes all entries and all rows, so it is not used if the entries,
+        # the rows or the segments are split over devices.
         split = self.segment_axes or self.axes.keys() & {*layout.entries, ROWS, SEGMENTS}
         self.layout = layout._replace(presorted=False) if split else layout
         self.roles = self.layout.roles(reduction.result)

@@ -73,7 +73,8 @@ class _Static:
         original: The RowGrad that was flattened.
         partner: A RowGrad with other ids, whose static data was compared with this object.
             `jax.tree.map(f, a, b)` compares the structures of `a` and `b`, and that comparison is
-            the only sign that `f` is about to get the leaves of two gradients.
+            the only sign that `f` is about to get the leaves of two gradients. `_check_not_mixed`
+            then raises if `f` has combined rows that belong to different ids.
     """
 
     shape: tuple[int, ...]
@@ -175,7 +176,7 @@ class RowGrad:
         return self._dtype
 
     def to_dense(self) -> jax.Array:
-        """Returns an array like the table, as `jax.grad` would."""
+        """Returns the gradient as `jax.grad` would: shaped like the table, 0 in untouched rows."""
         grad = sorted_form(self)
         with sharding.mesh_of(grad):
             return sharding.put(jnp.zeros(self.shape, self.dtype), grad.ids, grad.rows)

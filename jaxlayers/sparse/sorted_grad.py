@@ -68,7 +68,10 @@ class SortedGrad:
         return lax.broadcast_in_dim(ids < self.shape[0], like.shape, [0])
 
     def as_runs(self) -> Runs:
-        """Returns `self.runs`, or if that is None, runs that each hold one of `self.rows`."""
+        """Returns the gradient as unsummed entries, sorted by id.
+
+        If only the summed rows are known, each id gets a run of one entry, which is its summed row.
+        """
         if self.runs is not None:
             return self.runs
         starts = lax.iota(np.int32, self.ids.size + 1)

@@ -57,7 +57,8 @@ def as_arrow(column: Any) -> Any:
     if is_instance(column, "pyarrow", "Array", "ChunkedArray"):
         return column
     if is_instance(column, "polars", "Series"):
-        # Polars converts flat columns without nulls exactly, and its users may lack pyarrow.
+        # Arrow is avoided where possible, because a user of Polars may not have pyarrow. Polars'
+        # own `to_numpy` is exact for a column of plain scalars that has no nulls.
         is_flat = column.dtype.to_python() in (bool, int, float, str, object)
         return None if is_flat and not column.null_count() else column.to_arrow()
     if is_instance(column.dtype, "pandas", "ArrowDtype") and column.dtype.type is list:
@@ -66,7 +67,9 @@ def as_arrow(column: Any) -> Any:
 
 
 def values(column: Any, where: str) -> np.ndarray:
-    """Returns a column's values in their stored order, with nulls as NaN, NaT or an error.
+    """Returns a column's values in their stored order, as a NumPy array.
+
+    A null becomes NaN among floats and NaT among times. Among integers or strings it is an error.
 
     A categorical column gives its values, not its codes, and strings give an object array. Lists of
     different lengths, and any other Python objects in a pandas column, give an object array with

@@ -40,7 +40,10 @@ from jaxlayers.data.sources.mix import Mix
 def order_partitions(
     source: Loadable, partitions: Partitions, options: OrderOptions
 ) -> OrderedSource:
-    """Checks the loader's `partitions`, cuts the source, and orders each partition."""
+    """Cuts the source into partitions, ranges of consecutive rows, and gives each its own order.
+
+    Each partition fills an equal slice of every full batch.
+    """
     count, batch_size = partitions.count, partitions.batch_size
     if batch_size % count:
         raise ValueError(f"batch_size={batch_size} must be a multiple of partitions={count}.")
@@ -68,7 +71,10 @@ def order_partitions(
 
 
 def _staggers(partitions: list[Loadable]) -> Iterator[Stagger]:
-    """Yields a `Stagger` for each partition, so that partitions of a mix take turns with a source.
+    """Yields a `Stagger` for each partition of a mix, which shifts its sequence of sources.
+
+    Without the shift, all partitions would draw from a rare source in the same batch. With it, they
+    take turns. `Stagger` in `order/mix_order.py` has the formula.
 
     Partitions are staggered only against partitions of the same length. Lengths can differ by one
     row, and a longer partition moves one position further through the mix's sequence of sources in
@@ -84,8 +90,8 @@ def _reader(partitions: Partitions, parts: list[OrderedSource], context: ReadCon
     reader_of = cache(lambda partition: parts[partition].reader(context))
 
     def plan(epoch: int, positions: Positions) -> Callable[[], Batch]:
-        # Every reader is created before the first read is planned, because a reader's share of the
-        # memory for decoding ahead depends on how many readers exist.
+        # The readers of all partitions that fill these positions are created before any is called.
+        # They share the memory for decoding blocks ahead, so each must know how many readers exist.
         located = [(reader_of(found[0]), *found) for found in partitions.locate(positions)]
         reads = []
         for reader, partition, places, its_positions in located:

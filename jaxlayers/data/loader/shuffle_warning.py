@@ -13,14 +13,17 @@ from jaxlayers.data.core.host_arrays import MIB
 from jaxlayers.data.order.blocks import BlockOrder
 from jaxlayers.data.sources.loadable import Block
 
-# The metadata of this many blocks is enough to see a sorted column.
+# `poor_shuffle` reads the columns' least and greatest values from at most this many blocks, evenly
+# spaced through the source. That is enough to tell whether the rows are sorted by a column.
 _MOST_BLOCKS_SEEN = 512
 
 
 def poor_shuffle(partitions: Sequence[tuple[list[Block], BlockOrder]]) -> str | None:
     """Returns a warning if the shuffle of a source in blocks will be poor, and otherwise None.
 
-    `partitions` has the blocks and the order of each partition of the source.
+    It is poor if a row group is too large to hold, or if the rows are sorted by a column and too
+    few blocks are open at once to cover its values. `partitions` has the blocks and the order of
+    each partition, which is a range of the source's rows that is shuffled by itself.
     """
     for blocks, order in partitions:
         if len(order.longest_sequence) > 2:

@@ -153,7 +153,10 @@ class Loadable(Source):
         return self
 
     def blocks(self) -> list[Block]:
-        """Returns all rows in their stored order, as blocks of which none is empty."""
+        """Returns all rows in their stored order, as blocks of which none is empty.
+
+        By default a block holds about 1 MiB, or more if that would make over about 2**14 blocks.
+        """
         return self.even_blocks(max(MIB // self.row_bytes, len(self) >> 14, 1))
 
     def even_blocks(self, rows: int) -> list[Block]:
@@ -166,7 +169,10 @@ class Loadable(Source):
         ]
 
     def read_range(self, start: int, stop: int, streams: dict) -> Iterator[np.ndarray]:
-        """Yields the leaves of consecutive rows."""
+        """Reads the rows `[start, stop)` as one batch, and yields that pytree's arrays one by one.
+
+        `streams` is a dict in which a block may keep a file open for the next (see `Block.read`).
+        """
         yield from jax.tree.leaves(self.read(np.arange(start, stop)))
 
     def __repr__(self) -> str:

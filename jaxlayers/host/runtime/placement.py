@@ -27,7 +27,10 @@ def reshard(result: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
 
 
 def whole(tangent: jax.Array) -> jax.Array:
-    """Returns `tangent` replicated. In reverse mode, its gradient gets the original sharding."""
+    """Replicates an input's tangent, for a product with an unsharded Jacobian from the host.
+
+    Reverse mode transposes this resharding, so the input's gradient is sharded like the input.
+    """
     sharding = jax.typeof(tangent).sharding
     if any(sharding.spec):
         return jax.sharding.reshard(tangent, sharding.update(spec=jax.P()))

@@ -17,8 +17,8 @@ _REPEATS, _SOFTMAX = "jaxlayers_merge_repeats", "jaxlayers_softmax"
 # The C++ softmax kernel takes logits with at most this many columns for each id.
 WIDEST_SOFTMAX = 64
 
-# `wants_order` calls a row narrow if it has at most this many bytes, so that several rows share a
-# cache line.
+# A row of at most this many bytes is narrow: several share a cache line. `wants_order` may leave
+# the entries of such rows unsorted, since reading them in sorted order would waste most of a line.
 _NARROW_BYTES = 32
 # `wants_order` assumes that a table of sums of up to this many bytes stays in the CPU's cache, so
 # that random writes into it are cheap.

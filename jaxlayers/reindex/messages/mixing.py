@@ -18,13 +18,14 @@ from collections.abc import Sequence
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-# These primitives only move elements, so they are never reported as combining edges. They may split
-# or pad the axis of edges harmlessly, so their result is tracked further only if its first axis
+# The user's `fn` runs on one batch of edges at a time, so it must not combine different edges, as
+# `x.mean(0)` would. These primitives only move elements, so they are always allowed. They may split
+# or pad the axis of edges harmlessly, so the check follows their result only if its first axis
 # still has the length of the batch.
 _MOVES = {"concatenate", "dynamic_slice", "gather", "pad", "reshape", "slice", "split", "unstack"}
 _MOVES |= {"dynamic_update_slice", "scatter"}
-# These reductions over a batch of edges are allowed, because functions use `any` and `all` to skip
-# work or to check their inputs, and not to compute messages.
+# The user's `fn` may not reduce over a batch of edges, except with these primitives. Functions use
+# `any` and `all` to skip work or to check their inputs, and not to compute an edge's result.
 _GUARDS = {"reduce_and", "reduce_or", "unvmap_all", "unvmap_any", "unvmap_max"}
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 # These primitives combine or reorder elements along an axis but keep the shape, so the shape cannot
@@ -42,7 +43,10 @@ _Status = bool | str
 
 
 def check_edges_stay_apart(body: Jaxpr, num_constants: int, batch_size: int) -> None:
-    """Raises if a message depends on an operation that combines the edges of a batch."""
+    """Raises if a result of `body`, the user's traced `fn`, combines different edges of a batch.
+
+    For example, `x.mean(0)` would average over one batch of edges, and not over all of them.
+    """
     inputs = [True] * (len(body.invars) - num_constants) + [False] * num_constants
     for status in _follow(body, inputs, batch_size):
         if isinstance(status, str):
@@ -98,6 +102,7 @@ def _apply(eqn: JaxprEqn, inputs: list[_Status], size: int) -> list[_Status]:
         combines = size not in (n for axis, n in enumerate(shape) if axis not in axes)
     else:
         combines = name == "segment_softmax" or not any(has_edges)
-    # Nothing is reported for a batch of one edge, where any axis of length 1 could be mistaken for
-    # the axis of edges.
+    # Returning `name` reports that this primitive combined different edges. The axis of edges is
+    # recognized by its length, `size`. So nothing is reported for a batch of one edge, where any
+    # axis of length 1 could be mistaken for it.
     return [name if combines and size > 1 else found for found in has_edges]

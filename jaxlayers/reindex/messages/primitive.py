@@ -95,9 +95,10 @@ def trace_body(
 def bind_body(
     body: Jaxpr, ids: Sequence[jax.Array], operands: Arrays, constants: Arrays, plan: Plan
 ) -> Arrays:
-    """Applies `message_p` with the jaxpr and the constants that `trace_body` returned.
+    """Applies `message_sum`'s primitive, which runs the jaxpr `body` on each batch of edges.
 
-    Operands and constants that the jaxpr does not use are left out.
+    `trace_body` returns `body` and `constants`, the values that the traced function closed over.
+    Operands and constants that `body` does not use are left out.
     """
     body, plan, used = _prune(
         body,
@@ -248,7 +249,7 @@ def _batch(
     """The rule for `vmap`: applies `message_p` again, with `jax.vmap` of the per-batch jaxpr.
 
     If the ids are mapped, each example is a graph of its own, and the mapped axis comes first.
-    Otherwise all examples share one graph, and the mapped axis goes inside each row.
+    Otherwise all examples share one graph, and the mapped axis follows the axis of nodes or edges.
     """
     if all(dim is None for dim in dims) and not body.effects:
         return message_p.bind(*arguments, body=body, plan=plan), [None] * len(plan.results)
@@ -269,8 +270,9 @@ def _batch(
     out_axes: list[int | None] = [0 if role is Role.SHARED else row_axis for role in plan.results]
 
     def one_example(*inputs: jax.Array) -> Arrays:
-        # `arrange` casts a half-precision table to float32 before broadcasting it. The jaxpr `body`
-        # was traced for the original dtype, so that table's rows are cast back.
+        # `arrange`, above, casts a half-precision table to float32 before broadcasting it over the
+        # examples, so that its gradient is summed in float32. The jaxpr `body` was traced for the
+        # original dtype, so that table's rows are cast back.
         pairs = zip(inputs, types_of(body.invars), strict=True)
         narrowed = (x if x.dtype == aval.dtype else x.astype(aval.dtype) for x, aval in pairs)
         return jax.core.eval_jaxpr(body, (), *narrowed)
@@ -300,7 +302,7 @@ def _drop_unused(wanted: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEq
 
 
 def _loop_for(platform: str | None, for_export: bool, body: Jaxpr, plan: Plan) -> Any:
-    """Returns the function that computes the primitive's results on `platform`."""
+    """Returns a function that runs the jaxpr `body` over all batches of edges on `platform`."""
     backend = backends.choose(plan.implementation, platform, for_export)
     on_a_cpu = platform == "cpu"
     return functools.partial(run_loop, body=body, plan=plan, backend=backend, on_a_cpu=on_a_cpu)

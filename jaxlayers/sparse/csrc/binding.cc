@@ -40,8 +40,9 @@ ffi::Error HandleGroup(Ints ids, int64_t rows, ffi::Result<Ints> distinct, ffi::
   return ffi::Error::Success();
 }
 
-// Wraps the arrays as Runs. Returns nullopt unless they are starts [runs + 1], sources [count],
-// weights [count or 0, heads] and values [rows, heads, width].
+// Wraps the arrays as `Runs` (runs.h), a gradient whose row r is the sum of weights[e] *
+// values[sources[e]] for starts[r] <= e < starts[r + 1]. Returns nullopt unless the shapes are
+// starts [runs + 1], sources [count], weights [count or 0, heads] and values [rows, heads, width].
 template <typename T>
 std::optional<Runs<T>> RunsOf(const Ints& starts, const Ints& sources, const Any& weights,
                               const Any& values) {

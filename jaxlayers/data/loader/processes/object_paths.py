@@ -18,7 +18,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-# A longer list or dict is taken to hold data, and its items are not visited.
+# `walk`, which visits every object that a dataset refers to, does not enter a list, tuple or dict
+# with more items than this. Such a container probably holds the rows, and would be slow to search.
 _MOST_ITEMS = 10_000
 _WRAPPERS = {
     types.MethodType: ("__self__", "__func__"),

@@ -119,8 +119,9 @@ class _Remote(Store):
         self._system, self._retrying, self.archive = system, retrying, archive
         self._lock: contextlib.AbstractContextManager = contextlib.nullcontext()
         protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
-        # `async_impl` is read from the class, because an instance of a caching file system forwards
-        # attribute lookups to the file system that it wraps.
+        # fsspec's `async_impl` marks an asynchronous file system, which needs no lock. It is read
+        # from the class, because an instance of a caching file system would give the value of the
+        # file system that it wraps.
         if not type(system).async_impl and _THREAD_SAFE.isdisjoint(protocols):
             self._lock = _locks.setdefault(id(system), threading.Lock())
             # On a file system with a lock, a request may wait long for the lock, or download a
@@ -221,7 +222,9 @@ class _FileCache(_Cache):
             try:
                 with self._cache.open(path) as file:
                     copy = file.name
-            except FileNotFoundError as error:  # The file was just seen, so the server has failed.
+            except FileNotFoundError as error:
+                # `prepare` has just got this file's size from the server, so the file exists and
+                # the request must have failed.
                 raise OSError("the server did not confirm that the file exists") from error
             if size in (None, os.path.getsize(copy)) or self._cache.compression:
                 return copy
@@ -249,10 +252,11 @@ class _BlockCache(_Cache):
     def _fetch(self, path: str, start: int, stop: int) -> bytes:
         with self._cache.open(path) as file:
             file.seek(start)
-            if not hasattr(file, "cache"):  # All blocks are cached, so this is a local file.
+            # Once the whole file is cached, fsspec opens it as a local file, which has no `cache`.
+            if not hasattr(file, "cache"):
                 return file.read(stop - start)
             # fsspec's fetcher of several ranges at once does not raise when one of them fails, so
-            # it is turned off, and the blocks are fetched one range at a time.
+            # it is turned off, and the missing bytes are fetched one range at a time.
             file.cache.multi_fetcher = None
             cached = set(file.cache.blocks)
             try:

@@ -17,7 +17,9 @@ struct Tile {
   int64_t data_stride;
   void* sums;
   int64_t sums_stride;
-  const void* weights;  // null if there are no weights, and `heads` is then 1
+  // Each entry has `heads` weights, one for each group of `width` columns in a row. If there are no
+  // weights, this is null and `heads` is 1.
+  const void* weights;
   int64_t weights_stride;
   int64_t heads, width;
 };
@@ -73,12 +75,12 @@ struct Arithmetic {
   // For each `Move` (a checked entry) in order, adds row `from` of the data, times the entry's
   // weights, to row `to` of the sums.
   void (*add_by_move)(const Tile& tile, const Move* moves, int64_t count);
-  // Gives the same bits as add_by_move, and is faster if entries with equal targets are
-  // consecutive.
+  // Adds weighted data rows to rows of sums, with the same bits as add_by_move. It is faster if
+  // entries with equal targets are consecutive.
   void (*add_by_run)(const Tile& tile, const Move* moves, int64_t count);
-  // For each entry, writes the dot products of row `from` of `factors.x` and row `to` of
-  // `factors.y`. x has the dtype that was passed to ArithmeticFor, and the dtype of y is the index
-  // into this array. Either both dtypes are float64 or neither is.
+  // For each `Move` (a checked entry), writes the dot products of row `from` of `factors.x` and row
+  // `to` of `factors.y`. x has the dtype that was passed to ArithmeticFor. The array has one loop
+  // for each `Dtype` of y. Either both dtypes are float64 or neither is.
   void (*dot_by_move[4])(const Factors& factors, const Move* moves, int64_t count);
   void (*add_sums)(void* sums, const void* more, int64_t count);
   // Rounds sums to the dtype that was passed to ArithmeticFor, to nearest with ties to even.

@@ -59,7 +59,8 @@ class HotRows {
     next_ -= count;
   }
 
-  // Adds the float64 totals back into the rows of sums.
+  // Completes each row that had many terms, by adding back the float64 total into which Count moved
+  // its earlier partial sums.
   void Finish() const {
     for (uint32_t slot = 0; slot < used_; ++slot) {
       ForColumns(hot_[slot], [](double& total, auto& sum) { sum = total + sum; });
@@ -100,10 +101,13 @@ class HotRows {
   double* totals_ = nullptr;   // a row of float64 totals for each output row with many terms
   uint64_t* hot_ = nullptr;    // the output row that each float64 total belongs to
   uint32_t* slots_ = nullptr;  // for each output row that has a float64 total, that total's index
-  uint8_t* counts_ = nullptr;  // each row's count of sampled terms, plus kHasSlot if it has a total
+  // For each output row, how many of its terms were counted since its sum last moved to its float64
+  // total. Only one term in kStride is counted. The bit kHasSlot is set if the row has a total.
+  uint8_t* counts_ = nullptr;
   uint32_t used_ = 0;
-  // One term is sampled from each group of kStride consecutive terms. `next_` is the position of
-  // the next term to sample, and `offset_` is that term's offset in its group.
+  // To find the rows with many terms cheaply, Count looks at one pseudo-random term in each group
+  // of kStride consecutive terms. `next_` is the position of the next such term, and `offset_` is
+  // that term's offset in its group.
   int64_t next_ = 0, offset_ = 0;
   uint64_t random_ = 0;
 };

@@ -50,7 +50,8 @@ void MapElements(float* out, int64_t begin, int64_t end, Compute compute) {
   for (; begin < end; ++begin) step(Vector<float, 1>{}, begin);
 }
 
-// Copies the table's row for each id to `rows`. An id out of range gets a row of -inf.
+// Sets rows[e] = table[ids[e]], where `table` has a row for each of `size` segments, such as the
+// segment's maximum or sum. An id out of range gets a row of -inf.
 template <typename Id, typename Width>
 void Spread(const float* table, uint64_t size, const Id* ids, int64_t count, Width width,
             float* rows) {
@@ -135,9 +136,10 @@ void Softmax(const SoftmaxProblem& p, InstructionSet set, Threads all_threads) {
     float* const shifts = more.get<float>();
     reduce(values, Operation::kMax, shifts);
     for (int64_t i = 0; i < table_size; ++i) shifts[i] = is_nan(totals[i]) ? shifts[i] : 0;
-    // Subtract each segment's shift from its logits. A logit equal to the shift gives 0, even for
-    // +inf, where the subtraction would give NaN. A row whose id is out of range is given the shift
-    // -inf by MapRows, and its result is -inf.
+    // Subtract each segment's shift from its logits. The shift is the segment's maximum if a logit
+    // was too far from 0 to exponentiate directly, which made the total NaN, and otherwise 0. A
+    // logit equal to the shift gives 0, even for +inf, where the subtraction would give NaN. A row
+    // whose id is out of range is given the shift -inf by MapRows, and its result is -inf.
     MapRows(p, shifts, threads, [=](auto load, auto shift) {
       const decltype(shift) logit = load(values), zero = {};
       const auto gap = logit == shift ? zero : logit - shift;
