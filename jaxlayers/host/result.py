@@ -212,7 +212,8 @@ def declared_leaves(
     """Returns the leaves of `value`, checked against the `tree` and `types` that were declared.
 
     `xp` is NumPy on the host and `jax.numpy` while tracing. `name` is "out" or "aux", for messages.
-    `lead` is the shape of the axis of probes that a vectorized call puts in front of each leaf.
+    `lead` is the extra shape in front of each leaf: `(number of probes,)` if one call evaluates
+    many probes (`vectorized=True`), and otherwise `()`.
     """
     try:
         entries = flatten_like(value, tree)
@@ -251,5 +252,5 @@ _KINDS: tuple[DTypeLike, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.compl
 
 
 def _kind(dtype: np.dtype) -> int:
-    """Ranks dtypes so that a cast to a lower rank loses information."""
+    """Ranks bool, integer, float and complex as 0 to 3. Casting down a rank loses information."""
     return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), len(_KINDS))

@@ -50,7 +50,7 @@ def _evaluate(
 def _loss(
     evaluation: Evaluation, normalization: str, axis_name: Hashable | None, *inputs: jax.Array
 ) -> _LossAndAux:
-    """Returns the normalized loss and the leaves of aux."""
+    """Returns the loss, divided as `normalization` says, and the leaves of the callback's aux."""
     loss, normalizer, aux, _ = _evaluate(evaluation, axis_name, inputs)
     if not evaluation.divide:
         loss = normalize(loss, normalizer, normalization, axis_name)

@@ -99,8 +99,9 @@ def _product_jvp(
 def _tie_sum_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
 ) -> tuple[jax.Array, Any]:
-    # Only the first operand, which holds the terms, has a derivative. The two tables that are
-    # compared to find the ties merely select terms.
+    # A sum over ties adds up the elements of its first operand at which the data equals its
+    # segment's maximum or minimum. The data and those extremes are operands too, but they only
+    # select elements, so the first operand alone has a derivative.
     sums = tie_sum_p.bind(*primals, **params)
     if params["count"] or isinstance(tangents[0], ad.Zero):
         return sums, ad.Zero(jax.typeof(sums).to_tangent_aval())

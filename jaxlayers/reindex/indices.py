@@ -161,9 +161,9 @@ def narrow_for_any_mode(ids: Ids, size: int, dtype: np.dtype) -> Ids:
     if not limits:
         return narrowed
     remainder, where = _wrap(ids, size).astype(dtype), ids.__array_namespace__().where
-    # An id that is too large for `dtype` is normally stored as `remainder + size`. If `size` is
-    # over half of the dtype's maximum, that sum may overflow, and the id is stored as
-    # `remainder - size` instead, which is out of range too.
+    # An id that `dtype` cannot hold must stay outside `[0, size)` and keep its remainder modulo
+    # `size`, for `mode="wrap"`. A positive one becomes `remainder + size`. A negative one, or one
+    # for which that sum would overflow, becomes `remainder - size`.
     above = (ids > 0) & (remainder <= np.iinfo(dtype).max - size)
     fits = (limits[0] <= ids) & (ids <= limits[1])
     return where(fits, narrowed, where(above, remainder + size, remainder - size))

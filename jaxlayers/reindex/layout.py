@@ -38,7 +38,8 @@ import jax
 T = TypeVar("T")
 Dims = tuple[str, ...]
 
-# The names of the two dimensions that ids can point into.
+# The names of the two dimensions that ids can index: the rows of the table that a gather reads, and
+# the segments of the table that a segment sum gives.
 ROWS, SEGMENTS = "rows", "segments"
 
 TABLES = ("source", "target")
@@ -52,8 +53,8 @@ KEYS = ("source_keys", "target_keys")
 # is the same with source and target swapped.
 BY_TARGET = ("source_ids_by_target", "target_ids_by_target", "order_by_target")
 BY_SOURCE = ("target_ids_by_source", "source_ids_by_source", "order_by_source")
-# Each sorted array that `Edges` prepares is a vector with this one dimension, which is never split
-# over devices.
+# `Edges` sorts its entries in advance, and keeps the sorted ids and their original positions. Each
+# of those arrays is a vector with this one dimension, which is never split over devices.
 SORTED_DIMS = ("sorted",)
 
 _PAIRS = (TABLES, IDS, KEYS, *zip(BY_TARGET, BY_SOURCE, strict=True))
@@ -67,7 +68,11 @@ def names(prefix: str, count: int) -> Dims:
 
 
 def indexed(table: Dims) -> str | None:
-    """Returns the dimension of a table that ids point into, or None if it has no ids."""
+    """Returns the name of the table's dimension that ids index, or None if there is none.
+
+    For example, a gather reads its source through ids, so the source gives "rows". Its result has
+    one row for each entry and needs no ids, so the result gives None.
+    """
     return ROWS if ROWS in table else SEGMENTS if SEGMENTS in table else None
 
 
@@ -88,7 +93,7 @@ class Layout(NamedTuple):
         entries: The dimensions of the arrays of ids.
         weights: The dimensions of the weights, or None if there are no weights. The weights have
             every dimension of `entries`, plus any dimensions of a row along which they vary.
-        presorted: Whether the operands include the arrays that `Edges` prepared.
+        presorted: Whether the operands include the ids that `Edges` sorted in advance.
         ascending: Whether the caller said that the ids ascend. The claim may be false.
         matched: Whether the operands include the two tables that a sum over ties compares,
             "source_keys" and "target_keys".
@@ -121,8 +126,9 @@ class Layout(NamedTuple):
         return dims
 
     def _sorted_roles(self) -> tuple[str, ...]:
-        # If only one of the two tables is read through ids, the entries can be sorted only by those
-        # ids. The sorted arrays are then just those ids and the original positions.
+        # These are the names of the operands that `Edges` sorted in advance. With both source and
+        # target ids, there is a set of arrays for each of the two orders. A gather or a segment sum
+        # has one array of ids, and needs only those ids, sorted, and their original positions.
         if indexed(self.source) and indexed(self.target):
             return (*BY_TARGET, *BY_SOURCE)
         return (BY_TARGET if indexed(self.target) else BY_SOURCE)[1:]
@@ -130,14 +136,16 @@ class Layout(NamedTuple):
     def by_role(self, operands: Sequence[T], result: str) -> dict[str, T]:
         """Returns the operands in a dict, under names such as "source" and "source_ids".
 
-        `result` names the array that the primitive computes: "target" or "weights".
+        `result` names the array that the primitive computes: "target" for a gather or a sum, and
+        "weights" for a dot, which gives a value for each entry.
         """
         return dict(zip(self.roles(result), operands, strict=True))
 
     def roles(self, result: str) -> tuple[str, ...]:
         """Returns the operands' names, in order, for the primitive that computes `result`.
 
-        `result` is "target" or "weights". A gather's operands are ("source", "source_ids").
+        `result` is "target" for a gather or a sum, and "weights" for a dot, which gives a value for
+        each entry. For example, a gather's operands are ("source", "source_ids").
         """
         return tuple(role for role in self.dims() if role != result)
 

@@ -360,7 +360,8 @@ def _start(shape: tuple[int, ...], ids: tuple[int, ...], axis: int) -> int:
     """Returns the axis of `shape` at which the ids' shape `ids` begins, or -1 if they mismatch.
 
     That axis is the user's `axis` made non-negative. A negative `axis` counts from the end of the
-    reduction's result, in which all axes of the ids have become one.
+    reduction's result, in which all axes of the ids have become one. For example, the shape
+    `(7, 2, 3)` with ids of shape `(2, 3)` gives 1, for both `axis=1` and `axis=-1`.
     """
     ndim = len(shape) - len(ids) + 1
     start = axis + (ndim if axis < 0 else 0)

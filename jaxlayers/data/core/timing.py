@@ -21,14 +21,14 @@ Activity: TypeAlias = Literal["read", "transform", "transfer", "wait"]
 
 
 class Timings:
-    """Seconds for each activity, summed over threads."""
+    """The seconds that a pipeline's threads together spent reading, transforming and so on."""
 
     def __init__(self) -> None:
         self.seconds: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
         self._lock = threading.Lock()
 
     def add(self, activity: Activity, seconds: float) -> None:
-        """Adds to one activity. Any thread may call it."""
+        """Adds `seconds` to the total of one activity, such as "read". Any thread may call it."""
         with self._lock:
             self.seconds[activity] += seconds
 
@@ -45,7 +45,10 @@ _this_thread = _ThisThread()
 
 @contextlib.contextmanager
 def collected(timings: Timings) -> Iterator[None]:
-    """Makes `timed` add to `timings`, within this `with` block and in threads started from it."""
+    """Chooses `timings` as the place where each `with timed(...)` adds the seconds it measures.
+
+    The choice holds within this `with` block, and in the threads that the pipeline starts from it.
+    """
     token = _timings.set(timings)
     try:
         yield
@@ -54,14 +57,20 @@ def collected(timings: Timings) -> Iterator[None]:
 
 
 def report(seconds: Mapping[Activity, float]) -> None:
-    """Adds what a worker process measured to the timings that are being collected, if any."""
+    """Adds a worker process's seconds for each activity, such as "read", to the current `Timings`.
+
+    The current `Timings` is set by `with collected(...)`. Outside one, the seconds are discarded.
+    """
     if (timings := _timings.get()) is not None:
         for activity, value in seconds.items():
             timings.add(activity, value)
 
 
 class timed:
-    """A context manager that adds its duration, less that of nested ones, to an activity."""
+    """A context manager that adds its duration to the total of an activity, such as "read".
+
+    Time spent in a nested `with timed(...)` is subtracted, so that no second is counted twice.
+    """
 
     __slots__ = ("_activity", "_outer", "_start", "_timings")
 

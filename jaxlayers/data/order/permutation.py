@@ -16,8 +16,9 @@ import math
 
 import numpy as np
 
-# A permutation of up to this size is made by sorting random numbers. The Feistel network that makes
-# larger permutations would shuffle so few entries poorly.
+# A permutation of up to this size is made by sorting random numbers. For a larger one,
+# `permutation` lays the numbers out on a grid and rotates its rows and columns at random (a Feistel
+# network), which would shuffle a small grid poorly.
 _SORTED_UP_TO = 4096
 _ROUNDS = 6
 
@@ -50,16 +51,18 @@ def draw(key: int, cumulative: np.ndarray, start: int, stop: int) -> np.ndarray:
 
 
 def permutation(key: int, size: int, start: int = 0, stop: int | None = None) -> np.ndarray:
-    """Returns entries `start` to `stop` of a permutation of `range(size)`.
+    """Returns the slice `[start:stop]` of the random permutation of `range(size)` for this `key`.
 
-    The cost is that of the entries asked for, plus tables as long as the square root of `size`.
+    A large permutation is never built whole. The cost grows with `stop - start`, and with the
+    square root of `size`.
     """
     stop = size if stop is None else min(stop, size)
     if size <= _SORTED_UP_TO:
         return np.argsort(random_bits(key, 0, size))[start:stop]
 
-    # A Feistel network on a grid that is just large enough: each round shifts the cells of every
-    # column, or of every row, by an amount of its own, which permutes the grid.
+    # The numbers are laid out on a nearly square grid that is just large enough. Even rounds rotate
+    # each column by a random amount of its own, and odd rounds each row. This is a Feistel network:
+    # every round can be undone, so no two numbers land on the same cell.
     width = math.isqrt(size - 1) + 1
     sides = (-(-size // width), width)
     shifts = random_bits(key, 0, _ROUNDS * width).reshape(_ROUNDS, width)
@@ -81,8 +84,9 @@ def permutation(key: int, size: int, start: int = 0, stop: int | None = None) ->
         return row
 
     entries = network(np.arange(start, stop, dtype=np.uint64))
-    # The grid has a few more cells than `size`. Applying the network again until an entry is in
-    # range (cycle walking) keeps the map one to one.
+    # `network` permutes the cells of a grid, which may have a few more than `size` cells. A result
+    # of `size` or more is permuted again until it is in range (cycle walking), which keeps the map
+    # one to one.
     outside = np.flatnonzero(entries >= size)
     while outside.size:
         entries[outside] = network(entries[outside])
@@ -93,8 +97,8 @@ def permutation(key: int, size: int, start: int = 0, stop: int | None = None) ->
 def apportion(count: int, sizes: list[int]) -> list[int]:
     """Splits `count` into integer shares that are in proportion to `sizes`.
 
-    A larger `count` never gives a smaller share, so the shares can serve as positions that only
-    advance.
+    For example, 10 with the sizes `[1, 3]` gives `[2, 8]`. No share shrinks as `count` grows, so a
+    share can say how many of an epoch's first `count` rows come from one lane.
     """
     shares = []
     rest = sum(sizes)

@@ -33,7 +33,11 @@ _STORED_BLOCK_BYTES = 4 * MIB
 
 
 class Arrays(Loadable):
-    """A pytree of NumPy arrays and `Stored`, `Sparse` or `Ragged` columns, all of one length."""
+    """A source over a pytree whose leaves all have the same number of rows.
+
+    A leaf is a NumPy array, an array on disk such as an h5py dataset (`Stored`), a SciPy sparse
+    matrix (`Sparse`), or a column whose rows differ in shape (`Ragged`).
+    """
 
     def __init__(self, tree: Batch, version: OrderVersion = OrderVersion.CURRENT) -> None:
         self._version = version
@@ -71,7 +75,8 @@ class Arrays(Loadable):
     def _size_in_blocks(self) -> int:
         """Returns how many bytes of the source are cheap to read only in blocks, and not by row.
 
-        The leaf with the largest rows decides how all leaves are read.
+        The loader reads the source in blocks if the result exceeds `IN_MEMORY_BYTES`, so 0 means
+        reading by row. The leaf with the largest rows decides for all leaves.
         """
         largest, size = self._largest, row_bytes([self._largest])
         has_single_rows = isinstance(largest, Stored) and largest.chunk_rows == 1
@@ -82,9 +87,9 @@ class Arrays(Loadable):
             return self._stored_bytes
         if self._version == OrderVersion.CURRENT:
             # A memmap may be a strided view whose rows overlap, as from `sliding_window_view`. It
-            # then spans fewer bytes of the file than its rows add up to. Such a memmap does not
-            # count as large if that span fits the page cache, or if the rows mostly overlap,
-            # because a block of consecutive rows would then hold near copies and shuffle poorly.
+            # then spans fewer bytes of the file than its rows add up to. Such a memmap is left
+            # out of the bytes to read in blocks if that span fits the page cache. It is also left
+            # out if its rows mostly overlap, since a block of near copies would shuffle poorly.
             low, high = np.lib.array_utils.byte_bounds(largest)
             if high - low <= max(_CACHED_BYTES, size * len(self) // 2):
                 return self._stored_bytes
@@ -144,7 +149,10 @@ class Arrays(Loadable):
                 host_arrays.put(result, places, host_arrays.take(leaf, rows))
 
     def blocks(self) -> list[Block]:
-        """Returns blocks of whole storage chunks of the on-disk leaf that has the largest rows."""
+        """Cuts the rows into blocks that line up with the chunks in which HDF5 or Zarr stores them.
+
+        If several leaves are on disk, the chunks are those of the leaf with the largest rows.
+        """
         if not self._stored:
             return super().blocks()
         chunk = max(self._stored, key=lambda leaf: row_bytes([leaf])).chunk_rows

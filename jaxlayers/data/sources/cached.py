@@ -31,7 +31,8 @@ def fits_in_memory(blocks: list[Block], partitions: int) -> bool:
 class Cached(Loadable):
     """A source that decodes each of `blocks` when it is first needed, and keeps it in memory.
 
-    If a block belongs to a split or a subset, only the rows that its `pick` selects are kept.
+    A split or a subset uses only some rows of each block of its underlying source. `Block.pick`
+    gives the indices of those rows, and only they are kept.
     """
 
     def __init__(self, like: Batch, blocks: list[Block]) -> None:
@@ -50,7 +51,7 @@ class Cached(Loadable):
         return self._length
 
     def blocks(self) -> list[Block]:
-        """Returns copies of the blocks whose `read` decodes once, and then reads from memory."""
+        """Returns the blocks, each with a `read` that decodes its rows once and caches them."""
         return [
             dataclasses.replace(block, read=partial(self._read_block, index), pick=None)
             for index, block in enumerate(self._blocks)
@@ -61,9 +62,10 @@ class Cached(Loadable):
             block = self._blocks[index]
             rows = np.arange(block.rows) if block.pick is None else block.pick()
             leaves = (leaf[rows] for leaf in block.read(streams))
-            # `row_lists.unstack` copies the objects in a column of the plain object dtype, but not
-            # in a column marked with `ragged_dtype`. The cast removes that mark, so that a user's
-            # transform gets copies, and cannot change the cached rows.
+            # A user's transform must get copies of cached objects, so that it cannot change them.
+            # `row_lists.unstack`, which splits a batch into rows for it, copies objects unless the
+            # dtype's metadata marks the column as ragged (rows of differing shapes). The cast to
+            # the plain object dtype removes that mark.
             self._kept[index] = [x.astype(object) if x.dtype == object else x for x in leaves]
         return iter(self._kept[index])
 

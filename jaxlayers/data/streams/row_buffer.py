@@ -64,7 +64,10 @@ class RowBuffer:
         return trees.describe(self._tree.unflatten(self._rings), "[]")
 
     def open_example(self, example: Row) -> Arrival:
-        """Converts one row to arrays. The buffer is not changed, so no lock is needed."""
+        """Converts one row to arrays, without adding it to the buffer.
+
+        A caller that guards the buffer with a lock can therefore call this outside the lock.
+        """
         leaves, tree = trees.flatten(example)
         known = self._tree
         if tree != known and example is not None:
@@ -75,8 +78,9 @@ class RowBuffer:
                 if jax.tree_util.all_leaves([x for x in found if x is not None]):
                     leaves, tree = found, known
         _refuse_empty(leaves, "example", example)
-        # Only the first row is checked for lists of strings, because later rows must have the same
-        # structure.
+        # A list of strings in a row is a pytree with a leaf for each string, though the user may
+        # have meant one array. Only the first row (when `_rings` is empty) is checked for such a
+        # list, because later rows must have the same structure.
         if not self._rings:
             _warn_of_listed_strings(example, "example")
         weak = []
@@ -88,7 +92,10 @@ class RowBuffer:
         return Arrival(tree, [x[None] for x in trees.to_arrays(leaves, tree, "example")], 1, weak)
 
     def open_batch(self, batch: Batch) -> Arrival:
-        """Converts a batch to arrays. The buffer is not changed, so no lock is needed."""
+        """Converts a batch to arrays, without adding it to the buffer.
+
+        A caller that guards the buffer with a lock can therefore call this outside the lock.
+        """
         leaves, tree = trees.flatten(batch)
         weak = []
         if tree != self._tree or not leaves:
@@ -103,7 +110,10 @@ class RowBuffer:
         return Arrival(tree, leaves, trees.common_length(leaves, tree, "batch"), weak)
 
     def _missing(self, root: str, slot: int, rows: int) -> np.ndarray:
-        """Returns rows of NaN or NaT for a leaf, or raises if its dtype has neither."""
+        """Returns `rows` rows of NaN, or NaT for times, to replace None in leaf number `slot`.
+
+        It raises if the leaf's dtype has no such value. `root` starts the leaf's name in the error.
+        """
         ring = self._rings[slot]
         nan = trees.missing(ring.dtype, leaf_name(root, self._tree, slot))
         return np.full((rows, *ring.shape[1:]), nan)
@@ -186,7 +196,7 @@ class RowBuffer:
         return copies
 
 
-_PLAIN = "?bBhHiIlLqQefd"  # The dtypes that a memoryview can describe.
+_PLAIN = "?bBhHiIlLqQefd"  # The `dtype.char` codes that Python's memoryview supports.
 _FIXED_BY = "the first row (or example_like)"
 
 

@@ -56,9 +56,9 @@ def differentiate(
         )
         blocks, start = [], 0
         while start < len(x):
-            # The number of input elements in a block is limited by the memory that their probes
-            # take. The search for a step holds two pairs of probes for each element, and a fixed
-            # step one.
+            # The input elements are differentiated a slice (`block`) at a time, to bound the memory
+            # of their probes. A fixed step h needs one pair of probes for each element, at x + h
+            # and x - h. The search for a step (`richardson.py`) holds two such pairs at once.
             block = slice(start, start + probes.pairs_at_once(x.size, 2 if searched else 1))
             evaluate = functools.partial(joined.evaluate, start, tolerant=searched)
             if distance is None:

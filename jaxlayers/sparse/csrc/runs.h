@@ -21,8 +21,8 @@ inline bool Within(int64_t id, int64_t rows) { return id >= 0 && id < rows; }
 // row consists of `heads` parts of `width` columns, and an entry has one weight for each part.
 template <typename T>
 struct Runs {
-  const int32_t* starts;   // [runs + 1]
-  const int32_t* sources;  // [count]
+  const int32_t* starts;   // [runs + 1]: the first entry of each run, then the end of the last
+  const int32_t* sources;  // [count]: the row of `values` that each entry reads
   const T* weights;        // [count, heads], or null for ones
   const T* values;         // [rows, heads, width]
   int64_t runs, count, rows, heads, width;
@@ -41,8 +41,8 @@ struct Runs {
   }
 
  private:
-  // A long run is summed in blocks, whose sums are added in float64. A float32 total would grow
-  // so large that rounding lost the later entries.
+  // A long run is summed 256 entries at a time, and those partial sums are added in float64. A
+  // single float32 total would grow so large that rounding lost the later entries.
   template <int kColumns>
   void SumColumns(int64_t begin, int64_t end, int64_t head, int64_t column, T* out) const {
     constexpr int64_t kBlock = 256;

@@ -84,11 +84,14 @@ class TableTrace(compat.InterceptingTrace):
         return stand_in
 
     def table_of(self, x: object) -> Table | None:
-        """Returns the `Table` for which `self.stand_in` made `x`, or None for other values."""
+        """If `x` is the tracer that the loss got in place of a table, returns which table that is.
+
+        For any other value it returns None. `self.stand_in` makes those tracers.
+        """
         return self._stand_ins[id(x)][0] if id(x) in self._stand_ins else None
 
     def intercepts(self, x: object) -> bool:
-        """Returns whether `x` is a stand-in for a table."""
+        """Returns whether `x` is a tracer that `self.stand_in` made to take a table's place."""
         return id(x) in self._stand_ins
 
     def interpret(self, apply: Callable[[Any], Iterable[jax.Array]]) -> Arrays:

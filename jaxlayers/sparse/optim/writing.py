@@ -75,8 +75,9 @@ def _write_chunks(
 
     def write_chunk(chunk: Chunk, carry: Arrays) -> Arrays:
         stored, *arrays = carry
-        # All rows are read and stored before any is written. If XLA fused the read of one array
-        # into the write of another, it might have to copy a whole table.
+        # `materialize` makes XLA finish reading this chunk's rows of the state and the table before
+        # it overwrites any. If XLA fused the read of one array into the write of another, it might
+        # have to copy the whole first array to keep its old values.
         inputs = compat.materialize(read(chunk, arrays))
         change, *rows = function(chunk.ids, inputs)
         change = change.astype(stored.dtype)
@@ -101,7 +102,8 @@ class _Call:
     """The static parameter of `_write_p`, the primitive that updates a table and its state.
 
     Attributes:
-        tree: The pytree structure that turns the operands back into a `(Table, RowFunction)` pair.
+        tree: The pytree structure that turns the operands back into a pair: a `Table` (a gradient
+            and the arrays to overwrite) and a `RowFunction` (the optimizer's work on each row).
         fused: The optimizer's arithmetic, as instructions for the C++ kernel.
         has_param: Whether the last of the `Table`'s arrays is the parameter.
     """

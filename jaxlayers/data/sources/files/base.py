@@ -62,12 +62,12 @@ class File(abc.ABC):
     """
 
     location: "Location"
-    # What the format calls a column, for messages.
+    # The format's word for a column in error messages: "Column" for Parquet, "Branch" for ROOT.
     noun: str
     # Whether a row group can only be decoded from its first row on, as in Parquet.
     sequential: bool
-    # The number of the first row of each row group or cluster, followed by the number of rows in
-    # the file. Groups with no rows are left out.
+    # The first row of each Parquet row group or ROOT cluster, followed by the number of rows in the
+    # file. Groups of 3 and 5 rows give [0, 3, 8]. Groups with no rows are left out.
     edges: list[int]
     # Zero rows of each column to be read, which show the column's type. The dict is empty for a
     # file with no rows, because such a file often declares no types.
@@ -77,21 +77,26 @@ class File(abc.ABC):
     def read(
         self, names: Sequence[str], start: int, stop: int, streams: dict
     ) -> Iterator[tuple[str, Cells]]:
-        """Yields the rows from `start` to `stop` of some columns, each in one or more pieces.
+        """Yields `(name, values)` pairs that hold rows `start` to `stop` of the columns `names`.
 
-        `streams` is a dict of the caller's, in which a file may leave open readers for later calls.
+        A column may be spread over several pairs, in the order of its rows. `streams` is a dict
+        that the caller passes to every call, in which a file may leave open handles to use again.
         """
 
     @abc.abstractmethod
     def sizes(self, like: Columns, earlier: bool) -> list[int]:
-        """Returns the decoded size in bytes of each row group or cluster.
+        """Returns the decoded size in bytes of each Parquet row group or ROOT cluster.
 
         `like` is a batch of zero rows. If `earlier`, the sizes are estimated by the rules of
         `OrderVersion.FIRST`, so that states saved under that version get the same blocks.
         """
 
     def ranges(self, groups: range) -> Ranges:
-        """Returns the least and greatest value of each column that may hold class labels."""
+        """Returns the least and greatest value, in these row groups, of each label-like column.
+
+        Those are the columns with few distinct values. `loader/shuffle_warning.py` uses the result
+        to warn that a file sorted by label will be shuffled poorly. By default none is reported.
+        """
         return {}
 
     def where(self, name: str) -> str:
@@ -155,7 +160,10 @@ class Files(Loadable):
         self._loading = threading.Lock()
 
     def _cut(self, file: File, sizes: list[int]) -> Iterator[Block]:
-        """Yields a file's blocks, given the decoded bytes of each of its row groups or clusters."""
+        """Yields a file's blocks, by joining its small groups of rows and cutting its large ones.
+
+        `sizes` holds the decoded bytes of each group: a Parquet row group or a ROOT cluster.
+        """
         for span in merged(sizes, SMALLEST_BLOCK_BYTES):
             first, end = file.edges[span.start], file.edges[span.stop]
             nbytes = sum(sizes[span.start : span.stop])
@@ -191,7 +199,7 @@ class Files(Loadable):
         return Files(self._files, self._conversion, earlier=True) if is_first else self
 
     def blocks(self) -> list[Block]:
-        """Returns the blocks of all files: row groups or clusters, joined if small, cut if huge."""
+        """Returns the blocks of all the files, in the order of their rows."""
         return self._blocks
 
     def read(self, rows: np.ndarray) -> Columns:
@@ -217,8 +225,8 @@ class Files(Loadable):
         with self._loading:
             self._kept = self._kept or self._empty(len(self))
             streams: dict = {}
-            # The start and the end of each range of consecutive row groups that are not decoded
-            # yet.
+            # `changes` holds the start and the end of each range of row groups that are not decoded
+            # yet. For example, `_missing = [1, 1, 0, 1]` gives [0, 2, 3, 4].
             changes = np.flatnonzero(np.diff(self._missing[low:high], prepend=0, append=0)) + low
             for begin, end in changes.reshape(-1, 2).tolist():
                 start = self._groups[begin]
@@ -290,9 +298,9 @@ def _leaves(
                         arrays[key] = np.empty((rows, *piece.shape[1:]), piece.dtype)
                     arrays[key][filled[key] : filled[key] + len(piece)] = piece
                 filled[key] += len(piece)
-            # Finished columns are yielded at once, except for the last. It is held back until the
-            # row counts are checked and `unchanged()` has confirmed that the file is the same. The
-            # caller needs every column, so it never hands out rows of a changed or damaged file.
+            # Finished columns are yielded at once, except for the last. That one waits until the
+            # row counts are checked and the enclosing `with` has confirmed that the file was not
+            # modified. The caller needs every column, so it cannot use rows that fail those checks.
             while len(keys) > 1 and filled[keys[-1]] == rows:
                 yield arrays.pop(keys.pop())
         for key in keys:

@@ -31,19 +31,21 @@ constexpr int64_t kTileWidth = 2048;           // wider rows are summed this man
 constexpr int64_t kBlockBytes = 128 << 10;     // size of a block's sums, to fit a core's own cache
 constexpr int64_t kSortedBytes = 32 << 10;     // size of a block's sums, if entries come sorted
 constexpr int64_t kStreamedBytes = 512 << 10;  // an output up to this size is a single block
-constexpr int64_t kMaxBlocks = 2048;           // more blocks would make BlockSort slow to read
+constexpr int64_t kMaxBlocks = 2048;           // more would slow the sort of entries by block
 constexpr int64_t kNarrowBytes = 48;           // rows up to this size may be summed without a sort
 constexpr int64_t kPieces = 64;                // enough pieces to keep a large machine busy
-constexpr int64_t kMinPieceBytes = 256 << 10;  // a piece that reads less is not worth merging
+constexpr int64_t kMinPieceBytes = 256 << 10;  // a task must read this much to repay its merge
 
 constexpr int64_t kMergeWidth = 4096;
 constexpr int64_t kScanLength = 1 << 14;
 
 struct Piece {
   int64_t block;
-  int64_t begin, end;  // a range of entries, or of BlockSort's chunks if it sorted the entries
-  int64_t length;      // the number of entries
-  int64_t slot;        // which table of partial sums to fill, or kWhole to fill the output
+  // A range of entries. If the entries had to be sorted by block, it is instead a range of the
+  // chunks that block_sort.h sorted separately, and the piece adds its block's entries from each.
+  int64_t begin, end;
+  int64_t length;  // the number of entries that this piece adds
+  int64_t slot;    // which table of partial sums to fill, or kWhole to write straight to the output
 };
 constexpr int64_t kWhole = -1;
 
@@ -140,9 +142,9 @@ class Summation {
     }
   }
 
-  // Searches the sorted entries from position `begin`, and returns the first position whose target
-  // id is at least `target`. Even if the ids are not in fact sorted, the result lies in [begin,
-  // count].
+  // Returns the index of the first entry, from `begin` on, whose target id is at least `target`.
+  // The entries should be sorted by target id. Even if they are not, the result lies between
+  // `begin` and the number of entries.
   int64_t FirstPosition(int64_t target, int64_t begin) const {
     if (!e_.targets) return target * (e_.count / e_.segments);
     return e_.Typed([&](auto*, auto* targets, auto*) -> int64_t {
