@@ -286,20 +286,28 @@ class InterceptingTrace(jax.core.Trace):
         self.requires_low = self.parent_trace.requires_low
 
     def intercepts(self, x: object) -> bool:
-        """Returns whether an operation that has the operand `x` goes to `interpret`."""
+        """Returns whether this trace takes over the operations that have `x` as an operand.
+
+        A subclass decides this, and computes the results of those operations in `interpret`.
+        """
         raise NotImplementedError
 
     def interpret(self, apply: Callable[[Any], Iterable[jax.Array]]) -> list[jax.Array]:
-        """Returns the results of one operation, which `apply(trace)` runs under a given trace."""
+        """Computes the results of an operation that this trace has taken over.
+
+        A subclass implements this. `apply(trace)` hands the original operation, with its operands,
+        to the JAX trace `trace`, and returns the outputs.
+        """
         raise NotImplementedError
 
     def process_primitive(
         self, primitive: Primitive, operands: Sequence[Any], params: Any, /
     ) -> Any:
-        """Interprets a primitive that has a chosen operand, and passes any other to the parent.
+        """Sends a primitive to `interpret` if `intercepts` is true of any of its operands.
 
-        Checking the operands is enough even for `jit`, `scan` and the like, because JAX passes the
-        arrays that their bodies close over as operands too.
+        Any other primitive goes to the parent trace. Checking the operands is enough even for
+        `jit`, `scan` and the like, because JAX passes the arrays that their bodies close over as
+        operands too.
         """
         if not any(map(self.intercepts, operands)):
             return self.parent_trace.process_primitive(primitive, operands, params)
@@ -308,9 +316,10 @@ class InterceptingTrace(jax.core.Trace):
         return self.interpret(lambda t: [t.process_primitive(primitive, operands, params)])[0]
 
     def process_shard_map(self, *args: Any, **params: Any) -> Any:
-        """Interprets every `shard_map`, whether or not a chosen value is among its operands.
+        """Sends every `shard_map` to `interpret`, whatever its operands are.
 
-        The mapped function may close over a chosen value, and only tracing it reveals that.
+        Other operations go there only if `intercepts` is true of an operand. But the mapped
+        function may close over such a value, and only tracing the function reveals that.
         """
         traced = []
 
@@ -326,8 +335,8 @@ class InterceptingTrace(jax.core.Trace):
     def _process_call(self, method: str, position: int, /, *args: Any, **params: Any) -> Any:
         """Handles a call, a `custom_jvp` or a `custom_vjp`, which JAX sends to the named `method`.
 
-        The call's operands are `args[position]`. The call is interpreted if one of them is a chosen
-        value, and otherwise passed to the parent trace.
+        The call's operands are `args[position]`. The call goes to `interpret` if `intercepts` is
+        true of one of them, and otherwise to the parent trace.
         """
         if not any(map(self.intercepts, args[position])):
             return getattr(self.parent_trace, method)(*args, **params)
@@ -338,7 +347,11 @@ class InterceptingTrace(jax.core.Trace):
     process_custom_vjp_call = functools.partialmethod(_process_call, "process_custom_vjp_call", 4)
 
     def stage_value(self, x: Any) -> Any:
-        """Converts a value to an array, for `jnp.asarray`. A chosen value keeps its identity."""
+        """Converts a value to an array. JAX calls this method for `jnp.asarray`.
+
+        A value whose operations this trace takes over (`intercepts`) is returned as the same
+        object, so that the trace still recognizes it afterwards.
+        """
         return x if self.intercepts(x) else self.parent_trace.stage_value(x)
 
 

@@ -67,7 +67,7 @@ class Segments(NamedTuple):
         return bind_sum(self.layout, {"source": data, **ids}, out_dtype=dtype, **self.params)
 
     def spread(self, values: jax.Array, ids: Arrays, like: jax.Array) -> jax.Array:
-        """Gathers from `values`, a row for each segment, the row of each entry's segment.
+        """Gives each entry the row of its segment, as `values[segment_ids]` would.
 
         An entry whose segment id is out of range gets 0. The result is sharded as `like` is.
         """

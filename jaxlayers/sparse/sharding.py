@@ -84,7 +84,7 @@ def collect(tree: Tree, axes: Collection[Hashable]) -> Tree:
 
 
 def take(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """Returns `table[ids]` on every device, with zeros for padding."""
+    """Returns `table[ids]` on every device, with zeros for an id that is out of range."""
     sharding = jax.typeof(table).sharding
     if not sharding.mesh.explicit_axes:
         return kernels.take(table, ids)

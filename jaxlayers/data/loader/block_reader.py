@@ -94,7 +94,11 @@ class BlockReader:
         return (lambda: unstack(read())) if self._context.as_rows else read
 
     def _window(self, epoch: int, index: int) -> Task[Leaves]:
-        """Submits the tasks for a window and its blocks, and forgets blocks with no rows left."""
+        """Returns a task that shuffles the rows of window `index`, and starts decoding its blocks.
+
+        Blocks that later windows will soon need are started too. A block is dropped from `_open`
+        once this window has taken its last rows, so that its memory can be freed.
+        """
         window = self._order.window(epoch, self._lanes, index, self._rows_ahead)
         pieces = [(self._decode(epoch, *read), rows) for read, rows in window.pieces]
         for read in window.soon:
@@ -110,7 +114,10 @@ class BlockReader:
         )
 
     def _decode(self, epoch: int, lane: int, place: int) -> Task[Decoded]:
-        """Returns the task that decodes one block read of a lane, and submits it if it is new."""
+        """Returns the task that decodes the block at index `place` in a lane.
+
+        The task is submitted to a thread on the first request, and kept in `_open` for later ones.
+        """
         if (lane, place) not in self._open:
             order, read = self._order, self._lanes[lane].reads[place]
             block = self._blocks[read.block]

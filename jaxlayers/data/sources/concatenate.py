@@ -103,7 +103,11 @@ class Concatenation(Joined):
         return self._conform(index, read(streams))
 
     def blocks(self) -> list[Block]:
-        """Returns the blocks of all parts, converted to the common dtypes and with the labels."""
+        """Returns the blocks of all the joined sources, in turn.
+
+        Reading one gives its rows in the sources' common dtypes, with the columns that the
+        arguments `labels` and `constants` add.
+        """
         read = self._read_block
         return [
             dataclasses.replace(b, read=partial(read, index, b.read), part=(index, *b.part))

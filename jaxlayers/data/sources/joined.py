@@ -137,7 +137,11 @@ class _Form(NamedTuple):
 
 
 class Joined(Loadable):
-    """A source made of other sources, its `parts`. A row gets its part's label and constants."""
+    """A source made of other sources, its `parts`, as `concatenate` and `mix` return.
+
+    `labels` and each array in `constants` hold one value for each part, and become extra columns.
+    With `labels=[1, 0]`, every row of the first part gets the label 1.
+    """
 
     def __init__(
         self, parts: list[Loadable], labels: np.ndarray | None, constants: dict[str, np.ndarray]
@@ -147,7 +151,11 @@ class Joined(Loadable):
 
     @abc.abstractmethod
     def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yields each part's index, the indices in `rows` that it fills, and its row numbers."""
+        """Splits the row numbers `rows` by the source in `self.parts` that each row comes from.
+
+        Yields that source's index, the indices in `rows` of its rows, and the numbers that those
+        rows have within that source.
+        """
 
     @property
     def runs_user_code(self) -> bool:
@@ -156,7 +164,7 @@ class Joined(Loadable):
 
     @cached_property
     def selection(self) -> str:
-        """A hash that identifies the parts' splits and subsets, or "" if no part is either.
+        """A hash of which rows the joined sources select, or "" if none is a split or a subset.
 
         It goes into a saved state, so that resuming on a different split or subset is refused.
         """
@@ -179,14 +187,18 @@ class Joined(Loadable):
 
     @cached_property
     def _unlabelled(self) -> Batch:
-        """A batch of zero rows in the parts' common dtypes, without the label and the constants."""
+        """A batch of zero rows of the joined sources' own columns, in their common dtypes.
+
+        It lacks the columns that the arguments `labels` and `constants` add.
+        """
         parts = {i: part for i, part in enumerate(self.parts) if len(part)}
         return _common_like(parts or {0: self.parts[0]})
 
     def _labelled(self, rows: Row | Batch, pick: Callable[[np.ndarray], np.ndarray]) -> Row | Batch:
-        """Adds the constant columns and the label to `rows`.
+        """Adds to `rows` the columns that the user's `constants` and `labels` ask for.
 
-        `pick` gets an array with one value for each part, and returns the column to add.
+        Each such column is given as an array with one value for each joined source. `pick` gets
+        that array, and returns the values that `rows` should have in the column.
         """
         for name, values in self._constants.items():
             rows = _with_constant(rows, name, pick(values))
@@ -248,7 +260,11 @@ class Joined(Loadable):
         return result
 
     def _conform(self, index: int, leaves: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-        """Yields one part's leaves in the common dtypes, with its label and constants added."""
+        """Yields the arrays of a batch from the joined source `index`, in the common dtypes.
+
+        The columns for the user's `labels` and `constants` are yielded among them. Each repeats
+        that source's one value in every row.
+        """
         # The part's first leaf is read before the loop to learn the number of rows. A constant
         # column needs that number, and may come before all of the part's own leaves.
         ahead = {0: next(leaves)}

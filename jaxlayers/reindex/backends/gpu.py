@@ -92,7 +92,11 @@ def why_declined(
 
 
 def _by_head(shape: Sequence[int], weighted: bool) -> tuple[int, int, int]:
-    """Returns `(rows, heads, width)`, where a head is all the columns that share a weight."""
+    """Returns the shape `(rows, heads, width)` in which the GPU kernel sees a table.
+
+    A head is a group of columns that an entry multiplies by one weight, so without weights a row is
+    one head. The table's leading axis, `outer`, is folded into the width.
+    """
     outer, rows, heads, width = shape
     return (rows, heads, outer * width) if weighted else (rows, 1, heads * outer * width)
 
@@ -187,18 +191,22 @@ def _add_partial_sums(
 ) -> jax.Array:
     """Completes the sum of the first segment that ends in each chunk, and writes it to `sums`.
 
-    The kernel leaves such a segment out, because it may have begun in an earlier chunk. `leading`
-    is each chunk's sum before its first end-of-segment marker, and `trailing` its sum after its
-    last marker. The segment's sum is the chunk's leading sum plus the trailing sums of the chunks
-    before it, back to and including the previous chunk that has a marker.
+    The kernel's input lists the sorted entries, with a marker after each segment, and a chunk is
+    the part of that list that one GPU thread block sums. The kernel leaves out the first segment
+    that ends in a chunk, because it may have begun in an earlier chunk.
+
+    `leading` is each chunk's sum before its first marker, and `trailing` its sum after its last
+    marker. The segment's sum is the chunk's leading sum plus the trailing sums of the chunks before
+    it, back to and including the previous chunk that has a marker.
     """
     chunks, num_segments = len(first_ids), len(sums)
-    # `first_ids` is the segment that each chunk starts in. So a chunk holds an end-of-segment
-    # marker exactly if the next chunk starts in another segment.
+    # A chunk is one thread block's part of the sorted entries, among which a marker ends each
+    # segment. `first_ids` is the segment that each chunk starts in. So a chunk holds a marker
+    # exactly if the next chunk starts in another segment.
     has_marker = first_ids != jnp.pad(first_ids[1:], (0, 1), constant_values=num_segments)
-    # A chunk's trailing sum is part of a segment that ends in the next chunk with an end-of-segment
-    # marker. `owners` holds the number of that later chunk. If there is no such chunk, the number
-    # is out of range and the trailing sum is dropped.
+    # `trailing` is the sum of each chunk's entries after its last end-of-segment marker. Their
+    # segment ends in the next chunk that has a marker, and `owners` holds that chunk's number. If
+    # there is no such chunk, the number is out of range and the sum is dropped.
     marked = jnp.where(has_marker, lax.iota(jnp.int32, chunks), chunks)
     owners = lax.cummin(jnp.pad(marked[1:], (0, 1), constant_values=chunks), reverse=True)
     carried = xla_sorted_sum.sum_sorted(xla_sorted_sum.load_from(trailing), owners, chunks)

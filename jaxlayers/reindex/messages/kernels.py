@@ -48,7 +48,11 @@ def where_rows(condition: jax.Array, rows: jax.Array, other: jax.typing.ArrayLik
 
 
 def take_or_spare(table: jax.Array, spare: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
-    """Returns `table[id]` for each id that is 0 or more, and `spare[~id]` for a negative one."""
+    """Returns `table[id]` for each id that is 0 or more, and `spare[~id]` for a negative one.
+
+    So -1 reads `spare[0]`, and -2 reads `spare[1]`. `spare` holds copies of a valid edge's rows,
+    which `DeviceEdges.read` gives to edges that are padding or have an id out of range.
+    """
     is_large = not is_symbolic_dim(table.size) and table.size * table.dtype.itemsize > _CACHE_BYTES
     # One-byte dtypes are left to XLA's gather. The C++ kernel copies whole bytes, but XLA packs
     # some dtypes that report one byte, such as int4, into fewer bits.
@@ -95,7 +99,11 @@ def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) ->
 
 
 def _at_distinct(table: jax.Array, ids: jax.Array) -> Any:
-    """Returns `table.at[ids]`, in which each -1 becomes a negative id that no other shares."""
+    """Returns `table.at[ids]`, in which each -1 becomes a negative id that no other shares.
+
+    An id of -1 marks a row to drop, and may repeat. Making those ids distinct lets the caller
+    promise `unique_indices=True` to the scatter, which still drops them.
+    """
     return table.at[jnp.where(ids >= 0, ids, ~lax.iota(ids.dtype, ids.shape[0]))]
 
 

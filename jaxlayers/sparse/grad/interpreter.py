@@ -84,7 +84,8 @@ class Result(NamedTuple):
     Attributes:
         values: The output arrays.
         tables: For each output, its `Table` if the output is a table, and otherwise None.
-        records: The record of each lookup that was made, by the lookup's position in the loss.
+        records: The `LookupRecord` of each lookup that was made. Its key is the lookup's path in
+            the loss's jaxpr, which has an equation's index for each level of nesting.
     """
 
     values: Arrays
@@ -240,8 +241,9 @@ def _wraps_maximum(eqn: JaxprEqn) -> bool:
 
 def _inline_custom_jvp(call: _Call) -> Result:
     # The equation is the `custom_jvp` around `gather_max`'s primitive, and evaluating only its body
-    # discards the custom derivative. Nothing is lost: `_maximum` recomputes the primitive with
-    # `segment_max` or `segment_min`, which have the same custom derivative.
+    # discards the custom derivative. Nothing is lost: when the interpreter meets that primitive,
+    # `_maximum` replaces it by a gather and a `segment_max` or `segment_min`, which have the same
+    # custom derivative.
     body = _custom_jvp_body(call.eqn)
     return _evaluate_body(body, call.operands, call.tables, call.scope, call.probes)
 
@@ -395,8 +397,10 @@ def _shard_map(call: _Call) -> Result:
             spread[site] = tuple(axis for axis in axes if axis in varying or not checked)
             part = jaxpr.invars[call.tables.index(record.table)].aval
             corner = sharding.corner(part.shape, specs[record.table], axes)
-            # A `scan` inside the `shard_map` gives every array of the record a leading axis for its
-            # steps. `record.sample` is otherwise a scalar, so its shape is just those axes.
+            # `corner`, the index at which this device's shard of the table starts, goes into the
+            # lookup's record. A `scan` inside the `shard_map` has given each array of that record a
+            # leading axis for its steps, so `corner` needs those axes too. They are the shape of
+            # `record.sample`, a field that is otherwise a scalar.
             corner = lax.broadcast(corner, record.sample.shape)
             corner = corner if record.corner is None else corner + record.corner
             record = vary(dataclasses.replace(record, corner=corner), varying)
@@ -405,8 +409,9 @@ def _shard_map(call: _Call) -> Result:
 
     mapped = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(axes), check_vma=checked)
     in_specs, out_specs = list(params["in_specs"]), list(params["out_specs"])
-    # The `out_specs` of the records depend on the mesh axes over which each lookup varies. Tracing
-    # `body` stores those axes in `spread`, so it is traced once here without returning records.
+    # The new `shard_map` also returns a `LookupRecord` for each lookup, whose `out_specs` are the
+    # mesh axes over which that lookup varies. Tracing `body` stores those axes in the dict
+    # `spread`, so `body` is first traced once without returning the records.
     without_records = mapped(lambda x: body(x, None)[0], in_specs=(in_specs,), out_specs=out_specs)
     jax.eval_shape(lambda: without_records(call.operands))
     for table, spec in zip(tables, out_specs, strict=True):

@@ -170,7 +170,11 @@ class _JobPickler(shared_memory.Pickler):
         return reduced
 
     def _reduce_view(self, array: np.ndarray) -> tuple | None:
-        """Says how to rebuild an array as a view of its memory, unless a plain copy is cheaper."""
+        """Returns a `__reduce__` tuple that rebuilds `array` as a view of its whole allocation.
+
+        That allocation is then sent only once, however many arrays view it. Returns None if `array`
+        is to be pickled as a plain copy.
+        """
         if array.base is None and array.nbytes < shared_memory.LARGE_BYTES:
             return None
         if array.dtype.hasobject or not array.size or (data := _bytes_under(array)) is None:
@@ -190,7 +194,11 @@ class _JobPickler(shared_memory.Pickler):
         return _view, (type(array), memory.file or memory.data, *layout)
 
     def _file_under(self, array: np.ndarray, data: np.ndarray) -> object | None:
-        """Returns a reference to the file that holds `data`, or None if it is to be copied."""
+        """Returns an object that unpickles as a memory map of the file behind `array`.
+
+        `data` is the whole allocation that `array` lies in. Returns None if that is neither a
+        mapped file nor shared memory, or is copy-on-write, so that its bytes must be copied.
+        """
         if memmaps.opened_memmap(array) is not None:
             return memmaps.Mapped(data, same_machine=True)
         *views, owner = memmaps.bases(array)

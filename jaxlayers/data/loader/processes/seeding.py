@@ -65,7 +65,11 @@ class Generators:
         self._by_name: dict[str, Any] = {}
 
     def search(self) -> bool:
-        """Looks for the generators anew, and returns whether one has appeared in a new place."""
+        """Finds the job's random generators again, and returns whether there is a new one.
+
+        Each is named after where it was found, such as `augment.rng` for a module's variable. A
+        generator is new if the previous search did not find its name.
+        """
         found: dict[int, tuple[str, Any]] = {}
         for name, generator in self._named():
             found.setdefault(id(generator), (name, generator))
@@ -73,7 +77,11 @@ class Generators:
         return not self._by_name.keys() <= before.keys()
 
     def reseed(self, seeds: Callable[[str], ISpawnableSeedSequence]) -> None:
-        """Gives each generator that `search` found the seeds for its name."""
+        """Seeds each random generator that `search` found with `seeds(name)`.
+
+        The name says where the generator was found, such as `augment.rng` for a module's variable.
+        It is the same in every worker, so a batch's draws do not depend on which worker makes it.
+        """
         for name, generator in self._by_name.items():
             _seed(generator, seeds(name))
 

@@ -19,8 +19,9 @@ from jaxlayers.data.core.host_arrays import MIB
 # The largest column chunk to read as a dictionary, which keeps all its distinct strings in memory.
 _DICTIONARY_BYTES = 64 * MIB
 _PAGE_HEADER_BYTES = 32
-# A column of whole numbers is taken for possible class labels if it has more than this many rows
-# for each integer in the span from its least to its greatest value.
+# The loader warns if a file is sorted by class label, because its batches may be poorly mixed. A
+# column of whole numbers counts as possible labels if it has more than this many rows for each
+# integer in the span from its least to its greatest value.
 _ROWS_IN_CLASS = 16
 
 
@@ -68,13 +69,21 @@ def may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
 
 
 def fits_a_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
-    """Whether pyarrow can read a chunk of strings as a dictionary array, in bounded memory."""
+    """Whether pyarrow can read these strings as a dictionary array, in bounded memory.
+
+    `chunk` describes one column of one row group. A dictionary array holds each distinct string
+    once, and an index for each row. pyarrow cannot make one from Parquet's DELTA encodings.
+    """
     small = chunk.total_uncompressed_size <= _DICTIONARY_BYTES or _mostly_dictionary(chunk)
     return small and not any("DELTA" in encoding for encoding in chunk.encodings)
 
 
 def class_ends(chunk: pq.ColumnChunkMetaData, text: bool, rows: int) -> tuple[bytes | float, ...]:
-    """Returns the least and greatest value of a chunk that may hold class labels, or else ()."""
+    """Returns the least and greatest value of one column in one row group, from the footer.
+
+    Returns () unless the column seems to have few distinct values, as class labels do. The loader
+    uses the result to warn that a file sorted by label will be shuffled poorly.
+    """
     known = chunk.statistics
     if known is None or not known.has_min_max:
         return ()

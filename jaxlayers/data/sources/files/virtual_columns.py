@@ -64,7 +64,8 @@ def partitions(files: Sequence[Found]) -> list[dict[str, VirtualColumn]]:
     # reverse, so that the innermost folder wins.
     paths = ("".join(f"{name}/" for name in reversed(file.folders())) for file in files)
     texts = [ds.get_partition_keys(hive.parse(path)) for path in paths]
-    # A key is a column of strings if any of its values is not a plain integer.
+    # Folders named `key=value` add the column `key`. `words` collects the keys whose column holds
+    # strings rather than int64, because some value is not a plain integer, such as "a" or "07".
     words = {
         key
         for text in texts
@@ -88,11 +89,14 @@ def partitions(files: Sequence[Found]) -> list[dict[str, VirtualColumn]]:
 def shared(
     files: Sequence[dict[str, VirtualColumn]], stored: Sequence[Collection[str]]
 ) -> list[dict[str, VirtualColumn]]:
-    """Returns each file's virtual columns, with `default` turned off unless all files have them.
+    """Stops a virtual column from being read by default unless all files have that column.
 
-    `stored` holds the names of each file's stored columns, which also count as having a column. A
-    column from a `key=value` folder inside a folder that the user named (`counted`) is always read
-    by default, so that a file that lacks the column raises an error.
+    A virtual column is computed from a file's path or metadata, such as `year` from the folder
+    `year=2024`. `files` holds each file's virtual columns, and an updated copy is returned.
+    `stored` holds the names of each file's stored columns, which also count as having a column.
+
+    A column from a `key=value` folder inside a folder that the user named (`counted`) is always
+    read by default, so that a file that lacks the column raises an error.
     """
     everywhere = {name for columns in files for name in columns}
     for columns, names in zip(files, stored, strict=True):
@@ -107,7 +111,7 @@ def shared(
 
 
 def pandas_index(schema: pa.Schema, rows: int) -> dict[str, VirtualColumn]:
-    """Returns a named pandas `RangeIndex` as a virtual column, or {} if the file has none.
+    """Returns a column computed from the file's named pandas `RangeIndex`, or {} if it has none.
 
     pandas stores such an index only as a start, a stop and a step in the schema's metadata.
     """

@@ -13,8 +13,9 @@ namespace {
 constexpr uint64_t kCacheBytes = 512 << 10;
 constexpr int64_t kIdsAhead = 96;
 constexpr int64_t kStreamAhead = 8 << 10;
-// A long dot product is computed in blocks of this many columns, whose results are added in
-// float64. Each of the 16 SIMD lanes therefore adds at most 256 products in float32.
+// A long dot product is computed this many columns at a time, and those results are added in
+// float64. `Dot` spreads the columns over 16 float32 partial sums, so each adds at most 256
+// products, which keeps its rounding error small.
 constexpr int64_t kDotBlock = 4096;
 
 // Adds a row of `data` to a row of `sums`, passing each SIMD vector of data through scale(values,
@@ -76,8 +77,8 @@ void AddById(const Tile& tile, const int32_t* ids, int64_t begin, int64_t end, i
 template <typename Format>
 void AddByMove(const Tile& reference, const Move* moves, int64_t count) {
   using Sum = typename Format::Sum;
-  // The tile is copied so that the compiler can keep its fields in registers: a write to the sums
-  // cannot alias a local variable.
+  // A Tile holds the pointers and strides of the data, weights and sums. It is copied so that the
+  // compiler can keep those in registers: a write to the sums cannot alias a local variable.
   const Tile tile = reference;
   const auto* data = static_cast<const typename Format::Stored*>(tile.data);
   const auto* weights = static_cast<const Sum*>(tile.weights);
@@ -211,8 +212,8 @@ INLINE inline typename X::Sum Dot(const typename X::Stored* x, const typename Y:
   return FinishDot<X, Y, N>(parts[0], x + i, y + i, width);
 }
 
-// Returns the dot product of two long rows. The results of blocks of kDotBlock columns are added in
-// float64, so that the rounding error does not grow with the width of the rows.
+// Returns the dot product of two long rows. It takes kDotBlock columns at a time and adds those
+// results in float64, so that the rounding error does not grow with the width of the rows.
 template <typename X, typename Y>
 double WideDot(const typename X::Stored* x, const typename Y::Stored* y, int64_t width) {
   double total = 0;

@@ -7,12 +7,13 @@ namespace jaxlayers {
 
 constexpr int64_t kMaxSoftmaxWidth = 64;
 
-// The arguments of Softmax. Row e of `values` belongs to the segment entries.targets[e].
-// `entries.sources` and `entries.order` must be null.
+// The arguments of Softmax. Row e of `values` belongs to the segment entries.targets[e]. The rows
+// are neither gathered through ids nor permuted, so the fields for that, `entries.sources` and
+// `entries.order`, must be null.
 struct SoftmaxProblem {
   Entries entries;
   const float* values;  // [count, width]: the logits, or for the derivative their tangent
-  const float* shares;  // the softmax's result to compute its derivative, or null for the softmax
+  const float* shares;  // null to compute the softmax; to compute its derivative, its result
   float* out;           // [count, width]
   int64_t width;        // from 1 to kMaxSoftmaxWidth
 };
