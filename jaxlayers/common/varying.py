@@ -15,7 +15,10 @@ Tree = TypeVar("Tree")
 
 
 def varying_axes(tree: object) -> frozenset[Hashable]:
-    """Returns the axes that any leaf of `tree` varies over. There are none outside `shard_map`."""
+    """Returns the mesh axes along which any leaf of `tree` may differ between devices.
+
+    JAX records these varying axes in a value's type inside `shard_map`. There are none outside it.
+    """
     types = map(jax.typeof, jax.tree.leaves(tree))
     return frozenset().union(*(x.manual_axis_type.varying for x in types))
 
@@ -39,5 +42,9 @@ def vary(tree: Tree, axes: Collection[Hashable]) -> Tree:
 
 
 def vary_alike(tree: Tree) -> Tree:
-    """Marks every leaf of `tree` as varying over each axis that any of its leaves varies over."""
+    """Marks every leaf of `tree` as varying over each axis that any of its leaves varies over.
+
+    Inside `shard_map`, a value varies over the mesh axes along which devices may hold different
+    numbers. JAX requires the operands of an operation to agree on those axes.
+    """
     return vary(tree, varying_axes(tree))

@@ -42,7 +42,8 @@ class Forward:
     Attributes:
         callback: The user's function and state.
         tree: The structure of `out_like`.
-        types: The shapes and dtypes of the leaves of `out_like`, with narrow floats widened.
+        types: The shapes and dtypes of the leaves of `out_like`, with floats of fewer than 32 bits
+            widened to float32.
         estimator: The gradient estimator, if any. With an evolution strategy, its random seed is
             passed after the leaves of the inputs.
     """
@@ -58,7 +59,7 @@ class Forward:
         return tuple(i for i, like in enumerate(self.types) if is_floating(like))
 
     def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        """Writes the outputs for `inputs`."""
+        """Calls the user's function on the leaves `inputs`, and copies its result to `outputs`."""
         lead: tuple[int, ...] = ()
         if self.estimator is not None:
             inputs = inputs[: self.callback.tree.num_leaves]

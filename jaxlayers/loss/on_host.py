@@ -58,7 +58,7 @@ class Evaluation:
     wanted: tuple[int, ...] = ()
 
     def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        """Writes the results for `inputs` into `outputs`."""
+        """Runs the user's loss, and writes `(loss, normalizer, *aux, *grads)` into `outputs`."""
         tree = self.callback.tree
         leaves = inputs[: tree.num_leaves]
         grads: Sequence[np.ndarray | None] = ()

@@ -103,12 +103,12 @@ class Edges:
 
     @property
     def indices(self) -> jax.Array:
-        """The row of each edge, in the original order."""
+        """The table row that each edge reads, with the edges in the order they were given."""
         return self._ids[0]
 
     @property
     def segment_ids(self) -> jax.Array:
-        """The segment of each edge, in the original order."""
+        """The output row that each edge adds to, with the edges in the order they were given."""
         return self._ids[1]
 
     @property
@@ -118,7 +118,7 @@ class Edges:
 
     @property
     def num_segments(self) -> int:
-        """The number of segments."""
+        """The number of segments, which are the output rows that the edges add to."""
         return self._sizes[1]
 
     @property
@@ -181,10 +181,11 @@ def _describe_degrees(ids: object, size: int) -> str:
 
 
 def sorted_arrays(edges: Edges) -> dict[str, jax.Array]:
-    """Returns the sorted arrays of `edges`, under their names in `BY_TARGET` and `BY_SOURCE`.
+    """Returns, by name, the ids and permutations of `edges` sorted by target and by source.
 
-    The dict is empty if the edges were never sorted, or if the shapes of the leaves show that they
-    were sliced, shuffled or stacked afterwards, which makes the stored order wrong.
+    The names are `BY_TARGET` and `BY_SOURCE` in `layout.py`. The dict is empty if the edges were
+    never sorted, or if the shapes of the leaves show that they were sliced, shuffled or stacked
+    afterwards, which makes the stored order wrong.
     """
     count = edges._sizes[2]
     shapes = [(count,)] * len(_SORTED) + [(2 * count,)]

@@ -206,8 +206,9 @@ class _Flat(NamedTuple):
         cls, layout: Layout, arrays: Arrays, num_segments: int | None, outer: Dims | None = None
     ) -> "_Flat":
         if outer is None:
-            # Leading dimensions that both tables have in front of their rows become the flat
-            # table's first axis, `outer`. Moving them behind the rows would cost a transpose.
+            # A backend takes tables as `[outer, rows, heads, width]`, with ids pointing into
+            # `rows`. Leading dimensions that the source and the target share, such as a batch that
+            # uses the same ids, become `outer`. Moving them behind the rows would cost a transpose.
             pairs = zip(layout.source, layout.target, strict=False)
             same = itertools.takewhile(lambda p: p[0] == p[1] and p[0] in layout.width, pairs)
             outer = tuple(d for d, _ in same)
@@ -221,21 +222,32 @@ class _Flat(NamedTuple):
         return math.prod(self.shape(dims))
 
     def rows(self, table: Dims) -> Dims:
-        """Returns the dimensions of `table` that are merged into the axis that ids point into."""
+        """Returns the names of the dimensions of `table` that are merged into its axis of rows.
+
+        A backend takes one such axis. Under `vmap` over both tables and ids, for example, it merges
+        the examples with their rows, so that 4 tables of 10 rows become one of 40.
+        """
         return tuple(d for d in (*self.layout.entries, indexed(table)) if d in table)
 
     def groups(self, table: Dims) -> tuple[Dims, ...]:
-        """Returns the dimensions that are merged into each of `[outer, rows, heads, width]`."""
+        """Returns four groups of dimension names, one for each axis of a backend's flat table.
+
+        The axes are `[outer, rows, heads, width]`. Ids point into `rows`, and an entry has a weight
+        for each of `heads`. `outer` and `width` hold the other dimensions, before and after those.
+        """
         inner = tuple(d for d in self.layout.width if d not in self.outer)
         return self.outer, self.rows(table), self.layout.heads, inner
 
     def table(self, x: jax.Array, dims: Dims) -> jax.Array:
-        """Transposes and reshapes `x`, of dimensions `dims`, to `[outer, rows, heads, width]`."""
+        """Transposes and reshapes `x`, of dimensions `dims`, to the flat form that backends take.
+
+        That form is `[outer, rows, heads, width]`, with ids pointing into `rows` (see `_Flat`).
+        """
         groups = self.groups(dims)
         return _arrange(x, dims, sum(groups, ())).reshape(*map(self.size, groups))
 
     def target(self, x: jax.Array) -> jax.Array:
-        """Converts a backend's result, `[outer, rows, heads, width]`, to the target's shape."""
+        """Reshapes and transposes a backend's flat result to the layout's target dimensions."""
         dims = sum(self.groups(self.layout.target), ())
         return _arrange(x.reshape(self.shape(dims)), dims, self.layout.target)
 
@@ -279,9 +291,10 @@ class _Flat(NamedTuple):
     def source_and_entries(
         self, arrays: Arrays, backend: Backend, foreign: jax.Array | None
     ) -> tuple[jax.Array, Entries]:
-        """Returns the source as `[outer, rows, heads, width]`, and the entries that read it.
+        """Returns the source table in the flat form that backends take, and the entries to sum.
 
-        A source with no rows gets one dummy row, because XLA cannot gather from an empty table.
+        That form is `[outer, rows, heads, width]`, with ids pointing into `rows` (see `_Flat`). A
+        source with no rows gets one dummy row, because XLA cannot gather from an empty table.
         """
         x = self.table(arrays["source"], self.layout.source)
         entries = self.entries(arrays, backend, foreign)

@@ -30,15 +30,17 @@ from jaxlayers.reindex.backends.entries import Entries, in_range, sum_dtype
 from jaxlayers.reindex.backends.xla_sorted_sum import take
 
 # A function that takes entries and a number of target rows, and sums the entries' source rows into
-# a table of the shape `[outer, rows, heads, width]` (see `local._Flat`).
+# a table. The table has the backends' flat shape `[outer, rows, heads, width]`, in which the
+# targets point into `rows` (see `local._Flat`).
 Add = Callable[[Entries, int], jax.Array]
 # A function that takes rows and their ids, and prepares the rows for a scatter-add in which ids
 # repeat. `cpu.merge_repeats`, for example, moves the sum of each id's rows into the first of them.
 MergeRepeats = Callable[[jax.Array, jax.Array], jax.Array]
 
-# `choose` weighs sorting the ids against writing a whole gradient table. These constants give the
-# sort's cost as the number of bytes that could be written in the same time: a fixed part, and a
-# part for each entry.
+# To scatter a gradient's rows without repeats, the ids must be sorted. `choose` weighs that sort
+# against writing a gradient as large as the whole table. These constants give the sort's cost as
+# the number of bytes that could be written in the same time: a fixed part, and a part for each
+# entry.
 _SORT_BYTES, _SORT_BYTES_PER_ENTRY = 32 << 10, 256
 
 
@@ -52,7 +54,10 @@ def choose(
 ) -> Literal["scatter rows", "scatter sums", "gather", "whole"]:
     """Chooses how to compute a table's gradient, which sums the cotangent rows `x` by id.
 
-    The gradient has `size` rows of `dtype`. The module's docstring describes the four choices.
+    The gradient has `size` rows of `dtype`. With "scatter rows", XLA scatter-adds a row for each
+    entry, and with "scatter sums" one sum for each distinct id. With "gather", each row of the
+    gradient is read from a short table of those sums. With "whole", the backend's kernel writes the
+    whole gradient. The module's docstring has an example of each.
     """
     count = entries.length(x)
     if entries.targets is None or any(map(jax.export.is_symbolic_dim, (*x.shape, count, size))):
@@ -67,13 +72,14 @@ def choose(
     if not backend.deterministic:
         # A backend that is not deterministic ("atomic") already sums with XLA's scatter, which XLA
         # can merge with other gradients. In half precision, however, it scatters into a float32
-        # table of the full size. Gathering from a short table of sums avoids that table.
+        # table of the full size. The form "gather" (see `sum_then_gather`) avoids that table, since
+        # it sums into one with only a row for each entry.
         if sum_dtype(dtype) != dtype:
             return "gather" if may_gather else "whole"
         return "scatter rows" if is_plain and x.dtype == dtype else "whole"
-    # Gathering the gradient from a short table of sums costs a pass over all rows of the whole
-    # table. So it is preferred to a scatter only if the lookup has at least one entry for every 32
-    # rows.
+    # The form "gather" sums the entries by id into a short table, and then looks up every row of
+    # the gradient there (see `sum_then_gather`). That is a pass over all `size` rows, so it is
+    # preferred to a scatter only if the lookup has at least one entry for every 32 rows.
     if may_gather and 32 * count >= size:
         return "gather"
 

@@ -42,7 +42,12 @@ softmax_p = Primitive("segment_softmax")
 def apply(
     general: General, segments: Any, values: jax.Array, ids: Arrays, *shares: jax.Array
 ) -> jax.Array:
-    """Computes `general(segments, values, ids, *shares)`, with the C++ kernel if possible."""
+    """Computes a segment softmax or its derivative, with the C++ kernel if possible.
+
+    `general` does the same in portable JAX, and is the fallback. For the softmax, `values` are the
+    logits and `shares` is empty. For the derivative, `values` are the logits' tangent and `shares`
+    holds the softmax.
+    """
     operands = (values, *shares, *ids.values())
     on_a_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in operands)
     wanted = segments.implementation in (None, "cpu") and not on_a_mesh
@@ -60,10 +65,10 @@ def _fits(layout: Layout, size: int, values: jax.Array, ids: jax.Array) -> bool:
 
 
 def _split(operands: Sequence[Any], roles: tuple[str, ...]) -> tuple[Any, ...]:
-    """Unpacks the operands of `softmax_p` into the arguments of its `general` function.
+    """Unpacks the flat operands of `softmax_p`, which end with one array of ids for each role.
 
     The result is `(logits, ids)` for a softmax, and `(tangent, ids, softmax)` for its derivative.
-    `ids` is a dict whose keys are `roles`.
+    `ids` is a dict whose keys are `roles`, names such as "target_ids".
     """
     values, *shares = operands[: -len(roles)]
     return values, dict(zip(roles, operands[-len(roles) :], strict=True)), *shares

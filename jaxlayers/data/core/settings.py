@@ -21,14 +21,14 @@ _OPTIONS = (
 
 
 class Settings(NamedTuple):
-    """The options and the mesh of one thread."""
+    """JAX's thread-local options, such as `enable_x64`, and mesh, to apply in another thread."""
 
     options: dict[str, object]
     mesh: Mesh | None
 
     @classmethod
     def current(cls) -> Self:
-        """Returns the settings of the calling thread."""
+        """Returns the JAX options and the mesh that are in effect in the calling thread."""
         options = {name: getattr(jax.config, f"jax_{name}") for name in _OPTIONS}
         try:
             mesh = jax.sharding.get_mesh()
@@ -38,7 +38,7 @@ class Settings(NamedTuple):
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Applies the settings to the calling thread for the length of a `with` block."""
+        """Sets these JAX options and this mesh in the calling thread, within a `with` block."""
         with contextlib.ExitStack() as stack:
             for name, value in self.options.items():
                 stack.enter_context(getattr(jax, name)(value))

@@ -41,7 +41,10 @@ class BatchMaker:
 
     @property
     def as_rows(self) -> bool:
-        """Whether `read` must return a list of rows for one batch, and not stacked arrays."""
+        """Whether a batch must be read as a list of rows, for `row_transform` or `collate`.
+
+        Otherwise the source gives arrays in which the rows are already stacked.
+        """
         return self.row_transform is not None or self.collate is not None
 
     def __call__(self, number: int, count: int, read: Callable[[], Batch]) -> list[Batch]:
@@ -118,7 +121,7 @@ class BatchMaker:
 def _own(batch: Batch, fresh: set[int]) -> Batch:
     """Copies the arrays that the user's function made, since it may reuse them for the next batch.
 
-    `fresh` has the ids of the arrays that the loader made for this batch, which need no copy.
+    `fresh` has the `id()` of each array that the loader made for this batch, which needs no copy.
     """
 
     def own(leaf: Leaf) -> Leaf:

@@ -56,7 +56,11 @@ class LoaderIterator(LockedIterator, Stream):
         self._move_to(next_start.epoch, 0, None if epochs is None else next_start.epoch + epochs)
 
     def _move_to(self, epoch: int, batch: int, end_epoch: int | None) -> None:
-        """Sets the position, and has the loader's next iterator start where this one ends."""
+        """Moves this iterator to batch `batch` of `epoch`, to stop before the epoch `end_epoch`.
+
+        It also sets the epoch at which the next `iter(loader)` starts: `end_epoch`, or if this
+        iterator is endless, the first epoch that it has not begun.
+        """
         self.number = epoch * self._per_epoch + batch
         self._end = None if end_epoch is None else end_epoch * self._per_epoch
         self.endless = end_epoch is None
@@ -80,9 +84,9 @@ class LoaderIterator(LockedIterator, Stream):
         except Stopped:
             if threads.stopped:
                 raise StopIteration from None
-            # `Stopped` refers to the thread that called `next`, such as the thread of a prefetcher
-            # that is closing, and not to this iterator's workers. So the iterator is only paused,
-            # and can be used again.
+            # This iterator's workers were not stopped. So it is the thread that called `next` that
+            # was told to end, such as the thread of a prefetcher that is closing. The iterator is
+            # therefore only paused, and can be used again.
             self.pause()
             raise
         except Exception:
@@ -102,9 +106,10 @@ class LoaderIterator(LockedIterator, Stream):
             self = workers = threads = None  # type: ignore[assignment]
 
     def _start(self, threads: Threads) -> ReadAhead:
-        # `set_state` may have switched to an older version of the order for the loader's `groups`.
-        # The padding masks depend on that order, so the schedule is given the `GroupOrder` that is
-        # in use.
+        # With the loader's option `groups`, a `GroupOrder` fills batches with groups of rows that
+        # share a label, and says which rows only pad a group. `set_state` may have switched to an
+        # older version of that order. So the schedule, which makes the padding masks, is given the
+        # one in use.
         schedule = dataclasses.replace(self._maker.schedule, groups=self._ordered.groups)
         maker = dataclasses.replace(self._maker, schedule=schedule)
         return ReadAhead(threads, self._ordered, maker, self._options, self._end)
@@ -150,7 +155,10 @@ class LoaderIterator(LockedIterator, Stream):
         self._workers = None
 
     def pause(self) -> None:
-        """Ends the threads but not the iteration, unless a `next` is under way."""
+        """Ends the worker threads, which a later `next` starts again at the same batch.
+
+        It does nothing while another thread is inside `next`.
+        """
         if self._workers is not None and self._next_lock.acquire(blocking=False):
             try:
                 if not self._threads.stopped:

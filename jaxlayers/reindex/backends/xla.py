@@ -93,7 +93,7 @@ def sum_ties(x: jax.Array | None, keys: Keys, entries: Entries) -> jax.Array:
 def _sum(
     x: jax.Array, entries: Entries, num_segments: int, poison: bool, keys: Keys | None
 ) -> jax.Array:
-    """Returns the unrounded sums of `gather_sum` or, given keys, of `sum_ties`."""
+    """Computes `gather_sum`, or with `keys` `sum_ties`, before the cast to the result's dtype."""
     count = entries.length(x)
     if not is_symbolic_dim(count) and count > _MOST_ENTRIES:
         first, second = (
@@ -121,8 +121,8 @@ def _reduce(
     # that XLA fuses it into the additions. Anything computed for all entries beforehand could cost
     # a kernel launch and an array of its own.
     def load(position: jax.Array, used: jax.Array) -> jax.Array:
-        # Unused positions are redirected to position 0, so that they all read one row, which stays
-        # in the cache.
+        # Where `used` is False, the row is discarded. Such positions are redirected to position 0,
+        # so that they all read one row, which stays in the cache.
         position = where_rows(used, position)
         entry = position if order is None else take(order, position)
         source = entry if sources is None else take(sources, position)
@@ -148,7 +148,10 @@ def _reduce(
 
 
 def _row_reader(x: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """Returns a function from ids to their rows `[ids, outer, heads, width]`, widened for sums."""
+    """Returns a function that gathers the rows of `x` at given ids, with half precision widened.
+
+    `x` is `[outer, rows, heads, width]`, and the result is `[ids, outer, heads, width]`.
+    """
     # `x` is reshaped to a matrix before the gather. If it kept further axes of size 1, each of
     # XLA's loops on a CPU might make its own copy of the table, in another memory layout.
     row_shape = (x.shape[0], *x.shape[2:])
@@ -230,9 +233,10 @@ def _sort(entries: Entries, num_segments: int) -> Entries:
 
 
 def in_sorted_order(entries: Entries, num_rows: int, num_segments: int) -> Entries:
-    """Returns the entries sorted by target. The weights are sorted too, so there is no `order`.
+    """Returns the entries, and their weights, sorted by target.
 
-    A source id out of range becomes -1, and a target id out of range becomes `num_segments`.
+    The result needs no `order`, the permutation through which unsorted weights are looked up. A
+    source id out of range becomes -1, and a target id out of range becomes `num_segments`.
     """
     sources, targets, weights = _by_position(_sort(entries, num_segments))
     if sources is not None and entries.sources is not None:
@@ -365,7 +369,11 @@ def gather_extreme(
 
 
 def explicit_ids(entries: Entries, count: int, num_targets: int) -> tuple[jax.Array, ...]:
-    """Returns arrays of source ids and target ids, filling in any that `entries` has as None."""
+    """Returns an array of source ids and one of target ids, each with an id for every entry.
+
+    `entries` has None for ids that follow from an entry's position: the sources if entry e reads
+    row e, and the targets of bags. Those ids are computed here.
+    """
     sources, targets, _ = _by_position(entries._replace(weights=None))
     if sources is None:
         sources = lax.iota(np.int32 if targets is None else targets.dtype, count)

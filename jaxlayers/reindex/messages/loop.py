@@ -46,8 +46,8 @@ from jaxlayers.reindex.messages.plan import (
 )
 from jaxlayers.reindex.messages.rows import DeviceEdges
 
-# On an accelerator, one step of the loop runs as many batches of edges side by side as take about
-# this many bytes on each device.
+# To keep an accelerator busy, one step of `message_sum`'s loop runs several batches of edges side
+# by side. It takes as many batches as fit into about this many bytes on each device.
 _BYTES_IN_A_LARGE_STEP = 1 << 29
 # Up to this many steps of the loop add into one running total. The rounding error of that many
 # float32 additions is under 1e-4 of the sum of the terms' magnitudes. `_sum_steps` splits a longer
@@ -94,7 +94,10 @@ def run_loop(
 
 
 def _sum_steps(step: Callable[..., Arrays], count: int, stages: "_Stages", eagerly: bool) -> Arrays:
-    """Returns the totals after `count` calls of `step(number, totals)`."""
+    """Runs the `count` steps of the loop over edges, and returns the sums of their results.
+
+    `step(number, totals)` returns the running totals with that step's results added to them.
+    """
 
     def repeat(times: int, function: Callable[..., Arrays], totals: Arrays) -> Arrays:
         # A single step is traced without a `fori_loop`. XLA can then see that the backward pass
@@ -121,7 +124,11 @@ def _sum_steps(step: Callable[..., Arrays], count: int, stages: "_Stages", eager
 
 
 def _run_body(body: Jaxpr, stages: "_Stages", mask: jax.Array, inputs: Arrays) -> Arrays:
-    """Runs the traced message function on each batch of a step, stacked along the first axis."""
+    """Runs the traced message function `body` on the batches of edges of one step of the loop.
+
+    The first axis of `mask`, of the inputs and of the results counts those batches. An input that
+    all edges share, such as a parameter, has no such axis.
+    """
 
     def run(*inputs: jax.Array) -> Arrays:
         return jax.core.eval_jaxpr(body, (), *inputs)
@@ -135,7 +142,7 @@ def _run_body(body: Jaxpr, stages: "_Stages", mask: jax.Array, inputs: Arrays) -
 
 
 def _batches_in_a_large_step(body: Jaxpr, stages: "_Stages") -> int:
-    """Returns how many batches an accelerator runs side by side in one step."""
+    """Returns how many batches of edges an accelerator runs side by side in one loop step."""
     arguments = [_bytes(x) for x in (stages.mask, *stages.row_types, *stages.result_types)]
     inner = [_bytes(x) for x in types_of([var for eqn in body.eqns for var in eqn.outvars])]
     if any(map(is_symbolic_dim, (*arguments, *inner, stages.ids_shape[-1]))):
@@ -144,8 +151,9 @@ def _batches_in_a_large_step(body: Jaxpr, stages: "_Stages") -> int:
     batch = sum(arguments) + max(arguments + inner)
     most = max(_BYTES_IN_A_LARGE_STEP * stages.devices // max(batch, 1), 1)
     batches = max(ceil_div(stages.ids_shape[-1], stages.mask.shape[-1]), 1)
-    # The batches are spread evenly over the fewest steps that can hold them, so that the last step
-    # needs little padding.
+    # One step of the loop can run at most `most` batches of edges. The batches are spread evenly
+    # over the fewest steps, so that the last step needs little padding. With 10 batches and
+    # `most=8`, each of two steps runs 5.
     return ceil_div(batches, ceil_div(batches, most))
 
 
@@ -187,11 +195,11 @@ class _Stages:
 
     @property
     def total_types(self) -> list[ShapedArray]:
-        """The type of the running total of each result."""
+        """The types of the arrays in which the loop accumulates the message function's results."""
         return list(map(self._total_type, self.result_types, self.plan.results))
 
     def shard(self, ids: Arrays, operands: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
-        """Moves the ids and the operands to the devices that will read them."""
+        """Shards the edges' ids and the message function's operands as the loop will read them."""
         types = self.whole_types(self.operand_types, self.plan.operands)
         ids = [self._sharded_as(x, self.mask) for x in ids]
         return ids, list(map(self._sharded_as, operands, types))
@@ -204,8 +212,8 @@ class _Stages:
         valid edge. That keeps NaN out of the gradients of parameters (see `rows.py`).
         """
         # A parameter's gradient is summed across devices, where one device's NaN would spoil the
-        # sum. So a device that has no valid edge borrows the stand-in rows of another device.
-        # `summed` collects the mesh axes of those sums.
+        # sum. So a device that has no valid edge runs the message function on the rows of another
+        # device's valid edge. `summed` collects the mesh axes of those sums.
         summed = set()
         for aval, role in zip(self.result_types, self.plan.results, strict=True):
             if role is Role.SHARED:
@@ -217,18 +225,23 @@ class _Stages:
 
     @_stage
     def start(self) -> Arrays:
-        """Returns the initial running total of each result, which is all zeros."""
+        """Returns zeros, into which the loop accumulates the message function's results."""
         return list(map(self.zeros, self.total_types))
 
     @_stage
     def read(self, ids: Arrays, step: jax.Array, tables: Arrays, stand_ins: Arrays) -> Arrays:
-        """Returns a mask of one loop step's valid edges, then each table's rows for the step."""
+        """Gathers the message function's inputs for the edges that step `step` of the loop handles.
+
+        Returns a mask of the valid edges, followed by each table's rows for the edges. Padding
+        edges and edges with an id out of range get the rows `stand_ins`, which are those of a valid
+        edge.
+        """
         read = self._on_devices(DeviceEdges.read, [self.mask, *self.row_types], leading_axes=1)
         return read(ids, step, tables, stand_ins)
 
     @functools.partial(_stage, donate_argnames="totals")
     def add(self, ids: Arrays, step: jax.Array, totals: Arrays, outputs: Arrays) -> Arrays:
-        """Returns the totals with one step's messages, or their derivatives, added to them."""
+        """Adds `outputs`, one loop step's messages or their derivatives, to the sums so far."""
         roles = self.plan.results
         add = self._on_devices(DeviceEdges.add, without_shared(self.total_types, roles))
         tables = add(ids, step, without_shared(totals, roles), without_shared(outputs, roles))
@@ -240,7 +253,7 @@ class _Stages:
 
     @_stage
     def finish(self, ids: Arrays, totals: Arrays, any_kept: jax.Array) -> Arrays:
-        """Adds the totals across devices, and rounds them to the dtypes of the results."""
+        """After the loop, adds the devices' partial sums and rounds them to the result dtypes."""
 
         def finish_one(total: jax.Array, role: Role, aval: ShapedArray) -> jax.Array:
             if role is Role.SHARED:
@@ -257,7 +270,10 @@ class _Stages:
         return list(map(finish_one, totals, roles, self.whole_types(self.result_types, roles)))
 
     def whole_types(self, types: Sequence[ShapedArray], roles: Sequence[Role]) -> list[ShapedArray]:
-        """Returns the types of whole operands or results, given their types for one batch."""
+        """Returns the types of the loop's operands or results, given those for one batch of edges.
+
+        For example, the type `[batch, 8]` with the role `TARGET` gives `[target nodes, 8]`.
+        """
         pairs = zip(types, roles, strict=True)
         return [whole_type(aval, role, self.plan, self.ids_shape) for aval, role in pairs]
 
@@ -304,10 +320,11 @@ class _Stages:
 
 
 def _with_shared(rows: Arrays, shared: Sequence[jax.Array], roles: Sequence[Role]) -> Arrays:
-    """Merges two lists into one that has a value for each of `roles`.
+    """Merges two lists of the message function's inputs or outputs into one, ordered as `roles`.
 
-    Where the role is `SHARED`, the value is the one at the same position of `shared`. The other
-    positions take the values of `rows` in turn. This undoes `plan.without_shared`.
+    The role `SHARED` marks one value for all edges, such as a parameter, which is taken from the
+    same index of `shared`. The other indices take the values of `rows` in turn. This undoes
+    `plan.without_shared`.
     """
     remaining = iter(rows)
     pairs = zip(shared, roles, strict=True)

@@ -19,14 +19,16 @@
 
 namespace jaxlayers::sparse {
 
-// The opcodes, whose order must match `_OPERATIONS` in optim/bytecode.py. In the comments below,
-// `result`, `a`, `b` and `c` are the fields of an Instruction. Comparisons give 0 or 1.
+// The opcodes of an optimizer's bytecode, whose order must match `_OPERATIONS` in
+// optim/bytecode.py. The program runs on a few of the touched table rows at a time, and a register
+// holds a value for each of those rows. In the comments below, `result`, `a`, `b` and `c` are the
+// fields of an Instruction. Comparisons give 0 or 1.
 enum Operation : int32_t {
-  kGradient,  // register `result` = the gradient's rows for the current block of ids
-  kLoad,      // register `result` = the current ids' rows of the array with the index `a`
-  kStore,     // the current ids' rows of the array with the index `result` = register `a`
-  kEmit,      // the current block's rows of the output `updates` = register `a`
-  kSpread,    // register `result` = register `a`, with each row's one value in every column
+  kGradient,  // register `result` = the gradient of the table rows being updated
+  kLoad,      // register `result` = the rows being updated, read from Update::arrays[a]
+  kStore,     // writes register `a` to the rows being updated of Update::arrays[result]
+  kEmit,      // writes register `a`, the optimizer's change to these rows, to Update::updates
+  kSpread,    // register `result` = the one-column register `a`, broadcast to the table's width
   kRowSum,    // register `result` = the sum of each row of register `a`
   kSelect,    // result = a ? c : b
   kAdd,
@@ -45,16 +47,19 @@ enum Operation : int32_t {
   kOperations
 };
 
-// One instruction of the bytecode. `result` and the operands `a`, `b` and `c` are register numbers,
-// except that kLoad and kStore each name one array. A register holds a block of rows. For
-// elementwise arithmetic, `wide` says whether those rows have all the table's columns or just one.
-// The first registers hold Update::scalars.
+// One instruction of an optimizer's bytecode. `result` and the operands `a`, `b` and `c` are
+// register numbers, except that kLoad's `a` and kStore's `result` index Update::arrays. A register
+// holds values for the few table rows that are updated together. For elementwise arithmetic, `wide`
+// says whether each row has all the table's columns or just one. The first registers hold the
+// scalars, such as a learning rate, of Update::scalars.
 struct Instruction {
   int32_t operation, wide, result, a, b, c;
 };
 
 struct Array {
-  float* rows;  // [table_rows, the table's width or 1]
+  // The table, or an array of the optimizer's state with a row for each of the table's rows. A row
+  // has the table's width if `wide`, and otherwise one element.
+  float* rows;
   bool wide;
 };
 
@@ -63,14 +68,18 @@ struct Update {
   std::vector<float> scalars;
   std::vector<Array> arrays;
   Runs<float> gradient;
-  const int32_t* ids;  // [gradient.runs]: distinct, and then padded with `table_rows`
+  // The table row that each of the gradient's `gradient.runs` rows belongs to. The ids are
+  // distinct, except for padding at the end, which has the out-of-range id `table_rows`.
+  const int32_t* ids;
   int64_t table_rows;
-  float* updates;  // [gradient.runs, the table's width], or null
+  // Receives the optimizer's change to the table, a row for each of `ids`. Null if not wanted.
+  float* updates;
 };
 
-// Runs `update.program` on the rows `update.ids`, and overwrites those rows of `update.arrays`.
-// Returns false, and does nothing, if an opcode, a register number or an array index in the program
-// is out of range, or if the rows have no columns.
+// Runs the optimizer's bytecode `update.program` on the rows `update.ids`, and overwrites those
+// rows of `update.arrays`, which are the table and the optimizer's state. Returns false, and does
+// nothing, if an opcode, a register number or an array index in the program is out of range, or if
+// the rows have no columns.
 bool Run(const Update& update, const Threads& threads);
 
 }  // namespace jaxlayers::sparse

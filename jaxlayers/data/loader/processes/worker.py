@@ -126,11 +126,12 @@ class _LoadedJob:
         return maker(number, request.batches, read)
 
     def created_a_generator(self) -> bool:
-        """Whether the user's code created and kept a new random generator during the last `make`.
+        """Whether the user's code created and kept a new random generator during the last batch.
 
-        Such a generator was not seeded, so the batch must be made again. Searching for generators
-        is slow, and a dataset nearly always creates its generator on its first row, so only calls
-        1, 2, 4, 8 and so on of this method search.
+        The worker seeds the generators that it knows before each batch. A new one missed that, so
+        the batch must be made again to be reproducible. Searching for generators is slow, and a
+        dataset nearly always creates its generator on its first row, so only calls 1, 2, 4, 8 and
+        so on of this method search.
         """
         self._made += 1
         return self._made.bit_count() == 1 and self.generators.search()
@@ -139,15 +140,18 @@ class _LoadedJob:
 class _Worker:
     def __init__(self) -> None:
         self._jobs: dict[int, _LoadedJob] = {}
-        # What `worker_init` assigned, or None if it has not run yet.
+        # The variables, attributes and items that the user's `worker_init` set, such as
+        # `dataset.file`, or None if it has not run yet. They are set again on each later job's copy
+        # of the dataset.
         self._assignments: list[object_paths.Assignment] | None = None
-        # The reply socket of the batch that is being made.
+        # While a batch is being made, the socket on which this worker will report it done. The
+        # training process closes the other end if it no longer wants the batch.
         self._making: socket.socket | None = None
         self._frozen: set[str] = set()
         self._spare_memory = host_arrays.spare_memory()
 
     def watch(self, parent: int) -> None:
-        """Ends this process if its parent has ended, or if it is stuck in an unwanted batch."""
+        """Exits if the training process has ended, or if a batch that it no longer wants hangs."""
         wanted_at = time.monotonic()
         while os.getppid() == parent:
             if (reply := self._making) is None or _is_wanted(reply):
@@ -158,7 +162,11 @@ class _Worker:
         os._exit(1)
 
     def answer(self, job_file: IO[bytes], message: IO[bytes], reply: socket.socket) -> None:
-        """Overwrites `message` with the batches that it asks for, or with the exception raised."""
+        """Makes the batches that the `Request` in the file `message` asks for.
+
+        The batches, or the exception that was raised, overwrite that file. One byte on the socket
+        `reply` then tells the training process to read it.
+        """
         timings = timing.Timings()
         known: list[type] = []
         try:
@@ -175,7 +183,9 @@ class _Worker:
                 known = job.classes + classes
                 batches = job.make(request, rows)
                 if job.created_a_generator():
-                    # The rows are unpacked anew, since a transform may have changed them in place.
+                    # The user's code created a random generator that was not seeded, so the batch
+                    # is made again with it seeded. The rows are unpacked anew, since a transform
+                    # may have changed them in place.
                     rows, _ = shared_memory.unpack(shared_memory.read_copy(message)[1], job.classes)
                     batches = job.make(request, rows)
                 packed = shared_memory.Pickler(known).pack(batches)
@@ -205,10 +215,10 @@ class _Worker:
             raise
 
     def _initialize(self, loaded: _LoadedJob) -> None:
-        """Runs `worker_init` for the first job, and repeats its assignments in each later job.
+        """Runs the user's `worker_init` for the first job, and restores what it set in later jobs.
 
-        Every job brings new copies of the dataset and of a script's globals, which would lack a
-        file that `worker_init` had opened and stored in the first copies.
+        Every job brings new copies of the dataset and of a script's globals. If `worker_init` ran
+        `dataset.file = open(name)`, each new copy of `dataset` is given the same open file.
         """
         if (worker_init := loaded.job.worker_init) is None:
             return

@@ -15,9 +15,9 @@ Info: TypeAlias = dict[str, Any]
 TAIL_BYTES = 4096
 
 _SECRETS = re.compile(
-    r"(?<=://)[^\s/:@]*:(?!\d+/)[^\s@]*@(?:[^\s/]*@)?"  # A user and a password, even with a slash.
-    r"|(?<=://)[^\s/]*@"  # A token in place of the user.
-    r"|\?\S*=\S*"  # A query, which may hold a signature.
+    r"(?<=://)[^\s/:@]*:(?!\d+/)[^\s@]*@(?:[^\s/]*@)?"  # "user:password@" in a URL; may hold "/".
+    r"|(?<=://)[^\s/]*@"  # A token before the host, as in https://token@host.
+    r"|\?\S*=\S*"  # A URL's query, which may hold the signature that grants access.
 )
 
 
@@ -60,7 +60,8 @@ class Store:
     """
 
     local = True
-    # For a file inside an archive, the archive's URL, which messages append to the file's name.
+    # If this store reads the files inside an archive, the archive's URL, and otherwise empty. Error
+    # messages append it to a file's name.
     archive = ""
 
     def __init__(self) -> None:

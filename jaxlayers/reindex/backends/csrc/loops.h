@@ -38,8 +38,9 @@ INLINE inline void PrefetchRow(const void* start, int64_t bytes) {
   if (bytes % kLineBytes) __builtin_prefetch(row + bytes - 1);
 }
 
-// Calls work(move) for each checked entry in `moves`, and calls prefetch(move) a number of entries
-// earlier. `bytes` is the size of the row that an entry reads, and sets the prefetch distance.
+// Calls work(move) for each of `moves`, which are entries whose ids are known to be in range, and
+// calls prefetch(move) a number of entries earlier. `bytes` is the size of the row that an entry
+// reads, and sets the prefetch distance.
 template <typename Prefetch, typename Work>
 INLINE inline void Pipeline(const Move* moves, int64_t count, int64_t bytes, Prefetch prefetch,
                             Work work) {
