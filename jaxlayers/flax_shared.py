@@ -37,7 +37,11 @@ class Held:
 
 
 def keywords(function: Callable[..., Any]) -> list[str]:
-    """Returns the names of the options of `function`, which are the arguments after its inputs."""
+    """Returns the names of the arguments of `function` that a Flax module takes as options.
+
+    These are its keyword-only arguments. `batch_reindex` also has options that may be passed by
+    position, after `x` and `indices`. Its `out` is left out, because it can only be None.
+    """
     spec = inspect.getfullargspec(function)
     positional = spec.args[2:] if function is batch_reindex else []
     return [name for name in positional + spec.kwonlyargs if name != "out"]
@@ -106,7 +110,7 @@ def reduce_bags(
 
 
 def is_random(options: Mapping[str, Any]) -> bool:
-    """Whether `transform_images` would use a key with these options."""
+    """Whether these options make `transform_images` random, so that it needs a random key."""
     ranges = (options.get(name) for name in ("crop", "contrast", "saturation", "gamma"))
     switches = (options.get(name) for name in ("mirror", "brightness"))
     return any(switches) or any(value is not None for value in ranges)

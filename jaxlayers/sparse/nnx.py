@@ -56,8 +56,8 @@ def sparse_value_and_grad(
     @functools.wraps(fun)
     def differentiated(model: object, /, *args: object, **kwargs: object) -> tuple[Any, nnx.State]:
         given, structure = jax.tree.flatten((args, kwargs), is_leaf=_holds_variables)
-        # The arguments are split as one graph, so that a variable that two arguments share is not
-        # duplicated.
+        # The model and the other arguments that hold NNX variables go through one `nnx.split`,
+        # because separate splits would duplicate a variable that two of them share.
         nodes = [model, *filter(_holds_variables, given)]
         graph, params, *rest = nnx.split(nodes, is_param, ...)
         leaves = [

@@ -54,7 +54,10 @@ def unseal(leaf: jax.Array) -> jax.Array:
 
 
 def is_sealed(leaf: object) -> bool:
-    """Returns whether `leaf` is an array of ids from `seal`, which a tree map may have replaced."""
+    """Returns whether `leaf` holds a `RowGrad`'s ids, in the random-key dtype from `seal`.
+
+    The ids are a pytree leaf, so `jax.tree.map` may have put anything else in their place.
+    """
     return isinstance(leaf, jax.Array) and _NAME in str(leaf.dtype)
 
 

@@ -109,7 +109,8 @@ def _still_maps(whole: np.memmap, path: str) -> bool:
     try:
         mapped = os.readlink(f"/proc/self/map_files/{start:x}-{end:x}")
     except OSError:
-        # Only Linux names the file behind a mapping. Other systems compare only the size.
+        # Only Linux says which file a mapping belongs to. On other systems, the file counts as the
+        # same one because its size matched in the test above.
         return True
     if os.path.exists(mapped):
         return os.path.samefile(mapped, path)

@@ -30,7 +30,9 @@ class Sender:
         self._threads = threads
         self._changed = threads.condition()
         self._size = size
-        self._capacity = size or 1  # Without `size`, `_send` sets it from the size of a batch.
+        # The most batches to hold ready. If the user gave no such number as `size`, `_send` works
+        # it out from the bytes in a batch.
+        self._capacity = size or 1
         # With more than `_high` batches ready, the thread sleeps until only `_low` are left.
         self._high = self._low = self._capacity - 1
         self._asleep = False
@@ -47,7 +49,9 @@ class Sender:
         except BaseException as error:
             if not self._threads.stopped:
                 self._error = error
-        self._threads.stop()  # This ends a loader's workers too, which are in the same group.
+        # No more batches will be sent. If they came from a `DataLoader`, its worker threads also
+        # belong to `_threads`, so this ends them too.
+        self._threads.stop()
 
     def _room(self) -> int:
         """Waits until more batches are needed, and returns how many fit, or 0 once stopped."""
@@ -63,7 +67,7 @@ class Sender:
             return 0 if self._threads.stopped else self._capacity - len(self.ready)
 
     def _send(self, batches: list[Batch], transfer: Transfer) -> bool:
-        """Sends batches and queues them. Returns whether more may follow."""
+        """Puts `batches` on their devices and into `ready`. Returns whether more may follow."""
         for sent, nbytes in transfer(batches):
             self.startup_seconds = self.startup_seconds or time.perf_counter() - self._started_at
             with self._threads.lock:
@@ -109,7 +113,7 @@ class Sender:
                 self._asleep = len(self.ready) > self._low
 
     def discard(self) -> None:
-        """Stops the thread, and drops what it has sent."""
+        """Stops the prefetching thread, and drops the batches that wait on their devices."""
         with self._threads.lock:
             self._threads.stop()
             self.ready.clear()

@@ -38,18 +38,27 @@ class GroupOrder:
         self._groups = -(-self.counts // size) if fill else self.counts // size
         self.rows = int(self._groups.sum()) * size
         self._digest = hashlib.blake2b(labels.astype("<i8").data, digest_size=8).hexdigest()
-        # True if the epoch ends in a short batch whose groups are picked to have distinct labels.
-        # If false, a short last batch gets random groups.
+        # A group is `size` rows with one label, and a batch is `per_batch` groups. This flag is
+        # true if the epoch ends in a short batch whose groups are picked to have distinct labels.
+        # If it is false, a short last batch gets random groups.
         self._chooses_last = fill and self.rows % (size * per_batch) > 0
         self._epochs: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     @property
     def layout(self) -> str:
-        """Identifies this order in a saved state, by its group size, labels and version."""
+        """Names this order in a saved state, by its rows per group and a hash of the rows' labels.
+
+        The suffix marks an order that picks distinct labels for a short last batch. The order from
+        `earlier` does not do that, and a state must say which of the two it was saved with.
+        """
         return f"groups-{self._size}-{self._digest}" + "-last-by-label" * self._chooses_last
 
     def earlier(self) -> "GroupOrder":
-        """Returns the order of `OrderVersion.SECOND`, whose last batch has random groups."""
+        """Returns this order as `OrderVersion.SECOND` had it, for resuming that version's states.
+
+        A batch consists of groups of rows with one label. That version fills a short last batch
+        with random groups, whereas later ones pick groups with distinct labels.
+        """
         earlier = copy.copy(self)
         earlier._chooses_last, earlier._epochs = False, {}
         return earlier
@@ -59,7 +68,11 @@ class GroupOrder:
         return self._epoch(epoch)[0][index * WINDOW_ROWS :][:WINDOW_ROWS]
 
     def real(self, epoch: int, positions: Positions) -> np.ndarray:
-        """Returns a mask that is false where a row is repeated to fill a group."""
+        """Returns a mask of `positions` that is false where the row is only padding.
+
+        The rows of each label are cut into groups of equal size. With `fill`, a label's last group
+        is padded to that size by repeating rows of the label.
+        """
         return self._epoch(epoch)[1][np.asarray(positions)]
 
     def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
@@ -76,12 +89,16 @@ class GroupOrder:
         return permutation(make_key(self._seed, "groups", *purpose), size)
 
     def _lay_out(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the row at each position of an epoch, and whether it is real or a repeat."""
+        """Returns the row at each position of an epoch, and a mask that is false on padding.
+
+        Padding is the rows that are repeated to make a label's count a multiple of the group size.
+        """
         rows = self._order(len(self._labels), epoch, "rows")
         rows = rows[np.argsort(self._labels[rows], kind="stable")]
         labels = self._order(len(self.counts), epoch, "labels")
         groups = self._groups[labels]
-        # Each group's label, and its index among the groups of that label.
+        # The rows of each label are cut into groups of `_size` rows. For each group, `label` holds
+        # its label, and `nth` its index among the groups of that label.
         label = np.repeat(labels, groups)
         nth = np.arange(len(label)) - np.repeat(np.cumsum(groups) - groups, groups)
         order = self._into_batches(epoch, label, nth)
@@ -90,7 +107,12 @@ class GroupOrder:
         return rows[(starts + slots % counts).ravel()], (slots < counts).ravel()
 
     def _into_batches(self, epoch: int, label: np.ndarray, nth: np.ndarray) -> np.ndarray:
-        """Deals the groups, which are lined up by label, and returns them batch after batch."""
+        """Assigns the groups to batches, and returns the groups' indices, batch after batch.
+
+        A group is some rows with one label. Group `i` has the label `label[i]`, and is number
+        `nth[i]` among that label's groups, which have consecutive indices. The groups are dealt
+        like cards, one to each batch in a round, so that a label's groups go to different batches.
+        """
         batches = len(label) // self._per_batch
         groups = self._order(len(label), epoch, "runs")
         if not batches or self._per_batch == 1:
@@ -108,9 +130,10 @@ class GroupOrder:
         for number, given in enumerate(rounds):
             to = self._order(batches, epoch, "round", number)
             if number:
-                # Each round gives one group to every batch. The first label of this round may also
-                # have been the last label of the previous round, so its groups go first to the
-                # batches that did not get that label in the previous round.
+                # Each round gives one group (some rows with one label) to every batch, and a batch
+                # should not get a label twice. The groups are sorted by label, so one label can
+                # span two rounds, as B does in A A B and B C C. The groups of this round's first
+                # label therefore go first to the batches that did not get it in the previous round.
                 has_it = label[table[to, number - 1]] == label[given[0]]
                 first = np.argsort(has_it, kind="stable")[: (label[given] == label[given[0]]).sum()]
                 to = np.concatenate([to[first], np.delete(to, first)])

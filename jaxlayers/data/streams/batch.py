@@ -161,7 +161,11 @@ def _stream_of(examples: Iterable[Row]) -> Stream:
 
 
 class _Batch(Stage):
-    """The stream that `batch` returns. Between two batches it holds no example."""
+    """The stream that `batch` returns.
+
+    It never reads examples ahead, so after each batch the iterable's own state says where to
+    resume.
+    """
 
     def __init__(
         self,
@@ -233,7 +237,11 @@ class _Batch(Stage):
         return result
 
     def _earlier_value(self, path: str) -> np.ndarray | None:
-        """Returns a value with the shape and dtype that a leaf had in the previous batch."""
+        """Returns zeros like one row of the leaf at `path` in the previous batch, or else None.
+
+        `stack` needs this when the current examples do not show the leaf's shape or dtype, as when
+        the leaf is None in all of them.
+        """
         for keys, leaf in jax.tree.leaves_with_path(self._previous):
             if jax.tree_util.keystr(keys) == path:
                 return np.zeros(leaf.shape[1:], leaf.dtype)

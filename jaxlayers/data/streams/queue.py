@@ -78,7 +78,8 @@ class RebatchingQueue:
 
     def __init__(self, capacity: int, *, example_like: Row = None) -> None:
         self._capacity = checks.integer("capacity", capacity, 1)
-        # The most rows to take in: the capacity, or the size of a larger dequeue that is waiting.
+        # The most rows that the queue may hold. This is the capacity, except that a `dequeue(n)`
+        # that waits for more rows than the capacity raises it to `n`.
         self._limit = self._capacity
         self._buffer = RowBuffer(example_like)
         # `host_arrays` recycles the memory of dropped batches for new batches, but only while some
@@ -262,9 +263,10 @@ class RebatchingQueue:
                 if self._error is not None:
                     raise self._error.with_traceback(self._traceback)
                 return None, 0
-            # `pop` is the last step, because Ctrl-C between `pop` and the return would lose the
-            # rows. The limit on queued rows goes back to the capacity, and all waiting consumers
-            # are woken, so that any that needs more rows than the capacity raises the limit again.
+            # A consumer that wants more rows than the capacity raises `_limit`, the most rows that
+            # the queue may hold. Here it is reset, and all waiting consumers are woken so that they
+            # can raise it again. `pop` comes last, because Ctrl-C between `pop` and the return
+            # would lose the rows.
             self._limit = self._capacity
             self._rows.offer(math.inf)
             self._room.offer(self._capacity - (buffer.rows - rows))
@@ -279,7 +281,12 @@ class _Signal:
         self._least_needed = math.inf
 
     def wait(self, needed: int, deadline: float) -> bool:
-        """Waits for `needed` rows or free places. Returns False if the deadline had passed."""
+        """Sleeps until `offer` wakes the waiters, or until `deadline`.
+
+        `needed` is the number of queued rows that a consumer wants, or of rows that a producer
+        wants room for. The caller must check again after waking. Returns False if the deadline had
+        already passed.
+        """
         seconds = deadline - time.monotonic()
         if seconds <= 0:
             return False
@@ -290,7 +297,11 @@ class _Signal:
         return True
 
     def offer(self, available: float) -> None:
-        """Wakes all waiters if `available` rows, or free places, are enough for any waiter."""
+        """Wakes all waiting threads if `available` is at least what one of them asked `wait` for.
+
+        `available` counts the queued rows if the waiters are consumers, and the rows that would
+        still fit if they are producers. `math.inf` wakes them whatever they asked for.
+        """
         if available >= self._least_needed < math.inf:
             self._condition.notify_all()
             self._least_needed = math.inf

@@ -38,9 +38,10 @@ class Stage(LockedIterator, Stream):
         self._closed = False
 
     def _reopen(self) -> None:
-        """Marks the stage as open after `set_state`, and updates `endless` from the source.
+        """Marks this stream as open after `set_state`, and copies `endless` from its source.
 
-        A restored state can change whether the source ever ends.
+        `endless` says that a stream never ends. A restored state can change that, because a
+        loader's state includes the epoch at which it stops, if any.
         """
         self._closed, self.endless = False, self._source.endless
 

@@ -161,12 +161,12 @@ class _Function:
         # `scale` limits the steps toward 0 to less than `abs(x)`, so that no probe changes the sign
         # of `x`. An element that is 0 has no sign to keep, so its limit is infinite.
         self.scale = np.where(x == 0, np.inf, np.abs(x, dtype=np.float64))
-        # The only direction (1 or -1) in which to probe an element, once a probe in the opposite
-        # direction has failed. It is 0 while both directions are allowed.
+        # For each input element, the only direction (1 or -1) in which to move it, once a probe in
+        # the opposite direction has given NaN or infinity. It is 0 while both are allowed.
         self.side = np.zeros(x.shape)
         # For each input element and each value of the callback's result, `moved` says whether any
-        # probe has changed that value. `last_bit` is the smallest lowest set bit seen in that
-        # value, which estimates how coarsely the callback rounds.
+        # probe has changed that value. `last_bit` is the finest binary digit that was ever set in
+        # that value (1/8 for 0.625), which estimates how coarsely the callback rounds.
         self.moved = np.zeros((len(x), *centre.shape), bool)
         self.last_bit = np.tile(_last_bit(centre), (len(x), 1, 1))
 
@@ -178,8 +178,9 @@ class _Function:
         limit = 0.95 * self.scale
         inward = np.where(is_long, limit * np.tanh(step / limit), step)
         # Probing twice on the same side of `x` has at least 4 times the rounding error of probing
-        # on both sides. So one side is used only if a probe on the other side has failed, or if the
-        # step toward 0, which `abs(x)` limits, would be under a quarter of the outward step.
+        # on both sides. So one side is used only if a probe on the other side has given NaN or
+        # infinity, or if the step toward 0, which `abs(x)` limits, would be under a quarter of the
+        # step away from 0.
         one_sided = (self.side != 0) | (step > 4 * self.scale)
         side = np.where(is_long | ~one_sided, outward, self.side)
         # If both probes are on the same side of `x`, the second step is the geometric mean of this
@@ -203,8 +204,9 @@ class _Function:
         bits[changes != 0] = _last_bit(values[changes != 0])
         self.last_bit[columns] = np.minimum(self.last_bit[columns], bits.min(0))
         self.moved[columns] |= (changes != 0).any(0)
-        # For a loss, the changes of its terms are summed, and not the terms themselves, so that a
-        # term that did not change adds no rounding error.
+        # A loss may come as an array of terms, whose sum is differentiated. Each term's change is
+        # computed first, and those changes are summed. Subtracting two sums of terms instead would
+        # let large terms that did not change add rounding error.
         changes = changes.sum(-1, keepdims=True) if self.summed else changes
         quotients = np.zeros((*taken.shape, changes.shape[-1]))
         quotients[:, columns] = changes / taken[:, columns, :, None]
@@ -265,10 +267,11 @@ def _shrink(function: _Function, step: np.ndarray, active: np.ndarray) -> tuple[
         gap = np.abs(new.slope - slope)
         error = np.where(searching & (slope == previous), np.fmax(error, gap / _RATIO), error)
         # The new slope contradicts the best slope so far if their estimated errors cannot explain
-        # the gap between them. The factors are safety margins: noisy probes seldom agree to a
-        # thirtieth of their noise, and a step across a kink errs by up to 8 times its estimated
-        # error. In a contradiction the new slope wins, since its step is shorter, unless
-        # `_is_staircase` finds that rounding inside the callback produced the new slope.
+        # the gap between them. The factors are safety margins. `disagreement`, how far the probes
+        # are from one parabola, is seldom under a thirtieth of the callback's noise, and a step
+        # across a kink errs by up to 8 times its estimated error. In a contradiction the new slope
+        # wins, since its step is shorter, unless `_is_staircase` finds that rounding inside the
+        # callback produced the new slope.
         contradicts = searching & (gap > 30 * new.disagreement + 2 * new.rounding + 8 * error)
         is_rounding = _is_staircase(function, new.slope, gap, step, best_step, contradicts)
         # If the latest probes all give exactly the same result, the function is flat around `x`, as
@@ -301,9 +304,10 @@ def _is_final(
     estimate so far. `probes` is the number of probes behind `new`, which is 3 or 4.
     """
     magnitude, goal = np.abs(new.slope), _goal(function.x)
-    # A kink between `x` and the nearest probe adds the same offset to all probes' values. Divided
-    # by a long step, that offset looks like a small error. So the error is scaled up when the step
-    # is longer than `abs(x)`.
+    # A kink near `x`, such as that of `abs` at 0, shifts the results of all probes beyond it by one
+    # offset. The slope is then wrong, but its estimated error, about offset / step, is small for a
+    # long step. So when the step is longer than `abs(x)` (`function.scale`), the error is
+    # multiplied by their ratio.
     excess = np.maximum(_RATIO * step / function.scale, 1)[..., None]
     error = new.error * excess
     converged = error <= goal * magnitude
@@ -358,9 +362,10 @@ def _extrapolate(probes: Sequence[_Probe], noise: np.ndarray, previous: np.ndarr
     # If rounding can explain the gap between the two parabolas' slopes, extrapolation would only
     # amplify the rounding error. The slope from the longer steps is then used as it is.
     slope = np.where(gap <= rounding, long, short + (short - long) / (ratio - 1))
-    # Two further checks raise the error if the two parabolas' slopes agree only by chance. First,
-    # probes on both sides of a narrow peak agree on a slope of 0, but their curvature grows as the
-    # step shrinks. Second, the slope should be close to that of the previous round.
+    # The slopes `long` and `short`, from two step lengths, may agree only by chance, so two more
+    # checks can increase the estimated error. First, probes on both sides of a narrow peak agree on
+    # a slope of 0, but their curvature grows as the step shrinks. Second, the slope should be close
+    # to `previous`, the estimate from the previous, longer step.
     other_checks = np.fmax(curvature - long_curvature, np.abs(slope - previous))
     error = np.maximum(gap / (ratio - 1), 2 * other_checks)
     error += np.where(gap <= rounding, long_rounding, rounding)
@@ -390,8 +395,9 @@ def _is_staircase(
     # The slope is measured again at two distant points, `far` from `x`. That distance is at most
     # 10,000 times the short `step`, so that float32 can still resolve one short step there.
     far = np.minimum(np.where(entries, long_step, np.inf).min(-1), 1e4 * step)
-    # Two consecutive short steps are taken at each of the two distant points, because one step may
-    # happen to cross a jump of the rounded function.
+    # This tests whether rounding has turned the function into a staircase, which is flat over short
+    # steps even at the two points `far` from `x`. Two consecutive short steps are taken at each
+    # point, because a single one may happen to cross the edge of a stair.
     steps = [start - np.sign(start) * n * step for start in function.pair(far) for n in range(3)]
     probes = function.probe(steps, entries.any(-1))
     distances, quotients = (np.reshape(a, (2, 3, *a[0].shape)) for a in zip(*probes, strict=True))

@@ -219,8 +219,9 @@ def _batch(
         )
         return outputs, [None] * len(outputs)
     fixed = len(inputs) if transpose is None else transpose.fixed
-    # An unmapped tangent is broadcast too, because each row contributes to its gradient. The
-    # transpose of the broadcast then sums those contributions.
+    # The inputs from index `fixed` on are tangents, in which the call is linear. A tangent that
+    # `vmap` does not map is broadcast along the mapped axis anyway, because every example
+    # contributes to its gradient. The transpose of the broadcast then sums those contributions.
     mapped = tuple(dim is not None or i >= fixed for i, dim in enumerate(dims))
     inputs = [
         batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if is_mapped else x
@@ -270,7 +271,9 @@ def _lower(
         call = transport.in_place
     else:
         call = from_first_device(context.num_devices)
-        # `from_first_device` may make a mesh of its own, so the inputs' types must not name one.
+        # `from_first_device` runs the callback on the first of several CPU devices, in a
+        # `shard_map` whose mesh it may create itself. Another mesh in the inputs' types would
+        # conflict with that one, so the types are reduced to shape and dtype.
         avals = cast(Sequence[jax.core.ShapedArray], ctx.avals_in)
         ctx = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in avals])
     guarded = transport.with_context(function, on_cpu=on_cpu)

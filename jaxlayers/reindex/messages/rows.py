@@ -39,9 +39,10 @@ class DeviceEdges:
         self.roles = without_shared(plan.operands, plan.operands)
         self.backend = backend
         self.num_graphs = math.prod(self.graphs)
-        # The index dtype must also hold edge positions past the last edge. The last step of the
-        # loop can overshoot by up to one step. When `loop._sum_steps` rounds the steps up to blocks
-        # of equal length, that adds less than a sixteenth of the edges.
+        # The index dtype must also hold edge numbers past the last edge. Each step of the loop over
+        # edges covers `group * batch_size` of them, so the last step can overshoot by that many.
+        # `loop._sum_steps` also splits a long loop into inner loops of equal length, and the extra
+        # steps that this takes add less than a sixteenth of the edges.
         self.dtype = index_dtype(
             *(self.num_graphs * n for n in (plan.num_rows, plan.num_segments)),
             self.num_graphs * (self.num_edges * 17 // 16 + group * batch_size),
@@ -65,10 +66,10 @@ class DeviceEdges:
         """Looks up the edges at `positions[..., *graphs, count]`.
 
         Returns:
-            `(rows, arrives, kept)`. `rows` maps each `Role` to the row that each edge uses in a
-            table of that role, with the tables of all graphs of a `vmap` laid end to end. `arrives`
-            marks the edges that exist and have a target in range. `kept` marks those of them that
-            also have a source in range.
+            `(rows, arrives, kept)`. A table's `Role` says whether it has a row for each source
+            node, target node or edge. `rows[role]` is each edge's row in such a table, with the
+            tables of all graphs of a `vmap` laid end to end. `arrives` marks the edges that exist
+            and have a target in range. `kept` marks those of them that also have a source in range.
         """
         graph = self._graph_numbers(positions.shape)
         edges = graph * self.num_edges + positions
@@ -89,7 +90,9 @@ class DeviceEdges:
     def read(self, step: jax.Array, tables: Arrays, stand_ins: Arrays) -> Arrays:
         """Returns a mask of one loop step's valid edges, then each table's rows for the step.
 
-        An edge that is only padding, or has an id out of range, gets the row from `stand_ins`.
+        An edge is invalid if it lies past the last edge or has an id out of range. It gets the rows
+        in `stand_ins`, which are those of a valid edge. Its message is discarded, but made-up rows
+        could turn that message into NaN, which would still reach the parameters' gradients.
         """
         rows, _, kept = self._locate(self._positions(step))
         stand_in_ids = ~self._graph_numbers(kept.shape)
@@ -103,9 +106,10 @@ class DeviceEdges:
     def stand_ins(self, tables: Arrays, mesh_axes: Axes) -> Arrays:
         """Returns each table's row for the first valid edge, then whether any edge is valid.
 
-        An edge is valid if both its ids are in range. Invalid edges read the returned stand-in rows
-        in place of their own. Under `vmap`, each graph has its own stand-in. A graph with no valid
-        edge borrows that of another graph, which may be on another device along `mesh_axes`.
+        An edge is valid if both its ids are in range. Invalid edges read these rows in place of
+        their own, so that the message function sees only real inputs and puts no spurious NaN into
+        a gradient. Under `vmap`, each graph has its own such rows. A graph with no valid edge
+        borrows those of another graph, which may be on another device along `mesh_axes`.
         """
         kept = in_range(self.sources, self.plan.num_rows)
         kept &= in_range(self.targets, self.plan.num_segments)
@@ -125,7 +129,12 @@ class DeviceEdges:
         return [*filled, lax.pmax(found.any(), mesh_axes) if mesh_axes else found.any()]
 
     def add(self, step: jax.Array, totals: Arrays, outputs: Arrays) -> Arrays:
-        """Returns the totals with one step's messages, or their derivatives, added to them."""
+        """Adds the results for one step of the loop over edges to `totals`, and returns those.
+
+        `outputs` has a row for each edge of the step: its message or, in a derivative, its share of
+        a gradient. Each row goes to the total's row for that edge's target, its source, or the edge
+        itself, as `plan.results` says.
+        """
         rows, arrives, kept = self._locate(self._positions(step))
 
         def add_one(total: jax.Array, output: jax.Array, role: Role) -> jax.Array:

@@ -60,7 +60,11 @@ class Table(NamedTuple):
 
 
 def read(chunk: Chunk, arrays: Arrays) -> Arrays:
-    """Returns a chunk's rows of the gradient, and the same rows of `arrays` in float32 or wider."""
+    """Returns the gradient's rows in `chunk`, then the rows of `arrays` with the same ids.
+
+    `chunk` is a slice of a sparse gradient's sorted ids and rows. `arrays` are leaves of the
+    optimizer's state, or the table itself, and their rows are cast to float32 or wider.
+    """
     taken = (sharding.take(x, chunk.ids).astype(sum_dtype(x.dtype)) for x in arrays)
     return vary_alike([chunk.rows, *taken])
 
@@ -108,8 +112,9 @@ class RowFunction:
         def rows_of(atom: Atom) -> jax.Array:
             if isinstance(atom, Var) and atom in rows:
                 return rows[atom]
-            # An operand or output that no row-wise equation computed gets here only if the table
-            # has a single row. Its value is that one row, which is repeated for each id.
+            # `rows` lacks a value only if the table has a single row. An array of length 1 that
+            # does not depend on the table is then computed once, like a learning rate (see
+            # `Program.row_function`). Its one row is repeated for each id.
             return jnp.repeat(self.value(atom), ids.size, axis=0)
 
         for eqn, flags in self.eqns:
@@ -210,7 +215,8 @@ class Program:
     def numeric_sources(self, atoms: Iterable[Atom]) -> set[Var]:
         """Returns `atoms` and the variables that they depend on, stopping at any boolean.
 
-        The inputs of a boolean, such as the operands of a comparison, are not followed.
+        The inputs of a boolean, such as the operands of a comparison, are not followed. So a value
+        that only decides a yes or no, such as whether to skip a step, does not count as a source.
         """
         found = {atom for atom in atoms if isinstance(atom, Var)}
         for eqn in reversed(self._eqns):
@@ -293,8 +299,9 @@ class Program:
 
         total = for_chunks(table.grad, add_chunk, sharding.full(result, neutral))
         if any(each.primitive.name == "random_bits" for each, _ in function.eqns):
-            # The reduced values include random noise. Noise is added only to the touched rows, so
-            # the untouched rows are left out of this reduction.
+            # The optimizer reduces values that include random noise, as when it takes the norm of a
+            # noisy gradient. Only the rows in the sparse gradient get noise, so the code below,
+            # which accounts for the table's other rows, is skipped.
             return total
         zeros = [sharding.full(row, 0) for row in table.types(1)]
         rows = function(jnp.zeros(1, np.int32), zeros, untouched=True)

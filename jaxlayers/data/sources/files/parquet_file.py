@@ -100,7 +100,8 @@ class ParquetFile(base.File):
         with location.decoding("Parquet"):
             with pq.ParquetFile(location.open()) as file:
                 self._metadata, self.schema = file.metadata, file.schema_arrow
-            # Some writers leave the footer's own count of rows at 0.
+            # The rows are counted row group by row group, because some programs that write Parquet
+            # leave the total in the file's footer at 0.
             rows = [
                 self._metadata.row_group(i).num_rows for i in range(self._metadata.num_row_groups)
             ]
@@ -171,8 +172,9 @@ class ParquetFile(base.File):
             whole = range(first, first := first + len(list(nesting.parts(field.type))))
             type_ = self._casts.get(field.name, field.type)
             for index, part in enumerate(nesting.parts(type_)):
-                # A map, or a field that must be cast, is read with all its stored columns. With
-                # only some of them, pyarrow would give the field another type.
+                # Parquet stores a nested field as several columns. All of them are read for a map
+                # (whose `steps` hold 0 or 1), and for a field that is cast to the type it has in
+                # other files. With only some of them, pyarrow would give the field another type.
                 together = field.name in self._casts or {0, 1} & {*part.steps}
                 indices = whole if together else whole[index : index + 1]
                 yield ".".join((field.name, *part.names)), _Column(field.name, part, indices), type_
@@ -215,12 +217,14 @@ class ParquetFile(base.File):
     def _estimate_sizes(self) -> None:
         """Estimates each column's decoded bytes for one row.
 
-        It also chooses the row groups in which a column of strings is read as a dictionary array.
+        It also finds the row groups in which a column's strings may repeat often. To save memory,
+        those are read as Arrow dictionary arrays, which hold each distinct string once.
         """
         rows = np.diff(self.edges)
         self._row_bytes: dict[str, int] = {}
         self._text_bytes: dict[str, np.ndarray] = {}
-        # For each stored column of strings, the row groups to read as a dictionary.
+        # Maps the index of a Parquet column of strings to the row groups in which its strings may
+        # repeat often. Those are read as Arrow dictionary arrays, which hold each string once.
         self._dictionaries: dict[int, set[int]] = {}
         for name, (field, part, indices) in self._stored.items():
             values, levels = self.columns[name]
@@ -274,7 +278,11 @@ class ParquetFile(base.File):
         return sum(extras, np.diff(self.edges) * row_bytes(list(like.values()))).tolist()
 
     def ranges(self, groups: range) -> Ranges:
-        """Returns the least and greatest value of each column with few distinct values."""
+        """Returns the least and greatest value, in these row groups, of each column of labels.
+
+        Any column that seems to have few distinct values is taken for class labels. The result lets
+        `loader/shuffle_warning.py` notice data that is stored sorted by label.
+        """
         found: Ranges = {
             name: (column.value, column.value)
             for name, column in self._virtual.items()
@@ -297,7 +305,11 @@ class ParquetFile(base.File):
     def read(
         self, names: Sequence[str], start: int, stop: int, streams: dict
     ) -> Iterator[tuple[str, Cells]]:
-        """Yields these rows of some columns, a few MiB at a time."""
+        """Yields rows `start` to `stop` of the columns `names`, a few MiB at a time.
+
+        Each item is a column's name and its next rows. `streams` is a dict of the caller's, in
+        which a read that stops inside a row group leaves its open readers for the next read.
+        """
         for name in names:
             if name in self._virtual:
                 yield name, self._virtual[name].cells(start, stop)
@@ -305,8 +317,9 @@ class ParquetFile(base.File):
         whole = (start, stop) == (self.edges[first], self.edges[end])
         stored = [name for name in names if name in self._stored]
         for bundle in self._bundles(stored, self.edges[end] - self.edges[first]):
-            # Parquet can only be decoded from the start of a row group. So after one piece of a
-            # large group, the reader is left open in `streams`, where the next piece finds it.
+            # Parquet can only be decoded from the start of a row group. So a call that stops inside
+            # a row group leaves its pyarrow reader open in the dict `streams`, where the call for
+            # the following rows finds it.
             position, batches = start, streams.pop((self, bundle, start, end), None)
             if batches is None:
                 position = self.edges[first]
@@ -330,10 +343,11 @@ class ParquetFile(base.File):
                 )
 
     def _bundles(self, names: list[str], rows: int) -> Iterator[tuple[str, ...]]:
-        """Yields the groups of columns to decode together, each of about `_READ_BYTES` at most.
+        """Yields the sets of columns to decode together, each of about `_READ_BYTES` at most.
 
-        `rows` is the length of the row groups being read. Every piece of a large row group gets the
-        same groups of columns, so that `read` can reuse the readers that the last piece left open.
+        `rows` is the whole length of the row groups being read, even if only some rows are wanted.
+        So all calls of `read` within one large row group get the same sets of columns, and each
+        call can reuse the pyarrow readers that the previous one left open.
         """
         weight = sum(self._row_bytes[name] for name in names)
         rows = min(rows, base.LARGEST_BLOCK_BYTES // max(weight, 1) + 1)

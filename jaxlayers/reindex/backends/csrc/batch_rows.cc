@@ -118,9 +118,9 @@ INLINE inline void AddList(const Value* batch, int64_t width, const int32_t* nex
 
 template <typename Id>
 void TakeRows(const TakeProblem& p, const Id* ids, Threads threads) {
-  // Returns the address of the row for ids[i], or null if the id is out of range. The id is read
-  // only once, because the ids may share memory with a NumPy array that another thread could change
-  // between the range check and the use.
+  // Returns the address of the row for ids[i], or null if the id is out of range. A negative id
+  // selects row ~id of a second table, `spare`. The id is read only once, because the ids may share
+  // memory with a NumPy array that another thread could change between the range check and the use.
   const auto find = [p, ids](int64_t i) INLINE -> const char* {
     const uint64_t id = ids[i];
     if (id < uint64_t(p.rows)) return p.table + id * p.row_bytes;
