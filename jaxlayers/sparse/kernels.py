@@ -107,9 +107,10 @@ def _sum_runs_jvp(primals: tuple[Runs], tangents: tuple[Runs]) -> tuple[jax.Arra
 
 
 def some_sums(sums: jax.Array, runs: Runs, positions: jax.Array) -> jax.Array:
-    """Returns the rows of `sums = sum_runs(runs)` at some consecutive `positions`.
+    """Returns `sums[positions]`, for a range of consecutive row numbers `positions`.
 
-    On a CPU, the C++ kernel ignores the values in `sums`, and computes the requested rows from
+    `sums` must be `sum_runs(runs)`, which has the sum of each distinct id's entries. On a CPU, the
+    C++ kernel ignores the values in `sums`, and computes the requested rows from the entries in
     `runs`. XLA therefore need not compute or store the whole of `sums`.
     """
     return _some_sums_p.bind(sums, positions, runs.starts, *runs.operands())[0]

@@ -21,12 +21,18 @@ class RaggedRows(ValueError):
 
 
 def ragged_dtype(description: str) -> np.dtype:
-    """Returns an object dtype that marks a ragged column, and carries a description for errors."""
+    """Returns an object dtype that marks a column as ragged: its rows differ in shape.
+
+    The dtype's metadata holds `description` for errors, such as "x holds lists of 1 to 5 values".
+    """
     return np.dtype(object, metadata={"ragged": description})
 
 
 def ragged(leaf: np.ndarray) -> str | None:
-    """Returns the description in a leaf's `ragged_dtype`, or None if the leaf is not ragged."""
+    """Returns a description for errors if the leaf's rows differ in shape, and otherwise None.
+
+    `ragged_dtype` stores that description in the metadata of such a leaf's dtype.
+    """
     return None if leaf.dtype.metadata is None else leaf.dtype.metadata.get("ragged")
 
 

@@ -26,7 +26,7 @@ from jaxlayers.data.core.tables import is_instance
 Batch: TypeAlias = Any
 Row: TypeAlias = Any
 Leaf: TypeAlias = Any
-# A `PyTreeDef`, whose stubs differ between JAX versions.
+# A pytree's structure, a `PyTreeDef`. It is `Any` because its type stubs vary with JAX's version.
 Structure: TypeAlias = Any
 
 # The assumed size of a string or another object, whose true size is unknown until it is read.
@@ -181,7 +181,10 @@ def to_numpy(value: Leaf, where: str = "The data") -> np.ndarray:
 
 
 def to_array(value: Leaf, where: str = "The data") -> np.ndarray:
-    """As `to_numpy`, but Python's strings stay objects, and a null in a list is NaN or NaT."""
+    """Converts `value` to a NumPy array, with care for Python strings and for nulls in a list.
+
+    Unlike `to_numpy`, it keeps strings as objects, and turns a null such as None into NaN or NaT.
+    """
     # Strings are kept as Python objects. NumPy's fixed-width string dtypes would differ from batch
     # to batch, and would drop trailing NUL characters.
     if holds_text(value):

@@ -69,11 +69,13 @@ def _uses(signature: tuple) -> Iterator[int]:
 
 
 class Transfer:
-    """Sends batches under the JAX settings of the thread that created it.
+    """Puts batches on devices, under the JAX settings of the thread that created this object.
 
     Args:
-        sharding: As in `prefetch_to_device`.
-        shard: Which slice of the global batch this process has, if its stream says so.
+        sharding: Where batches go: a device, a `Sharding`, a `PartitionSpec` or a pytree of them.
+            None means the default device.
+        shard: `(index, count)` if this process has slice `index` of the `count` slices of each
+            global batch, or None if the stream of batches does not say.
     """
 
     def __init__(self, sharding: Placement, shard: tuple[int, int] | None) -> None:
@@ -120,8 +122,9 @@ class Transfer:
         done = 0
         if self._sharding is None and len(batches) >= _GROUP_BATCHES:
             group = min(_GROUP_ARRAYS // max(len(trees.flatten(batches[0])[0]), 1), _GROUP_BATCHES)
-            # If an integer overflows, the loop below sends the rest one by one, so that the batches
-            # before the faulty one are still delivered.
+            # Sending raises `OverflowError` if a batch holds an int64 that does not fit JAX's
+            # int32. The remaining batches are then sent one by one, further down, so that those
+            # before the faulty batch are delivered before the error is raised again.
             with contextlib.suppress(OverflowError):
                 while 1 < group <= len(batches) - done:
                     with timed("transfer"):

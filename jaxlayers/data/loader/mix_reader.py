@@ -28,10 +28,13 @@ from jaxlayers.data.sources.mix import Mix
 def order_mix(
     mix: Mix, options: OrderOptions, batch_size: int = 1, stagger: Stagger | None = None
 ) -> OrderedSource:
-    """Orders a mix and each of its sources.
+    """Returns the mix with its order: which source fills each position, and with which row.
 
-    The sequence of sources is rotated at random within each batch of `batch_size` positions; 1
-    means no rotation. `stagger` shifts that sequence if the mix is one of several partitions.
+    The sources follow each other regularly, as in A A B A. That sequence is rotated at random
+    within each batch of `batch_size` positions, so that no shard always gets the same source; 1
+    means no rotation. Under the loader's `partitions` option, each slice of a batch comes from a
+    separate mix, and `stagger` shifts the sequence so that the slices take turns with a rare
+    source.
     """
     stagger = stagger or Stagger()
     parts: dict[int, OrderedSource] = {}
@@ -106,7 +109,8 @@ def _locate(
         rows = len(mix.parts[source])
         first_epoch, first = divmod(first, rows)
         if isinstance(offsets, range):
-            # Consecutive positions of the mix take consecutive rows of each source's order.
+            # The source fills these places from consecutive positions of its own order. So one
+            # range is yielded for each of the source's epochs that those positions reach into.
             first, done = first + offsets.start, 0
             while done < len(places):
                 later, start = divmod(first + done, rows)

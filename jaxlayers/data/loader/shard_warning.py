@@ -23,8 +23,8 @@ def starved_shard(source: Loadable, schedule: Schedule) -> str | None:
 
     All shards are checked, so every process gives the same warning.
     """
-    # With `partitions` no shard can miss a source, since each partition is a mix of all the
-    # sources.
+    # The loader's `partitions` option fills each slice of a batch from a separate mix, which holds
+    # a part of every source. A shard takes whole slices, so it then cannot miss a source.
     if not isinstance(source, Mix) or schedule.count == 1 or schedule.partitions is not None:
         return None
     size, shards = schedule.batch_size, schedule.count

@@ -41,7 +41,7 @@ class Decoded(NamedTuple):
 
 
 def decode(block: Block, key: int | None, run: int, streams: dict, after: Task | None) -> Decoded:
-    """Reads a block. With a `key`, it cuts the block into runs of `run` rows and shuffles them."""
+    """Reads a block and, given a random `key`, shuffles it in runs of `run` consecutive rows."""
     # `after` is the task that decodes the previous block. This block continues from the file reader
     # that the previous block leaves open, so that task must finish first.
     if after is not None:
@@ -74,12 +74,13 @@ def decode(block: Block, key: int | None, run: int, streams: dict, after: Task |
 def shuffle_window(
     pieces: list[tuple[Task[Decoded], slice]], order: np.ndarray | None, shift: int
 ) -> Leaves:
-    """Returns the leaves of a window.
+    """Copies a window's rows out of their blocks and shuffles them, into one array for each leaf.
 
     Args:
         pieces: Each block, and which of its rows the window takes.
         order: The permutation of the window's rows, or None to keep them as they come.
-        shift: A number that is added to the permutation's entries, modulo its length.
+        shift: A number that is added to the permutation's entries, modulo its length. Windows of
+            one size share a permutation, and the shift makes their shuffles differ.
     """
     # The copies to make from the blocks into the array `scratch`. Each has a block, what to take
     # from it (indices of runs of rows, or a slice of the leftover rows in `tails`), and the

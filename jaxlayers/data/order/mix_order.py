@@ -28,8 +28,9 @@ from jaxlayers.data.order.row_order import Positions
 # The weights of a mix are scaled to integers with about this sum. A weight times a number of
 # positions below 2**30 then fits into int64.
 _TOTAL = 1 << 32
-# `_ranks` makes permutations from the square roots of these primes. The multiples of each root are
-# spread evenly modulo 1, and independently of those of the other roots.
+# `_ranks` makes a permutation from the square root of one of these primes, by ranking the
+# fractional parts of the root's multiples. Those fractions are spread evenly between 0 and 1, and
+# each prime gives an unrelated permutation. `Stagger` says what the permutations are for.
 _PRIMES = (2, 5, 3, 13, 7, 29, 11, 17)
 _SPAN_ROWS = 1 << 12
 
@@ -53,11 +54,13 @@ class Draws(NamedTuple):
 
 
 class Stagger(NamedTuple):
-    """Shifts a mix's pattern of sources in each partition, so that partitions take turns.
+    """Shifts the sequence of a mix's sources, so that partitions take turns with a rare source.
 
-    After `n` positions, a source with the share `p` has given `floor(n * p + offset)` rows. The
-    partitions' offsets are evenly spaced between 0 and 1, such as 1/4 and 3/4 for two partitions,
-    so their rounding errors cancel within a batch.
+    The loader's `partitions` option cuts each source into parts. A partition is a mix of one part
+    of every source, and fills its own slice of each batch. After `n` of its positions, a source
+    with the fraction `p` of the weight has given `floor(n * p + offset)` rows. The partitions'
+    offsets are evenly spaced between 0 and 1, such as 1/4 and 3/4 for two partitions, so their
+    rounding errors cancel within a batch.
 
     A mix of many sources is split into halves recursively, and `depth` is the level of that
     recursion. Each level assigns the offsets to the partitions in a different order.
@@ -70,19 +73,30 @@ class Stagger(NamedTuple):
     def offset(self, total: int) -> int:
         """Returns this partition's rounding offset, a fraction below 1, multiplied by `total`.
 
-        After `n` positions, a source with the share `p` has given `floor(n * p + offset)` rows.
+        After `n` positions of a mix, a source with the fraction `p` of the weight has given
+        `floor(n * p + offset)` rows. Each of the loader's `partitions`, which fill separate slices
+        of a batch, has a different offset, so that they do not all round up in the same batch.
         """
         rank = _ranks(self.partitions, self.depth)[self.partition]
         return total * (2 * rank + 1) // (2 * self.partitions)
 
     def deeper(self, halvings: int) -> "Stagger":
-        """Returns the stagger to use after the list of sources is halved `halvings` more times."""
+        """Returns a copy for use `halvings` levels further down the recursion over a mix's sources.
+
+        Each level cuts the list of sources in two with `_halve`, and shares the positions between
+        the halves. The depth decides which rounding offset `Stagger.offset` gives at that level.
+        """
         return self._replace(depth=self.depth + halvings)
 
 
 @functools.lru_cache(maxsize=256)
 def _ranks(count: int, depth: int) -> list[int]:
-    """Ranks the first `count` multiples of a prime's square root by their fractional parts."""
+    """Returns a fixed permutation of `range(count)`, which varies with `depth`.
+
+    Entry i is the rank of the fractional part of `i * sqrt(prime)`, where `depth` picks the prime.
+    With 2, the fractions 0, 0.41, 0.83 and 0.24 give [0, 2, 3, 1]. Neighbouring entries thus tend
+    to get ranks that are far apart.
+    """
     root = math.isqrt(_PRIMES[depth % len(_PRIMES)] << 64)
     return np.argsort(np.argsort([i * root % (1 << 32) for i in range(count)])).tolist()
 
@@ -175,7 +189,8 @@ class MixOrder:
         seed: Fixes the random amount by which each batch's part of the pattern is rotated.
         batch_size: The pattern is rotated within batches of this size, so that no shard always gets
             the same source. A size of 1 turns rotation off.
-        stagger: The rounding offset of this mix, if it is one of the loader's partitions.
+        stagger: Shifts the pattern if this mix fills only one slice of each batch, as under the
+            loader's `partitions` option, so that the slices take turns with a rare source.
     """
 
     shares: Sequence[int]
@@ -185,7 +200,7 @@ class MixOrder:
     stagger: Stagger
 
     def around(self, positions: Positions) -> range:
-        """Returns a range of whole batches that holds these positions, to pass to `span`."""
+        """Widens `positions` to a range of whole batches, whose sources `span` can then compute."""
         if isinstance(positions, range):
             low, high = positions.start, positions.stop
         else:
@@ -199,7 +214,7 @@ class MixOrder:
         return max(_SPAN_ROWS // self.batch_size, 1) * self.batch_size
 
     def span(self, epoch: int, positions: range) -> Span:
-        """Computes which source fills each position of a range that `around` has returned."""
+        """Computes which source fills each of `positions`, which must cover whole batches."""
         given: dict[int, int] = {}
         dtype = np.min_scalar_type(len(self.shares))
 
@@ -219,8 +234,9 @@ class MixOrder:
         start = epoch * self.rows + positions.start
         owners = share_out(sources, start, len(positions), self.stagger)
         if self.batch_size > 1:
-            # The rotation changes only which source fills which place of a batch. Each source still
-            # gives the same rows to the batch, in the same order.
+            # Each batch's sequence of sources is rotated at random, so that no shard always gets
+            # the same source. Each source still gives the same rows to the batch, in the same
+            # order, but at other places.
             self._rotate(owners, epoch, positions.start // self.batch_size)
         found = [(i, np.flatnonzero(owners == i), given[i]) for i in sources]
         return Span(positions.start, owners, found)
@@ -229,6 +245,8 @@ class MixOrder:
         """Rotates each batch's slice of `owners` in place, by a random amount for each batch.
 
         `owners` holds the source of each position, starting at batch number `first` of the epoch.
+        The sources repeat regularly, so without rotation a shard's slice of every batch could hold
+        the same source.
         """
         full, short = divmod(len(owners), self.batch_size)
         bits = random_bits(make_key(self.seed, "rotation", epoch), first, first + full + 1)

@@ -33,9 +33,11 @@ class Members:
     `at` tells where the part's n-th row lies in the source, for reading by row. `between` tells
     which rows of a range belong to the part, for reading in blocks.
 
-    The source is cut into *strata*, which are ranges of consecutive rows. The part's rows in a
-    stratum are a *pattern*, which is a sorted slice of a permutation, rotated by that stratum's
-    shift.
+    The source is cut into *strata*, which are ranges of consecutive rows. A random permutation of a
+    stratum's rows is cut into one slice for each part, and this part's slice, sorted, is its
+    *pattern*. Strata of one length share the permutation, so each *rotates* the pattern by
+    subtracting its own random shift, modulo its length. In a stratum of 5 rows with a shift of 1,
+    the pattern [0, 3, 4] gives the part the rows 4, 2 and 3.
 
     Args:
         size: The rows in a stratum. The last may have fewer.
@@ -58,17 +60,19 @@ class Members:
         given = np.diff(before, axis=0)
         self._lengths, self._counts = given.sum(axis=1), given[:, part]
         self._shifts = shifts % self._lengths
-        # A stratum's pattern, the sorted list of this part's rows before rotation, depends only on
-        # the stratum's length and on which slice of the permutation the part gets. Those differ
-        # between strata only by rounding, so each distinct pattern is stored once.
+        # A stratum is a range of consecutive source rows, and each part of the split gets a slice
+        # of a permutation of them. That slice, sorted, is the part's pattern. It depends only on
+        # the stratum's length and on the slice's start and size, which differ between strata only
+        # by rounding. So each distinct pattern is stored once.
         kinds = np.stack([self._lengths, given[:, :part].sum(axis=1), self._counts], axis=1)
         kinds, kind_of = np.unique(kinds, axis=0, return_inverse=True)
         patterns = [np.sort(orders[length][first:][:count]) for length, first, count in kinds]
         self._patterns = np.concatenate([*patterns, np.zeros(0, np.int64)])
         self._starts = (np.cumsum(kinds[:, 2]) - kinds[:, 2])[kind_of.ravel()]
-        # Rotating subtracts the stratum's shift from each entry of its sorted pattern, modulo the
-        # stratum's length. `_firsts` has, for each stratum, the index of the entry that becomes the
-        # smallest.
+        # Each stratum (a range of consecutive source rows) gives this part the rows `(pattern -
+        # shift) % length`, where `pattern` is sorted. For example, [0, 3, 4] with the shift 1 and
+        # the length 5 gives [4, 2, 3]. `_firsts` has, for each stratum, the index of the smallest
+        # of those rows, here 1, so that they can be listed in ascending order.
         self._firsts = np.zeros_like(self._shifts)
         for kind, pattern in enumerate(patterns):
             strata = kind_of.ravel() == kind
@@ -82,7 +86,10 @@ class Members:
         return strata * self._size + places % self._lengths[strata]
 
     def between(self, start: int, stop: int) -> np.ndarray:
-        """Returns this part's rows among source rows `start` to `stop`, as offsets from `start`."""
+        """Returns the rows in `[start, stop)` that belong to this part of the split.
+
+        `start` and `stop` are row numbers in the whole source, and the result counts from `start`.
+        """
         pieces = []
         for stratum in range(start // self._size, -(-stop // self._size)):
             pattern = self._patterns[self._starts[stratum] :][: self._counts[stratum]]

@@ -4,17 +4,22 @@ import enum
 
 
 class OrderVersion(enum.IntEnum):
-    """A new loader uses `CURRENT`. `set_state` picks the version whose layout the state names."""
+    """The versions of the order in which a loader reads rows. A new loader uses `CURRENT`.
+
+    Earlier versions are kept so that old saved states resume with the same rows. `set_state` picks
+    the version whose layout string equals the one in the state.
+    """
 
     # In this version, the size of a block in bytes does not count strings, pandas indices or HDF5
     # array types. The sizes of the blocks decide the lanes and windows, and so the order.
     FIRST = 1
     # In this version, the size of a block in bytes counts all of its rows' data. The version also
-    # supports mixes, groups and partitions.
+    # supports mixes of several sources, and the loader's options `groups` and `partitions`.
     SECOND = 2
     # This version differs from `SECOND` in five ways. The sources of a mix are spread evenly over
-    # shards and partitions. A mix reads its small sources by row instead of in blocks. A memmap
-    # that is viewed as overlapping sliding windows is read by row too. With `groups`, the padded
-    # last batch has distinct labels. And the state's layout string names the split or subset that
-    # is read.
+    # the slices of a batch that go to shards or come from the loader's `partitions`. A mix reads
+    # its small sources by row instead of in blocks. A memmap whose rows overlap, as from
+    # `sliding_window_view`, is read by row too. With the loader's `groups` option, which fills
+    # batches with groups of rows that share a label, the groups of a padded last batch have
+    # distinct labels. And the state's layout string names the split or subset that is read.
     CURRENT = 3

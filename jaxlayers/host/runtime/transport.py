@@ -52,7 +52,7 @@ class HostContext:
 
     @classmethod
     def current(cls) -> Self:
-        """Returns the context of this thread, for an executor's threads or processes to adopt."""
+        """Returns this thread's x64 flag and default device, for an executor's workers to adopt."""
         x64, device = jax.enable_x64.value, jax.default_device.value
         if getattr(device, "platform", device) != "cpu":
             return cls(x64, None)
@@ -61,7 +61,7 @@ class HostContext:
         return cls(x64, "spare" if device is compat.device_for_callbacks() else "cpu")
 
     def run(self, function: Callable[..., T], *arguments: object) -> T:
-        """Calls `function` with these settings, and with no mesh."""
+        """Calls `function` with this object's x64 flag and default device, and no JAX mesh set."""
         has_mesh = not jax.sharding.get_abstract_mesh().empty
         device = compat.device_for_callbacks() if self.device == "spare" else self.device
         with (
@@ -76,7 +76,10 @@ _NOTHING = contextlib.nullcontext()
 
 
 def with_context(function: HostFunction, *, on_cpu: bool) -> HostFunction:
-    """Wraps `function` to run with this thread's JAX settings, and to raise `CallbackError`."""
+    """Wraps a callback so that it keeps the caller's x64 setting on whichever thread runs it.
+
+    Any exception in the callback is raised as a `CallbackError` that holds its traceback.
+    """
     context = HostContext(
         jax.enable_x64.value, "spare" if on_cpu and compat.device_for_callbacks() else None
     )
@@ -127,7 +130,10 @@ def in_place(
 def portable(
     function: HostFunction, types: Types, inputs: Sequence[jax.Array], effectful: bool
 ) -> Sequence[jax.Array]:
-    """Calls `function` on any platform. Outside `shard_map`, it is called once for all devices."""
+    """Calls the NumPy `function` from compiled code on any platform, through a JAX callback.
+
+    Outside `shard_map`, it is called once in all, and not once for each device.
+    """
     # Three workarounds change the arrays on their way to and from the host:
     # - A 64-bit array is sent as uint32 words, because JAX would narrow it to 32 bits on a thread
     #   that has not enabled x64.

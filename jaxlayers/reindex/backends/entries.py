@@ -40,8 +40,10 @@ class Entries(NamedTuple):
 class Keys(NamedTuple):
     """The two tables that are compared to find ties, each `[outer, rows, heads, width]`.
 
-    One table is the data, and the other holds its segments' maxima or minima, in the same dtype. An
-    element of an entry is a tie if the entry's row of `source` equals its row of `target` there.
+    Ids point into `rows`, and the other three axes hold a row's elements, as `_Flat` in `local.py`
+    describes. One table is the data, and the other holds its segments' maxima or minima, in the
+    same dtype. An element is a tie if it is equal in the two rows that an entry links: one row of
+    `source` and one of `target`.
     """
 
     source: jax.Array

@@ -47,9 +47,10 @@ _LONGEST_PIECE, _PIECE_OF_PARTIAL_SUMS = 24, 16
 # additions of such a group, and each thread loads 16 bytes of every row at once. For a longer
 # group, XLA keeps a loop and loads single elements, which is slower.
 _GROUP = 8
-# A table of partial sums with at most this many elements is finished by `_fold` directly. A larger
-# table is first shrunk by another round of `_sum_runs`, because each pass of `_fold` rewrites the
-# whole table.
+# A long run of rows with one id is first summed in short stretches, into a table of partial sums.
+# If that table has at most this many elements, `_fold` adds up each run's partial sums in a few
+# passes. Each pass rewrites the whole table, so a larger table is first shrunk by summing it in
+# stretches too, with `_sum_runs`.
 _MOST_ELEMENTS_TO_FOLD = 1 << 18
 
 
@@ -124,21 +125,22 @@ def set_where(
 
 def load_from(table: jax.Array, identity: float = 0) -> Load:
     """Returns `load(at, used)`, which gives `table[at]`, or `identity` where `used` is False."""
-    # `table` holds partial sums, which XLA is made to store. If XLA instead fused their computation
-    # into the next round of additions, a few threads would be left with a thousand loads each.
+    # `table` holds sums of a few rows each, which the caller will sum further. `materialize` makes
+    # XLA store them. If XLA fused both rounds of additions into one GPU kernel, a few threads would
+    # be left with a thousand loads each.
     table = compat.materialize(table)
-    # Unused positions are redirected to row 0, so that they all read one row, which stays in the
-    # cache.
+    # Where `used` is False, the loaded row is discarded. Those indices become 0, so that they all
+    # read one row, which stays in the cache.
     return lambda at, used: where_rows(used, take(table, where_rows(used, at)), identity)
 
 
 def bag_ids(num_bags: int, size: int) -> jax.Array:
-    """Returns the bag of each position, for bags of `size` consecutive positions."""
+    """Returns each entry's bag. For two bags of three entries, that is [0, 0, 0, 1, 1, 1]."""
     return lax.broadcasted_iota(np.int32, (num_bags, size), 0).ravel()
 
 
 def sum_bags(load: Load, num_bags: int, size: int, monoid: Monoid = SUM) -> jax.Array:
-    """Sums the rows that `load` gives, in bags of `size` consecutive positions.
+    """Sums the rows that `load` gives for the entries, in bags of `size` consecutive entries.
 
     A long bag is cut into shorter pieces, whose sums are then summed in the same way.
     """
@@ -154,9 +156,10 @@ def sum_bags(load: Load, num_bags: int, size: int, monoid: Monoid = SUM) -> jax.
 
 
 def sum_sorted(load: Load, ids: jax.Array, num_segments: int, monoid: Monoid = SUM) -> jax.Array:
-    """Sums the rows that `load` gives, by segment. `ids` has the sorted id of each position.
+    """Sums the rows of the entries by segment. `ids` is sorted, and has each entry's segment.
 
-    Positions whose id is `num_segments` are dropped.
+    `load` gives the rows for given indices into `ids`. Entries whose id is `num_segments` are
+    dropped.
     """
     runs = _find_runs(ids, num_segments)
     width = math.prod(jax.eval_shape(lambda: load(runs.starts, runs.lengths > 0)).shape[1:])
@@ -167,16 +170,18 @@ def sum_sorted(load: Load, ids: jax.Array, num_segments: int, monoid: Monoid = S
 def _piece_length(count: int, num_segments: int, width: int) -> int:
     """Returns the length of the pieces that each run of rows is cut into for summing.
 
-    Short pieces waste fewer loads on short runs. But the table of partial sums has `count / length`
-    rows, so the pieces must be long enough to keep that table small.
+    piece always costs `length` loads, so short pieces waste less on short runs. But the pieces'
+        sums are stored in a table of `count / length` rows, where `count` is the number of input
+        rows, so the pieces must be long enough to keep that table small.
     """
-    # Narrow rows get the shortest pieces, of `_GROUP` rows. Their partial sums have
-    # `count / _GROUP * width` elements, which is no more than the number of ids.
+    # The `count` input rows are summed in pieces of the returned length, and each piece stores a
+    # row of `width` sums. Narrow rows can afford the shortest length, `_GROUP`, because the `count
+    # / _GROUP * width` stored sums are then no more than the number of ids.
     if any(map(is_symbolic_dim, (count, num_segments, width))) or width <= _GROUP:
         return _GROUP
-    # The length is twice the mean length of a segment, rounded up to a multiple of `_GROUP` and
-    # capped. Below the cap, the table of partial sums then has at most half as many rows as the
-    # result.
+    # Rows are summed in pieces of twice the mean length of a segment, `count / num_segments`,
+    # rounded up to a multiple of `_GROUP` and capped. Below the cap, the table that holds a sum for
+    # each piece then has at most half as many rows as there are segments.
     return min(_GROUP * -(-2 * count // (_GROUP * num_segments)), _LONGEST_PIECE)
 
 
@@ -191,8 +196,9 @@ def _find_runs(ids: jax.Array, num_segments: int) -> Runs:
     side, position = (lax.broadcasted_iota(ids.dtype, shape, axis) for axis in (0, 1))
     neighbours = jnp.stack([lax.pad(ids, outside, [(shift, -shift, 0)]) for shift in (1, -1)])
     ids_twice = lax.broadcast(ids, [2])
-    # Only a position that starts or ends a run is scattered to its id. Every other position gets a
-    # distinct negative index, which the scatter drops, so `unique_indices=True` holds.
+    # Only the first and the last entry of a run write their index into `bounds`, at the run's id.
+    # Every other entry gets a distinct negative index, which the scatter drops, so
+    # `unique_indices=True` holds.
     index = lax.select(ids_twice != neighbours, ids_twice, ~position)
     bounds = lax.full_like(ids, 0, np.int32, (2, num_segments)).at[side, index]
     values = (position + side).astype(np.int32)
@@ -203,10 +209,11 @@ def _find_runs(ids: jax.Array, num_segments: int) -> Runs:
 def _sum_runs(
     load: Load, runs: Runs, length: int, monoid: Monoid, is_last_level: bool
 ) -> jax.Array:
-    """Returns the sum of each run, by cutting it into pieces of `length` positions.
+    """Returns the sum of each run, by cutting it into pieces of `length` consecutive entries.
 
-    Each run's first piece is summed directly. Its later pieces are summed into a table of partial
-    sums, and that table is then summed by run, recursively or by `_fold`.
+    Each run's first piece is summed directly. Its later pieces are summed into a table with a row
+    for each piece, and that table is then summed by run: by a recursive call if it is large, and by
+    the few passes of `_fold` if it is small or `is_last_level` is set.
     """
     ids, starts, lengths = runs
     count, step = ids.shape[0], np.int32(length)
@@ -214,10 +221,11 @@ def _sum_runs(
         return _sum_pieces(load, starts, lengths, count, monoid)
     first_pieces = _sum_pieces(load, starts, lengths, length, monoid)
 
-    # Each run is cut into pieces of `length` positions. Row r of `partial_sums` is for the piece
-    # that starts in `[r * length, (r + 1) * length)` and is not the first of its run. If there is
-    # such a piece, its run also covers position `r * length`, so `owners` finds the run there. If
-    # there is none, `remaining` is 0 or less, and the row is never read.
+    # Each run is cut into pieces of `length` entries, counted from its start. Row r of
+    # `partial_sums` will hold the sum of the piece that starts in `[r * length, (r + 1) * length)`
+    # and is not the first of its run. At most one piece does, and its run also covers entry `r *
+    # length`, so `owners` reads the run's id there. `remaining` counts the run's entries from that
+    # piece on. If there is no such piece, it is 0 or less, and row r is never read.
     row = lax.iota(np.int32, (count - 1) // length + 1)
     owners = take(ids, row * length)
     start = take(starts, owners)
@@ -244,9 +252,10 @@ def _fold(table: jax.Array, remaining: jax.Array, monoid: Monoid) -> jax.Array:
     rows, and the pass multiplies `stride` by up to `_LONGEST_PIECE`.
     """
     row = lax.iota(np.int32, table.shape[0])
-    # `longest` bounds the number of rows in a run. Row 0 of a table of partial sums is never used,
-    # hence the `- 1`. If the table's length is symbolic, the bound is 2**24: at most 2**31
-    # positions have already been summed in pieces of at least 8, and then of 16.
+    # `longest` bounds how many rows of `table` belong to one id. `_sum_runs`, which builds the
+    # table, leaves row 0 unused, hence the `- 1`. If the table's length is symbolic, the bound is
+    # 2**24: there are at most 2**31 input rows, and two rounds of summing have shrunk them by a
+    # factor of at least 8, and then of 16.
     longest = 2**24 if is_symbolic_dim(table.shape[0]) else len(table) - 1
     stride = 1
     while stride < longest:
@@ -262,9 +271,10 @@ def _number_slots(pieces: int, length: int) -> tuple[jax.Array, jax.Array]:
     if is_symbolic_dim(pieces) or pieces * length >= 2**31:
         piece, place = (lax.broadcasted_iota(np.int32, (pieces, length), i) for i in (0, 1))
         return piece.ravel(), place.ravel()
-    # Dividing one flat iota is preferred to flattening two 2-D iotas, as the branch above must for
-    # sizes that may overflow int32. With 2-D iotas, XLA's GPU compiler stores the mask that
-    # `_sum_pieces` derives from them, which costs a kernel launch and a byte for each element.
+    # The branch above gives the same numbers from two 2-D iotas, and is only for sizes that may
+    # overflow int32. `_sum_pieces` uses the numbers to mask out rows past the end of a sum. With
+    # 2-D iotas, XLA's GPU compiler stores that mask, which costs a kernel launch and a byte for
+    # each element. With one flat iota, it does not.
     slot = lax.iota(np.int32, pieces * length)
     return lax.div(slot, np.int32(length)), lax.rem(slot, np.int32(length))
 

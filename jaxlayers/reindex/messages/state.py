@@ -39,7 +39,11 @@ def _linen_modules(fn: Any) -> list[Any]:
 
 
 def is_linen_initializing(fn: Any) -> bool:
-    """Returns whether a call of `fn` may create Linen variables, which a trace would lose."""
+    """Returns whether `fn` runs under Flax Linen's `init`, and so may create variables.
+
+    `message_sum` then calls `fn` directly, because variables that were created while it traced `fn`
+    to a jaxpr would be lost.
+    """
     modules = _linen_modules(fn)
     return bool(modules) and modules[-1].is_initializing()
 

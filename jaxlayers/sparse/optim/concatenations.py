@@ -31,14 +31,18 @@ _ARITHMETIC = row_rules.ELEMENTWISE - {"bitcast_convert_type", "sharding_constra
 
 @dataclasses.dataclass(frozen=True)
 class Pieces:
-    """Stands for the vector that the equation `concatenation` would make of `arrays`."""
+    """A concatenated vector that is not built, but kept as the separate `arrays` that form it.
+
+    `optax.flatten` joins all gradients into one vector, which would hide each table's rows.
+    `concatenation` is the jaxpr equation that builds the vector if it is needed after all.
+    """
 
     arrays: Sequence[jax.Array]
     concatenation: JaxprEqn
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The length of each piece."""
+        """The length of each of the arrays that would be concatenated."""
         return tuple(x.size for x in self.arrays)
 
 
@@ -60,11 +64,12 @@ def scalar_of(eqn: JaxprEqn, operands: Sequence[Any], scalars: Sequence[Any]) ->
 
 
 def cut_constants(operands: Sequence[Any], scalars: Sequence[jax.Array | None]) -> list[Any]:
-    """Splits an equation's constant operands to match an operand that is held as `Pieces`.
+    """Splits an equation's constant operands at the same places as its concatenated operand.
 
-    A constant operand is a vector filled with one value. `scalars` holds that value for each
+    That operand is a `Pieces`: a vector kept as the separate arrays that would be joined to form
+    it. A constant operand is a vector filled with one value. `scalars` holds that value for each
     constant operand, and None for the rest. A constant operand that is as long as the concatenated
-    vector becomes `Pieces` of the same sizes, so the equation can run piece by piece.
+    vector becomes `Pieces` of the same sizes, so the equation can run on one array at a time.
     """
     like = next((x for x in operands if isinstance(x, Pieces)), None)
     return [
@@ -78,8 +83,9 @@ def cut_constants(operands: Sequence[Any], scalars: Sequence[jax.Array | None]) 
 def evaluate(eqn: JaxprEqn, operands: Sequence[Any], may_have_rows: bool) -> list[Any] | None:
     """Evaluates an equation without building the concatenated vectors that it makes or reads.
 
-    Such a vector is held as `Pieces`. Returns None if the equation involves no such vector, or
-    needs the real vector. `may_have_rows` says whether the equation's shapes might be a table's.
+    Such a vector is held as `Pieces`, the separate arrays that would be joined to form it. Returns
+    None if the equation involves no such vector, or needs the real vector. `may_have_rows` says
+    whether an operand or a result might hold a table's rows, to judge by its length.
     """
     name, given = eqn.primitive.name, [x for x in operands if isinstance(x, Pieces)]
     # A split into one part changes nothing. `optax.flatten` makes such a split when the parameters

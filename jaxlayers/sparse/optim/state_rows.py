@@ -22,9 +22,10 @@ from jaxlayers.sparse.row_grad import RowGrad, is_row_grad
 if TYPE_CHECKING:
     import optax
 
-# `paths_with_rows` traces the optimizer's `init` with enlarged tables, and adds this number to
-# every axis of a row. Adafactor factors its statistics only for large matrices. The enlarged table
-# makes it factor them, so that its state, which cannot be updated by the row, is always detected.
+# To see which of an optimizer's state depends on a table's shape, `paths_with_rows` traces `init`
+# with enlarged tables, adding this number to every axis but the first. It is large because
+# Adafactor keeps statistics for each column only for large matrices. Those cannot be updated by the
+# row, and a large table makes them appear, so that Adafactor is always refused.
 _EXTRA_WIDTH = 1024
 
 

@@ -167,7 +167,7 @@ class ProcessPool:
                     self._processes.pop().end()
 
     def release(self) -> None:
-        """Notes that the loader is gone, so that the processes end with the last job."""
+        """Notes that the loader was garbage collected, so workers end with its last iterator."""
         self._released = True
         self.close_if_idle()
 
@@ -181,7 +181,10 @@ class ProcessPool:
 
 
 class ProcessBatchMaker:
-    """Makes one iterator's batches as its `BatchMaker` does, but in the processes of a pool."""
+    """Makes one iterator's batches in the worker processes of a pool.
+
+    The workers run a copy of `maker`, which applies the user's transforms and `collate` to rows.
+    """
 
     def __init__(
         self,
@@ -203,7 +206,7 @@ class ProcessBatchMaker:
         threads.start("job", partial(self._hold_job, contents, size, threads))
 
     def _hold_job(self, contents: job.Job, size: int, threads: Threads) -> None:
-        """Writes the job, and keeps it open until `threads` are stopped."""
+        """Pickles the job for the workers into a file, and keeps it open until `threads` stop."""
         with contextlib.ExitStack() as cleanup:
             try:
                 file = cleanup.enter_context(shared_memory.new_file())

@@ -69,7 +69,7 @@ def write(file: IO[bytes], header: object, packed: Packed) -> None:
 
 
 def read_copy(file: IO[bytes]) -> tuple[Any, Packed]:
-    """Returns the header and the object, with its arrays copied out of the file.
+    """Returns the header and the `Packed` object that `write` stored, copying its arrays.
 
     Batches are read this way and not memory-mapped, since a mapping would keep a file descriptor
     open for every batch in use.
@@ -85,7 +85,7 @@ def read_copy(file: IO[bytes]) -> tuple[Any, Packed]:
 
 
 def read_shared(file: IO[bytes]) -> tuple[Any, Packed]:
-    """Returns the header and the object, with its arrays mapped from the file.
+    """Returns the header and the `Packed` object that `write` stored, memory-mapping its arrays.
 
     All processes that map the file share one copy of the arrays. The mapping is copy-on-write, so a
     process that writes to an array changes only its own copy.
@@ -126,7 +126,11 @@ class Pickler(cloudpickle.Pickler):
         super().__init__(self._stream, 5, stays_in_pickle)
 
     def pack(self, value: object) -> Packed:
-        """Pickles `value`, and after it what the receiver needs to know about its classes."""
+        """Pickles `value`, and then two notes on its classes, which `unpack` reads.
+
+        The first lists the classes whose definitions were pickled because the receiver cannot
+        import them. The second lists those that the receiver must register as pytree nodes.
+        """
         self.dump(value)
         self.dump((self.classes.copy(), self._pytree_nodes.copy()))
         return Packed(self._stream.getvalue(), self._buffers)
@@ -172,7 +176,10 @@ def _array(buffer: memoryview, dtype: np.dtype, shape: tuple[int, ...]) -> np.nd
 
 
 def _known_class(index: int) -> type:
-    """Stands in a pickle for a class that the receiver has. `_Unpickler` replaces this function."""
+    """A placeholder in a pickle for class number `index` of those that the receiver already has.
+
+    It is never called by `_Unpickler`, which looks the class up in its list `known` instead.
+    """
     raise pickle.UnpicklingError("This pickle can only be loaded by shared_memory.unpack.")
 
 
@@ -185,9 +192,11 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpack(packed: Packed, known: Sequence[type] = ()) -> tuple[Any, list[type]]:
-    """Unpickles an object, and returns it with the list of classes that were sent by value.
+    """Unpickles an object, and returns it with the classes whose definitions came in the pickle.
 
-    That list matches the sender's `Pickler.classes`, and `known` must match the sender's `known`.
+    Those are the classes that this process cannot import, in the order of the sender's
+    `Pickler.classes`. `known` lists the classes that both sides have from earlier messages, and
+    must match the list that the sender gave its `Pickler`.
 
     A class that is a pytree node in the sender becomes one in this process too.
     """

@@ -40,16 +40,21 @@ class Fixed(NamedTuple):
 
 
 class Nulls(NamedTuple):
-    """One level of a column's nesting: a mask that is true for the entries that are null.
+    """Marks which values, or which lists, are null at one level of a column's nested lists.
 
-    The levels and values inside this level either omit the null entries, or hold NaN or NaT there.
+    The column's values and inner levels either omit the nulls, or hold NaN or NaT for them. For
+    example, `[4, None, 6]` has the mask `[False, True, False]` and the values `[4, 6]`.
     """
 
     mask: np.ndarray
 
 
 class Cells(NamedTuple):
-    """Some rows of a column: a flat array of values, and its nesting, outermost level first."""
+    """Some rows of a column, as a flat array of values and the levels that nest them into lists.
+
+    The outermost level comes first. For example, the rows `[[4, 5], [6]]` have the values `[4, 5,
+    6]` and one level, `Lists([2, 1])`, which holds the lists' lengths.
+    """
 
     values: np.ndarray
     levels: Sequence[Lists | Fixed | Nulls] = ()
