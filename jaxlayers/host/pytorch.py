@@ -157,8 +157,9 @@ class _TorchFunction:
     ) -> tuple[PyTree, PyTree]:
         """Calls `fn` on tensors made from `inputs`, and returns its result and the leaf tensors.
 
-        The caller takes gradients with respect to the leaf tensors. They are arranged like the only
-        input, or as a tuple with an entry for each of several inputs.
+        The leaf tensors are the inputs as autograd tracks them, and the caller takes gradients with
+        respect to them. They are arranged like the only input, or as a tuple with an item for each
+        of several inputs. `state` holds keyword arguments for `fn`.
         """
         torch = _import_torch()
         chosen = np.arange(len(inputs))
@@ -234,7 +235,8 @@ def _casting_for_modules(half_dtypes: frozenset[str]) -> Iterator[None]:
         return value.to(dtype)
 
     def cast(module: Any, args: tuple[Any, ...]) -> PyTree:
-        # PyTorch runs this hook on every thread, and other threads' modules must not change.
+        # This is a global hook, which PyTorch runs before any module's call in any thread. Only the
+        # calls in `thread`, which runs the user's function, may have their arguments cast.
         if threading.get_ident() != thread or not has_float32(args):
             return None
         dtypes = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
@@ -266,7 +268,8 @@ def _to_numpy(tree: PyTree) -> PyTree:
     torch = _import_torch()
 
     def convert(value: Any) -> PyTree:
-        # `jax.tree.map` treats a subclass of OrderedDict as a leaf, so mappings become plain dicts.
+        # `jax.tree.map` treats a subclass of OrderedDict as a leaf, and would miss the tensors in
+        # it. So mappings become plain dicts.
         if isinstance(value, Mapping):
             return _to_numpy(dict(value))
         if type(value).__module__ == "torch.return_types":

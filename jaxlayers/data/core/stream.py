@@ -13,12 +13,12 @@ from jaxlayers.data.core.trees import Batch
 
 # The state of this package's streams is a JSON dict. Another library's iterator may use any type.
 State: TypeAlias = Any
-# The marker that `snapshot` returns in place of a state if a stream's position cannot be saved.
+# The marker that `snapshot` returns in place of a state if a stream's progress cannot be saved.
 NO_STATE = object()
 
 
 class NotResumable(TypeError):
-    """The position of a stream, or of a stream that it reads from, cannot be saved."""
+    """Raised when a stream, or a stream that it reads from, cannot save how far it has read."""
 
 
 class Lookahead(NamedTuple):
@@ -37,7 +37,7 @@ class Lookahead(NamedTuple):
 
 
 class Stream(abc.ABC):
-    """An iterator of batches whose position can be saved. Any stack of streams resumes exactly.
+    """An iterator of batches whose progress can be saved. Any stack of streams resumes exactly.
 
     A loader's iterator is a stream, and so are the results of `batch`, `rebatch`, `pack` and
     `prefetch_to_device`. Subclass it for a stage of your own: a plain generator would hide the
@@ -90,11 +90,14 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def get_state(self) -> State:
-        """Returns the position after the last batch handed out, or raises `NotImplementedError`."""
+        """Returns a state that resumes after the last batch handed out.
+
+        A stream that cannot be resumed raises `NotImplementedError`.
+        """
 
     @abc.abstractmethod
     def set_state(self, state: State) -> None:
-        """Goes to a saved position, even if the stream has been closed.
+        """Resumes from a state that `get_state` returned, even if the stream has been closed.
 
         If the state is refused with an error, the stream stays where it was.
         """
@@ -104,7 +107,10 @@ class Stream(abc.ABC):
         """Ends the iteration and its threads. Any thread may call it."""
 
     def pause(self) -> None:  # noqa: B027
-        """Ends the threads but keeps the position. It does nothing while a `next` is running."""
+        """Ends the stream's background threads, but lets a later `next` go on where it left off.
+
+        It does nothing while a `next` is running.
+        """
 
     def lookahead(self, threads: Threads, own: Callable[[Batch], Batch]) -> Lookahead:
         """Starts to read this stream ahead of its consumer, in a thread of the group `threads`.
@@ -123,8 +129,9 @@ class Stream(abc.ABC):
             for batch in self:
                 batch = batch if self.fresh else own(batch)
                 states.append(snapshot(self))
-                # A closing prefetcher calls `pause`, which does nothing while a read is running. So
-                # if the prefetcher closed during this read, `pause` is called again.
+                # A closing prefetcher stops `threads`, and calls `pause` to end this stream's own
+                # threads. But `pause` does nothing while a read is running. So if the prefetcher
+                # closed during this read, `pause` is called again.
                 if threads.stopped:
                     self.pause()
                 yield [batch]
@@ -201,8 +208,8 @@ def as_stream(batches: Iterable[Batch]) -> Stream:
 class _Foreign(Stream):
     """Wraps an iterator that is not a `Stream`, such as a generator or another library's loader.
 
-    Its position can be saved if the iterator has `get_state` and `set_state`, as Grain's iterators
-    do.
+    Its progress can be saved if the iterator has `get_state` and `set_state`, as the iterators of
+    the data loading library Grain do.
     """
 
     def __init__(self, iterator: Iterator[Batch]) -> None:

@@ -70,7 +70,10 @@ _forkable: "weakref.WeakValueDictionary[int, _Forkable]" = weakref.WeakValueDict
 
 
 def wait_unless_stopped(condition: threading.Condition, seconds: float) -> None:
-    """Waits up to `seconds`, but raises `Stopped` if the calling thread's group is stopped."""
+    """Waits on `condition` for up to `seconds`, and may return early.
+
+    Raises `Stopped` if the calling thread belongs to a group of `Threads` that was told to stop.
+    """
     if _this_thread.owner is None:
         condition.wait(None if seconds > threading.TIMEOUT_MAX else seconds)
         return
@@ -89,10 +92,11 @@ def stop_signal() -> Callable[[], bool]:
 
 
 def note_live_input() -> None:
-    """Marks the calling thread's `Threads` group as reading from a `RebatchingQueue`.
+    """Marks the calling thread's group of `Threads` as reading from a `RebatchingQueue`.
 
-    A prefetcher whose group has this mark holds only one batch ahead by default, so that training
-    sees the rows that were queued most recently.
+    That is a queue which other threads fill with rows while training runs. A prefetcher whose
+    threads have this mark holds only one batch ahead by default, so that training sees the rows
+    that were queued most recently.
     """
     if _this_thread.owner is not None:
         _this_thread.owner.live_input = True
@@ -115,7 +119,7 @@ class LostLock:
         self._message = message
 
     def acquire(self, blocking: bool) -> bool:
-        """Returns False, as a non-blocking `acquire` does on a lock that another thread holds."""
+        """Returns False, since this object replaces a lock that is never released after a fork."""
         return False
 
     def __enter__(self) -> NoReturn:
@@ -209,7 +213,10 @@ class Threads:
             thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
 
     def wait_for_earlier(self) -> None:
-        """Waits until the threads of the group that was passed as `after` have ended."""
+        """Waits for the end of the stopped threads that read the same source before these did.
+
+        They are the constructor's argument `after`. The source may not be thread-safe.
+        """
         for thread in self._earlier:
             thread.join()
 
@@ -291,8 +298,9 @@ class Task(Generic[T]):
             self._value = self._function()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and not self._pool.size:
-                # Ctrl-C is not stored as the task's error. The task is marked as unclaimed, so the
-                # next call of `result` runs it again.
+                # A pool with no threads runs the task in the thread that calls `result`, where
+                # Ctrl-C can interrupt it. That is no failure of the task, so it is not stored.
+                # Clearing `_claimed` lets the next call of `result` run the task again.
                 self._claimed = False
                 raise
             if self._pool.threads.stopped:
@@ -309,13 +317,19 @@ class Task(Generic[T]):
         del self
 
     def wait(self) -> None:
-        """Waits until the task is done, or raises `Stopped` if the caller's group is stopped."""
+        """Waits until the task is done, or until the threads of its pool are told to stop.
+
+        Raises `Stopped` if the calling thread belongs to a group of `Threads` that is told to stop.
+        """
         with self._pool.threads.lock:
             while not (self.done or self._pool.threads.stopped):
                 wait_unless_stopped(self._pool.finished, float("inf"))
 
     def result(self) -> T:
-        """Returns what the call returned, or raises what it raised, or `Stopped`."""
+        """Waits for the task's function, and returns its result or raises its exception.
+
+        Raises `Stopped` if the pool's threads are told to stop before the function has finished.
+        """
         if not self.done:
             threads = self._pool.threads
             with threads.lock:

@@ -177,9 +177,10 @@ class Prefetcher(LockedIterator, Stream):
                         self._latest_time = time.perf_counter()
                         self._waited += self._latest_time - asked
                 if self._threads.live_input:
-                    # The batches come from a `RebatchingQueue`, so only one is held ahead. If the
-                    # caller is the thread of another prefetcher, this tells that prefetcher to do
-                    # the same.
+                    # The batches come from a `RebatchingQueue`, which is filled while training
+                    # runs. This prefetcher then holds only one batch ahead by default, so that the
+                    # rows are recent. If the caller is the thread of another prefetcher, this call
+                    # tells that prefetcher to do the same.
                     note_live_input()
                 # The batch stays queued until the transform returns, so Ctrl-C loses no batch.
                 batch = sender.ready[0]
@@ -232,12 +233,12 @@ class Prefetcher(LockedIterator, Stream):
         return 0.0 if self._sender is None else self._sender.startup_seconds
 
     def get_state(self) -> State:
-        """Returns the position after the last batch handed out, whatever has been read ahead."""
+        """Returns a state that resumes after the last batch handed out, not the last read ahead."""
         source = self._source_state()
         return {"version": checks.STATE_VERSION, "batch_number": self.number, "source": source}
 
     def set_state(self, state: State) -> None:
-        """Goes to a saved position. It first waits for a read that is under way to end."""
+        """Resumes from a state that `get_state` returned, once any read under way has ended."""
         self._threads.refuse_after_fork()
         checks.state(state, {"version", "batch_number", "source"}, "prefetch_to_device")
         number = checks.integer("The state's batch_number", state["batch_number"], 0)

@@ -21,7 +21,9 @@ def group_order(
 ) -> GroupOrder:
     """Checks the loader's `groups` and `group_size`, and returns the order that they ask for.
 
-    Warns if some labels have too few rows to fill a group, so that their rows would never be used.
+    `groups` has a label for each row, and each batch is made of groups of `size` rows that share a
+    label. Warns if some labels have too few rows to fill a group, so that their rows would never be
+    used.
     """
     if groups is None or size is None:
         raise ValueError("groups and group_size go together; pass both, or neither.")
@@ -57,7 +59,8 @@ def group_order(
 
 
 def _labels(groups: ArrayLike, rows: int) -> np.ndarray:
-    # `np.asarray` leaves a column's nulls in place, so that the error below can name the row.
+    # `trees.to_numpy` refuses nulls among the integers or strings of a pandas, polars or Arrow
+    # column. `np.asarray` keeps them, so that the check for missing labels below can name the row.
     labels = np.asarray(groups) if tables.is_column(groups) else trees.to_numpy(groups, "groups")
     if labels.shape != (rows,):
         raise ValueError(

@@ -23,7 +23,10 @@ def order_source(
     weights: np.ndarray | None,
     shuffle_memory: int | None,
 ) -> OrderedSource:
-    """Returns the source in its order, and warns the caller of `DataLoader` of a poor shuffle."""
+    """Chooses the order in which a loader reads `source`, and returns the two together.
+
+    Warns the caller of `DataLoader` if a source that is read in blocks would be poorly shuffled.
+    """
     ordered = _Ordering(source, schedule, shuffle, weights, shuffle_memory)(OrderVersion.CURRENT)
     for message in filter(None, map(poor_shuffle, ordered.block_orders)):
         warnings.warn(message, stacklevel=3)
@@ -55,8 +58,10 @@ class _Ordering:
             groups = groups if is_current else groups.earlier()
             ordered = by_row(source, groups.layout, groups.window)
         elif isinstance(source, Mix):
-            # An unshuffled loader must give the rows of `mix[:]` in order, so only a shuffled one
-            # rotates the pattern of sources within each batch (see `order/mix_order.py`).
+            # A mix takes rows from its sources in a regular pattern, such as A A B A, which could
+            # give one shard every B. So a shuffled loader rotates the pattern by a random amount in
+            # each batch (see `order/mix_order.py`). An unshuffled one must give the rows of
+            # `mix[:]` in order, and older versions of the order have no rotation.
             rotates = is_current and self.shuffle
             ordered = order_mix(source, options, self.schedule.batch_size if rotates else 1)
         else:

@@ -19,7 +19,11 @@ from jaxlayers.data.order.row_order import Positions
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """One shard's batches. A batch's number counts from the start of epoch 0."""
+    """Says which positions and random numbers one shard gets in each batch.
+
+    The shard takes slice `index` of the `count` equal slices of every batch. Batches are numbered
+    from the start of epoch 0, and the numbers go on rising through later epochs.
+    """
 
     rows: int
     batch_size: int
@@ -76,7 +80,10 @@ class Schedule:
         return (start + size * np.arange(batches)[:, None] + self._slots(size) % real).ravel()
 
     def _slots(self, size: int) -> np.ndarray:
-        """Returns this shard's places within a global batch of `size` rows."""
+        """Returns the indices that this shard takes from a batch of `size` rows for all shards.
+
+        For example, shard 1 of 2 takes `[2, 3]` from a batch of 4.
+        """
         return np.arange(size // self.count) + self.index * size // self.count
 
     def masks(self, number: int, batches: int) -> np.ndarray:
@@ -98,12 +105,17 @@ class Schedule:
         return np.random.Generator(np.random.PCG64(seeds))
 
     def worker_seeds(self, number: int, name: str) -> ISpawnableSeedSequence:
-        """Returns the seeds for a named generator in the worker process that makes a batch."""
+        """Returns the seeds that one random generator gets before a worker makes batch `number`.
+
+        A worker process reseeds the generators that the user's code may draw from, such as NumPy's
+        global one, so that a batch does not depend on which worker makes it. `name` tells those
+        generators apart, as `"my_module.rng"` does. `processes/seeding.py` finds and names them.
+        """
         epoch, batch = divmod(number, self.per_epoch)
         return _NamedSeeds(f"worker/{self.seed}/{epoch}/{batch}/{self.index}/{self.count}/{name}")
 
     def row_rngs(self, number: int) -> list[np.random.Generator]:
-        """Returns a generator for each row of a batch, for the loader's `row_transform`.
+        """Returns a random generator for each row of a batch, for the loader's `row_transform`.
 
         A row's generator depends on the seed, the epoch and the row's position, but not on the
         shard.

@@ -51,7 +51,8 @@ class ShuffleMemory(NamedTuple):
 
     Attributes:
         total: The loader's `shuffle_memory` in bytes, or None for the default.
-        partitions: The loader's number of `partitions`, which share the budget equally, or 1.
+        partitions: Into how many ranges of rows the loader's `partitions` cuts the source, or 1.
+            Each range is shuffled by itself, with an equal share of the budget.
     """
 
     total: int | None = None
@@ -214,7 +215,7 @@ class BlockOrder:
         return draw(key, cumulative, read.first_draw, read.first_draw + read.rows)
 
     def runs_key(self, epoch: int, lane: int, place: int) -> int | None:
-        """Returns the random key for shuffling the rows of read number `place` in a lane.
+        """Returns the random key that shuffles the rows of the `place`-th block that a lane reads.
 
         The rows are shuffled in runs of `run_rows` consecutive rows. Without a shuffle, the key is
         None.
@@ -275,9 +276,10 @@ def _into_lanes(
     fewest_lanes = 2 if memory.partitions == 1 else 1
     wanted = min(max(open_bytes // max(largest(sequences), 1), fewest_lanes), most_lanes)
     if memory.total and wanted > len(sequences):
-        # There are fewer sequences of reads than lanes wanted, so cut the sequences into pieces.
-        # This is done only if the user passed `shuffle_memory`, because it is slow: each piece must
-        # be decoded from the start of its Parquet row group.
+        # A sequence is a chain of blocks that are read in order, such as the parts of one huge
+        # Parquet row group. There are too few to give every lane one, so they are cut shorter. This
+        # is done only if the user passed `shuffle_memory`, because it is slow: each shorter chain
+        # must be decoded from the start of its row group.
         length = -(-len(reads) // wanted)
         sequences = [
             x[start : start + length] for x in sequences for start in range(0, len(x), length)

@@ -13,13 +13,17 @@ import numpy as np
 from jaxlayers.data.order.permutation import make_key, permutation
 from jaxlayers.data.order.row_order import WINDOW_ROWS, Positions, RowOrder
 
-# This string is hashed into each partition's seed. The word itself means nothing, but changing it
-# would change the shuffle, on which saved states depend.
+# This string is hashed into the seed that shuffles each partition (a range of the source's rows).
+# The word itself means nothing, but changing it would change the shuffle, on which saved states
+# depend.
 SEED_NAME = "stretch"
 
 
 def edges(rows: int, count: int) -> list[int]:
-    """Returns where each of `count` equal partitions starts, and the last one ends."""
+    """Returns the bounds that cut `rows` rows into `count` nearly equal ranges.
+
+    For example, `edges(11, 2)` is `[0, 5, 11]`.
+    """
     return [rows * index // count for index in range(count + 1)]
 
 
@@ -27,10 +31,11 @@ def edges(rows: int, count: int) -> list[int]:
 class Partitions:
     """Maps positions in an epoch to partitions.
 
-    Each partition gives an equal slice to every full batch, and its remaining rows to the short
-    last batch. The function `edges` divides both the source and that last batch among the
-    partitions. So if the last batch divides evenly among the shards, each shard's slice of it holds
-    only rows of that shard's own partitions, as in a full batch.
+    A partition is one of `count` nearly equal ranges of the source's rows, and each shard reads
+    only its own partitions. Each partition gives an equal slice to every full batch, and its
+    remaining rows to the short last batch. The function `edges` divides both the source and that
+    last batch among the partitions. So if the last batch divides evenly among the shards, each
+    shard's slice of it holds only rows of that shard's own partitions, as in a full batch.
     """
 
     rows: int
@@ -40,8 +45,9 @@ class Partitions:
     def locate(self, positions: Positions) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Finds the partition that fills each of `positions`.
 
-        For each partition that occurs, yields its number, the indices into `positions` that it
-        fills, and the corresponding positions in the partition's own order.
+        A partition is a range of the source's rows that fills one slice of every batch. For each
+        partition that occurs, yields its number, the indices into `positions` that it fills, and
+        for each of those, how many rows the partition has given earlier in the epoch.
         """
         if isinstance(positions, range):
             positions = np.arange(positions.start, positions.stop)
@@ -59,10 +65,11 @@ class Partitions:
             yield int(partitions[indices[0]]), indices, places[indices]
 
     def padded(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the positions at these indices of the padded last batch, and a mask of real rows.
+        """Returns the positions at indices `slots` of the padded last batch, and which are real.
 
-        Each partition pads its slice of the batch by repeating its own remaining rows. A partition
-        with no rows left repeats the last row that it gave to the previous batch.
+        Each partition (a range of the source's rows) fills one slice of the batch, and pads that
+        slice by repeating its own remaining rows. A partition with no rows left repeats the last
+        row that it gave to the previous batch. The second result is false on the padding.
         """
         size, short = self.batch_size // self.count, self.rows % self.batch_size
         partitions, places = np.divmod(slots, size)
@@ -74,7 +81,11 @@ class Partitions:
 
 
 class PartitionedRows(RowOrder):
-    """The order of a source that is read by row: each partition is shuffled by itself."""
+    """The order of a source that is read by row, for a loader with `partitions`.
+
+    A partition is a range of the source's rows that fills one slice of every batch. Each partition
+    is shuffled by itself.
+    """
 
     def __init__(self, partitions: Partitions, seed: int, shuffle: bool) -> None:
         super().__init__(partitions.rows, seed, shuffle, None)

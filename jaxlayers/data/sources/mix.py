@@ -95,7 +95,7 @@ class Mix(Joined):
 
     @property
     def in_blocks(self) -> bool:
-        """Whether any of the parts is read in blocks."""
+        """Whether any of the mixed sources is read in blocks."""
         return any(part.in_blocks for part in self.parts)
 
     def with_parts(self, parts: list[Loadable]) -> "Mix":
@@ -108,10 +108,11 @@ class Mix(Joined):
 
     @cached_property
     def _unlabelled(self) -> Batch:
-        """A batch of zero rows that shows the structure, shapes and dtypes, without the label.
+        """A batch of zero rows that shows the structure, shapes and dtypes of the mixed sources.
 
-        If a part has a ragged column (one whose rows differ in shape), that part's empty batch is
-        returned. The loader then sees the ragged column, and asks the user for a `collate`.
+        It lacks the column that the `labels` of `mix` add. If a source has a ragged column (one
+        whose rows differ in shape), that source's empty batch is returned. The loader then sees the
+        ragged column, and asks the user for a `collate` function to make batches of such rows.
         """
         for part in filter(len, self.parts):
             if any(map(ragged, jax.tree.leaves(part.like))):
@@ -119,12 +120,14 @@ class Mix(Joined):
         return super()._unlabelled
 
     def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yields each part's index, the indices in `rows` that it fills, and its row numbers.
+        """Finds which of the mixed sources gives each of `rows`, and from which of its own rows.
 
-        `rows` are positions in the mix's first epoch, unshuffled, as `mix[rows]` shows them.
+        `rows` are positions in the mix's first epoch, unshuffled, as `mix[rows]` shows them. Each
+        item is a source's index, the indices into `rows` that it fills, and its own row numbers.
         """
-        # `mix_order.pattern` takes a start and offsets from it, and overflows on offsets of 2**30
-        # or more. So the rows are grouped into ranges of 2**30, with one call for each range.
+        # `mix_order.pattern` says which source fills each position `start + offset`, and overflows
+        # on offsets of 2**30 or more. So the rows are grouped into ranges of 2**30, with one call
+        # for each range.
         starts = rows >> 30 << 30
         for start in np.unique(starts).tolist():
             near = np.flatnonzero(starts == start)
@@ -136,8 +139,9 @@ class Mix(Joined):
     def can_gather(self) -> bool:
         """Whether batches may be built with `Mix.gather`, the faster alternative to `Joined.join`.
 
-        `gather` checks neither shapes nor casts. So it is ruled out if rows come from a user's
-        dataset or code, or if casting a part to the common dtype could change a value.
+        Both put rows of several sources into one batch, but `gather` checks neither shapes nor
+        casts. So it is ruled out if rows come from a user's dataset or code, or if casting a source
+        to the dtype that the sources have in common could change a value.
         """
         if self.opaque or self.runs_user_code:
             return False
@@ -149,13 +153,13 @@ class Mix(Joined):
         )
 
     def gather(self, owners: np.ndarray, rows: np.ndarray) -> Batch:
-        """Returns a batch whose entry `i` is row `rows[i]` of part `owners[i]`."""
+        """Returns a batch whose row `i` is row `rows[i]` of the mixed source number `owners[i]`."""
         likes, structure = trees.flatten(self._unlabelled)
         results = [host_arrays.empty((len(rows), *like.shape[1:]), like.dtype) for like in likes]
         is_first = True
-        # The part that is read first can write straight into `results` with no temporary array,
-        # because it may overwrite the rows that later parts fill. So the part with the largest
-        # share is read first.
+        # The source that is read first can gather into the whole of `results`, with no temporary
+        # array, because later sources overwrite the rows that are theirs. So the source with the
+        # largest share of the mix is read first.
         for source in sorted(range(len(self.parts)), key=lambda i: -self.shares[i]):
             (places,) = (owners == source).nonzero()
             if places.size:

@@ -64,7 +64,7 @@ def split(source: Any, fractions: Sequence[float], *, seed: int = 0) -> tuple[So
 
 
 class _Part(View):
-    """One part of a split."""
+    """One of the sources that `split` returns: the rows of `whole` that `members` selects."""
 
     def __init__(self, whole: Loadable, members: Members, name: str) -> None:
         super().__init__(whole, int(members.before[-1]), members.at)

@@ -26,19 +26,20 @@ from jaxlayers.reindex.backends.gpu_tiles import THREADS, WARP_SIZE, WARPS, colu
 # module runs only with JAX 0.11.2 or later.
 plgpu: Any = mosaic_gpu
 
-# The carry of a thread block's loop over its entries: the number of end-of-segment markers seen so
-# far, and the sum of the rows since the last marker. Both must start as constants and not as loaded
-# values. Inside `shard_map`, JAX 0.11 types a loaded value as varying over devices but the result
-# of arithmetic on it as not varying, and a loop's carry must keep its type.
+# The carry of a thread block's loop over its entries, among which the marker -1 ends each segment:
+# the number of markers seen so far, and the sum of the rows since the last marker. Both must start
+# as constants and not as loaded values. Inside `shard_map`, JAX 0.11 types a loaded value as
+# varying over devices but the result of arithmetic on it as not varying, and a loop's carry must
+# keep its type.
 _State = tuple[jax.Array, jax.Array]
 
 
 def _layout(tile: int) -> Any:
-    """Returns the Mosaic layout that divides a block's `tile` columns among its threads."""
+    """Tells the Mosaic GPU compiler how to share `tile` columns among a thread block's threads."""
     if tile >= THREADS:
         return plgpu.Layout.WG_STRIDED((tile,), vec_size=tile // THREADS)
-    # With fewer columns than the block has threads, one warp is enough to hold all the columns.
-    # Mosaic always runs four warps, so the layout is replicated and all four do the same work.
+    # With fewer columns than the thread block's 128 threads, one warp (32 threads) holds them all.
+    # Mosaic always runs four warps, so each gets a copy of the columns and does the same work.
     return plgpu.Layout.TILED(
         plgpu.Tiling(((tile,), (tile // WARP_SIZE,))),
         warp_dims=(plgpu.Replicated(WARPS),),
@@ -60,9 +61,11 @@ def sum_chunks(
     """Sums the weighted rows of `data` that each chunk of `entries` lists, segment by segment.
 
     Args:
-        data: `[rows, heads * width]`, padded as `gpu.gather_sum` pads it.
-        entries: `[chunks, length]`, where the length is a multiple of 16. Each element is a row
-            number of `data`, or the marker -1, which ends a segment.
+        data: `[rows, heads * width]`, where a head is a group of columns that share a weight. Each
+            head is padded to `gpu_tiles.padded_width`.
+        entries: `[chunks, length]`, one list of entries, sorted by segment and cut into chunks
+            whose length is a multiple of 16. Each element is a row number of `data`, or the marker
+            -1, which ends a segment.
         first_ids: The segment of each chunk's first entry. It is `num_segments` for a chunk that
             comes after the last segment, and such a chunk is skipped.
         weights: `[chunks, length, heads]` in the dtype of the sums, or None for ones.
@@ -101,10 +104,10 @@ def sum_chunks(
         chunk = lax.div(block, jnp.int32(tiles))
         first_column = (block - chunk * tiles) * tile
         columns = pl.ds(first_column, tile)
-        # Each block loads `tile` columns, and a load cannot be masked. So if the last block's
+        # Each thread block loads `tile` columns, and a load cannot be masked. So if the last one's
         # columns would pass the end of the row, it loads the row's last `tile` columns instead.
-        # Some of those repeat the previous block's columns, and `sum_chunks` cuts the repeats from
-        # the results.
+        # Some of those repeat the previous thread block's columns, and the end of `sum_chunks` cuts
+        # the repeats from the results.
         first_loaded = jnp.minimum(first_column, width - tile)
         first_id = first_ids[chunk]
 
@@ -176,7 +179,7 @@ def sum_chunks(
     results = plgpu.kernel(
         gather_sum_kernel,
         out_type=(sums, partial_sums, partial_sums),
-        # The grid has one dimension, because CUDA limits the second and third to 65,535 blocks.
+        # The grid of thread blocks is flat, because CUDA limits its other dimensions to 65,535.
         grid=(chunks * tiles,),
         grid_names=("block",),
         # The kernel never reads memory that it writes, so it needs no barriers around its stores.

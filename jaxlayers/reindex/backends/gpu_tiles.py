@@ -11,7 +11,7 @@ import math
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-# Mosaic GPU always runs a block as four warps of 32 threads.
+# Mosaic GPU, JAX's kernel compiler, always runs a thread block as four warps of 32 threads.
 WARPS, WARP_SIZE = 4, 32
 THREADS = WARPS * WARP_SIZE
 
@@ -32,8 +32,8 @@ def padded_width(heads: int, head_width: int, dtype: DTypeLike) -> int:
         return max(head_width, THREADS // MOST_HEADS_IN_A_TILE)
     if heads * head_width >= THREADS:
         return head_width
-    # A row with fewer columns than a block has threads is summed by a single warp. The row is
-    # padded so that each of the warp's 32 threads can load whole 4-byte words.
+    # A row with fewer columns than a thread block has threads is summed by a single warp of 32
+    # threads. The row is padded so that each of those can load whole 4-byte words.
     columns_in_a_word = max(4 // jnp.dtype(dtype).itemsize, 1)
     width = max(head_width, -(-WARP_SIZE * columns_in_a_word // heads))
     return width + heads * width % columns_in_a_word
@@ -51,7 +51,8 @@ def column_tile(heads: int, head_width: int, dtype: DTypeLike) -> int:
     threads = THREADS if width >= THREADS else WARP_SIZE
     most = min(min(heads, MOST_HEADS_IN_A_TILE) * head_width, threads * columns_in_a_load)
     tile = 1 << (most.bit_length() - 1)
-    # If the tile does not divide the width, `gpu_kernel.sum_chunks` needs an extra pass to cut
-    # repeated columns from its result. So the tile is shrunk to a divisor of the width, provided
-    # that this leaves at least one column for each of the block's threads.
+    # Each thread block sums `tile` columns. If that does not divide the row's width, the last two
+    # overlap, and `gpu_kernel.sum_chunks` needs an extra pass to cut the repeated columns. So
+    # `tile` is shrunk to a divisor of the width, provided that this leaves a column for each
+    # thread.
     return math.gcd(width, tile) if width % THREADS == 0 else tile

@@ -155,7 +155,8 @@ def differentiate(
             result = fun(jax.tree.unflatten(tree, inputs))
         value, aux = split_aux(result, has_aux)
         # Flax's transforms return the model's state, tables included, in `aux`. A table there is
-        # the tracer that `trace.stand_in` made, so it is replaced by the caller's original array.
+        # still the tracer that `fun` got in its place so that its lookups could be recorded. That
+        # tracer must not escape, so it is replaced by the caller's original array.
         aux = jax.tree.map(lambda x: arrays[t] if (t := trace.table_of(x)) else x, aux)
         return value, (aux, trace.records)
 
@@ -192,7 +193,8 @@ def split_aux(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
 def _sample_of_all(results: PyTree, tables: Iterable[jax.Array]) -> jax.Array:
     """Returns a scalar that XLA can compute only after it has computed the arrays in `results`.
 
-    Leaves of `results` that are themselves among `tables` are left out.
+    An in-place update of a table depends on this scalar, so that it follows every read of the
+    table. Leaves of `results` that are themselves among `tables` are left out.
     """
     skipped = set(map(id, tables))
     computed = [

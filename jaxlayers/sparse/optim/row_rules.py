@@ -35,13 +35,14 @@ _ALONG_AXES = {
     **dict.fromkeys(("concatenate", "iota", "sort"), "dimension"),
     **dict.fromkeys(("rev", "squeeze"), "dimensions"),
 }
-# The parameters of primitives whose first item is the length of an array's first axis.
-# `bind_to_rows` changes that item when it runs an equation on only some of a table's rows.
+# These parameters of primitives are tuples that start with a length along an array's first axis.
+# `bind_to_rows` changes that length when it runs an equation on only some of a table's rows.
 _SHAPE_PARAMETERS = ("shape", "new_sizes", "limit_indices", "slice_sizes")
 
-# The reductions that may run over the rows. Each has the function that combines the results of two
-# chunks, and that function's identity element, which takes the place of padding. A `dot_general`
-# counts as a reduction when it contracts the rows of both operands.
+# The reductions that an optimizer may take over a table's rows. The rows are reduced a chunk at a
+# time, so each has the function that combines the results of two chunks, and that function's
+# identity element, which replaces the rows that only pad a chunk. A `dot_general` counts as a
+# reduction when it contracts the rows of both operands.
 REDUCTIONS: dict[str, tuple[Callable[[jax.Array, jax.Array], jax.Array], float]] = {
     "reduce_sum": (jnp.add, 0),
     "dot_general": (jnp.add, 0),
@@ -61,10 +62,11 @@ def reduces_rows(eqn: JaxprEqn) -> bool:
 
 
 def takes_magnitude(eqn: JaxprEqn, have_rows: Sequence[bool]) -> bool:
-    """Returns whether the equation could be the step of a norm that takes magnitudes.
+    """Returns whether the equation could be the `abs(x)`, `x**2` or `x * x` inside a norm.
 
     That is an absolute value, a power, or a product of two arrays that both have a table's rows.
-    `have_rows` says which of the equation's operands have those rows.
+    `have_rows` says which of the equation's operands have those rows. `split_jaxpr.py` uses this to
+    tell a norm of a table, which it allows, from a mean, which it refuses.
     """
     name = eqn.primitive.name
     is_product = name in ("mul", "dot_general") and all(have_rows)
@@ -150,12 +152,13 @@ def bind_to_rows(
     result = type_of(eqn.outvars[0])
     per_row = result.shape[0] // length
     shape = (ids.size * per_row, *result.shape[1:])
-    # The constraint was meant for the whole table. The selected rows are always replicated on all
-    # devices, so the constraint is skipped.
+    # A `with_sharding_constraint` in the optimizer was meant for the whole table. The rows `ids`
+    # are always replicated on all devices, so the constraint is skipped.
     if eqn.primitive.name == "sharding_constraint":
         return list(operands)
     if eqn.primitive.name == "random_bits":
-        # Each row has a key of its own, so its noise does not depend on the rest of the batch.
+        # The optimizer draws random numbers, as for gradient noise. Each table row gets a key of
+        # its own, so that its numbers do not depend on which other rows are being updated.
         def draw(row: jax.Array) -> jax.Array:
             key = jax.random.fold_in(operands[0], row)
             return jax.random.bits(key, (per_row, *shape[1:]), result.dtype)

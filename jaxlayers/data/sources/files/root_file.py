@@ -30,12 +30,17 @@ from jaxlayers.data.sources.files.location import NOT_THE_FILES_FAULT, Location
 
 Tree: TypeAlias = uproot.TTree | RNTuple
 
-# The most ROOT files that are left open between reads, in one `streams` dict of `RootFile.read`.
+# The most ROOT files that `RootFile.read` leaves open for later reads. The limit applies to each
+# dict of open files that a caller passes to it as `streams`.
 _OPEN_FILES = 32
 
 
 class RootFile(base.File):
-    """The TTree or RNTuple of one ROOT file. A branch of objects gives a column for each member."""
+    """One table in a file of ROOT, the data format of particle physics.
+
+    The table is a TTree or the newer RNTuple. ROOT calls its columns branches, and its rows
+    entries. A branch that holds objects gives a column for each of their members.
+    """
 
     noun = "Branch"
     sequential = False
@@ -65,7 +70,7 @@ class RootFile(base.File):
                 self._add(table, name)
 
     def _opened(self) -> Generator[Tree, None, None]:
-        """Opens the file, and yields the same open tree on every `next`.
+        """Opens the ROOT file, and yields its table (a "tree") again on every `next`.
 
         Closing the generator closes the file.
         """
@@ -119,18 +124,22 @@ class RootFile(base.File):
                 self._text_bytes[column] = int(table[name].member("fTotBytes")) // self.edges[-1]
 
     def _no_entries(self, table: Tree, name: str) -> np.ndarray | ak.Array:
-        """Returns zero entries of a branch, which show its type."""
+        """Returns zero rows of a branch (a column of the ROOT table), which show its type."""
         if _holds_objects(table[name]):
             # For a branch of C++ objects, an empty read gives different fields than a real read. So
-            # one entry is read and then sliced away.
+            # one row is read and then sliced away.
             return self._array(table, name, 0, 1)[:0]
-        # The empty read of a TTree is placed at the end of the branch. Anywhere else, uproot would
-        # fetch a basket (a compressed chunk of the branch) even though no entry is wanted.
+        # In a TTree, the read of zero rows is placed at the end of the branch (the column).
+        # Anywhere else, uproot would fetch compressed data even though no row is wanted.
         end = 0 if isinstance(table, RNTuple) else table[name].num_entries
         return self._array(table, name, end, end)
 
     def sizes(self, like: base.Columns, earlier: bool) -> list[int]:
-        """Returns the decoded bytes of each cluster. The size of strings is an estimate."""
+        """Returns the decoded bytes of each cluster, which is ROOT's name for a row group.
+
+        `like` is a batch of zero rows. The size of strings is an estimate, and is left out if
+        `earlier`, so that states saved under `OrderVersion.FIRST` get the same blocks.
+        """
         size = row_bytes(list(like.values()))
         if not earlier:
             size += sum(x for name, x in self._text_bytes.items() if like[name].dtype.hasobject)
@@ -139,9 +148,13 @@ class RootFile(base.File):
     def read(
         self, names: Sequence[str], start: int, stop: int, streams: dict
     ) -> Iterator[tuple[str, Cells]]:
-        """Yields these rows of some columns, branch by branch."""
-        # Opening a tree can cost more than reading a cluster of its rows, so the most recently used
-        # trees are left open in `streams`.
+        """Yields the name and the rows `start` to `stop` of each column in `names`.
+
+        Columns that come from one branch (a column as ROOT stores it) are decoded together.
+        """
+        # Opening a tree (the file's table) can cost more than reading a block of its rows. So the
+        # most recently used trees are left open in `streams`, a dict that the caller keeps between
+        # reads.
         idle = streams.setdefault("trees", {})
         stream = idle.pop(self, None) or self._opened()
         table = next(stream)
@@ -159,9 +172,9 @@ class RootFile(base.File):
         kind = getattr(branch, "interpretation", None)
         end = stop
         if isinstance(kind, uproot.AsStridedObjects):
-            # For a branch of `AsStridedObjects`, uproot 5.7.9 fails on a read that ends exactly
-            # where a basket (a compressed chunk of the branch) starts. So the read is extended to
-            # an entry inside a basket, and the extra entries are cut off below.
+            # For a branch (a column) of fixed-size C++ objects, uproot 5.7.9 fails on a read that
+            # ends exactly where a basket (a compressed range of its rows) starts. So the read is
+            # extended to a row inside a basket, and the extra rows are cut off below.
             edges = set(branch.entry_offsets[1:-1])
             while end in edges and end < branch.num_entries:
                 end += 1
@@ -176,7 +189,7 @@ class RootFile(base.File):
         """Turns an error of uproot's in the `with` block into an error that names the branch.
 
         `of_types` means that the branch's type is the likely cause, as in a read of C++ objects or
-        of zero entries. The error then says that the type is unsupported, and otherwise that the
+        of zero rows. The error then says that the type is unsupported, and otherwise that the
         file may be damaged.
         """
         if not of_types:

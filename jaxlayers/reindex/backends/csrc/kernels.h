@@ -17,7 +17,7 @@ enum class Operation {
   kSum,
   kMax,      // a target with no entry gets -inf, and any NaN makes the result NaN
   kMin,      // a target with no entry gets +inf, and any NaN makes the result NaN
-  kSumTies,  // sums only the ties, which are found by comparing the tables in SumProblem::keys
+  kSumTies,  // sums only the ties: the elements that equal their target's maximum or minimum
 };
 
 // The arguments of GatherSum. For each entry e, it adds weights[e, h] * x[o, sources[e], h, :] to
@@ -25,15 +25,16 @@ enum class Operation {
 // a weight). `operation` may select another reduction in place of the sum.
 struct SumProblem {
   Entries entries;
-  const void* x;        // [outer, rows, heads, width]
-  const void* weights;  // [count, heads] in the type of the sums, or null
-  void* out;            // [outer, segments, heads, width]
-  int64_t outer, heads, width;
+  const void* x;        // the source table: [outer (a batch axis), entries.rows, heads, width]
+  const void* weights;  // [entries.count, heads], float32 (float64 if x is), or null for ones
+  void* out;            // the target table: [outer (a batch axis), entries.segments, heads, width]
+  int64_t outer, heads, width;  // a row has `heads` groups of `width` columns, each with a weight
   Dtype x_dtype, out_dtype;  // both float64, or neither
   bool poison;               // if true, an entry with a source out of range makes its target NaN
   Operation operation = Operation::kSum;
-  // Used only by kSumTies: `keys.source` has the shape of x, `keys.target` has the shape of out,
-  // and an element of x is added only where the two keys are equal. For kSumTies, x has the type of
+  // Used only by kSumTies, to find the ties. `keys.source` has the shape of x and holds the values
+  // that were compared. `keys.target` has the shape of out and holds their maxima or minima. An
+  // element of x is added only where the two are equal. For kSumTies, x is float32 or float64, like
   // the sums, or is null in order to count the ties.
   Keys keys = {};
   Dtype key_dtype = Dtype::kFloat32;
@@ -44,10 +45,10 @@ void GatherSum(const SumProblem& problem, InstructionSet set, Threads threads);
 // h, :], or 0 if either id of entry e is out of range.
 struct DotProblem {
   Entries entries;
-  const void* x;  // [rows, heads, width]
-  const void* y;  // [segments, heads, width]
-  void* out;      // [count, heads] in the type of the sums
-  int64_t heads, width;
+  const void* x;  // the source table: [entries.rows, heads, width]
+  const void* y;  // the target table: [entries.segments, heads, width]
+  void* out;      // the dot products: [entries.count, heads], float32 (float64 if x is)
+  int64_t heads, width;  // a row has `heads` groups of `width` columns, each with a dot product
   Dtype x_dtype, y_dtype;  // both float64, or neither
 };
 void GatherDot(const DotProblem& problem, InstructionSet set, Threads threads);
