@@ -115,7 +115,7 @@ class Kernel:
 def kernel():
     kernel = Kernel()
     setup = """
-        import threading
+        import threading, time
         import jax, numpy as np, jaxlayers as jl
 
         step = jax.jit(jax.grad(lambda x: jl.memory_loss(lambda x: (x**2, 2 * x), x)))
@@ -154,6 +154,18 @@ def test_interrupting_training_leaves_no_thread(kernel):
     for _ in range(5):
         # An interrupt that arrives during the callback is wrapped in one of JAX's errors.
         assert "KeyboardInterrupt" in kernel.run(cell)
+    # A notebook keeps the last traceback, with its frames. `next` clears its own frame, unless the
+    # interrupt lands on its very first line, so the last interrupt is aimed further inside.
+    cell = """
+        def stall(batch):
+            print("now", flush=True)
+            while True:
+                time.sleep(0.01)
+
+        for batch in jl.prefetch_to_device(loader, transform=stall):
+            pass
+    """
+    assert kernel.run(cell).startswith("KeyboardInterrupt")
     assert kernel.run("assert_none_left(); assert step(np.ones(8, 'f4')).sum() == 2") is None
 
 

@@ -58,7 +58,10 @@ class Evaluation:
     wanted: tuple[int, ...] = ()
 
     def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        """Runs the user's loss, and writes `(loss, normalizer, *aux, *grads)` into `outputs`."""
+        """Runs the user's loss, and writes `(loss, normalizer, *aux, *grads)` into `outputs`.
+
+        The normalizer is the number that the loss will be divided by, such as the batch size.
+        """
         tree = self.callback.tree
         leaves = inputs[: tree.num_leaves]
         grads: Sequence[np.ndarray | None] = ()

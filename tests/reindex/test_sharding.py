@@ -230,7 +230,7 @@ def test_second_derivative_and_scalar_index(implementation, kind, mode):
 
     with jax.set_mesh(mesh):
         second = jax.jit(jax.grad(lambda *args: jax.grad(loss)(*args).sum()))(table, ids)
-    counts = np.bincount(np.append(IDS % 16, 3))
+    counts = np.bincount(np.append(IDS % 16, [3]))
     np.testing.assert_allclose(second, 6 * counts[:, None] * x, 1e-5)
 
 

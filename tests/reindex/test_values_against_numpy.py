@@ -185,4 +185,4 @@ def test_more_than_2_to_the_31_elements(implementation):
     np.testing.assert_array_equal(small[::-1, -1], marks[last])
     del big
     big = jl.segment_sum(small, last, rows, implementation=implementation)
-    np.testing.assert_array_equal(big[rows - 5 :, -1], np.append(0, small[:, -1]))
+    np.testing.assert_array_equal(big[rows - 5 :, -1], [0, *small[:, -1].tolist()])

@@ -123,7 +123,10 @@ class _Position(NamedTuple):
 
 
 def _choose(rows: list[_Row], room: tuple[int, ...], count: int) -> list[list[_Row]]:
-    """Fills `count` bins from these rows, each row going to the fullest bin that has room."""
+    """Fills `count` bins from these rows, each row going to the fullest bin that has room.
+
+    A row that fits into none of the bins is left out of the result.
+    """
     loads = np.array([row.sizes for row in rows]) / room
     # With several leaves, bins and rows are compared by their length in one leaf, `tightest`: the
     # leaf whose values would fill the most bins.

@@ -146,7 +146,10 @@ def _central(evaluate: Evaluate, x: np.ndarray, distance: np.ndarray, *, summed:
 
 
 def warn_of_unresolved(probes: Probes, found: Mapping[int, Slopes]) -> None:
-    """Warns of each derivative that may be more than 1% off, up to `_MAX_WARNINGS` of them."""
+    """Warns of each derivative that may be more than 1% off, up to `_MAX_WARNINGS` of them.
+
+    A derivative whose error is negligible beside the largest derivative gets no warning.
+    """
     largest_effect = max(slopes.effect.max() for slopes in found.values())
     doubtful: list[tuple[int, list[int]]] = []
     for index, slopes in found.items():

@@ -5,10 +5,11 @@ the entries are sorted by target, and `xla_sorted_sum` adds each segment's rows 
 Only ids are sorted, never rows. For example, the sources [5, 6, 7] with the targets [1, 0, 1]
 become [6, 5, 7] and [0, 1, 1], and the sums are x[6] and x[5] + x[7].
 
-A dot product is summed as a tree of elementwise additions. A maximum is the same in any order, so
-the entries are never sorted for it. If they are already grouped by target, `xla_sorted_sum` finds
-the maximum in the same way as a sum, and otherwise XLA's scatter does. Every loop in this module
-has a length that is known when the program is compiled.
+A dot product is summed as a tree of elementwise additions, because a GPU's autotuning may reorder
+XLA's own reduction. A maximum is the same in any order, so the entries are never sorted for it. If
+floating entries are already grouped by target, `xla_sorted_sum` finds the maximum in the same way
+as a sum, and otherwise XLA's scatter does. Every loop in this module has a length that is known
+when the program is compiled, because any other loop makes a GPU wait for the host on each trip.
 """
 
 import functools

@@ -173,7 +173,7 @@ def test_a_slope_beyond_a_kink_is_not_taken_for_the_elements(scale, dtype):
     with jax.enable_x64(dtype == "float64"):
         assert_close(gradient(np.max, x), [0, 0, 0, 1], 1e-2)
         assert_close(gradient(lambda x: np.maximum(x[1:] - x[0], 0), x), [-2, 0, 1, 1], 1e-2)
-        assert_close(gradient(lambda x: np.append(np.sort(x), 1), x), 1, 1e-2)
+        assert_close(gradient(lambda x: np.append(np.sort(x), np.ones(1)), x), 1, 1e-2)
         estimator = jl.FiniteDifference()
         layer = jax.jacfwd(lambda x: jl.host_call(np.sort, x, out_like=x, gradient=estimator))
         assert_close(layer(x), np.eye(4)[[1, 0, 2, 3]], 1e-2)

@@ -23,9 +23,11 @@ class VirtualColumn(NamedTuple):
         value: One value for all rows, which may be None, or a range with one for each.
         dtype: The type of the values.
         default: Whether the column is read when the user does not ask for it by name.
-        counted: Whether the column comes from a `key=value` folder inside a folder that the user
-            named or a glob matched. `OrderVersion.FIRST` counts only such virtual columns in the
-            size of a row. That size decides the blocks, on which its saved states depend.
+        counted: Whether the column comes from a `key=value` folder below the folder that the user
+            named. If the user names `site=a/`, the file `site=a/year=2024/0.parquet` has a counted
+            `year`, but its `site` is not counted. A counted column is read by default even if
+            some files lack it. It is also the only virtual column that `OrderVersion.FIRST`
+            includes in a row's size, which decides the blocks, and so the order of old states.
     """
 
     value: int | str | range | None

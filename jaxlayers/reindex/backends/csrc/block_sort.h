@@ -52,8 +52,8 @@ class BlockSort {
   }
 
   // Calls take(moves, count) on batches of the entries whose targets lie in `block`. A Move holds
-  // an entry's source row, its target row within the block, and its number. Entries with an id out
-  // of range are left out. Only the sorted chunks [begin, end) of the list of entries are read.
+  // an entry's source row, its target row within the block, and its index in the unsorted list.
+  // Entries with an id out of range are left out. Only the sorted chunks [begin, end) are read.
   template <typename Take>
   void ForMoves(int64_t block, int64_t begin, int64_t end, Take take) const {
     entries_.Typed([&](auto* unsorted, auto*, auto*) {
