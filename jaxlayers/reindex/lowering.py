@@ -167,7 +167,7 @@ def _with_auto_axes(function: Compute, ctx: mlir.LoweringRuleContext) -> Compute
 def _lower(
     function: Compute, ctx: mlir.LoweringRuleContext, values: dict[str, Value]
 ) -> Sequence[Value]:
-    """Lowers `function` to MLIR. It takes one dict of arrays, with the same keys as `values`."""
+    """Lowers `function`, which takes one dict of arrays with the keys of `values`, to MLIR."""
 
     def flat(*operands: jax.Array) -> jax.Array:
         return function(dict(zip(values, vary_alike(operands), strict=True)))

@@ -119,9 +119,9 @@ class GroupOrder:
             return groups
         if self._chooses_last:
             # The short last batch takes the groups at the end of `groups`. To give that batch
-            # distinct labels, each label's last group is sorted to the end. Among those, labels
-            # with more groups than there are full batches come last of all, because otherwise some
-            # full batch would have to hold two groups of such a label.
+            # distinct labels, each label's last group is sorted to the end. If a label has more
+            # groups than there are full batches, its last group comes last of all, because
+            # otherwise some full batch would have to hold two groups of that label.
             of_label = self._groups[label[groups]]
             groups = groups[np.lexsort((of_label > batches, nth[groups] - of_label))]
         whole = batches * self._per_batch

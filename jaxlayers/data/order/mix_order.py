@@ -81,7 +81,7 @@ class Stagger(NamedTuple):
         return total * (2 * rank + 1) // (2 * self.partitions)
 
     def deeper(self, halvings: int) -> "Stagger":
-        """Returns a copy for use `halvings` levels further down the recursion over a mix's sources.
+        """Returns a copy whose depth in the recursion over a mix's sources is `halvings` greater.
 
         Each level cuts the list of sources in two with `_halve`, and shares the positions between
         the halves. The depth decides which rounding offset `Stagger.offset` gives at that level.

@@ -260,13 +260,13 @@ class Joined(Loadable):
         return result
 
     def _conform(self, index: int, leaves: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-        """Yields the arrays of a batch from the joined source `index`, in the common dtypes.
+        """Yields the arrays of a batch from `self.parts[index]`, in the dtypes common to all parts.
 
-        The columns for the user's `labels` and `constants` are yielded among them. Each repeats
-        that source's one value in every row.
+        The columns for the user's `labels` and `constants` are yielded too, at their places in the
+        pytree. Such a column repeats that part's label or constant in every row.
         """
-        # The part's first leaf is read before the loop to learn the number of rows. A constant
-        # column needs that number, and may come before all of the part's own leaves.
+        # The batch's first leaf is read before the loop to learn the number of rows. A constant
+        # column needs that number, and may come before all of the batch's own leaves.
         ahead = {0: next(leaves)}
         rows, later = len(ahead[0]), enumerate(leaves, 1)
         likes, structure, origins = self._form

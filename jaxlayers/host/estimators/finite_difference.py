@@ -148,7 +148,7 @@ def _central(evaluate: Evaluate, x: np.ndarray, distance: np.ndarray, *, summed:
 def warn_of_unresolved(probes: Probes, found: Mapping[int, Slopes]) -> None:
     """Warns of each derivative that may be more than 1% off, up to `_MAX_WARNINGS` of them.
 
-    A derivative whose error is negligible beside the largest derivative gets no warning.
+    `richardson.is_doubtful` chooses them, and leaves out those whose error is too small to matter.
     """
     largest_effect = max(slopes.effect.max() for slopes in found.values())
     doubtful: list[tuple[int, list[int]]] = []

@@ -58,8 +58,9 @@ def may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
         if count * max(len(known.min_raw), len(known.max_raw)) * 2 >= stored:
             return False
     # With no better evidence, the strings are assumed to repeat if they are short (under 32 stored
-    # bytes each), if they compress eightfold or more, which prose does not, or if they are mostly
-    # plain text with no compression, so that there is no ratio to judge by.
+    # bytes each), as labels are, or if they compress eightfold or more, which prose does not. The
+    # same is assumed of a chunk that is neither compressed nor mostly dictionary-encoded, because
+    # its sizes then say nothing about repeats.
     plain = not _mostly_dictionary(chunk)
     return (
         stored < 32 * count

@@ -74,8 +74,8 @@ class Summation {
         threads_(threads),
         heads_(p_.weights ? p_.heads : 1),
         columns_(p_.heads * p_.width),
-        // Wide rows are summed a tile of columns at a time. A tile never splits a head, which is a
-        // range of columns that share one weight.
+        // Wide rows are summed a tile of columns at a time. A head is a range of columns that share
+        // one weight. If there are several heads, a tile holds only whole ones.
         tile_width_(heads_ == 1 ? std::min(columns_, kTileWidth)
                                 : p_.width * std::clamp<int64_t>(kTileWidth / p_.width, 1, heads_)),
         rounded_(out_.data_bytes != math_.sum_bytes) {}

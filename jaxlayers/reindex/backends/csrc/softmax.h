@@ -13,7 +13,7 @@ constexpr int64_t kMaxSoftmaxWidth = 64;
 struct SoftmaxProblem {
   Entries entries;
   const float* values;  // [count, width]: the logits, or for the derivative their tangent
-  const float* shares;  // null to compute the softmax; to compute its derivative, its result
+  const float* shares;  // for the derivative, the softmax's output; for the softmax, null
   float* out;           // [count, width]
   int64_t width;        // from 1 to kMaxSoftmaxWidth
 };
