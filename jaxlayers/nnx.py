@@ -169,7 +169,7 @@ class Embed(_Table):
 
 
 class EmbedBag(_Table):
-    """Reduces the embeddings of each bag of ids to one row. It has `Embed`'s parameters.
+    """Reduces the embeddings of each bag of ids to one row. It stores its table as `Embed` does.
 
     Args:
         num_embeddings: The number of rows in the table.
@@ -236,7 +236,7 @@ class MemoryLoss(nnx.Module):
     """`memory_loss` as a module. The callback and `user_state` are no part of its Flax state.
 
     Args:
-        callback: As in `memory_loss`. Parameters that it should train are passed as inputs.
+        callback: As in `memory_loss`. To train parameters that it uses, pass them as inputs.
         user_state: As in `memory_loss`. It stays the same object under every NNX transformation.
         rng_collection: The stream of `rngs` to draw from.
         rngs: Supplies random keys if the gradient is estimated by an `EvolutionStrategy`, and a

@@ -45,8 +45,9 @@ def leaf_name(tree: PyTreeDef, index: int, root: str = "inputs") -> str:
 def flatten_like(value: PyTree, tree: PyTreeDef) -> list[PyTree]:
     """Returns the part of `value` at each leaf of `tree`. A mismatch raises `ValueError`.
 
-    Containers need only match in their keys. Any mapping fits a dict, and the named result of
-    `torch.max` or `scipy.stats.mode` fits a tuple, a list or a named tuple with the same fields.
+    The types of the containers may differ, as long as their keys, indices or field names match. For
+    example, `value` may have any mapping where `tree` has a dict, or the named result of
+    `torch.max` where `tree` has a tuple, a list or a named tuple with the same fields.
     """
     with contextlib.suppress(ValueError):
         return tree.flatten_up_to(value)

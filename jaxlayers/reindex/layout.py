@@ -70,8 +70,8 @@ def names(prefix: str, count: int) -> Dims:
 def indexed(table: Dims) -> str | None:
     """Returns the name of the table's dimension that ids index, or None if there is none.
 
-    For example, a gather reads its source through ids, so the source gives "rows". Its result has
-    one row for each entry and needs no ids, so the result gives None.
+    For example, it returns "rows" for the source of a gather, which is read through ids. It returns
+    None for the gather's result, which has one row for each entry and needs no ids.
     """
     return ROWS if ROWS in table else SEGMENTS if SEGMENTS in table else None
 

@@ -34,9 +34,9 @@ T = TypeVar("T")
 # How long to wait for a thread that was told to stop. A thread that takes longer is assumed to be
 # blocked while reading the user's data, and is abandoned.
 _GRACE_SECONDS = 0.5
-# Python kills a daemon thread that wakes during shutdown, which aborts the process if the thread
-# has C++ frames. So the exit handler waits longer for a thread that is inside one of these
-# libraries.
+# Python kills a daemon thread that wakes during shutdown. If the thread is in the middle of a call
+# into C++, that aborts the process. So the exit handler waits longer for a thread that is inside
+# one of these libraries.
 _NATIVE_LIBRARIES = ("jax.", "h5py.", "pyarrow.", "uproot.")
 _NATIVE_GRACE_SECONDS = 10.0
 
@@ -51,7 +51,7 @@ _FORKED = (
 
 
 class Stopped(Exception):
-    """The threads that were to give a result have been stopped."""
+    """Raised in a waiting thread when `Threads.stop` stops it, or the threads it waits for."""
 
 
 class _ThisThread(threading.local):
@@ -103,7 +103,7 @@ def note_live_input() -> None:
 
 
 def register_for_forks(owner: _Forkable) -> None:
-    """Has `owner._reset_after_fork()` called in each forked child."""
+    """Registers `owner`, so that each forked child process calls `owner._reset_after_fork()`."""
     _forkable[id(owner)] = owner
 
 
@@ -129,7 +129,7 @@ class LostLock:
 
 
 class LockedIterator:
-    """A base class for iterators that several threads share, with the lock that guards them."""
+    """A base class that gives an iterator a lock, so that several threads can call `next` on it."""
 
     def __init__(self) -> None:
         self._next_lock = threading.RLock()
@@ -196,7 +196,7 @@ class Threads:
             target()
 
     def stop(self) -> None:
-        """Tells every thread to end and wakes all that wait. Never waits for a thread."""
+        """Tells the threads to end and wakes the waiting ones, but does not join them."""
         with self.lock:
             self.stopped = True
             for condition in self._conditions:
@@ -213,9 +213,9 @@ class Threads:
             thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
 
     def wait_for_earlier(self) -> None:
-        """Waits for the end of the stopped threads that read the same source before these did.
+        """Waits until the threads of the group that the constructor got as `after` have ended.
 
-        They are the constructor's argument `after`. The source may not be thread-safe.
+        That stopped group read the same source as this one, and the source may not be thread-safe.
         """
         for thread in self._earlier:
             thread.join()

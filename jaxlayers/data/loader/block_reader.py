@@ -94,10 +94,10 @@ class BlockReader:
         return (lambda: unstack(read())) if self._context.as_rows else read
 
     def _window(self, epoch: int, index: int) -> Task[Leaves]:
-        """Returns a task that shuffles the rows of window `index`, and starts decoding its blocks.
+        """Starts decoding the blocks of window `index`, and returns a task that shuffles its rows.
 
-        Blocks that later windows will soon need are started too. A block is dropped from `_open`
-        once this window has taken its last rows, so that its memory can be freed.
+        It also starts decoding blocks that later windows will soon need. `_open` holds the decoding
+        tasks. A block that no later window needs is dropped from it, so that it can be freed.
         """
         window = self._order.window(epoch, self._lanes, index, self._rows_ahead)
         pieces = [(self._decode(epoch, *read), rows) for read, rows in window.pieces]

@@ -1,8 +1,8 @@
 """Which positions of which epoch make up each batch, and which random numbers it gets.
 
 A position is a place in an epoch's order, which a reader turns into a row. With 10 rows and
-`batch_size=4`, batch 1 has positions 4 to 7, of which shard 1 of 2 takes 6 and 7. Under `"pad"`,
-batch 2 has positions 8, 9, 8, 9, and batch 3 is the first of epoch 1.
+`batch_size=4`, batch 1 has positions 4 to 7, of which shard 1 of 2 takes 6 and 7. With
+`last_batch="pad"`, batch 2 has positions 8, 9, 8, 9, and batch 3 is the first of epoch 1.
 """
 
 import dataclasses
@@ -80,7 +80,7 @@ class Schedule:
         return (start + size * np.arange(batches)[:, None] + self._slots(size) % real).ravel()
 
     def _slots(self, size: int) -> np.ndarray:
-        """Returns the indices that this shard takes from a batch of `size` rows for all shards.
+        """Returns the indices of this shard's rows within a whole batch of `size` rows.
 
         For example, shard 1 of 2 takes `[2, 3]` from a batch of 4.
         """
@@ -108,8 +108,8 @@ class Schedule:
         """Returns the seeds that one random generator gets before a worker makes batch `number`.
 
         A worker process reseeds the generators that the user's code may draw from, such as NumPy's
-        global one, so that a batch does not depend on which worker makes it. `name` tells those
-        generators apart, as `"my_module.rng"` does. `processes/seeding.py` finds and names them.
+        global one, so that a batch does not depend on which worker makes it. `name` identifies the
+        generator, for example `"my_module.rng"`. `processes/seeding.py` finds and names them all.
         """
         epoch, batch = divmod(number, self.per_epoch)
         return _NamedSeeds(f"worker/{self.seed}/{epoch}/{batch}/{self.index}/{self.count}/{name}")

@@ -59,9 +59,8 @@ def concatenate(
         labels = one_for_each(parts, trees.to_numpy(labels, "labels"), "labels")
     check_categories(parts)
     whole = Concatenation(parts, labels, columns)
-    # The check that all parts have the same row shapes is skipped if a part is `opaque`, that is, a
-    # PyTorch-style dataset or a list. Its rows may differ in shape, which is valid if the loader
-    # has a `collate` function.
+    # `opaque` means that a part is a PyTorch-style dataset or a list. The shapes of the rows are
+    # then not checked, because they may differ if the loader has a `collate` function.
     if not whole.opaque:
         _ = whole.like  # Raises if the parts do not fit together.
     return whole

@@ -121,8 +121,9 @@ class RowBuffer:
     def admit(self, block: Arrival) -> list[np.ndarray]:
         """Checks that new rows have the buffer's structure, shapes and dtypes, and returns them.
 
-        The first rows ever admitted fix those, unless `example_like` did. The result is the list of
-        leaves to pass to `push`, with Python numbers cast to the buffer's dtypes.
+        The buffer takes its structure, shapes and dtypes from the constructor's `example_like`, or
+        else from the first rows admitted. The result is the list of leaves to pass to `push`, with
+        Python numbers cast to the buffer's dtypes.
         """
         if not self._rings:
             self._rings = [np.empty((0, *x.shape[1:]), _stored(x.dtype)) for x in block.leaves]
@@ -154,7 +155,8 @@ class RowBuffer:
     def push(self, leaves: list[np.ndarray], start: int, rows: int, limit: int) -> None:
         """Appends the rows from `start` to `start + rows` of `leaves`, which `admit` returned.
 
-        If the buffer is too small, it doubles in size up to `limit` rows, or grows to fit the rows.
+        A buffer that is too small doubles in size, but not beyond `limit` rows. If that is still
+        too small, it grows to exactly the size that is needed.
         """
         size = len(self._rings[0])
         if self.rows + rows > size:

@@ -6,8 +6,8 @@ one column, in all rows at once. For example, a `[32, 3]` leaf has 3 columns wit
 `independent=True`, and central differences take 6 calls. Without it, the leaf has 96 columns and
 takes 192 calls.
 
-Columns are differentiated in blocks that bound the memory, by a central difference at the user's
-`step`, or by the search for a step in `richardson.py`.
+To bound the memory, only some columns are differentiated at a time. If the user gives a `step`,
+each column gets a central difference. Otherwise `richardson.py` searches for a step.
 """
 
 import functools
@@ -86,8 +86,8 @@ def _columns(leaf: np.ndarray, rows: int) -> np.ndarray:
 class _Joined:
     """Concatenates several input leaves of one dtype into one matrix `x`, to probe them together.
 
-    `x` is `[column, row]`, where a row is an independent example and a column is one element of
-    every example. `parts` maps each leaf's index to its slice of the columns.
+    `x` has the shape `[elements of an example, independent examples or 1]`. `x[j]` is called column
+    j, and holds element j of every example. `parts` maps each leaf's index to its slice of `x`.
     """
 
     def __init__(self, probes: Probes, indices: Sequence[int]) -> None:
@@ -101,7 +101,8 @@ class _Joined:
     ) -> np.ndarray:
         """Calls the callback once for each of `columns`, and returns the results.
 
-        Call i gets the inputs with column `start + columns[i]` of `self.x` replaced by `values[i]`.
+        `self.x[j]`, called column j, holds element j of every example of the inputs. Call i gets
+        the inputs with `self.x[start + columns[i]]` replaced by `values[i]`.
         """
         count = len(columns)
         whole = self.x.T[None].repeat(count, axis=0)
@@ -129,7 +130,8 @@ def _distance(probes: Probes, index: int, step: float | np.ndarray) -> np.ndarra
     The result has the shape `[elements of an example, independent examples or 1]`.
     """
     leaf = probes.leaves[index]
-    # An infinite element, such as a masked logit, stays where it is and gets no gradient.
+    # `_finite` replaces infinities and NaN by 0, so that the distance is finite. An infinite
+    # element, such as a masked logit, is then the same in both probes, and its derivative is 0.
     distance = np.asarray(step * np.maximum(np.abs(_finite(leaf)), 1), leaf.dtype)
     if not _width(leaf, distance).all():
         raise ValueError(too_small("step", probes.callback.tree, index, leaf))

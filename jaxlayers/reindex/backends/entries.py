@@ -33,7 +33,7 @@ class Entries(NamedTuple):
     order: jax.Array | None = None
 
     def length(self, x: jax.Array) -> int:
-        """Returns the number of entries, given the table `[..., rows, heads, width]` they read."""
+        """Returns the number of entries. `x` is the source table, with its rows along axis -3."""
         return x.shape[-3] if self.sources is None else self.sources.shape[0]
 
 
@@ -42,8 +42,8 @@ class Keys(NamedTuple):
 
     Ids point into `rows`, and the other three axes hold a row's elements, as `_Flat` in `local.py`
     describes. One table is the data, and the other holds its segments' maxima or minima, in the
-    same dtype. An element is a tie if it is equal in the two rows that an entry links: one row of
-    `source` and one of `target`.
+    same dtype. An entry links a row of `source` to a row of `target`, and has a tie wherever those
+    two rows hold the same value.
     """
 
     source: jax.Array

@@ -160,8 +160,8 @@ def _cut_into_chunks(
     """Builds the inputs of `gpu_kernel.sum_chunks` from entries that are sorted by target.
 
     The first result is the source ids, with the marker -1 after each segment, reshaped to
-    `[chunks, length]`. The second is the segment that each chunk starts in. If there are weights,
-    the third is the weights, arranged like the source ids.
+    `[chunks, length]`. One GPU thread block sums each chunk. The second result is the segment that
+    each chunk starts in. If there are weights, the third is the weights, arranged like the ids.
     """
     sources, targets, weights = entries.sources, entries.targets, entries.weights
     position = lax.iota(jnp.int32, count)
@@ -200,13 +200,13 @@ def _add_partial_sums(
     it, back to and including the previous chunk that has a marker.
     """
     chunks, num_segments = len(first_ids), len(sums)
-    # A chunk is one thread block's part of the sorted entries, among which a marker ends each
-    # segment. `first_ids` is the segment that each chunk starts in. So a chunk holds a marker
-    # exactly if the next chunk starts in another segment.
+    # The sorted entries have a marker after each segment, and are cut into a chunk for each thread
+    # block. `first_ids` is the segment that each chunk starts in. So a chunk holds a marker exactly
+    # if the next chunk starts in another segment.
     has_marker = first_ids != jnp.pad(first_ids[1:], (0, 1), constant_values=num_segments)
-    # `trailing` is the sum of each chunk's entries after its last end-of-segment marker. Their
-    # segment ends in the next chunk that has a marker, and `owners` holds that chunk's number. If
-    # there is no such chunk, the number is out of range and the sum is dropped.
+    # `trailing` is the sum of each chunk's entries after its last end-of-segment marker. That sum
+    # belongs to a segment that ends in the next chunk with a marker. `owners` holds that chunk's
+    # number. If there is no such chunk, the number is out of range and the sum is dropped.
     marked = jnp.where(has_marker, lax.iota(jnp.int32, chunks), chunks)
     owners = lax.cummin(jnp.pad(marked[1:], (0, 1), constant_values=chunks), reverse=True)
     carried = xla_sorted_sum.sum_sorted(xla_sorted_sum.load_from(trailing), owners, chunks)

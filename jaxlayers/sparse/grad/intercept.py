@@ -37,7 +37,8 @@ class TableTrace(compat.InterceptingTrace):
     """A JAX trace that records each lookup in a table, and passes other operations to its parent.
 
     Create it inside the function that JAX differentiates, and run the loss under it. A lookup is
-    identified by its *site*, a tuple of integers that gives its position in the loss.
+    identified by its *site*, a tuple of integers: the number of the operation that received the
+    table, and then the index of an equation, or of a `cond`'s branch, at each level of nesting.
 
     Args:
         seed: Any scalar that JAX is differentiating with respect to. Probes are made to depend on

@@ -7,8 +7,8 @@ the target by its weight, and adds the product to its row of the table's gradien
 the lookup's cotangent serves as the target for a gather or a sum, and as the weights for a dot.
 
 For example, `gather_sum(table, [[3, 7], [7, 9]])` has four entries and two rows of cotangent. Its
-`Term` has `ids=[3, 7, 7, 9]` and `sources=[0, 0, 1, 1]`, so row 7 of the gradient is the sum of
-rows 0 and 1 of the cotangent.
+contribution to the gradient, a `Term`, adds the cotangent's rows `sources=[0, 0, 1, 1]` to the
+gradient's rows `ids=[3, 7, 7, 9]`. So row 7 of the gradient is the sum of both rows of cotangent.
 """
 
 import dataclasses
@@ -87,7 +87,7 @@ def is_lookup(eqn: JaxprEqn) -> bool:
 
 
 def why_dense(eqn: JaxprEqn, operand: int) -> str | None:
-    """Returns why a lookup's gradient for `operand` is not a list of rows, or None if it is one."""
+    """Returns why a lookup gives `operand` a dense gradient, or None if it gives a sparse one."""
     layout: Layout = eqn.params["layout"]
     dims = layout.dims()[layout.roles(RESULT[eqn.primitive])[operand]]
     if not indexed(dims):
@@ -118,9 +118,9 @@ def forward(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
 def unfused_maximum(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
     """Computes `gather_max` as a gather, followed by a maximum that reads only the gathered rows.
 
-    Each column of a maximum may come from a different entry, so the gradient needs a row for each
-    entry, and gathering that many rows costs little more. The maximum then treats the gathered rows
-    as a small table, in which entry `e` reads row `e`.
+    Each column of a maximum may come from a different entry, so the gradient takes a row of memory
+    for each entry anyway. Gathering a row for each entry therefore adds little cost. The maximum
+    treats the gathered rows as a small table, in which entry `e` reads row `e`.
     """
     params = eqn.params
     layout: Layout = params["layout"]
@@ -220,7 +220,7 @@ def sample_of(x: jax.Array) -> jax.Array:
 def term(record: LookupRecord, shape: tuple[int, ...]) -> Term:
     """Returns one lookup's contribution to the gradient of a table of `shape`.
 
-    The arrays of `record`, the record of that lookup, must be replicated on all devices.
+    The arrays of `record` must be replicated on all devices.
     """
     # A `scan` or a `shard_map` around the lookup gives every array of the record a leading axis,
     # for its steps or its devices. That shows in `record.sample`, which is otherwise a scalar. The
@@ -269,9 +269,9 @@ def _term_of_part(record: LookupRecord) -> Term:
     weights = None
     if layout.weights is not None:
         # The weights may vary along some axes of a row (`layout.heads`), as with attention heads.
-        # The `Term` that is returned (see `row_grad.py`) matches its weights to a row's axes from
-        # the left, with no gaps. So for rows of shape [A, B, C] and weights that vary only along B,
-        # the weights are broadcast to [entries, A, B].
+        # The returned `Term` (see `row_grad.py`) needs weights that have all of a row's axes up to
+        # the last such axis. So for rows of shape [A, B, C] and weights that vary only along B, the
+        # weights are broadcast to [entries, A, B].
         heads = row[: max((row.index(dim) + 1 for dim in layout.heads), default=0)]
         dims, sizes = (*layout.entries, *heads), record.shape[1 : 1 + len(heads)]
         present = [dim for dim in dims if dim in layout.weights]

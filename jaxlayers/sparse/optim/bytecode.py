@@ -5,8 +5,9 @@ computes new rows and writes them back, while it prefetches the next rows. It su
 the operations that most optimizers are made of. Any other optimizer runs as an XLA loop over chunks
 of rows (`writing.py`).
 
-The kernel is a small register machine. A register holds a scalar, or a block of rows that are
-narrow (one value each) or wide (all the table's columns). SGD, with the scalar -0.1, compiles to:
+The kernel is a small register machine. A register holds either a scalar or several rows. The rows
+are narrow (one value each) or wide (all the table's columns). SGD with a learning rate of 0.1
+compiles to the following, where `emit` outputs the update:
 
     a = gradient;  b = mul a -0.1;  c = load table;  d = add c b;  emit b;  store table d
 """
@@ -79,7 +80,7 @@ def fuse(function: RowFunction, has_param: bool) -> Fused | None:
 
 
 def storing_only(code: Sequence[int], arrays: Sequence[int]) -> list[int]:
-    """Returns the bytecode `code` without the instructions that write arrays not in `arrays`.
+    """Returns `code` with its "store" instructions removed, except those that write `arrays`.
 
     A "store" instruction writes rows back to the table or to an array of the optimizer's state,
     which it names by index. `arrays` lists the indices of those that are to be written.
@@ -98,8 +99,8 @@ class _Compiler:
         self.scalars: list[Atom | float] = [1.0]
         self.one = _Value(0, _SCALAR)
         # The instructions so far, before registers are assigned. Each holds the operation's name,
-        # its result, its operands, and an index that says which array a load or a store accesses:
-        # one of the optimizer's state, or the table.
+        # its result, its operands and, for a load or a store, the index of the array it accesses.
+        # That array is the table or a part of the optimizer's state.
         self.steps: list[tuple[str, _Value, Sequence[_Value], int]] = []
         self.values: dict[Var, _Value] = {}
 

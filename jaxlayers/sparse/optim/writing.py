@@ -76,8 +76,8 @@ def _write_chunks(
     def write_chunk(chunk: Chunk, carry: Arrays) -> Arrays:
         stored, *arrays = carry
         # `materialize` makes XLA finish reading this chunk's rows of the state and the table before
-        # it overwrites any. If XLA fused the read of one array into the write of another, it might
-        # have to copy the whole first array to keep its old values.
+        # it overwrites any. Otherwise XLA could fuse the read of the state into the write of the
+        # table, say, and might then copy the whole state to keep its old values.
         inputs = compat.materialize(read(chunk, arrays))
         change, *rows = function(chunk.ids, inputs)
         change = change.astype(stored.dtype)

@@ -53,7 +53,10 @@ def can_import(value: Any) -> bool:
 
 
 def name_of(target: object, root: object) -> str | None:
-    """Returns what the user calls `target`, such as `Lines.files[0]`, if `root` leads to it."""
+    """Returns a name for `target` in errors, such as `MyDataset.files[0]`, or None.
+
+    The name follows the attributes, items and variables that lead from `root` to `target`.
+    """
     path = next((path for path, value in walk(root) if value is target), ())
     name, holder = "", root
     for step in path:

@@ -36,7 +36,8 @@ _READ_BYTES = 16 * MIB
 # value, and the two integers with which Parquet encodes its nesting (the definition and repetition
 # levels).
 _LISTED_VALUE_BYTES = 16
-# How many strings are decoded to estimate their length, where the footer does not tell it.
+# How many rows of a column of strings are decoded as a sample, if the sizes in the file's footer
+# are not enough to estimate how much memory the strings take.
 _SAMPLE_ROWS = 256
 # The greatest distance from 1970, in microseconds, that a timestamp in int64 nanoseconds can
 # express. It covers the years 1677 to 2262.
@@ -46,8 +47,9 @@ _NANOSECONDS_REACH = np.iinfo(np.int64).max // 1000
 class _Column(NamedTuple):
     """Where one column of a batch is stored in a Parquet file.
 
-    `field` is the name of the top-level field, `part` is the innermost field within it that holds
-    the values, and `indices` are the numbers of the file's physical columns that must be read.
+    For example, the column "jets.pt" may come from a field `jets` of type `list<struct<pt, id>>`.
+    `field` is then "jets", and `part` describes `pt`. Parquet stores each innermost field, such as
+    `pt`, as a column of its own, and `indices` says which of those columns must be read.
     """
 
     field: str
@@ -172,9 +174,10 @@ class ParquetFile(base.File):
             whole = range(first, first := first + len(list(nesting.parts(field.type))))
             type_ = self._casts.get(field.name, field.type)
             for index, part in enumerate(nesting.parts(type_)):
-                # Parquet stores a nested field as several columns. All of them are read for a map
-                # (whose `steps` hold 0 or 1), and for a field that is cast to the type it has in
-                # other files. With only some of them, pyarrow would give the field another type.
+                # Parquet stores a nested field as several columns, and pyarrow gives the field
+                # another type if only some are read. So all are read if the field is cast to the
+                # type it has in other files, or if `part` lies inside a map. (In the path
+                # `part.steps`, 0 stands for a map's key and 1 for its value.)
                 together = field.name in self._casts or {0, 1} & {*part.steps}
                 indices = whole if together else whole[index : index + 1]
                 yield ".".join((field.name, *part.names)), _Column(field.name, part, indices), type_
@@ -186,7 +189,8 @@ class ParquetFile(base.File):
     def beyond_nanoseconds(self, skip: Collection[str]) -> set[str]:
         """Returns the INT96 timestamp columns whose dates do not fit into int64 nanoseconds.
 
-        Such columns have no statistics in the footer, so all their values are read.
+        INT96 is Parquet's legacy timestamp type. The footer holds no minimum or maximum for it, so
+        all values are read. The columns in `skip` are not checked.
         """
         names = [name for name in self._stored if name not in skip and self._is_int96(name)]
         self._microseconds = set(names)
@@ -263,7 +267,11 @@ class ParquetFile(base.File):
         return sample.nbytes // len(sample)
 
     def sizes(self, like: base.Columns, earlier: bool) -> list[int]:
-        """Returns the decoded bytes of each row group. The size of strings is an estimate."""
+        """Returns the decoded bytes of each row group. The size of strings is an estimate.
+
+        `like` is a batch of zero rows. If `earlier`, the estimate follows the rules of
+        `OrderVersion.FIRST`, so that states saved under that version get the same blocks.
+        """
         texts = [name for name in self._text_bytes if like[name].dtype.hasobject]
         extras = [self._text_bytes[name] for name in texts]
         if earlier:

@@ -27,13 +27,13 @@ def from_root(
     epoch, in bounded memory, and shuffles across clusters and files. The members of an object are
     columns such as `jet.fP.fX`.
 
-    To set an option by column, pass a dict. Its keys are column names, patterns, or branches of
-    objects, which stand for all their members.
+    To set an option by column, pass a dict whose keys are column names or patterns. A key may also
+    name a branch that holds an object, such as `jet`, and then applies to all the object's members.
 
     Args:
         paths: A file, a folder, a glob, a URL that fsspec opens, or a list of them.
         tree: The name of the TTree or RNTuple in each file.
-        branches: The branches to read, as names or patterns such as `"Jet_*"`. An entry that starts
+        branches: The branches to read, as names or patterns such as `"Jet_*"`. One that starts
             with `!` leaves out the branches that it matches. The default is all branches.
         max_lengths: The length to pad jagged branches to, for all columns or by column. For vectors
             of vectors it is one length, or a tuple with the outermost first. Each padded column
