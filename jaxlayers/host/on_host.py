@@ -10,8 +10,8 @@ For example, take a layer from an input of shape `[32, 3]` to an output of shape
     Pushforward:  x, tangent of x    -> tangent of y, from 64 calls of the user's `vjp`
     Linearize:    x                  -> y, estimated Jacobian
 
-With finite differences, that Jacobian has the shape `[96, 1, 64]`, or `[3, 32, 2]` if the 32
-examples are declared `independent`.
+With finite differences, that Jacobian's axes are input elements, independent examples and output
+elements. Its shape is `[96, 1, 64]`, or `[3, 32, 2]` if the 32 examples are declared `independent`.
 """
 
 import dataclasses
@@ -41,7 +41,7 @@ class Forward:
 
     Attributes:
         callback: The user's function and state.
-        tree: The structure of `out_like`.
+        tree: The structure of `out_like`, the user's description of the layer's output.
         types: The shapes and dtypes of the leaves of `out_like`, with floats of fewer than 32 bits
             widened to float32.
         estimator: The gradient estimator, if any. With an evolution strategy, its random seed is
@@ -152,11 +152,12 @@ class Pushforward:
 class Linearize:
     """Runs the layer on the host, and also estimates its Jacobian, as one or two arrays (factors).
 
-    In the shapes below, `row` counts the independent examples (1 unless `independent=True`),
-    `column` the differentiated input elements of a row, and `entry` the output elements of a row.
+    In the shapes below, `row` counts the independent examples (1 unless `independent=True`).
+    `column` counts a row's differentiated input elements, and `entry` counts its output elements.
     Finite differences give one factor, the Jacobian itself, as `[column, row, entry]`. An evolution
-    strategy gives two: each sample's change of the result as `[sample, row, entry]`, and its
-    direction as `[sample, row, column]`. Their product, summed over samples, is the Jacobian.
+    strategy moves the inputs in a random direction for each sample, and gives two factors: the
+    changes of the result as `[sample, row, entry]`, and the directions as `[sample, row, column]`.
+    Their product, summed over samples, is the Jacobian.
 
     The probes run in the forward pass and not in the backward pass. So they see the same
     `user_state` as the call on the unperturbed inputs, and every later product with the Jacobian is

@@ -84,7 +84,7 @@ def check_real(x: jax.Array, name: str) -> None:
 
 
 def named_leaves(tree: Tree, name: str) -> tuple[dict[str, jax.Array], jax.tree_util.PyTreeDef]:
-    """Returns a pytree's arrays, keyed by names for errors like "x['a']", and its structure."""
+    """Returns a pytree's arrays by name, and its structure. Errors use the names, as in x['a']."""
     if isinstance(tree, jax.Array):
         return {name: tree}, _LEAF
     paths, structure = jax.tree.flatten_with_path(tree)

@@ -4,10 +4,10 @@ A sum needs the entries grouped by segment, and its gradient needs them grouped 
 read. So `Edges` keeps the ids in their original order, and also sorted by each end (segment id or
 row index). For the indices [2, 0, 1] and the segment ids [1, 1, 0], the arrays are:
 
-| Sorted by | The other end | That end | Original positions |
+| Sorted by | Ids carried along | Sorted ids | Original positions |
 | --- | --- | --- | --- |
-| segment (`BY_TARGET`) | [1, 2, 0] | [0, 1, 1] | [2, 0, 1] |
-| row (`BY_SOURCE`) | [1, 0, 1] | [0, 1, 2] | [1, 2, 0] |
+| segment (`BY_TARGET`) | indices [1, 2, 0] | segment ids [0, 1, 1] | [2, 0, 1] |
+| row (`BY_SOURCE`) | segment ids [1, 0, 1] | indices [0, 1, 2] | [1, 2, 0] |
 
 The public functions pass these six arrays to their primitive as further operands, and `local.py`
 hands the three `BY_TARGET` arrays to the backend. In the transposed primitive, which computes a
@@ -197,10 +197,10 @@ def sorted_arrays(edges: Edges) -> dict[str, jax.Array]:
 def usable_order(given: Indices | Edges, *resolved: Ids) -> dict[str, jax.Array]:
     """Returns the sorted arrays of `given` if it is `Edges` and they are still valid, else {}.
 
-    `resolved` are the ids after `indices.apply_mode`. The sorted arrays are valid only if those are
-    the very same objects as the ids in `given`. A mode that clips or wraps the ids makes the stored
-    order wrong. A mode that checks the ids at run time needs the sum to read the checked ids, or
-    XLA would remove the check as unused.
+    `resolved` are the ids after `indices.apply_mode`. The sorted arrays are used only if the mode
+    returned the very same objects that `given` holds. Clipping or wrapping changes the ids, which
+    makes the stored order wrong. A check at run time keeps their values, but the sum must read the
+    ids that the check returns, or XLA would remove the check as unused.
     """
     if isinstance(given, Edges) and all(any(a is b for b in given._ids) for a in resolved):
         return sorted_arrays(given)
@@ -208,7 +208,7 @@ def usable_order(given: Indices | Edges, *resolved: Ids) -> dict[str, jax.Array]
 
 
 def check_rows(size: int, field: str, rows: int, name: str) -> None:
-    """Raises unless the table `name` has as many `rows` as the `size` that `Edges` expects."""
+    """Raises unless the `rows` of table `name` equal `size`, the value of `Edges.<field>`."""
     if size != rows:
         raise ValueError(
             f"{name} has {rows} rows but the Edges have {field}={size}; "
@@ -281,7 +281,10 @@ def _sort_both_ways(
 
 
 def _sort(others: jax.Array, keys: jax.Array, size: int) -> tuple[jax.Array, ...]:
-    """Returns `others`, `keys` and the positions, sorted by key. Keys out of range come last."""
+    """Sorts edges by the ids `keys`, and returns `others`, `keys` and the original positions.
+
+    `others` are the ids at the edges' other ends. Keys outside `[0, size)` come last.
+    """
     keys = jnp.where(in_range(keys, size), keys, size)
     order = order_p.bind(keys, size=size)
 

@@ -104,12 +104,14 @@ def _referent(reference: "weakref.ref[RowGrad] | None") -> "RowGrad | None":
 class RowGrad:
     """A table's gradient or update, which is zero outside a few rows.
 
-    Use `+`, `-` or `sum` between gradients, and `*` or `/` with a scalar. It is a pytree whose only
-    floating leaf is the summed rows, so a map over floating leaves acts on the touched rows. Its
-    other leaf, the ids, refuses arithmetic, and `jnp.zeros_like` makes it touch no row.
+    Use `+`, `-` or `sum` between gradients, and `*` or `/` with a scalar. A `RowGrad` is a pytree
+    with two leaves. One is the summed rows, so a map over floating leaves acts on the touched rows.
+    The other is the ids, which refuse arithmetic. Mapping `jnp.zeros_like` over both leaves gives a
+    gradient that touches no row.
 
-    Within one jitted function, a bag's gradient takes one row for the bag and a few integers for
-    each entry. Reading `rows`, changing its leaves or returning it stores a row for each entry.
+    Within one jitted function, the gradient of a bag needs memory for only one row, and a few
+    integers for each entry. It needs a row for each entry if you read `rows`, change the leaves, or
+    return the `RowGrad` from that function.
 
     Args:
         ids: Integers of any shape. The rows of equal ids are summed, and ids outside
@@ -156,7 +158,7 @@ class RowGrad:
 
     @property
     def ids(self) -> jax.Array:
-        """The distinct ids, ascending, padded to a static size with the table's length."""
+        """The distinct ids, ascending. Unused places at the end hold the table's length."""
         is_stack = sealed_ids.is_sealed(self._ids) and self._ids.ndim > 1
         return sealed_ids.unseal(self._ids) if is_stack else sorted_form(self).ids
 
@@ -329,9 +331,11 @@ def from_terms(
 ) -> RowGrad:
     """Returns the sum of `terms`, as the gradient of a table of `shape` and `dtype`.
 
-    The arrays of `terms` must be replicated on all devices. `zero` is an integer 0 that XLA can
-    compute only after the table has been read. It is added to the gradient's ids. The optimizer
-    needs those ids to overwrite the table, so its write cannot come before the table's reads.
+    The arrays of `terms` must be replicated on all devices.
+
+    `zero` makes the optimizer's write wait for the table's reads, so that XLA need not copy the
+    table. It is an integer 0 that XLA can compute only after those reads, and it is added to the
+    gradient's ids, which the write needs.
     """
     return from_sorted(_sort(terms, shape, dtype, zero))
 

@@ -37,16 +37,17 @@ class Lookahead(NamedTuple):
 
 
 class Stream(abc.ABC):
-    """An iterator of batches whose progress can be saved. Any stack of streams resumes exactly.
+    """An iterator of batches that can save its progress, and later resume exactly from there.
 
     A loader's iterator is a stream, and so are the results of `batch`, `rebatch`, `pack` and
     `prefetch_to_device`. Subclass it for a stage of your own: a plain generator would hide the
     state and the shard from the stages above it.
 
     Attributes:
-        shard: `(index, count)` if the batches are one slice each of global batches.
-        endless: Whether the stream is known never to end. `pack` accepts one shard of several only
-            from an endless stream.
+        shard: `(index, count)` if each global batch is cut into `count` slices, and this stream
+            yields slice number `index`.
+        endless: Whether the stream is known never to end. `pack` requires this of a stream that is
+            one of several shards, which could otherwise run out after different numbers of batches.
 
     Examples:
         >>> import numpy as np

@@ -126,9 +126,10 @@ def _stacked_field(values: Sequence[Leaf], where: str) -> np.ndarray:
 
 
 def is_leaf_of_row(value: Leaf) -> bool:
-    """Whether `value` is None or a list of values, each of which counts as one leaf of a row.
+    """Whether `value` is None, or a list of numbers or strings such as `[1, 2, 3]`.
 
-    JAX would otherwise treat both as containers when it flattens the row.
+    Passed as `is_leaf` when a row is flattened, this keeps such a value whole as one leaf. JAX
+    would otherwise treat it as a container.
     """
     return value is None or is_list_of_values(value)
 
@@ -144,7 +145,7 @@ def is_list_of_values(value: Leaf) -> bool:
 
 
 def holds_text(value: Leaf) -> bool:
-    """Whether `value` is a string or bytes, or a list of nothing else, nested or not."""
+    """Whether `value` is a string or bytes, or a possibly nested list that holds only those."""
     if type(value) is list:
         return bool(value) and all(map(holds_text, value))
     return isinstance(value, (str, bytes))
@@ -211,7 +212,7 @@ def _with_nulls(present: np.ndarray, nulls: np.ndarray, where: str) -> np.ndarra
 
 
 def _stacked_objects(column: np.ndarray, where: str) -> np.ndarray:
-    """Stacks a column of objects if they are numbers, or lists or arrays of one shape."""
+    """Stacks a column's objects if all are numbers, or all are lists or arrays of equal shape."""
     if not len(column) or isinstance(column[0], str | bytes):
         return column
     nulls = np.array([is_null(cell) for cell in column])

@@ -16,10 +16,12 @@ class OrderVersion(enum.IntEnum):
     # In this version, the size of a block in bytes counts all of its rows' data. The version also
     # supports mixes of several sources, and the loader's options `groups` and `partitions`.
     SECOND = 2
-    # This version differs from `SECOND` in five ways. The sources of a mix are spread evenly over
-    # the slices of a batch that go to shards or come from the loader's `partitions`. A mix reads
-    # its small sources by row instead of in blocks. A memmap whose rows overlap, as from
-    # `sliding_window_view`, is read by row too. With the loader's `groups` option, which fills
-    # batches with groups of rows that share a label, the groups of a padded last batch have
-    # distinct labels. And the state's layout string names the split or subset that is read.
+    # This version differs from `SECOND` in five ways:
+    # - When shards or the loader's `partitions` divide a batch into slices, each source of a mix is
+    #   spread evenly over those slices.
+    # - A mix reads its small sources by row instead of in blocks.
+    # - A memmap whose rows overlap, as from `sliding_window_view`, is read by row too.
+    # - The loader's `groups` option fills batches with groups of rows that share a label. In a
+    #   padded last batch, those groups have distinct labels.
+    # - The state's layout string names the split or subset that is read.
     CURRENT = 3

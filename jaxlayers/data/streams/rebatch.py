@@ -2,8 +2,8 @@
 
 Rows are copied from the input batches into a `RowBuffer` until it holds one output batch. For
 example, input batches of 5 and 2 rows with `batch_size=3` give batches of 3, 3 and 1. A state saved
-after the first output batch holds the source's state before the batch of 5, and that 3 of its rows
-are used. Resuming reads that batch again and skips those 3 rows.
+after the first output batch holds two things: the source's state before the batch of 5, and the
+number of that batch's rows that are used, 3. Resuming reads that batch again and skips 3 rows.
 """
 
 from collections.abc import Iterable

@@ -71,9 +71,11 @@ def _inline(
 ) -> list[Any]:
     """Does the work of `inline`, but an operand or a result may be the `Pieces` of a vector.
 
-    `Pieces` stand for a concatenated vector that has not been built. `caller` is the equation that
-    calls `jaxpr`, and its source line replaces those of the jaxpr's own equations. JAX caches the
-    jaxpr of a function such as `jnp.sort`, so those equations do not record the current call site.
+    `Pieces` stand for a concatenated vector that has not been built.
+
+    `caller` is the equation that calls `jaxpr`. The inlined equations get the caller's source line,
+    for error messages to name. Their own lines may point at an earlier call, because JAX caches the
+    jaxpr of a function such as `jnp.sort`.
     """
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
@@ -82,8 +84,9 @@ def _inline(
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     # Maps each variable that is a vector filled with one value, as from `jnp.zeros_like`, to that
-    # value. `optax.flatten` joins all gradients into one vector, whose pieces are kept apart here
-    # (see `concatenations.py`). A constant vector that meets it is cut into matching pieces.
+    # value. `optax.flatten` concatenates all gradients, but they are kept here as separate pieces
+    # (see `concatenations.py`). When an equation combines those pieces with a filled vector, the
+    # value is used to make filled pieces of the same sizes.
     scalars: dict[Atom, jax.Array] = {}
     for eqn in jaxpr.eqns:
         located = eqn.replace(source_info=caller.source_info) if caller else eqn

@@ -44,9 +44,10 @@ def lazy(
             float16 tables.
 
     Raises:
-        ValueError: From `update`, unless each operation on a table is known to treat the rows
-            one by one, or is a sum, maximum or the like over them; the error names the operation
-            and its line. Also if the state does not mirror a table's rows, as in Adafactor.
+        ValueError: From `update`, if an operation on a table is not known to treat each row by
+            itself, and is not a reduction such as a sum or a maximum. The error names the operation
+            and its line. Also raised if a table's state does not have a row for each row of the
+            table, as in Adafactor.
 
     Examples:
         >>> import jax.numpy as jnp, optax, jaxlayers as jl

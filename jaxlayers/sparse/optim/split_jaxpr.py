@@ -9,10 +9,11 @@ is refused. For `g / sqrt(sum(g * g))`, with `g` the gradient of a table:
     c = sqrt b          shared: has no rows, and is computed once
     d = div g c         row-wise: computed by the last pass, which also writes the table
 
-`row_rules.py` lists the equations that are row-wise or reductions. Padding is left out of every
-reduction. In a reduction, each untouched row counts as a row of zeros, so a statistic of the
-gradient equals that of the dense gradient. The untouched rows of the table and its state are not
-really zero, so a numeric reduction over those arrays alone is refused unless it is a norm.
+`row_rules.py` lists the equations that are row-wise or reductions. A reduction skips the rows that
+only pad the sparse gradient to a static size. It counts each untouched row as a row of zeros, so a
+statistic of the gradient equals that of the dense gradient. The untouched rows of the table and its
+state are not really zero, so a numeric reduction over those arrays alone is refused. A norm is the
+exception: it is allowed, and gives the norm of the touched rows.
 """
 
 import dataclasses
@@ -87,7 +88,8 @@ class RowFunction:
     Attributes:
         eqns: Pairs of an equation and a flag for each of its operands, which is true if the operand
             has a row for each row of the table.
-        inputs: The variables of the table's gradient, its state and any parameter.
+        inputs: The variables for the table's gradient, for the optimizer's state, and for the table
+            itself if the optimizer was given the parameters.
         outputs: The variables to compute.
         shared: The values of the operands that have no rows.
         length: The number of rows in the table.
@@ -102,19 +104,19 @@ class RowFunction:
     def __call__(self, ids: jax.Array, inputs: Arrays, untouched: bool = False) -> Arrays:
         """Returns the rows `ids` of the outputs, given the same rows of the inputs.
 
-        A reduction evaluates this function once on a row of zeros, which stands for all the
-        untouched rows, and sets `untouched` for that call. Every `isfinite` then gives true. An
-        optimizer that divides each row by its norm turns the row of zeros into NaN. That NaN is
-        never written, so it must not make a check such as `optax.apply_if_finite` skip the step.
+        `untouched` means that each input is one row of zeros, which a reduction uses in place of
+        the rows that the step did not touch. Every `isfinite` is then forced to be true, because
+        the zeros may turn into NaN, as when a row is divided by its norm. That NaN is never
+        written, so it must not make a check such as `optax.apply_if_finite` skip the step.
         """
         rows: dict[Atom, jax.Array] = dict(zip(self.inputs, inputs, strict=True))
 
         def rows_of(atom: Atom) -> jax.Array:
             if isinstance(atom, Var) and atom in rows:
                 return rows[atom]
-            # `rows` lacks a value only if the table has a single row. An array of length 1 that
-            # does not depend on the table is then computed once, like a learning rate (see
-            # `Program.row_function`). Its one row is repeated for each id.
+            # This line is reached only for a table with a single row. `Program.row_function` then
+            # treats an array of length 1 that does not depend on the table as a constant, so the
+            # array is not in `rows`. Its one row is repeated for each id.
             return jnp.repeat(self.value(atom), ids.size, axis=0)
 
         for eqn, flags in self.eqns:
@@ -180,9 +182,9 @@ class Program:
     def row_function(self, number: int, wanted: Sequence[Atom]) -> RowFunction:
         """Returns the function that computes rows of the `wanted` values, for table `number`.
 
-        A value may be as long as the table without depending on it, as `zeros_like(g)` and noise
-        are. Such a value is computed row by row too, which requires all of its equations to be
-        row-wise.
+        Some values, such as `zeros_like(gradient)` or random noise, have as many rows as the table
+        but do not depend on its contents. They too are computed only for the rows that are needed,
+        so each equation that produces them must treat each row by itself.
         """
         length, inputs = self._tables[number].grad.shape[0], self._inputs[number]
         eqns: dict[int, tuple[JaxprEqn, list[bool]]] = {}
@@ -273,9 +275,9 @@ class Program:
             if name == "reduce_min":
                 raise refusal(f"takes a minimum over its state or the whole table{_at(eqn)}")
             # This reduction reads the table or its state, but sees zeros in place of their
-            # untouched rows. A norm is allowed: it is then the norm of the touched rows, which is
-            # documented, and which LAMB needs. A mean or a variance is refused, because it would be
-            # right neither for the whole table nor for the touched rows.
+            # untouched rows. A norm, which the LAMB optimizer needs, is allowed: it gives the norm
+            # of the touched rows. A mean or a variance is refused, because it would divide a sum
+            # over the touched rows by the size of the whole table.
             steps = [*function.eqns, (eqn, [True] * len(eqn.invars))]
             is_norm = any(row_rules.takes_magnitude(*step) for step in steps)
             reads_gradient = any(atom is function.inputs[0] for atom in operands)

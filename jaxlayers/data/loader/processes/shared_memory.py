@@ -59,7 +59,7 @@ def new_file() -> IO[bytes]:
 
 
 def write(file: IO[bytes], header: object, packed: Packed) -> None:
-    """Replaces the file's contents. The `header` can be read without unpickling the rest."""
+    """Overwrites `file` with `header` and `packed`. Reading the header needs no `unpack`."""
     file.seek(0)
     pickle.dump((header, packed.pickled, list(map(len, packed.buffers))), file)
     for buffer in packed.buffers:

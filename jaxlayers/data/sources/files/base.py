@@ -69,8 +69,8 @@ class File(abc.ABC):
     # The first row of each Parquet row group or ROOT cluster, followed by the number of rows in the
     # file. Groups of 3 and 5 rows give [0, 3, 8]. Groups with no rows are left out.
     edges: list[int]
-    # Zero rows of each column to be read, which show the column's type. The dict is empty for a
-    # file with no rows, because such a file often declares no types.
+    # For each column to be read, an empty array that shows the column's type. The dict itself is
+    # empty for a file with no rows, because such a file often declares no types.
     columns: dict[str, Cells]
 
     @abc.abstractmethod
@@ -313,7 +313,7 @@ def _leaves(
 
 
 def _common_like(files: Sequence[File], conversion: Conversion) -> Columns:
-    """Returns a batch of zero rows. Raises unless all files have its columns, dtypes and shapes."""
+    """Returns an empty batch with the files' columns, dtypes and shapes, which must all agree."""
     first: Columns = {}
     for file in files:
         like: Columns = {}

@@ -1,4 +1,5 @@
-// Exposes batch_rows.h as XLA FFI handlers, and checks what XLA passes to them.
+// The XLA FFI handlers with which `message_sum` reads a batch of rows from a table, or adds a batch
+// into a table. They check their arguments, and call the kernels of batch_rows.h.
 #include "batch_rows.h"
 #include "run_on_pool.h"
 #include "xla/ffi/api/ffi.h"

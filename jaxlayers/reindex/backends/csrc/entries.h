@@ -39,8 +39,9 @@ struct Entries {
 constexpr int64_t kBatch = 512;
 
 // Converts the entries at positions [begin, end) to `Move`s, and calls take(moves, count) on each
-// batch of them. An entry is left out if its source is out of range or its target is outside
-// [first, first + rows). `first` is subtracted from the targets.
+// batch of them. A `Move` holds an entry's source row, its target row minus `first`, and its
+// number. An entry is left out if its source is out of range or its target is outside
+// [first, first + rows).
 //
 // Each index is read only once, so that it cannot change between its range check and its use. JAX
 // may share the indices' memory with a NumPy array that another thread writes.

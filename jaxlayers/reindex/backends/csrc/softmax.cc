@@ -65,9 +65,9 @@ void Spread(const float* table, uint64_t size, const Id* ids, int64_t count, Wid
   }
 }
 
-// Sets each SIMD vector of `p.out` to compute(load, own). load(array) reads an input array of shape
-// [count, width] at the positions that are being written. `table` has a row for each segment, and
-// `own` holds its values for the segments that those positions belong to.
+// Computes p.out[e] from row e of some input arrays and row targets[e] of `table`, which has a row
+// for each segment. It calls compute(load, own) for one SIMD vector at a time: load(array) gives
+// that vector's elements of an input array, and `own` holds the matching elements of `table`.
 template <typename Compute>
 void MapRows(const SoftmaxProblem& p, const float* table, const Threads& threads, Compute compute) {
   ForRows(p, threads, [&](int64_t first, int64_t count) {
