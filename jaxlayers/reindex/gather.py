@@ -1,4 +1,4 @@
-"""`batch_reindex`, the gather."""
+"""`batch_reindex`, which gathers rows like `jnp.take` but has an accurate gradient."""
 
 import functools
 from collections.abc import Callable

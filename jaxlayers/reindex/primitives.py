@@ -161,9 +161,9 @@ def _batch(
             x, place = lax.broadcast(x, [axis_data.size]), 0
         arrays[role], places[role] = jnp.moveaxis(x, place, axis), axis
 
-    # `matched` marks a sum over ties, which sums elements of "source" where "source_keys" (the
-    # data) equals its segment's extreme. The layout has one tuple of dimensions for both arrays. So
-    # if either is mapped, both must get the mapped axis, in the same place.
+    # `matched` marks a sum over ties, which adds an element of "source" only where "source_keys"
+    # equals its segment's extreme. The layout describes "source" and "source_keys" with one tuple
+    # of dimensions. So if either is mapped, both must get the mapped axis, in the same place.
     if layout.matched and mapped & {"source", "source_keys"}:
         for role in ("source", "source_keys"):
             map_along(role, 0)

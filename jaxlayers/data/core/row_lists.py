@@ -60,7 +60,8 @@ def unstack(batch: Batch) -> list[Row]:
     """Splits a freshly read batch into rows, which are views of it that the user may change."""
     leaves, structure = trees.flatten(batch)
     # An object array holds references to Python objects that still belong to the source. Those
-    # objects are copied, so that a user who changes a row does not change the source.
+    # objects are copied, so that a user who changes a row does not change the source. A ragged
+    # column (whose rows differ in shape) is skipped, because reading it already made copies.
     columns = (map(copied, x) if x.dtype.hasobject and not ragged(x) else x for x in leaves)
     return [structure.unflatten(row) for row in zip(*columns, strict=True)]
 

@@ -30,11 +30,13 @@ def order_mix(
 ) -> OrderedSource:
     """Returns the mix with its order: which source fills each position, and with which row.
 
-    The sources follow each other regularly, as in A A B A. That sequence is rotated at random
-    within each batch of `batch_size` positions, so that no shard always gets the same source; 1
-    means no rotation. Under the loader's `partitions` option, each slice of a batch comes from a
-    separate mix, and `stagger` shifts the sequence so that the slices take turns with a rare
-    source.
+    The sources repeat in a regular sequence, such as A A B A. That sequence is rotated at random
+    within each batch of `batch_size` positions, so that no shard always gets the same source. With
+    `batch_size=1`, nothing is rotated.
+
+    Under the loader's `partitions` option, each slice of a batch comes from a separate mix.
+    `stagger` shifts each mix's sequence by a different amount, so that the slices do not all get a
+    row of a rare source in the same batch.
     """
     stagger = stagger or Stagger()
     parts: dict[int, OrderedSource] = {}
@@ -102,8 +104,8 @@ def _locate(
     """Translates positions in an epoch of the mix into positions in the epochs of its sources.
 
     Yields:
-        A source, the indices into `positions` that it fills from one of its own epochs, the number
-        of that epoch, and the positions in it.
+        Tuples `(source, places, epoch, own)`. They say that `positions[places]` of the mix are the
+        positions `own` in epoch `epoch` of the source with the index `source`.
     """
     for source, places, first, offsets in span.draws(positions):
         rows = len(mix.parts[source])

@@ -41,7 +41,7 @@ class OrderOptions:
     version: OrderVersion
 
     def reseeded(self, *name: str | int) -> "OrderOptions":
-        """Returns the options for one source of a mix, or one partition, with a seed of its own."""
+        """Returns these options with a new seed, for one source of a mix or for one partition."""
         return dataclasses.replace(self, seed=make_key(self.seed, *name))
 
 
@@ -50,14 +50,13 @@ class OrderedSource(NamedTuple):
 
     Attributes:
         source: The rows.
-        layout: A string that identifies what the order depends on besides the loader's simple
-            options, such as the sizes of the blocks. A saved state stores it, and only a loader
-            with the same layout accepts that state.
+        layout: A string that names the order, including details such as the sizes of the blocks. A
+            saved state stores it, and only a loader with the same layout accepts that state.
         reader: Returns a new reader, for one iterator.
         row_numbers: The order as row numbers, if the source is read by row.
-        block_orders: One list for each underlying source that is shuffled in blocks, holding the
-            blocks and the `BlockOrder` of each of its partitions. `poor_shuffle` in
-            `shuffle_warning.py` decides from such a list whether to warn.
+        block_orders: What `shuffle_warning.py` needs to warn of a poor shuffle. Each underlying
+            source that is shuffled in blocks has one list, with a pair of blocks and their
+            `BlockOrder` for each partition.
         groups: The `GroupOrder`, if the loader was given `groups`. It tells which rows are padding.
         in_version: Returns the same source in the order of a given `OrderVersion`, for resuming a
             state that an older release saved.
@@ -92,9 +91,10 @@ def order_plain(
     if fits_in_memory(blocks, options.memory.partitions):
         cached = Cached(source.like, blocks)
         blocks = cached.blocks()
-        # A source of a mix that fits into one window is read by row from the cache. The mix may go
-        # through many epochs of so small a source in one batch, and planning each epoch in blocks
-        # is slow. No extra decoding results, since the first window would need every block anyway.
+        # If this source is part of a mix and fits into one window, it is read by row from the
+        # cache. The mix may go through many epochs of so small a source in one batch, and planning
+        # each epoch in blocks is slow. Reading by row decodes no more blocks, since the first
+        # window would need all of them anyway.
         if in_mix and options.version == OrderVersion.CURRENT and order.rows <= order.window_rows:
             return order_plain(cached, options)._replace(block_orders=[[]] if shuffle else ())
     reader = partial(BlockReader, blocks, source.like, order)

@@ -13,8 +13,8 @@ from jaxlayers.data.sources.loadable import Loadable
 from jaxlayers.data.sources.mix import Mix
 
 _MOST_ROWS_SEEN = 1 << 17
-# A source with fewer rows than this for each shard may miss a shard by chance, so it is not
-# reported.
+# A source is reported only if it gives at least this many rows per shard on average. A rarer source
+# may miss a shard by chance.
 _ENOUGH_ROWS = 4
 
 

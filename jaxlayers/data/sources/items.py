@@ -61,7 +61,7 @@ class Items(Loadable):
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether the dataset is anything but a plain list or range."""
+        """Whether indexing may run the user's code. Only a plain list or range is known not to."""
         return type(self._items) not in (list, range)
 
     @cached_property
@@ -88,7 +88,7 @@ class Items(Loadable):
         check_same_length(self._items, self._length, len(self._items))
 
     def _at_once(self, indices: list[int]) -> list[Row] | Batch:
-        """Calls `__getitems__`, which gives a list of rows or a batch, and checks their number."""
+        """Calls `__getitems__`, and checks that its list or batch has one row for each index."""
         items = checks.call("The source's __getitems__", self._items.__getitems__, indices)
         if isinstance(items, list):
             counts = {len(items)}
@@ -110,8 +110,9 @@ class Items(Loadable):
     def _samples(self) -> dict[str, np.ndarray]:
         """Maps a leaf's path to one of its values, from rows sampled evenly over the dataset.
 
-        Only floats, complex numbers, times and uint64 are recorded. `stack` uses the value for the
-        dtype of a leaf that is all null in a batch, or whose uint64 values all fit int64 there.
+        `stack` takes a leaf's dtype from this value when a batch does not show the dtype: when the
+        leaf is null in every row, or holds uint64 hashes that all happen to fit int64. So only
+        uint64 and the dtypes with a NaN or NaT (floats, complex numbers and times) are recorded.
         """
         found = {}
         for index in range(0, len(self), -(-len(self) // _SAMPLED_ROWS)):

@@ -122,8 +122,8 @@ class Mix(Joined):
     def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Finds which of the mixed sources gives each of `rows`, and from which of its own rows.
 
-        `rows` are positions in the mix's first epoch, unshuffled, as `mix[rows]` shows them. Each
-        item is a source's index, the indices into `rows` that it fills, and its own row numbers.
+        `rows` are positions in the mix's first epoch, unshuffled, as `mix[rows]` shows them. Yields
+        tuples `(i, places, numbers)`: `rows[places]` are the rows `numbers` of source `i`.
         """
         # `mix_order.pattern` says which source fills each position `start + offset`, and overflows
         # on offsets of 2**30 or more. So the rows are grouped into ranges of 2**30, with one call
@@ -139,9 +139,9 @@ class Mix(Joined):
     def can_gather(self) -> bool:
         """Whether batches may be built with `Mix.gather`, the faster alternative to `Joined.join`.
 
-        Both put rows of several sources into one batch, but `gather` checks neither shapes nor
-        casts. So it is ruled out if rows come from a user's dataset or code, or if casting a source
-        to the dtype that the sources have in common could change a value.
+        Both put rows of several sources into one batch, but `gather` does not check that shapes
+        match or that casts are exact. So it is ruled out if rows come from a user's dataset or
+        code, or if casting a source to the batch's dtype could change a value.
         """
         if self.opaque or self.runs_user_code:
             return False
@@ -157,9 +157,9 @@ class Mix(Joined):
         likes, structure = trees.flatten(self._unlabelled)
         results = [host_arrays.empty((len(rows), *like.shape[1:]), like.dtype) for like in likes]
         is_first = True
-        # The source that is read first can gather into the whole of `results`, with no temporary
-        # array, because later sources overwrite the rows that are theirs. So the source with the
-        # largest share of the mix is read first.
+        # The source that is read first may fill all of `results` with one `take`, which saves a
+        # temporary array. The other sources then overwrite their own rows. The saving is greatest
+        # for the source with the largest share of the mix, so that one is read first.
         for source in sorted(range(len(self.parts)), key=lambda i: -self.shares[i]):
             (places,) = (owners == source).nonzero()
             if places.size:

@@ -34,7 +34,7 @@ from jaxlayers.reindex.segments import segment_sum
 # their time passing work between XLA's threads.
 _EDGES_PER_DEVICE = 16384
 # If every input of `message_sum` has at most this many elements in a row, the default batch has
-# twice as many edges.
+# twice as many edges, since narrow rows take less of the cache.
 _NARROW_ROW = 16
 # The default batch size is rounded up to a multiple of this, because matrix products are quickest
 # at such sizes.
@@ -273,7 +273,10 @@ def _all_at_once(
     mode: Mode | None,
     implementation: Implementation | None,
 ) -> Tree:
-    """Calls `fn` directly on all edges, so that Linen can keep the parameters that it creates."""
+    """Computes `message_sum` during a Linen `init`, by calling `fn` once on all edges.
+
+    The usual loop traces `fn` into a jaxpr, from which Linen could not keep new parameters.
+    """
     (sources, targets), poison = ids, marks_bad_rows(mode)
     ends = {Role.SOURCE: sources, Role.TARGET: targets}
     rows = [

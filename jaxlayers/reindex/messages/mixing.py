@@ -24,8 +24,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 # still has the length of the batch.
 _MOVES = {"concatenate", "dynamic_slice", "gather", "pad", "reshape", "slice", "split", "unstack"}
 _MOVES |= {"dynamic_update_slice", "scatter"}
-# The user's `fn` may not reduce over a batch of edges, except with these primitives. Functions use
-# `any` and `all` to skip work or to check their inputs, and not to compute an edge's result.
+# The user's `fn` may not reduce over a batch of edges, except with these forms of `any`, `all` and
+# `max`. Code typically uses them to skip work or to check its inputs, and not to compute an edge's
+# result. The `unvmap_` primitives are Equinox's, and reduce over the axis of a `vmap`.
 _GUARDS = {"reduce_and", "reduce_or", "unvmap_all", "unvmap_any", "unvmap_max"}
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 # These primitives combine or reorder elements along an axis but keep the shape, so the shape cannot
@@ -87,9 +88,10 @@ def _apply(eqn: JaxprEqn, inputs: list[_Status], size: int) -> list[_Status]:
     earlier = [status for status in inputs if isinstance(status, str)]
     if earlier:
         return [earlier[0]] * len(eqn.outvars)
-    # Tracking stops if no input has the axis of edges, at an allowed reduction such as `any`, and
-    # at a loop or branch with several results. Some of those results may not depend on the edges,
-    # and would be reported as combining edges by mistake.
+    # The outputs count as having no axis of edges in three cases: no input has that axis, the
+    # equation is an allowed reduction such as `any`, or it is a loop or branch with several
+    # results. In the last case a result that never depended on the edges, such as a loop counter,
+    # would otherwise be reported as combining them.
     if True not in inputs or name in _GUARDS or (inner and len(eqn.outvars) > 1):
         return [False] * len(eqn.outvars)
     shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]

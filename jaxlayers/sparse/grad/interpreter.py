@@ -298,8 +298,8 @@ def _scan(call: _Call) -> Result:
         raise _refusal(call, call.tables[first_x:], "is sliced by `scan`")
     initial, carried = call.operands[num_consts:first_x], call.tables[num_consts:first_x]
 
-    # The body must return a table in the carry unchanged, so the new loop leaves the table out of
-    # the carry and closes over it. If the table stayed in the carry, JAX would save a copy of it at
+    # A body that changes a carried table is refused. So the new loop can leave the table out of the
+    # carry and close over it. If the table stayed in the carry, JAX would save a copy of it at
     # every step for the backward pass.
     def without_tables(carry: Arrays) -> list[jax.Array | None]:
         return [None if table else x for table, x in zip(carried, carry, strict=True)]
@@ -397,10 +397,10 @@ def _shard_map(call: _Call) -> Result:
             spread[site] = tuple(axis for axis in axes if axis in varying or not checked)
             part = jaxpr.invars[call.tables.index(record.table)].aval
             corner = sharding.corner(part.shape, specs[record.table], axes)
-            # `corner`, the index at which this device's shard of the table starts, goes into the
-            # lookup's record. A `scan` inside the `shard_map` has given each array of that record a
-            # leading axis for its steps, so `corner` needs those axes too. They are the shape of
-            # `record.sample`, a field that is otherwise a scalar.
+            # `corner` is the index at which this device's shard of the table starts. It goes into
+            # the lookup's record, whose arrays have a leading axis for each `scan` around the
+            # lookup. `corner` needs those axes too. `record.sample` began as a scalar, so its shape
+            # consists of exactly those axes.
             corner = lax.broadcast(corner, record.sample.shape)
             corner = corner if record.corner is None else corner + record.corner
             record = vary(dataclasses.replace(record, corner=corner), varying)
@@ -409,9 +409,9 @@ def _shard_map(call: _Call) -> Result:
 
     mapped = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(axes), check_vma=checked)
     in_specs, out_specs = list(params["in_specs"]), list(params["out_specs"])
-    # The new `shard_map` also returns a `LookupRecord` for each lookup, whose `out_specs` are the
-    # mesh axes over which that lookup varies. Tracing `body` stores those axes in the dict
-    # `spread`, so `body` is first traced once without returning the records.
+    # The new `shard_map` also returns a `LookupRecord` for each lookup. A record's `out_specs` must
+    # name the mesh axes over which the lookup varies, which are known only after tracing. So `body`
+    # is first traced without returning the records, and stores those axes in `spread`.
     without_records = mapped(lambda x: body(x, None)[0], in_specs=(in_specs,), out_specs=out_specs)
     jax.eval_shape(lambda: without_records(call.operands))
     for table, spec in zip(tables, out_specs, strict=True):

@@ -85,7 +85,7 @@ def evaluate(eqn: JaxprEqn, operands: Sequence[Any], may_have_rows: bool) -> lis
 
     Such a vector is held as `Pieces`, the separate arrays that would be joined to form it. Returns
     None if the equation involves no such vector, or needs the real vector. `may_have_rows` says
-    whether an operand or a result might hold a table's rows, to judge by its length.
+    whether some operand or result has a length that is a multiple of a table's number of rows.
     """
     name, given = eqn.primitive.name, [x for x in operands if isinstance(x, Pieces)]
     # A split into one part changes nothing. `optax.flatten` makes such a split when the parameters

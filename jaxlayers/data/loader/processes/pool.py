@@ -65,7 +65,7 @@ class _Process:
         return self._popen.poll()
 
     def end(self) -> None:
-        """Kills the process, and any that the user's code has started in it."""
+        """Kills the worker process, and any child processes that the user's code has started."""
         if self.exit_code() is None:
             # `killpg` raises one of these errors if the process has exited since the check above.
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -94,7 +94,7 @@ class ProcessPool:
         register_for_forks(self)
 
     def add_job(self, threads: Threads, size: int) -> int:
-        """Returns a number for a new job, after starting processes until `size` are alive."""
+        """Starts worker processes until `size` are alive, and returns a number for a new job."""
         with self._lock:
             if threads.stopped:
                 raise Stopped
@@ -167,7 +167,7 @@ class ProcessPool:
                     self._processes.pop().end()
 
     def release(self) -> None:
-        """Notes that the loader was garbage collected, so workers end with its last iterator."""
+        """Ends the workers once no iterator uses them. The loader's finalizer calls this."""
         self._released = True
         self.close_if_idle()
 
@@ -196,7 +196,9 @@ class ProcessBatchMaker:
         worker_init: Callable[[], object] | None,
     ) -> None:
         self._pool = pool
-        # Arrays, lists and files are read in this process, so that no worker needs a copy of them.
+        # The workers get a copy of the source only if reading it runs the user's code and it is not
+        # read in blocks. Any other source, such as an array or a file, is read in this process,
+        # which sends the workers only the rows of each batch.
         self._sends_source = ordered.source.runs_user_code and not ordered.source.in_blocks
         self._reading = threading.Lock() if ordered.source.opaque else contextlib.nullcontext()
         # The job's number, the file that holds the pickled job, and the classes that were pickled

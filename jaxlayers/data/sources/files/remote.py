@@ -223,8 +223,8 @@ class _FileCache(_Cache):
                 with self._cache.open(path) as file:
                     copy = file.name
             except FileNotFoundError as error:
-                # `prepare` has just got this file's size from the server, so the file exists and
-                # the request must have failed.
+                # The caller has just got this file's size from the server, so the file exists. A
+                # "not found" here therefore means that the request failed.
                 raise OSError("the server did not confirm that the file exists") from error
             if size in (None, os.path.getsize(copy)) or self._cache.compression:
                 return copy

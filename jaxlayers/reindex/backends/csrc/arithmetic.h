@@ -75,26 +75,28 @@ struct Arithmetic {
   // For each `Move` (a checked entry) in order, adds row `from` of the data, times the entry's
   // weights, to row `to` of the sums.
   void (*add_by_move)(const Tile& tile, const Move* moves, int64_t count);
-  // Adds weighted data rows to rows of sums, with the same bits as add_by_move. It is faster if
-  // entries with equal targets are consecutive.
+  // Adds weighted data rows to rows of sums, with the same bits as add_by_move. Of the two, this
+  // loop is the faster when entries with equal targets are consecutive.
   void (*add_by_run)(const Tile& tile, const Move* moves, int64_t count);
   // For each `Move` (a checked entry), writes the dot products of row `from` of `factors.x` and row
-  // `to` of `factors.y`. x has the dtype that was passed to ArithmeticFor. The array has one loop
-  // for each `Dtype` of y. Either both dtypes are float64 or neither is.
+  // `to` of `factors.y`. x has the dtype that was passed to ArithmeticFor. Index `dot_by_move` with
+  // the `Dtype` of y. Either both dtypes are float64 or neither is.
   void (*dot_by_move[4])(const Factors& factors, const Move* moves, int64_t count);
   void (*add_sums)(void* sums, const void* more, int64_t count);
-  // Rounds sums to the dtype that was passed to ArithmeticFor, to nearest with ties to even.
+  // Rounds sums to the nearest value of the dtype that was passed to ArithmeticFor. A sum halfway
+  // between two values goes to the even one.
   void (*round)(void* out, const void* sums, int64_t count);
   Comparisons compare;
-  // Writes exp(x) for each x, always in float32. -inf gives 0, and any other x outside [-limit,
-  // limit] gives NaN. The caller must ensure that no x within the limits exceeds 88, where exp
-  // overflows.
+  // Writes exp(x) for each x, always in float32. -inf gives 0. Any other x outside [-limit, limit]
+  // gives NaN, which tells the softmax to subtract each segment's maximum and try again. exp
+  // overflows above 88, so a caller that passes a higher `limit` must pass no x above 88.
   void (*exponentials)(float* out, const float* x, int64_t count, float limit);
 };
 
 // A function that returns one instruction set's inner loops for a dtype. All instruction sets give
 // the same bits, for three reasons: a SIMD vector holds columns of one row and never several rows,
-// a dot product keeps the same number of partial sums on each, and fused multiply-add is not used.
+// a dot product keeps the same number of partial sums whatever the width of the vectors, and fused
+// multiply-add is not used.
 using InstructionSet = Arithmetic (*)(Dtype dtype);
 namespace baseline {
 Arithmetic ArithmeticFor(Dtype dtype);
