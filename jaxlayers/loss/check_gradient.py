@@ -40,8 +40,8 @@ def check_gradient(
 ) -> None:
     """Checks that a callback's `grads`, or a function's `vjp`, give the true derivative.
 
-    Floating inputs are passed as float64. It calls the callback at least twice for each element,
-    so give it a small batch. Inputs whose gradient is `None` are skipped.
+    Floating inputs are passed as float64. The callback runs at least twice for each element, so
+    use a small batch. Inputs whose gradient is `None` are skipped.
 
     Args:
         callback: A callback for `memory_loss` that returns its own gradient or, with `vjp`, a
@@ -138,7 +138,9 @@ def _read_weighted(
 def _compare(
     each: Sequence[Probes], grad: np.ndarray, rtol: float, atol: float | None, size: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Compares `grad` with finite differences, trying the step size of each of `each` in turn.
+    """Compares `grad` with finite differences, trying several step sizes in turn.
+
+    `each` holds one `Probes` for each step size.
 
     Returns each element's error divided by its tolerance, and the numeric derivatives, for the step
     size with the fewest wrong elements. `size` is the sum of the magnitudes of the loss's terms,

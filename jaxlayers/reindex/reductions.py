@@ -1,8 +1,9 @@
 """The arithmetic of the segment reductions, on one array whose arguments have been checked.
 
-Everything here is built from the primitives in `primitives.py`, so it inherits their accuracy,
-their fixed order of additions and their rules for `vmap` and meshes. For example, the softmax of
-the logits [1, 5, 1] with the segment ids [0, 1, 0] takes these steps:
+The reductions are built from the primitives in `primitives.py`, so they inherit their accuracy,
+their fixed order of additions and their rules for `vmap` and meshes. (`softmax_kernel.py` replaces
+a narrow softmax on a CPU by one C++ kernel.) For example, the softmax of the logits [1, 5, 1] with
+the segment ids [0, 1, 0] takes these steps:
 
     maximum of each segment       [1, 5]
     gathered back to the rows     [1, 5, 1]
@@ -124,9 +125,9 @@ def total_weights(
 ) -> jax.Array:
     """Sums the weights of each segment's entries, or counts the entries if they have no weights.
 
-    The totals come from the sum that `layout` and `arrays` describe, with the source table replaced
-    by ones, one column for each weight of an entry. They broadcast against `like`, which is the
-    result of the reduction over the real table.
+    It runs the weighted sum that `layout` and `arrays` describe on a source table of ones. If each
+    entry has several weights (one for each head), each segment gets as many totals. The totals
+    broadcast against `like`, which is the result of the reduction over the real table.
     """
     rows, *row = arrays["source"].shape
     heads = [n if d in layout.heads else 1 for d, n in zip(layout.source[1:], row, strict=True)]
@@ -218,7 +219,7 @@ def _fill_empty(
 
 @_as_one_program
 def segment_argmax(segments: Segments, data: jax.Array, ids: Arrays, _: np.dtype) -> jax.Array:
-    """Finds the smallest position among the rows that attain each segment's maximum."""
+    """Returns the index of the first row that equals each segment's maximum, or -1 if none."""
     data, like_ids = lax.stop_gradient(data), ids["target_ids"]
     largest = segments.spread(_extreme(True, segments, data, ids), ids, data)
     dtype = index_dtype(like_ids.size)

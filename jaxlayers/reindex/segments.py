@@ -225,7 +225,7 @@ def segment_logsumexp(
     """Computes `log(sum(exp(data)))` for each segment. It is called as `segment_sum` is.
 
     Large values do not overflow. An empty segment is `-inf`, and integers give floats. The gradient
-    is `segment_softmax`, so a row of `-inf` gets none, even if its whole segment is `-inf`.
+    is `segment_softmax`, which is 0 for a row of `-inf`, even if its whole segment is `-inf`.
 
     Examples:
         >>> import jax.numpy as jnp, jaxlayers as jl
@@ -335,7 +335,11 @@ def _read_segments(segment_ids: Indices | Edges, num_segments: int | None) -> tu
 
 
 def _one_array_or_a_tree(data: Tree, ids: Ids, axis: int) -> Tree:
-    """Stacks a list or tuple into one array if it holds only scalars, or one row for each id."""
+    """Decides whether a list or tuple is the rows of one array, or a pytree of arrays.
+
+    It is stacked into one array if its items are all scalars, or if the stacked array would have a
+    row for each id. Otherwise it is returned unchanged.
+    """
     if not isinstance(data, list | tuple):
         return data
     if any(np.ndim(leaf) for leaf in jax.tree.leaves(data)):

@@ -12,7 +12,7 @@ of a small lookup's gradient.
 | --- | --- |
 | "scatter rows" | a + c, b and 0, to add at [7, 2, 7]. Only a CPU does that in a fixed order. |
 | "scatter sums" | b and a + c, to add at the distinct rows [2, 7] |
-| "gather" | the short table [a + c, b, 0, 0], and the slot in it of every row of the whole table |
+| "gather" | the short table [a + c, b, 0, 0], where row 7 reads a + c, row 2 b, and the rest 0 |
 | "whole" | the whole table, from the kernel |
 """
 
@@ -122,8 +122,8 @@ def sum_distinct(
 
     Returns a row number and a sum for each entry, with the entries sorted by target. The first
     entry of each target gets that target's row number and its whole sum. Every other entry gets a
-    distinct negative row number, which the scatter drops. The targets [7, 2, 7] give the row
-    numbers [2, 7, -3].
+    distinct negative row number, which the scatter drops. For example, the targets [7, 2, 7] are
+    sorted to [2, 7, 7], and give the row numbers [2, 7, -3].
     """
     sources, targets, weights, order = entries
     assert targets is not None

@@ -68,12 +68,16 @@ class Padding:
         return {name: padded, f"{name}_length": lengths.astype(np.int32)}
 
     def value_for(self, name: str) -> Any:
-        """Returns the pad value that was given for a column."""
+        """Returns the pad value that was given for a column, or 0 if a dict omits the column."""
         value = self.pad_value
         return value.get(name, 0) if isinstance(value, Mapping) else value
 
     def fill(self, name: str, where: str, dtype: np.dtype) -> Any:
-        """Returns the pad value for a column, which its dtype must be able to hold."""
+        """Returns the value that pads a column of `dtype`.
+
+        A column of text or objects is padded with "" unless the pad value is text. A column of
+        integers or booleans raises if its dtype cannot hold the pad value.
+        """
         value = self.value_for(name)
         is_text = isinstance(value, str | bytes)
         if dtype.hasobject or dtype.kind in "SU":

@@ -100,16 +100,15 @@ class LoaderIterator(LockedIterator, Stream):
                 self._options.processes.close_if_idle()
             raise
         finally:
-            # A notebook keeps the last traceback, and with it this frame's variables. They are
-            # cleared so that an iterator which the user has dropped is still garbage collected,
-            # which ends its threads.
+            # A notebook keeps the last traceback, and with it this frame's variables. Clearing
+            # the variables lets an iterator that the user has dropped be garbage collected, which
+            # ends its threads.
             self = workers = threads = None  # type: ignore[assignment]
 
     def _start(self, threads: Threads) -> ReadAhead:
-        # With the loader's option `groups`, a `GroupOrder` fills batches with groups of rows that
-        # share a label, and says which rows only pad a group. `set_state` may have switched to an
-        # older version of that order. So the schedule, which makes the padding masks, is given the
-        # one in use.
+        # With the loader's option `groups`, batches consist of groups of rows that share a label.
+        # The schedule makes each batch's mask by asking the order which rows only pad a group. It
+        # is given the order again here, because `set_state` may have switched to an older version.
         schedule = dataclasses.replace(self._maker.schedule, groups=self._ordered.groups)
         maker = dataclasses.replace(self._maker, schedule=schedule)
         return ReadAhead(threads, self._ordered, maker, self._options, self._end)
@@ -120,9 +119,10 @@ class LoaderIterator(LockedIterator, Stream):
         self.number += 1
 
     def lookahead(self, threads: Threads, own: Callable[[Batch], Batch]) -> Lookahead:
-        """Lets the prefetcher take batches straight from workers that run in the group `threads`.
+        """Lets the prefetcher take batches straight from this iterator's workers.
 
-        The iterator's position moves only when the prefetcher hands a batch to its consumer.
+        The workers are started in `threads`, so closing `threads` ends them. The iterator's
+        position moves only when the prefetcher hands a batch to its consumer.
         """
         self._threads.refuse_after_fork()
         taken = handed_out = self.number

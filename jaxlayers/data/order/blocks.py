@@ -35,8 +35,8 @@ _MOST_LANES = 32
 # The limit on the number of lanes if the user passes `shuffle_memory`, and thereby asks for a
 # better shuffle even if windows take longer to fill.
 _MOST_LANES_ON_REQUEST = 1024
-# Each source that was passed to `concatenate` gets lanes of its own, unless there are more sources
-# than this.
+# Each source that was passed to `concatenate` gets lanes of its own, if the memory allows and there
+# are at most this many sources.
 _MOST_PARTS = 256
 _WINDOW_BYTES = 8 * MIB
 _MOST_WINDOW_ROWS = 1 << 16
@@ -196,8 +196,8 @@ class BlockOrder:
         # round differently in another version of NumPy, which would change the order of the rows.
         ends = np.cumsum([np.cumsum(each)[-1] for each in weights])
         # This is systematic sampling: the running totals are rounded down after adding one random
-        # offset below 1. Each block then gets its expected number of draws on average, even if that
-        # number is below 1.
+        # offset below 1. So a block whose exact share is 0.3 draws gets one draw in 30% of the
+        # epochs, and none in the others.
         offset = make_key(self._seed, "offset", epoch) % MIB / MIB
         counts = np.diff(np.floor(ends / ends[-1] * self.rows + offset), prepend=0).astype(int)
         reads = []

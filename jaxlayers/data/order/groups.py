@@ -48,8 +48,8 @@ class GroupOrder:
     def layout(self) -> str:
         """Names this order in a saved state, by its rows per group and a hash of the rows' labels.
 
-        The suffix marks an order that picks distinct labels for a short last batch. The order from
-        `earlier` does not do that, and a state must say which of the two it was saved with.
+        The suffix marks an order that picks distinct labels for a short last batch. It tells that
+        order apart from the older version (see `earlier`), which fills that batch at random.
         """
         return f"groups-{self._size}-{self._digest}" + "-last-by-label" * self._chooses_last
 
@@ -118,10 +118,10 @@ class GroupOrder:
         if not batches or self._per_batch == 1:
             return groups
         if self._chooses_last:
-            # The short last batch takes the groups at the end of `groups`. To give that batch
-            # distinct labels, each label's last group is sorted to the end. If a label has more
-            # groups than there are full batches, its last group comes last of all, because
-            # otherwise some full batch would have to hold two groups of that label.
+            # A group is some rows with one label. The short last batch takes the groups at the end
+            # of `groups`, so one group of each label is sorted there to give it distinct labels.
+            # Labels with more groups than there are full batches go at the very end: unless the
+            # short batch takes one of their groups, a full batch must hold that label twice.
             of_label = self._groups[label[groups]]
             groups = groups[np.lexsort((of_label > batches, nth[groups] - of_label))]
         whole = batches * self._per_batch

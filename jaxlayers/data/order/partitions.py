@@ -33,9 +33,9 @@ class Partitions:
 
     A partition is one of `count` nearly equal ranges of the source's rows, and each shard reads
     only its own partitions. Each partition gives an equal slice to every full batch, and its
-    remaining rows to the short last batch. The function `edges` divides both the source and that
-    last batch among the partitions. So if the last batch divides evenly among the shards, each
-    shard's slice of it holds only rows of that shard's own partitions, as in a full batch.
+    remaining rows to the short last batch. For example, with 11 rows, 2 partitions and batches of
+    4, the unshuffled batches are [0 1 | 5 6], [2 3 | 7 8] and [4 | 9 10]. If the last batch divides
+    evenly among the shards, each shard's slice of it also comes from that shard's own partitions.
     """
 
     rows: int

@@ -38,8 +38,8 @@ class Samples(NamedTuple):
 def draw(strategy: EvolutionStrategy, probes: Probes, seed: np.ndarray) -> Iterator[Samples]:
     """Draws random perturbations, calls the callback on them, and yields the results in batches.
 
-    Batches bound the memory. `Probes.pairs_at_once` chooses how many perturbations a batch has,
-    from the sizes of the callback's inputs and result alone.
+    Working in batches bounds the memory: the larger the callback's inputs or result, the fewer
+    perturbations a batch has (see `Probes.pairs_at_once`).
     """
     tree = probes.callback.tree
     inputs = {index: probes.leaves[index] for index in probes.wanted}

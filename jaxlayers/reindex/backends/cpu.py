@@ -18,7 +18,7 @@ _REPEATS, _SOFTMAX = "jaxlayers_merge_repeats", "jaxlayers_softmax"
 WIDEST_SOFTMAX = 64
 
 # A row of at most this many bytes is narrow: several share a cache line. `wants_order` may leave
-# the entries of such rows unsorted, since reading them in sorted order would waste most of a line.
+# their entries unsorted, since sorted entries jump between rows and use little of each line read.
 _NARROW_BYTES = 32
 # `wants_order` assumes that a table of sums of up to this many bytes stays in the CPU's cache, so
 # that random writes into it are cheap.
@@ -101,8 +101,8 @@ def merge_repeats(rows: jax.Array, ids: jax.Array) -> jax.Array:
     """Sums the rows that share an id, so that XLA's scatter-add of the result stays accurate.
 
     The first row of each id is replaced by the sum of all that id's rows, computed in float64, and
-    the id's other rows by zeros. If there are many narrow rows and their ids rarely repeat, the
-    rows are returned unchanged.
+    the id's other rows by zeros. Many narrow rows whose ids rarely repeat are returned unchanged,
+    because finding the few repeats would take about as long as the scatter itself.
 
     Args:
         rows: `[count, ...]`, float32 or float64.
@@ -145,9 +145,9 @@ def _call(
     **attributes: np.int64 | bool,
 ) -> jax.Array:
     # Axes of size 1 are removed from the operands and the result, because XLA may copy a whole
-    # table only to move such an axis. The operands are not flattened to vectors, because the XLA
-    # loop that produces a flattened operand would need a division for every element. An operand
-    # that is None is passed as an empty array.
+    # table only to change where such an axis comes in its memory layout. The operands are not
+    # flattened to vectors, because the XLA loop that produces a flattened operand would need a
+    # division for every element. An operand that is None is passed as an empty array.
     operands = (jax.lax.iota(np.int32, 0) if x is None else x.squeeze() for x in (table, *others))
     call = jax.ffi.ffi_call(name, result.update(shape=[n for n in result.shape if n != 1]))
     heads, width = np.uint32(table.shape[-2]), np.int64(table.shape[-1])

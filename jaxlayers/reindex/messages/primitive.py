@@ -246,7 +246,9 @@ def _transpose(
 def _batch(
     axis_data: Any, arguments: Arrays, dims: Sequence[int | None], *, body: Jaxpr, plan: Plan
 ) -> tuple[Arrays, list[int | None]]:
-    """The rule for `vmap`: applies `message_p` again, with `jax.vmap` of the per-batch jaxpr.
+    """The rule for `vmap`: applies `message_p` again, with `jax.vmap` of the jaxpr `body`.
+
+    `body` computes the messages of one batch of edges.
 
     If the ids are mapped, each example is a graph of its own, and the mapped axis comes first.
     Otherwise all examples share one graph, and the mapped axis follows the axis of nodes or edges.

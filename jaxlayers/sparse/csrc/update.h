@@ -1,7 +1,7 @@
 // Runs an optimizer's arithmetic on the touched rows of a table, in one pass over those rows.
 //
 // optim/bytecode.py compiles the optimizer to instructions for a small register machine, and Run
-// executes all the instructions on one block of rows after another. For example, take SGD with the
+// executes all the instructions on a few rows at a time. For example, take SGD with the
 // scalar -0.1 in register r0, and a table row [1, 1] whose gradient is [10, 20]:
 //
 //   kGradient  r1            r1 = [10, 20]
@@ -68,8 +68,8 @@ struct Update {
   std::vector<float> scalars;
   std::vector<Array> arrays;
   Runs<float> gradient;
-  // The table row that each of the gradient's `gradient.runs` rows belongs to. The ids are
-  // distinct, except for padding at the end, which has the out-of-range id `table_rows`.
+  // For each run of `gradient`, the table row that the run's sum updates. The ids are distinct,
+  // except for padding at the end, which has the out-of-range id `table_rows`.
   const int32_t* ids;
   int64_t table_rows;
   // Receives the optimizer's change to the table, a row for each of `ids`. Null if not wanted.

@@ -4,8 +4,8 @@ The optimizer is traced at every call, so it sees the current Python values, and
 may be of any type. Only its jaxpr is handed to `jit`. Equal jaxprs share a compiled program, so a
 training loop outside `jit` compiles once.
 
-The inputs of the jaxpr are of two kinds. Each table has a group of arrays with its rows: its
-gradient, its state and the parameter. All other inputs are *shared*. For example, take Adam, a
+The inputs of the jaxpr are of two kinds. A table, its gradient and the state that the optimizer
+keeps for each of its rows form a *group*. All other inputs are *shared*. For example, take Adam, a
 table of shape (1000, 8), a dense bias, and a gradient that touches rows 3 and 7:
 
     the table's group    its gradient, its moments `mu` and `nu`, and the table itself
@@ -53,14 +53,14 @@ class _Step:
     An input is *shared* if it does not have the rows of a table, as with a step count.
 
     Attributes:
-        jaxpr: Takes its constants, the shared inputs, and then each table's gradient, state and
-            any parameter. Returns the leaves of the new state, and then those of the updates.
+        jaxpr: Takes its constants, the shared inputs, and then each table's gradient, state and,
+            if `has_params`, values. Returns the leaves of the new state, and then of the updates.
         fingerprint: A summary of `jaxpr` that is compared and hashed in its place.
         names: The name of each output, for error messages.
         with_rows: For each table, the indices of the outputs that are its update and its new state.
         carried: For each shared leaf of the state, the index of its old value among the shared
             inputs, and the index of its new value among the outputs.
-        has_params: Whether each table's last input is the parameter.
+        has_params: Whether the optimizer was given `params`, so that the tables are inputs too.
     """
 
     jaxpr: Jaxpr = dataclasses.field(compare=False)
@@ -82,8 +82,8 @@ def update_by_rows(
     """Returns what `update(grads, state, params)` does, computed for the touched rows alone."""
     trees = {"updates": grads, "state": state, "params": params}
     given, structure = _by_name(trees)
-    # `written` lists, for each table, the names of its update and of the state leaves that have its
-    # rows. A name is a path such as "state[0].mu['table']".
+    # `written` lists, for each table, the names of its update and of the state that is kept for
+    # each row, such as Adam's moments. A name is a path such as "state[0].mu['table']".
     tables_at = [path for path, x in _leaves(grads) if is_row_grad(x)]
     written = [
         [f"updates{keystr(path)}", *(f"state{keystr(leaf)}" for leaf in leaves)]

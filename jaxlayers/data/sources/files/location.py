@@ -144,9 +144,8 @@ class _RemoteFile(AbstractBufferedFile):
 
     def __init__(self, store: Store, path: str, name: str, size: int) -> None:
         self._store, self._remote_path = store, path
-        # Arrow reads this file from its own threads, which the loader cannot stop. `stop_signal`
-        # returns a function that says whether the thread that opens the file has been told to end,
-        # and every read gives up once it has.
+        # Arrow reads this file from its own threads, which the loader cannot stop. So every read
+        # watches `_stopped`, and gives up once the thread that opened the file is told to end.
         self._stopped = stop_signal()
         # pyarrow and uproot print a file object's path in their errors, so the path given here is
         # the name without passwords or signatures.

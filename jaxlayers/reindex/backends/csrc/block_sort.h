@@ -99,8 +99,8 @@ class BlockSort {
   uint32_t* Bounds(int64_t chunk) const { return bounds_.get<uint32_t>() + chunk * (blocks_ + 2); }
 
   // Sorts one chunk of entries, with a pass that counts and a pass that places. The targets are
-  // read only once, into `copy`, because another thread may change them. If the two passes saw
-  // different targets, the second would write out of bounds.
+  // read only once, into `copy`, because they may share memory with a NumPy array that another
+  // thread writes. If the two passes saw different targets, the second would write out of bounds.
   template <typename Id>
   void Sort(const Id* sources, const Id* targets, int64_t chunk, uint64_t* copy) const {
     const int64_t first = chunk * chunk_size_;
