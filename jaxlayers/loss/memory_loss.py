@@ -156,7 +156,7 @@ def _trace(
     aux_tree: PyTreeDef | None,
     aux_types: Types,
 ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
-    """Runs a callback that is JAX code; returns its summed loss, the normalizer and aux."""
+    """Runs a JAX callback, and returns its summed loss, the loss's divisor and the aux leaves."""
     result = as_result(callback(*tree.unflatten(leaves)), may_have_grads=False)
     loss = jnp.asarray(result.loss)
     if jnp.iscomplexobj(loss):

@@ -38,9 +38,10 @@ def prefetch_to_device(
     Leaves that are not numbers, such as strings, stay on the host. An exception in the source is
     raised by `next`, after the batches before it.
 
-    Closing the prefetcher abandons a thread that is blocked in the source, unless the thread waits
-    for a `RebatchingQueue`: then it ends, and takes no further rows. Several threads may call
-    `next`, and each batch goes to one of them. In a forked child, `next` raises.
+    If the thread is blocked in the source, closing the prefetcher waits briefly and then abandons
+    it. But a thread that is waiting for a `RebatchingQueue` ends, and takes no further rows.
+    Several threads may call `next`, and each batch goes to one of them. In a forked child, `next`
+    raises.
 
     Args:
         iterable: A `DataLoader`, a `Stream`, or any other iterable of pytrees.
@@ -133,8 +134,9 @@ class Prefetcher(LockedIterator, Stream):
         self._transform = transform
         self._key = key
         self._eager = start
-        # The batch number is folded into `key`. Counting goes on from the source's number, which a
-        # loader counts from epoch 0, so a new prefetcher for each epoch does not repeat the keys.
+        # Each batch's random key is `key` folded with the batch's number. A loader numbers its
+        # batches across epochs, and the count starts from there, so a new prefetcher for each epoch
+        # does not repeat the keys.
         self.number = source.number
         self._batches = 0
         self._waited = self._first_time = self._latest_time = 0.0

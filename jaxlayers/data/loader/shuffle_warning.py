@@ -55,7 +55,7 @@ def poor_shuffle(partitions: Sequence[tuple[list[Block], BlockOrder]]) -> str | 
 
 
 def _lanes_needed(ranges: list[tuple]) -> int:
-    """Estimates how many blocks must be open at once to hold all the values of a column.
+    """Estimates how many blocks it takes to cover a column's whole range of values.
 
     `ranges` has the column's least and greatest value in each block.
     """

@@ -42,8 +42,8 @@ class Decoded(NamedTuple):
 
 def decode(block: Block, key: int | None, run: int, streams: dict, after: Task | None) -> Decoded:
     """Reads a block and, given a random `key`, shuffles it in runs of `run` consecutive rows."""
-    # `after` is the task that decodes the previous block. This block continues from the file reader
-    # that the previous block leaves open, so that task must finish first.
+    # Some blocks continue from the file reader that the previous block leaves open, as the parts of
+    # a very large row group do. `after` is then the previous block's task, which must finish first.
     if after is not None:
         after.result()
     pick = None if block.pick is None else block.pick()
@@ -82,9 +82,9 @@ def shuffle_window(
         shift: A number that is added to the permutation's entries, modulo its length. Windows of
             one size share a permutation, and the shift makes their shuffles differ.
     """
-    # The copies to make from the blocks into the array `scratch`. Each has a block, what to take
-    # from it (indices of runs of rows, or a slice of the leftover rows in `tails`), and the
-    # destination slice of `scratch`.
+    # The rows are first copied into a scratch array that fits the cache, and shuffled from there.
+    # Each item of `copies` has a block, what to take from it (the indices of some runs, or a slice
+    # of its tail), and the slice of the scratch array to fill.
     copies: list[tuple[Decoded, np.ndarray | slice, slice]] = []
     wanted = []
     size = 0

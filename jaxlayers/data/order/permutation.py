@@ -30,7 +30,7 @@ def make_key(*parts: int | str) -> int:
 
 
 def random_bits(key: int, start: int, stop: int) -> np.ndarray:
-    """Returns numbers `start` to `stop` of the SplitMix64 stream of `key`, which are distinct."""
+    """Returns items `[start:stop]` of the random SplitMix64 sequence of `key`. No two are equal."""
     x = np.arange(start + 1, stop + 1, dtype=np.uint64)
     x *= np.uint64(0x9E3779B97F4A7C15)
     x += np.uint64(key)

@@ -74,16 +74,15 @@ class FiniteDifference(Estimator):
     In the search for a step, no probe changes an element's sign, or moves it by more than a quarter
     of `max(abs(x), 1)`. If a probe raises an exception or gives a result that is not finite, its
     step counts as too long. On the edge of the callback's domain, the element is moved in one
-    direction only. The callback's exception is raised if no step avoids it. With `host_call`, a
-    step is chosen separately for each result value, and an input element's error is compared with
-    its largest derivative among the results.
+    direction only. The callback's exception is raised if no step avoids it. With `host_call`, an
+    input element has a derivative for each value of the result, and each gets its own step. Their
+    errors are judged relative to the largest of those derivatives.
 
-    A gradient warns of up to ten elements whose derivative may be over 1% off. No step can find a
-    derivative near 0 to within 1%, so a negligible error causes no warning. To judge that, the
-    error is multiplied by `max(abs(x), 1)`. It is negligible if the product is below 0.001, and
-    also below a thousandth of the largest change in the result that moving any one element by its
-    own `max(abs(x), 1)` would cause. No error is negligible for an element smaller than 1e-4 whose
-    derivative is not 0.
+    A warning names up to ten elements whose derivative may be over 1% off. No step can find a
+    derivative near 0 to within 1%, so a negligible error causes no warning. An error is negligible
+    if `error * max(abs(x), 1)` is below `0.001 * min(1, effect)`. Here `effect` is the most that
+    the result would change if any one element moved by its `max(abs(x), 1)`. No error is negligible
+    for an element smaller than 1e-4 whose derivative is not 0.
 
     Attributes:
         step: None finds each element a step that gives its derivative to 1%, and warns where there

@@ -9,11 +9,10 @@ with the smallest error, and ends when that error is small enough or rounding ex
 For example, take `exp` at 0. A step of 0.1 gives the slope 1.001668, and a step of 0.038 gives
 1.000243. Extrapolation gives 1.000000, with an estimated error of 0.000243.
 
-The steps of many input elements are searched at once, in arrays of shape `[column, row]`. A row is
-an independent example (there is one row unless `independent=True`), and a column is one element of
-every example, which a single probe moves in all rows. Slopes and errors have a further last axis
-for the entries, which are the values of the callback's result for a row. The entries of a loss are
-its terms, and only their sum has a slope.
+The steps of many input elements are searched at once, in arrays of shape `[element, example]`. With
+`independent=True`, each row of the batch is an example, and one probe moves the same element in all
+examples. Otherwise the whole input is a single example. Slopes and errors have a further last axis,
+for the values of an example's result. A loss has only one slope there, that of its terms' sum.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 # A function that makes a batch of probes. For each probe, it takes the index of the input element
-# to perturb, and that element's new value in each example. It returns the callback's results as
+# to perturb, and that element's new value in each example. The examples are the rows of the batch
+# if `independent=True`, and otherwise there is one. It returns the callback's results as
 # `[probe, example, result value]`.
 Evaluate = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -129,9 +129,9 @@ def is_doubtful(slopes: Slopes, size: np.ndarray, largest_effect: float) -> np.n
     result that moving any one element by `max(abs(x), 1)` would cause.
 
     No step finds a derivative of 0 to within 1%, and such derivatives are common. So an error is
-    ignored if, multiplied by `max(abs(x), 1)`, it is under a thousandth of both 1 and
-    `largest_effect`. The error is never ignored for an element below `_TINY` whose slope is not 0,
-    because an optimizer may well work on that element's own small scale.
+    ignored if `error * max(abs(x), 1)` is at most `0.001 * min(1, largest_effect)`. The exception
+    is a very small element (below `_TINY`) whose slope is not 0. An optimizer may move such an
+    element by amounts as small as the element, so `max(abs(x), 1)` is the wrong yardstick.
     """
     magnitude = np.abs(np.nan_to_num(slopes.slope)).max(-1)
     negligible = slopes.error * np.maximum(size, 1) <= 1e-3 * min(1, largest_effect)
@@ -149,8 +149,8 @@ class _Function:
 
     `x` holds the input elements, `centre` is the result at the unperturbed `x`, and `evaluate`
     makes the probes. With `summed`, only the sum of the result's values is differentiated.
-    `is_short` says that the steps are in proportion to an element smaller than `_TINY`. Such steps
-    are so short that rounding alone may leave a result unchanged.
+    `is_short` marks the search for very small elements (below `_TINY`), whose steps are a fraction
+    of `abs(x)`. Such steps are so short that rounding alone may leave a result unchanged.
     """
 
     def __init__(
@@ -183,8 +183,8 @@ class _Function:
         # step away from 0.
         one_sided = (self.side != 0) | (step > 4 * self.scale)
         side = np.where(is_long | ~one_sided, outward, self.side)
-        # If both probes are on the same side of `x`, the second step is the geometric mean of this
-        # round's step and the next round's, which is `_RATIO` times shorter.
+        # Two probes on the same side of `x` need different lengths. The second is therefore
+        # halfway, on a log scale, between `step` and the search's next step, `step / _RATIO`.
         return [side * step, side * np.where(one_sided, step / _RATIO**0.5, -inward)]
 
     def probe(self, steps: Sequence[np.ndarray], active: np.ndarray) -> list[_Probe]:
@@ -261,21 +261,21 @@ def _shrink(function: _Function, step: np.ndarray, active: np.ndarray) -> tuple[
     step = step / _RATIO
     for _ in range(_ROUNDS):
         new = _extrapolate(probes, function.noise(), previous)
-        # If the best slope so far comes from the previous round, its estimated error is raised to
-        # at least its gap from this round's slope. The gap is first divided by _RATIO, because this
-        # round's step is that many times shorter, and so has that much more rounding error.
+        # The new slope is a check on the previous round's slope. If that one is the best so far,
+        # its estimated error is raised to at least `gap / _RATIO`. The division allows for the new
+        # slope's own rounding error, which is _RATIO times larger because its step is shorter.
         gap = np.abs(new.slope - slope)
         error = np.where(searching & (slope == previous), np.fmax(error, gap / _RATIO), error)
         # The new slope contradicts the best slope so far if their estimated errors cannot explain
-        # the gap between them. The factors are safety margins. `disagreement`, how far the probes
-        # are from one parabola, is seldom under a thirtieth of the callback's noise, and a step
-        # across a kink errs by up to 8 times its estimated error. In a contradiction the new slope
-        # wins, since its step is shorter, unless `_is_staircase` finds that rounding inside the
-        # callback produced the new slope.
+        # the gap between them. The new slope then wins, since its step is shorter, unless
+        # `_is_staircase` finds that it comes from rounding inside the callback.
+        # The factors allow for estimates that are too low. `disagreement`, how far the probes are
+        # from one parabola, can by chance be 30 times smaller than the callback's noise. And
+        # `error` can be 8 times too small if the step crossed a kink.
         contradicts = searching & (gap > 30 * new.disagreement + 2 * new.rounding + 8 * error)
         is_rounding = _is_staircase(function, new.slope, gap, step, best_step, contradicts)
-        # If the latest probes all give exactly the same result, the function is flat around `x`, as
-        # `max(x, 1)` is below 1. The slope 0 is then accepted, provided that it is within 8
+        # If the latest probes all give exactly the same result, the function is flat around `x`,
+        # like `max(x, 1)` at `x = 0.5`. The slope 0 is then accepted, provided that it is within 8
         # estimated errors of the best slope so far.
         plateau = (new.disagreement == 0) & (new.slope == 0) & (gap < 8 * error)
         better = searching & ~is_rounding & (contradicts | plateau | (new.error < error))
@@ -304,16 +304,16 @@ def _is_final(
     estimate so far. `probes` is the number of probes behind `new`, which is 3 or 4.
     """
     magnitude, goal = np.abs(new.slope), _goal(function.x)
-    # A kink near `x`, such as that of `abs` at 0, shifts the results of all probes beyond it by one
-    # offset. The slope is then wrong, but its estimated error, about offset / step, is small for a
-    # long step. So when the step is longer than `abs(x)` (`function.scale`), the error is
-    # multiplied by their ratio.
+    # A step longer than `abs(x)` (`function.scale`) can miss a kink close to `x`. For example,
+    # `max(x, 1e-6)` is flat at `x = 1e-7`, but long steps upward all find a slope near 1. The
+    # longer the step, the better they agree, and the smaller the estimated error. To cancel that,
+    # the error is multiplied by how many times longer than `abs(x)` the step is.
     excess = np.maximum(_RATIO * step / function.scale, 1)[..., None]
     error = new.error * excess
     converged = error <= goal * magnitude
-    # A slope near 0 can never reach a small relative error. So a slope is also accepted if its
-    # error is small compared with the same input element's largest slope for any value of the
-    # result, and is under a twentieth of how much the slope changes over one step (`curvature`).
+    # A slope near 0 cannot reach a small relative error. So a slope is also accepted if its error
+    # is small by two other measures: the change of the slope over one step (`curvature`), and
+    # `largest`, the steepest slope of any of the callback's outputs with respect to this element.
     largest = magnitude.max(-1, keepdims=True)
     converged |= error <= np.minimum(new.curvature / 20, goal * largest)
     # An error estimate from only three probes is near 0 by chance wherever the function's third
@@ -362,10 +362,11 @@ def _extrapolate(probes: Sequence[_Probe], noise: np.ndarray, previous: np.ndarr
     # If rounding can explain the gap between the two parabolas' slopes, extrapolation would only
     # amplify the rounding error. The slope from the longer steps is then used as it is.
     slope = np.where(gap <= rounding, long, short + (short - long) / (ratio - 1))
-    # The slopes `long` and `short`, from two step lengths, may agree only by chance, so two more
-    # checks can increase the estimated error. First, probes on both sides of a narrow peak agree on
-    # a slope of 0, but their curvature grows as the step shrinks. Second, the slope should be close
-    # to `previous`, the estimate from the previous, longer step.
+    # The slopes `long` and `short`, from two step lengths, may agree by chance. So the estimated
+    # error is also raised in two cases:
+    # - The curvature grows as the step shrinks. That reveals a peak narrower than the steps, where
+    #   probes on both sides would agree on a false slope of 0.
+    # - The slope is far from `previous`, the estimate from the previous, longer step.
     other_checks = np.fmax(curvature - long_curvature, np.abs(slope - previous))
     error = np.maximum(gap / (ratio - 1), 2 * other_checks)
     error += np.where(gap <= rounding, long_rounding, rounding)
@@ -392,8 +393,8 @@ def _is_staircase(
     """
     if not entries.any():
         return entries
-    # The slope is measured again at two distant points, `far` from `x`. That distance is at most
-    # 10,000 times the short `step`, so that float32 can still resolve one short step there.
+    # To tell a kink near `x` from rounding, the slope is measured again at the distance `far` from
+    # `x`. That is at most 10,000 times `step`, so that adding `step` there still changes a float32.
     far = np.minimum(np.where(entries, long_step, np.inf).min(-1), 1e4 * step)
     # This tests whether rounding has turned the function into a staircase, which is flat over short
     # steps even at the two points `far` from `x`. Two consecutive short steps are taken at each

@@ -42,9 +42,9 @@ class HostContext:
 
     Attributes:
         x64: Whether the caller has enabled 64-bit types.
-        device: The default device for JAX code in the callback, which must not be one that is
-            waiting for the callback. "spare" means the device of a second CPU client, from
-            `compat.device_for_callbacks`. "cpu" means the usual CPU, and None changes nothing.
+        device: The default device for JAX code in the callback. "cpu" means the usual CPU, and None
+            changes nothing. "spare" means `compat.device_for_callbacks()`, a CPU device with its
+            own threads, which avoids a deadlock when all the usual ones are waiting for callbacks.
     """
 
     x64: bool
@@ -132,7 +132,7 @@ def portable(
 ) -> Sequence[jax.Array]:
     """Calls the NumPy `function` from compiled code on any platform, through a JAX callback.
 
-    Outside `shard_map`, it is called once in all, and not once for each device.
+    Outside `shard_map`, `function` runs only once, however many devices the program uses.
     """
     # Three workarounds change the arrays on their way to and from the host:
     # - A 64-bit array is sent as uint32 words, because JAX would narrow it to 32 bits on a thread

@@ -41,9 +41,9 @@ class Backend(NamedTuple):
         wants_order: Takes the bytes of a row, the number of entries and the number of targets.
             Returns whether the kernels should get the entries of `Edges` sorted by target, and not
             in their original order.
-        sorts: Whether `gather_sum` sorts any entries that have no `Entries.order`, even if their
-            ids already ascend. For such a backend, `indices_are_sorted=True` skips the sort by way
-            of `xla.sum_ascending`.
+        sorts: Whether `gather_sum` sorts the entries even if their ids already ascend, unless it is
+            given their sorted order. If so, a call with `indices_are_sorted=True` goes through
+            `xla.sum_ascending`, which avoids that sort.
         merge_repeats: Prepares rows with repeated ids for XLA's scatter-add, as `cpu.merge_repeats`
             describes. It is None for a deterministic backend that may run on a GPU, where a
             scatter-add with repeated ids is not deterministic.
@@ -125,10 +125,11 @@ def check_name(implementation: str | None) -> None:
 
 
 def check(implementation: str | None) -> None:
-    """Raises if `implementation` is not None or the name of a backend.
+    """Raises unless `implementation` is None or the name of a backend.
 
     With None, it also warns once if the C++ kernels are missing and the default device is a CPU.
-    The public functions call this directly, so that the warning points at the user's line.
+    The warning's `stacklevel` points at the user's line only if a public function calls `check`
+    directly.
     """
     if implementation is None and cpu.unavailable():
         _default(_default_platform())

@@ -29,9 +29,9 @@ _TAKE, _ADD = "jaxlayers_take_rows", "jaxlayers_add_rows"
 # this. A smaller table stays in the cache, and then XLA's gather is quicker, because it is fused
 # into the operations that use the rows.
 _CACHE_BYTES = 1 << 20
-# `add_rows` adds a batch by way of a `segment_sum` as long as the whole table only if the table has
-# at most this many rows for each edge of the batch. For a longer table, sorting the batch and
-# scattering its sums costs less than a pass over the table.
+# If a table has at most this many rows for each edge of the batch, `add_rows` computes
+# `table + segment_sum(...)`, which passes over the whole table. For a longer table, it costs less
+# to sort the batch and scatter its sums.
 _MOST_ROWS_PER_EDGE = 2
 
 _DISTINCT: dict[str, Any] = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
@@ -50,8 +50,9 @@ def where_rows(condition: jax.Array, rows: jax.Array, other: jax.typing.ArrayLik
 def take_or_spare(table: jax.Array, spare: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
     """Returns `table[id]` for each id that is 0 or more, and `spare[~id]` for a negative one.
 
-    So -1 reads `spare[0]`, and -2 reads `spare[1]`. `spare` holds copies of a valid edge's rows,
-    which `DeviceEdges.read` gives to edges that are padding or have an id out of range.
+    So -1 reads `spare[0]`, and -2 reads `spare[1]`. `message_sum` gives negative ids to edges that
+    are padding or out of range, and fills `spare` with a valid edge's rows. The user's function
+    then sees only real rows, since made-up ones could put NaN into a gradient.
     """
     is_large = not is_symbolic_dim(table.size) and table.size * table.dtype.itemsize > _CACHE_BYTES
     # One-byte dtypes are left to XLA's gather. The C++ kernel copies whole bytes, but XLA packs
@@ -86,10 +87,10 @@ def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) ->
     options: dict[str, Any] = {"mode": "fill", "implementation": backend, "dtype": dtype}
     if is_symbolic or size <= _MOST_ROWS_PER_EDGE * count:
         return table + segment_sum(rows, ids, size, **options)
-    # The table is much longer than the batch. So the batch is sorted by id, and each id's rows are
-    # summed into a scratch table as short as the batch, at the id's first position: the sorted ids
-    # [3, 7, 7] sum into the scratch rows [0, 1, 1]. XLA's scatter then meets each id only once, so
-    # the result cannot depend on the order in which it adds.
+    # The table is much longer than the batch, so a scatter is cheaper. The batch is first summed by
+    # id, so that the scatter meets each id once and its order of additions cannot matter. Each sum
+    # goes where its id first occurs after sorting: the rows a, b and c with the sorted ids
+    # [3, 7, 7] have the `slots` [0, 1, 1], and give the `sums` [a, b + c, 0].
     order = order_p.bind(jnp.where(ids >= 0, ids, size), size=size)
     ids = ids[order]
     is_first = ids != jnp.pad(ids[:-1], (1, 0), constant_values=-2)

@@ -5,7 +5,7 @@ would silently give wrong rows, so each kind of object that pickle mishandles is
 
     an open file                           is refused, with an error that names the object
     a memmap, or a view of one             is opened again from its file
-    an array or tensor in shared memory    is shared with the worker, or else refused likewise
+    an array or tensor in shared memory    is shared with the worker, or refused if it cannot be
     overlapping views of one array         are sent as that array, once
     a random generator                     is listed, for the worker to reseed
     a function under `functools.cache`     gets a new, empty cache
@@ -125,8 +125,9 @@ class _JobPickler(shared_memory.Pickler):
     def __init__(self) -> None:
         super().__init__()
         self.generators: list[object] = []
-        # Each closure that is pickled by value, with the ids of its cells. From the ids,
-        # `object_paths.cells_joined` can tell in the worker which closures shared a variable.
+        # Each closure that is pickled by value, with the `id()` of each cell that holds one of its
+        # captured variables. Equal ids tell `object_paths.cells_joined`, in the worker, which
+        # closures shared a variable.
         self.closures: list[tuple[types.FunctionType, list[int]]] = []
         self.modules: set[str] = set()
         # The last object that the pickler looked at, which is the one to name if pickling fails.
@@ -148,9 +149,9 @@ class _JobPickler(shared_memory.Pickler):
                 raise pickle.PicklingError(_WOULD_GO_STALE)
         elif seeding.is_generator(value):
             for index, generator in enumerate(seeding.global_generators()):
-                # A library's global generator is pickled as a reference to the worker's own global
-                # generator. A job can hold one through `from random import random`, which is a
-                # bound method of it.
+                # A library's global random generator is pickled as a reference to the worker's own.
+                # A job can hold one unawares: the function `random.random`, for example, is a bound
+                # method of Python's global generator.
                 if value is generator:
                     return seeding.global_generator, (index,)
             self.generators.append(value)
@@ -196,8 +197,8 @@ class _JobPickler(shared_memory.Pickler):
     def _file_under(self, array: np.ndarray, data: np.ndarray) -> object | None:
         """Returns an object that unpickles as a memory map of the file behind `array`.
 
-        `data` is the whole allocation that `array` lies in. Returns None if that is neither a
-        mapped file nor shared memory, or is copy-on-write, so that its bytes must be copied.
+        `data` is the whole allocation that `array` lies in. Returns None if the bytes must be
+        copied instead, because they are in ordinary memory or in a copy-on-write memmap.
         """
         if memmaps.opened_memmap(array) is not None:
             return memmaps.Mapped(data, same_machine=True)

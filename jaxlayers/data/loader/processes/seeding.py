@@ -89,9 +89,9 @@ class Generators:
         for index, generator in enumerate([*global_generators(), *self._sent]):
             if generator is not None:
                 yield str(index), generator
-        # Next come the generators in the variables of imported modules and of their classes.
-        # Modules are pickled by name, so these generators are not among those that were sent with
-        # the job.
+        # Next come the generators that are global variables of the job's modules, or attributes of
+        # those modules' classes. A worker imports the modules itself, so these generators were not
+        # pickled with the job, and are not in `_sent`.
         for module in self._modules:
             for name, value in _variables(sys.modules.get(module)):
                 if is_generator(value):

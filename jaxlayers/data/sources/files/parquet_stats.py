@@ -16,12 +16,14 @@ import pyarrow.parquet as pq
 
 from jaxlayers.data.core.host_arrays import MIB
 
-# The largest column chunk to read as a dictionary, which keeps all its distinct strings in memory.
+# Reading a column chunk (one column of one row group) as a dictionary array keeps all its distinct
+# strings in memory. So a chunk larger than this is read that way only if its stored dictionary,
+# which must be loaded anyway, is most of its size.
 _DICTIONARY_BYTES = 64 * MIB
 _PAGE_HEADER_BYTES = 32
 # The loader warns if a file is sorted by class label, because its batches may be poorly mixed. A
-# column of whole numbers counts as possible labels if it has more than this many rows for each
-# integer in the span from its least to its greatest value.
+# column of whole numbers counts as possible labels if a row group has more than this many rows for
+# each possible label, that is, if `rows > (greatest - least) * _ROWS_IN_CLASS`.
 _ROWS_IN_CLASS = 16
 
 
@@ -37,8 +39,9 @@ def may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
     """Whether a chunk's strings may repeat so often that decoding makes them far larger.
 
     A dictionary encoding alone does not show that strings repeat. Parquet writers start with a
-    dictionary even for distinct strings, and switch to plain text once the dictionary is full.
-    Reading distinct strings as a dictionary is much slower than reading them as plain text.
+    dictionary even for distinct strings, and store the strings in full once the dictionary reaches
+    its size limit. Reading distinct strings as a dictionary array is much slower than reading them
+    as an ordinary string array.
     """
     if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
         return False
@@ -50,17 +53,18 @@ def may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
     if bits < count * (math.log2(count) - 1):
         return True
     # The footer's least and greatest string serve as samples of the strings' length. If `count`
-    # strings of their mean length would take over twice the stored size, the strings repeat.
-    # Otherwise, if the longer sample explains at least half of that size, they count as distinct.
+    # strings of the samples' mean length would take over twice the stored size, the strings repeat.
+    # If instead `count` copies of the longer sample would fill at least half of the stored size,
+    # the samples are taken to be typical, and the strings count as distinct.
     if known and known.has_min_max and isinstance(known.min_raw, bytes):
         if count * (len(known.min_raw) + len(known.max_raw)) > 4 * stored:
             return True
         if count * max(len(known.min_raw), len(known.max_raw)) * 2 >= stored:
             return False
     # With no better evidence, the strings are assumed to repeat if they are short (under 32 stored
-    # bytes each), as labels are, or if they compress eightfold or more, which prose does not. The
-    # same is assumed of a chunk that is neither compressed nor mostly dictionary-encoded, because
-    # its sizes then say nothing about repeats.
+    # bytes each), as labels are, or if they compress eightfold or more, which prose does not. They
+    # are also assumed to repeat if the chunk is uncompressed and its dictionary is at most half of
+    # it (`plain`). Most strings may then be stored in full, where only compression reveals repeats.
     plain = not _mostly_dictionary(chunk)
     return (
         stored < 32 * count

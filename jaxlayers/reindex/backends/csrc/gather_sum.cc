@@ -34,7 +34,7 @@ constexpr int64_t kStreamedBytes = 512 << 10;  // an output up to this size is a
 constexpr int64_t kMaxBlocks = 2048;           // more would slow the sort of entries by block
 constexpr int64_t kNarrowBytes = 48;           // rows up to this size may be summed without a sort
 constexpr int64_t kPieces = 64;                // enough pieces to keep a large machine busy
-constexpr int64_t kMinPieceBytes = 256 << 10;  // a task must read this much to repay its merge
+constexpr int64_t kMinPieceBytes = 256 << 10;  // a smaller piece is not worth merging its sums
 
 constexpr int64_t kMergeWidth = 4096;
 constexpr int64_t kScanLength = 1 << 14;
@@ -117,9 +117,9 @@ class Summation {
   // the whole output.
   void PlanStreamed() {
     block_rows_ = e_.segments;
-    // Each parallel task (a piece) has its own table of partial sums to clear and to merge. That
-    // cost pays off only if the piece adds about 32 entries to each row. The step from one piece to
-    // two gains the most, so two pieces are already used from 8 entries a row.
+    // Each piece has its own table of partial sums to clear and to merge. That cost pays off only
+    // if the piece adds about 32 entries to each row. A second piece saves the most time, so it is
+    // used as soon as there are 8 entries for each output row.
     const int64_t repeats = e_.count / e_.segments;
     const int64_t worthwhile =
         std::min({std::max<int64_t>(repeats / 32, repeats >= 8 ? 2 : 1),
@@ -143,8 +143,9 @@ class Summation {
   }
 
   // Returns the index of the first entry, from `begin` on, whose target id is at least `target`.
-  // The entries should be sorted by target id. Even if they are not, the result lies between
-  // `begin` and the number of entries.
+  // The entries must be sorted by target id for the result to be right. If a caller falsely claims
+  // that they are, the result still lies between `begin` and the number of entries, so no read goes
+  // out of bounds.
   int64_t FirstPosition(int64_t target, int64_t begin) const {
     if (!e_.targets) return target * (e_.count / e_.segments);
     return e_.Typed([&](auto*, auto* targets, auto*) -> int64_t {
@@ -195,10 +196,10 @@ class Summation {
     EndBlock(first);
   }
 
-  // Decides where the tasks of one block of output rows write. Those tasks are pieces_[first] and
-  // all later pieces. A single piece writes the output. If there are several, each gets its own
-  // table of partial sums (a slot), and a merge of the slots is planned. The first piece needs no
-  // slot and sums straight into the output, unless the output has a narrower dtype than the sums.
+  // Decides where the pieces of one block write. They are pieces_[first] and all later ones. A lone
+  // piece writes the output. Of several pieces, the first sums into the output, and each of the
+  // others into a table of partial sums (a slot) that is merged in later. If the output has a
+  // narrower dtype than the sums (`rounded_`), the first piece gets a slot too.
   void EndBlock(size_t first) {
     const int64_t count = pieces_.size() - first;
     if (count == 1) return;
@@ -287,8 +288,9 @@ class Summation {
     } else if (sorted_ || e_.sources || e_.wide || p_.weights || p_.operation != Operation::kSum) {
       ForMoves(e_, piece.begin, piece.end, piece.block * block_rows_, rows, add);
     } else {
-      // For a plain segment sum, add_by_id reads and checks the ids itself. Building the usual list
-      // of checked entries (`Move`s) would take longer than the additions.
+      // This is an unsorted segment sum with no gather and no weights, so add_by_id reads and
+      // checks the ids itself. ForMoves would first build a list of the valid entries, which takes
+      // longer than these additions.
       const int32_t* ids = static_cast<const int32_t*>(e_.targets);
       for (int64_t begin = piece.begin; begin < piece.end; begin += kBatch) {
         const int64_t end = std::min(begin + kBatch, piece.end);
@@ -300,8 +302,9 @@ class Summation {
   }
 
   // Returns whether to use the loops of narrow_rows.h, which handle unsorted entries with rows of a
-  // few columns. They are not used for a plain segment sum whose output outgrows a core's own
-  // cache, because `Arithmetic::add_by_id` prefetches the output rows and so is faster.
+  // few columns. The exception is a segment sum that has no gather, no weights, and an output too
+  // large for a core's own cache. There `Arithmetic::add_by_id` is faster, because it prefetches
+  // the output rows.
   bool HasNarrowRows() const {
     const bool prefetches = p_.operation == Operation::kSum && !e_.sources && !p_.weights &&
                             e_.segments * columns_ * math_.sum_bytes > 2 * kStreamedBytes;
