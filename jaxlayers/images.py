@@ -266,7 +266,7 @@ def _transform(
         window = functools.partial(
             _apply_geometry, geometry=geometry, key=keys[0], flip=flip, dtype=dtype
         )
-        # Cropping comes before the cast, so that it moves uint8 pixels and not float32 ones.
+        # `window` crops before the cast to floats, so that uint8 images move fewer bytes.
         x = window(image).astype(dtype)
         if keys[2] is not None and any((brightness, contrast, saturation, gamma)):
             x = _distort(x, keys[2], image.dtype, brightness, contrast, saturation, gamma)

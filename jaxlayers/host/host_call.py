@@ -55,9 +55,9 @@ def host_call(
 ) -> PyTree:
     """Runs any Python function as a differentiable layer, also inside `jax.jit`.
 
-    JAX may drop a call whose result is unused, or repeat it under `jax.checkpoint`, unless the
-    policy saves the name `"host_call"`. Under `jax_remat3`, no policy saves a call with an
-    estimator.
+    JAX may drop a call whose result is unused. Under `jax.checkpoint` it may repeat the call,
+    unless the checkpoint's policy saves the name `"host_call"`. With JAX's flag `jax_remat3` on, no
+    policy prevents the repeat of a call that estimates its derivative with `gradient=`.
 
     Args:
         fn: Called on the host as `fn(*inputs)`, with read-only NumPy arrays; floats narrower than

@@ -72,9 +72,9 @@ def local_sum(
 ) -> jax.Array:
     """Sums one device's entries in one call of a backend.
 
-    `foreign` is a mask of the entries whose source row lies on another device. Those entries are
-    left out of the sum, and do not make their target NaN as an id out of range does with `poison`.
-    The comment on `sum_p` in `primitives.py` describes the other parameters.
+    With `poison`, an entry whose source id is out of range makes its target row NaN. `foreign` is a
+    mask of the entries whose source row lies on another device. Those are left out of the sum, and
+    cause no NaN. The comment on `sum_p` in `primitives.py` describes the other parameters.
     """
     flat, backend = _Flat.of(layout, arrays, num_segments), BACKENDS[implementation]
     if 0 in flat.shape(layout.target + layout.entries):
@@ -170,7 +170,8 @@ def local_tie_sum(
 ) -> jax.Array:
     """Sums the source's elements at the ties among one device's entries, or counts the ties.
 
-    A tie is where "source_keys" (the data) equals "target_keys" (the segments' extremes).
+    An entry ties where its row of the data, `arrays["source_keys"]`, equals its segment's maximum
+    or minimum, `arrays["target_keys"]`. The values that are summed are `arrays["source"]`.
     """
     flat, backend = _Flat.of(layout, arrays, num_segments), BACKENDS[implementation]
     if 0 in flat.shape(layout.source + layout.target + layout.entries):
@@ -232,8 +233,9 @@ class _Flat(NamedTuple):
     def groups(self, table: Dims) -> tuple[Dims, ...]:
         """Returns four groups of dimension names, one for each axis of a backend's flat table.
 
-        The axes are `[outer, rows, heads, width]`. Ids point into `rows`, and an entry has a weight
-        for each of `heads`. `outer` and `width` hold the other dimensions, before and after those.
+        The axes are `[outer, rows, heads, width]`. Ids point into `rows`. `heads` has the
+        dimensions along which an entry's weight varies, such as attention heads. Of the other
+        dimensions, `outer` has those that stay in front of the rows, and `width` has the rest.
         """
         inner = tuple(d for d in self.layout.width if d not in self.outer)
         return self.outer, self.rows(table), self.layout.heads, inner
@@ -308,9 +310,9 @@ class _Flat(NamedTuple):
     ) -> Entries:
         """Builds the flat `Entries` that `backend` takes.
 
-        The sorted arrays of `Edges` are used if the backend wants them. Ids that follow from an
-        entry's position, such as the targets of bags, are left as None. Entries in the mask
-        `foreign`, whose source row is on another device, get the target -1 and so are dropped.
+        The sorted arrays of `Edges` are used if the backend wants them. Ids that need no array are
+        left as None: with bags of 4, for example, entry `e` has the target `e // 4`. Entries in the
+        mask `foreign`, whose source row is on another device, get the target -1 and so are dropped.
         """
         layout, weights = self.layout, arrays.get("weights")
         if weights is not None and layout.weights is not None:
@@ -319,8 +321,8 @@ class _Flat(NamedTuple):
             weights = weights.astype(sum_dtype(arrays["source"].dtype))
         if self._uses_order(arrays["source"].dtype, backend):
             source_ids, target_ids, order = map(arrays.get, BY_TARGET)
-            # With no source ids, as in `segment_sum`, entry e reads row e. So the sorted entries
-            # read the rows at their original positions, which `order` holds.
+            # `order[i]` is the index that the i-th sorted entry had before sorting. With no source
+            # ids, as in `segment_sum`, that index is also the source row that the entry reads.
             sources = order if source_ids is None else source_ids
             return Entries(sources, target_ids, weights, order)
         row_for_each_entry = self.rows(layout.source) == layout.entries
@@ -377,7 +379,8 @@ def _from_real_parts(
 
 
 def _sum_integers(x: jax.Array, entries: Entries, size: int, poison: bool) -> jax.Array:
-    # Integer addition gives the same bits in any order, so XLA's scatter serves everywhere.
+    # Integer sums do not depend on the order of the additions. So XLA's own gather and scatter are
+    # deterministic on every platform, and no backend's kernel is needed.
     rows = _take(x, entries.sources, None if poison else 0)
     if entries.weights is not None:
         rows *= entries.weights[None, :, :, None]

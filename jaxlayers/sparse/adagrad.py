@@ -1,4 +1,4 @@
-"""Keeps the module path under which pickled states of `rowwise_adagrad` may name their class."""
+"""Re-exports the state class of `rowwise_adagrad`, because old pickles look for it here."""
 
 from jaxlayers.sparse.optim.adagrad import RowwiseAdagradState
 

@@ -64,8 +64,9 @@ def is_sealed(leaf: object) -> bool:
 def explain_errors_of(leaf: Any) -> None:
     """Makes `leaf.sum()` and similar methods raise a helpful error if `leaf` is a RowGrad's ids.
 
-    The ids are stored with a random-key dtype. Inside `jit`, JAX's error prints that dtype's name,
-    which mentions `RowGrad`. Outside `jit`, its error names neither the array nor the dtype.
+    The ids are stored with a random-key dtype, which has no such methods. Only arrays outside `jit`
+    need this help, because there JAX's error names neither the array nor the dtype. Inside `jit`,
+    the error prints the dtype's name, which mentions `RowGrad`.
     """
     if not isinstance(leaf, jax.core.Tracer) and is_sealed(leaf):
         compat.override_missing_key_methods(leaf.__class__, is_sealed, _refuse)

@@ -5,8 +5,8 @@ meet floats or integers of the other signedness, which rounds ids and hashes abo
 converts times to the finer of two units, in which a distant date can overflow.
 
 So the functions here compare the values before and after a cast of either kind. For example,
-concatenating the int64 array [3] with the float64 array [0.5] gives [3.0, 0.5], but with [2**53 +
-1] in place of [3] it raises an error.
+concatenating the int64 array [3] with the float64 array [0.5] gives [3.0, 0.5], but with
+[2**53 + 1] in place of [3] it raises an error.
 """
 
 import contextlib
@@ -67,14 +67,18 @@ def concatenate(arrays: Sequence[np.ndarray], where: str) -> np.ndarray:
 
 
 def from_sequence(values: Sequence[object], where: str) -> np.ndarray:
-    """Returns `np.asarray(values)`, but as uint64 for integers of which some exceed int64."""
+    """Returns `np.asarray(values)`, but never rounds an integer to a float.
+
+    Integers such as `[1, 2**63]`, which NumPy would make float64, become uint64. In any other case
+    where an integer would change, this raises an error that calls the values `where`.
+    """
     try:
         array = np.asarray(values)
     except ValueError as error:
         raise ValueError(f"{where} holds lists that differ in length; pad them.") from error
-    # Integers can have been rounded only if the result is float64 or complex128, and not if all
-    # values were Python floats. For a short list, checking the types is faster than searching the
-    # array for large values, as is done below.
+    # NumPy can have rounded a large integer only if it chose float64 or complex128. A list of
+    # Python floats alone has no integer to round. That is tested only for a short list, where it is
+    # faster than the search for large values below.
     if array.dtype.char not in "dD" or (len(values) < 64 and set(map(type, values)) == {float}):
         return array
     if _is_large(array).any():

@@ -153,8 +153,8 @@ class Joined(Loadable):
     def _by_part(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Splits the row numbers `rows` by the source in `self.parts` that each row comes from.
 
-        Yields that source's index, the indices in `rows` of its rows, and the numbers that those
-        rows have within that source.
+        For each such source it yields `(index, to, at)`, where the joined rows `rows[to]` are the
+        rows `at` of `self.parts[index]`.
         """
 
     @property
@@ -206,7 +206,7 @@ class Joined(Loadable):
 
     @cached_property
     def like(self) -> Batch:
-        """A batch of no rows, with dtypes that can hold the rows of every part."""
+        """A batch of zero rows, with dtypes that can hold the rows of every joined source."""
         return self._labelled(self._unlabelled, lambda values: values[:0])
 
     @cached_property
@@ -220,12 +220,12 @@ class Joined(Loadable):
         return _Form(*jax.tree.flatten(self.like), origins)
 
     def read(self, rows: np.ndarray) -> Batch:
-        """Reads these rows from the parts that they belong to."""
+        """Reads each of `rows` from the joined source that holds it, and returns one batch."""
         pieces = ((i, to, partial(self.parts[i].read, at)) for i, to, at in self._by_part(rows))
         return self.join(pieces, len(rows))
 
     def read_rows(self, rows: np.ndarray) -> list[Row]:
-        """Reads these rows from the parts that they belong to, as a list."""
+        """Reads each of `rows` from the joined source that holds it, and returns a list of rows."""
         found = self._by_part(rows)
         pieces = ((i, to, partial(self.parts[i].read_rows, at)) for i, to, at in found)
         return self.join_rows(pieces, len(rows))
@@ -247,10 +247,10 @@ class Joined(Loadable):
         return self._form.structure.unflatten(results)
 
     def join_rows(self, pieces: Iterable[Piece], size: int) -> list[Row]:
-        """Reads the rows of each part, and puts them, labelled, into one list of `size` rows.
+        """Reads rows from the joined sources into one list, and adds their labels and constants.
 
-        Each of `pieces` holds a part's index, the indices in the list that its rows go to, and a
-        function that returns a list of those rows.
+        Each of `pieces` holds a source's index in `self.parts`, the indices in the list that the
+        source's rows go to, and a function that returns a list of those rows.
         """
         result: list[Row] = [None] * size
         for index, places, read in pieces:

@@ -52,9 +52,9 @@ def batch(
 
     Returns:
         A `Stream` of batches. It can be saved if `examples` or its iterator has `get_state` and
-        `set_state`, or `state_dict` and `load_state_dict`. It resumes as exactly as those methods
-        do: a Hugging Face stream skips the examples that were in its shuffle buffer. Such a stream
-        has one position for all its iterators, so iterate over it in one place at a time.
+        `set_state`, or `state_dict` and `load_state_dict`. Resuming is only as exact as those
+        methods are: a Hugging Face dataset skips the examples that were in its shuffle buffer. All
+        iterators of such a dataset share one position, so use one iterator at a time.
 
     Examples:
         >>> import numpy as np
@@ -125,9 +125,9 @@ class _HuggingFaceExamples(_Examples):
 
     def __init__(self, dataset: Any) -> None:
         self._iterable = self._dataset = dataset
-        # The user may have called `load_state_dict` on the dataset already. That state is read from
-        # a private attribute, because no public method returns it. Without it, a state saved before
-        # the first example would resume from the start of the data.
+        # The user may have called `load_state_dict` on the dataset already. Our `get_state` must
+        # return that state until the first example is read, or a resumed job would go back to the
+        # start of the data. Only a private attribute of the dataset exposes the state.
         self._users_start = getattr(dataset, "_starting_state_dict", None)
         self.set_state({"epoch": dataset.epoch, "state_dict": self._users_start})
 
@@ -180,9 +180,9 @@ class _Batch(Stage):
         # `fresh` promises later stages that a batch never changes once it is returned. A user's
         # `collate` cannot promise that, since it may refill the same arrays for every batch.
         self.fresh = collate is None or collate is list
-        # The previous batch, sliced to zero rows. It supplies a leaf's dtype when the current batch
-        # does not show it: when all the leaf's values are None, or are uint64 hashes that happen to
-        # fit int64.
+        # The previous batch, sliced to zero rows. It supplies a leaf's dtype when the current
+        # examples do not show it: when the values are all None, or are 64-bit hashes that needed
+        # uint64 in the previous batch but all happen to fit int64 in this one.
         self._previous: Batch = None
         self._start(snapshot(self._source), ended=False)
 

@@ -227,8 +227,8 @@ class RebatchingQueue:
                         self._rows.offer(buffer.rows)
                     if done == block.rows:
                         return
-                    # The producer sleeps until half of the queue is free or all its rows fit,
-                    # because waking a thread costs more than copying a few rows.
+                    # Waking a thread costs more than copying a few rows. So the producer does not
+                    # wake for every free row, but once half the queue is free or its rows all fit.
                     worthwhile = min(block.rows - done, (self._capacity + 1) // 2)
                     if not self._room.wait(worthwhile, deadline):
                         raise TimeoutError(
@@ -263,10 +263,10 @@ class RebatchingQueue:
                 if self._error is not None:
                     raise self._error.with_traceback(self._traceback)
                 return None, 0
-            # A consumer that wants more rows than the capacity raises `_limit`, the most rows that
-            # the queue may hold. Here it is reset, and all waiting consumers are woken so that they
-            # can raise it again. `pop` comes last, because Ctrl-C between `pop` and the return
-            # would lose the rows.
+            # `_limit`, the most rows that the queue may hold, may have been lifted above the
+            # capacity for a large `n`. It is reset here, and waiting consumers are woken so that
+            # they can lift it again if they need to. `pop` comes last, so that Ctrl-C during these
+            # steps cannot lose rows that have already left the buffer.
             self._limit = self._capacity
             self._rows.offer(math.inf)
             self._room.offer(self._capacity - (buffer.rows - rows))

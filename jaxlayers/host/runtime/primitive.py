@@ -91,10 +91,11 @@ def linear_on_host(
     effectful: bool,
     axis_name: Hashable | None,
 ) -> list[jax.Array]:
-    """Like `on_host`, for a function of `(*inputs, *tangents)` that is linear in the tangents.
+    """Runs on the host a NumPy function of `(*inputs, *tangents)` that is linear in the tangents.
 
-    Reverse mode calls `transpose` instead, on the inputs and the cotangents. `effectful` applies to
-    the call of `transpose` alone.
+    Reverse mode calls `transpose` instead, on the inputs and the cotangents. `effectful` says that
+    JAX must neither drop nor repeat that call of `transpose`. `on_host` describes the other
+    arguments.
     """
     return _host_call_p.bind(
         *inputs,
@@ -272,8 +273,8 @@ def _lower(
     else:
         call = from_first_device(context.num_devices)
         # `from_first_device` runs the callback on the first of several CPU devices, in a
-        # `shard_map` whose mesh it may create itself. Another mesh in the inputs' types would
-        # conflict with that one, so the types are reduced to shape and dtype.
+        # `shard_map` over a mesh that it may create itself. The inputs' types could name a
+        # different mesh, which would conflict, so only their shapes and dtypes are kept.
         avals = cast(Sequence[jax.core.ShapedArray], ctx.avals_in)
         ctx = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in avals])
     guarded = transport.with_context(function, on_cpu=on_cpu)

@@ -26,11 +26,10 @@ from jaxlayers.reindex.backends.gpu_tiles import THREADS, WARP_SIZE, WARPS, colu
 # module runs only with JAX 0.11.2 or later.
 plgpu: Any = mosaic_gpu
 
-# The carry of a thread block's loop over its entries, among which the marker -1 ends each segment:
-# the number of markers seen so far, and the sum of the rows since the last marker. Both must start
-# as constants and not as loaded values. Inside `shard_map`, JAX 0.11 types a loaded value as
-# varying over devices but the result of arithmetic on it as not varying, and a loop's carry must
-# keep its type.
+# The carry of a thread block's loop over a list of row indices, in which -1 ends each segment. It
+# holds the number of -1s seen so far, and the sum of the rows since the last one.
+# Both must start as constants, because a loop's carry must keep its type. Inside `shard_map`, JAX
+# 0.11 types a value loaded from memory as varying over devices, but not a sum computed from it.
 _State = tuple[jax.Array, jax.Array]
 
 
@@ -104,10 +103,9 @@ def sum_chunks(
         chunk = lax.div(block, jnp.int32(tiles))
         first_column = (block - chunk * tiles) * tile
         columns = pl.ds(first_column, tile)
-        # Each thread block loads `tile` columns, and a load cannot be masked. So if the last one's
-        # columns would pass the end of the row, it loads the row's last `tile` columns instead.
-        # Some of those repeat the previous thread block's columns, and the end of `sum_chunks` cuts
-        # the repeats from the results.
+        # A load always takes `tile` columns, and must not pass the end of the row. So the last load
+        # may start early: with `width=80` and `tile=64`, two thread blocks start at columns 0 and
+        # 16. The end of `sum_chunks` cuts the repeated columns from the results.
         first_loaded = jnp.minimum(first_column, width - tile)
         first_id = first_ids[chunk]
 
@@ -130,9 +128,9 @@ def sum_chunks(
             return weight
 
         def term(position: jax.Array, entry: jax.Array) -> jax.Array:
-            # For an end-of-segment marker (-1) or an index out of range (`rows`), row 0 is loaded,
-            # and `add` ignores it. A branch that skipped the load would keep consecutive loads from
-            # overlapping.
+            # `entry` is a row of `data`, or -1 at the end of a segment, or `rows` for an index out
+            # of range. In the last two cases row 0 is loaded, and `add` ignores it. A branch that
+            # skipped the load would keep the GPU from running several loads at the same time.
             row = load(data, jnp.where((entry < 0) | (entry == rows), 0, entry))
             return row.astype(wide) * weight_of_each_column(position) if scaling else row
 

@@ -164,9 +164,9 @@ _stage = functools.partial(jax.jit, static_argnums=0, inline=True)
 class _Stages:
     """The parts of the loop that gather the message function's inputs and sum its outputs.
 
-    The methods marked `@_stage` are jitted with this object as a static argument. The object holds
-    the types of the message function's inputs and outputs, but not its jaxpr. So eager calls reuse
-    the compiled methods, although every call traces a new jaxpr.
+    The methods marked `@_stage` are jitted with this object as a static argument. Outside `jit`,
+    every call of `message_sum` traces the message function to a new jaxpr. This object holds only
+    the types of that jaxpr's inputs and outputs, so such calls still reuse the compiled methods.
     """
 
     plan: Plan
@@ -206,10 +206,11 @@ class _Stages:
 
     @_stage
     def find_stand_ins(self, ids: Arrays, tables: Arrays) -> Arrays:
-        """Returns a stand-in row of each table, followed by whether any edge is valid.
+        """Returns one valid edge's row from each of `tables`, and then whether any edge is valid.
 
-        Padding edges and edges with an id out of range read the stand-in rows, which are those of a
-        valid edge. That keeps NaN out of the gradients of parameters (see `rows.py`).
+        Padding edges and edges with an id out of range are invalid, and read these *stand-in* rows.
+        On made-up rows such as zeros, the message function could give NaN, which would reach the
+        gradients of parameters (see `rows.py`).
         """
         # A parameter's gradient is summed across devices, where one device's NaN would spoil the
         # sum. So a device that has no valid edge runs the message function on the rows of another
@@ -257,9 +258,9 @@ class _Stages:
 
         def finish_one(total: jax.Array, role: Role, aval: ShapedArray) -> jax.Array:
             if role is Role.SHARED:
-                # A `SHARED` result, such as a parameter's gradient, is zero if no edge is valid.
-                # The loop has then run the message function on arbitrary rows, so the total may be
-                # NaN.
+                # A `SHARED` result is one sum over all edges, such as a parameter's gradient. If no
+                # edge has its ids in range (`any_kept` is false), that sum must be zero. But the
+                # loop has run on arbitrary rows in that case, and may have produced NaN.
                 total = jnp.where(any_kept, total, jnp.zeros_like(total))
             elif role is not Role.EDGE and self.edge_axes:
                 add = self._on_devices(lambda _, x: [lax.psum(x, self.edge_axes)], [aval])
@@ -272,7 +273,8 @@ class _Stages:
     def whole_types(self, types: Sequence[ShapedArray], roles: Sequence[Role]) -> list[ShapedArray]:
         """Returns the types of the loop's operands or results, given those for one batch of edges.
 
-        For example, the type `[batch, 8]` with the role `TARGET` gives `[target nodes, 8]`.
+        `roles` says what each array has a row for. For example, `TARGET` means a row for each
+        target node, so the type `[edges in a batch, 8]` gives `[target nodes, 8]`.
         """
         pairs = zip(types, roles, strict=True)
         return [whole_type(aval, role, self.plan, self.ids_shape) for aval, role in pairs]
@@ -322,9 +324,9 @@ class _Stages:
 def _with_shared(rows: Arrays, shared: Sequence[jax.Array], roles: Sequence[Role]) -> Arrays:
     """Merges two lists of the message function's inputs or outputs into one, ordered as `roles`.
 
-    The role `SHARED` marks one value for all edges, such as a parameter, which is taken from the
-    same index of `shared`. The other indices take the values of `rows` in turn. This undoes
-    `plan.without_shared`.
+    An array with the role `SHARED` is one value for all edges, such as a parameter, and is taken
+    from `shared` at its own index. The others come from `rows` in turn. For example, the roles
+    `[SOURCE, SHARED, EDGE]` give `[rows[0], shared[1], rows[1]]`.
     """
     remaining = iter(rows)
     pairs = zip(shared, roles, strict=True)

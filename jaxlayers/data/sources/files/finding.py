@@ -143,7 +143,10 @@ def _unescaped(entry: str) -> str:
 
 
 def _without_query(path: str) -> str:
-    """Cuts the query off a web URL. A "?" that no "=" follows is taken for a wildcard."""
+    """Cuts the query, such as `?token=abc`, off a web URL.
+
+    A "?" with no "=" after it, as in `part-?.parquet`, is a glob's wildcard and stays.
+    """
     return re.sub(r"\?[^/]*=.*", "", path) if is_web(path) else path
 
 
@@ -173,7 +176,7 @@ def _below(folder: str, path: str) -> str:
 
 
 class _Search:
-    """Finds the data files of one path, folder or glob. It keeps paths without a final slash."""
+    """Finds the data files of one path, folder or glob. Its folder paths have no final slash."""
 
     def __init__(self, store: Store, suffixes: Sequence[str]) -> None:
         self._store = store
@@ -309,10 +312,10 @@ class _Search:
             and self._usual_ending.search(path)
             and not hidden(posixpath.dirname(path))
         }
-        # The files that a glob matches count as data, whatever their ending. The exception is a
-        # glob that ends in `*` and finds some file with the format's usual ending, such as
-        # `.parquet`. Its matches are filtered by their ending, since files like `a.parquet.bak` are
-        # likely copies.
+        # A glob such as `*.dat` chooses its files, so they count as data whatever their ending. But
+        # a glob such as `data/*` also catches copies like `a.parquet.bak`. So if a glob ends in `*`
+        # and finds a file with the format's usual ending, `matched_files` is emptied, and every
+        # file must pass the check of its ending in `_is_data`.
         if patterns and patterns[-1].endswith("*") and any(map(self._usual_ending.search, visible)):
             matched_files = set()
         data = {path for path in visible if path in matched_files or self._is_data(path, visible)}

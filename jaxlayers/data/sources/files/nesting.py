@@ -34,7 +34,10 @@ class Part(NamedTuple):
 
 
 def _is_wrapper(type_: pa.DataType) -> bool:
-    """Whether `type_` is an Arrow extension type that is read as its underlying storage type."""
+    """Whether `type_` is an Arrow extension type that is read as its underlying storage type.
+
+    A fixed-shape tensor is not, because its storage is a flat list that lacks the tensor's shape.
+    """
     return isinstance(type_, pa.BaseExtensionType) and not isinstance(
         type_, pa.FixedShapeTensorType
     )
@@ -61,7 +64,8 @@ def parts(type_: pa.DataType) -> Iterator[Part]:
 def cells(array: pa.Array, steps: tuple[str | int, ...], null: np.dtype, where: str) -> Cells:
     """Returns the innermost field of a nested Arrow array that the path `steps` leads to.
 
-    `null` is the dtype to use if that field has Arrow's null type.
+    Each step is the name of a struct's field, or 0 for a map's key and 1 for its value. `null` is
+    the dtype to use if the field has Arrow's null type.
     """
     levels: list[Lists | Fixed | Nulls] = []
     while True:
@@ -95,8 +99,9 @@ def cells(array: pa.Array, steps: tuple[str | int, ...], null: np.dtype, where: 
         elif types.is_null(type_):
             return Cells(np.empty(0, null), levels)
         elif types.is_dictionary(type_) and len(array.dictionary) <= len(array):
-            # Only the dictionary is converted to NumPy, and then indexed. So equal strings share
-            # one Python object, and a repeated string takes its memory only once.
+            # The array is dictionary-encoded: a list of distinct values, and an index into it for
+            # each element. Converting the values before indexing makes equal strings share one
+            # Python object, which saves memory.
             values = arrow.rectangular(array.dictionary, where)
             return Cells(values.take(array.indices.to_numpy(), axis=0), levels)
         elif types.is_dictionary(type_):

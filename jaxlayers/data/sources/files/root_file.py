@@ -1,10 +1,12 @@
 """The TTree or RNTuple in one ROOT file. Importing this imports uproot.
 
-uproot decodes one branch at a time, to a NumPy array for plain numbers and otherwise to an Awkward
-Array. Each innermost field of that array is a column: a branch `jet` of records with the fields
-`pt` and `eta` gives `jet.pt` and `jet.eta`. Its list and option types become the levels of `Cells`.
+uproot decodes one branch (ROOT's word for a column) at a time, to a NumPy array for plain numbers
+and otherwise to an Awkward Array. Each innermost field of that array becomes a column here: a
+branch `jet` of records with the fields `pt` and `eta` gives `jet.pt` and `jet.eta`.
 
-For example, if `jet.pt` has the rows `[[20, 35], [50]]`, it becomes
+A column is returned as `Cells` (see `conversion.py`): its values in one flat array, and *levels*
+that give the lengths of its lists and the places of its nulls. For example, if `jet.pt` has the
+rows `[[20, 35], [50]]`, it becomes
 
     Cells(values=[20, 35, 50], levels=[Lists([2, 1])])
 """
@@ -137,8 +139,9 @@ class RootFile(base.File):
     def sizes(self, like: base.Columns, earlier: bool) -> list[int]:
         """Returns the decoded bytes of each cluster, which is ROOT's name for a row group.
 
-        `like` is a batch of zero rows. The size of strings is an estimate, and is left out if
-        `earlier`, so that states saved under `OrderVersion.FIRST` get the same blocks.
+        `like` is a batch of zero rows. With `earlier`, the estimated length of strings is left out,
+        as it is under `OrderVersion.FIRST`. These sizes decide how the file is cut into blocks, and
+        a state saved under that version needs the same blocks to resume.
         """
         size = row_bytes(list(like.values()))
         if not earlier:

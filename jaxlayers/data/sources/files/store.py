@@ -1,4 +1,4 @@
-"""`Store`, the interface through which file sources list and read files, for the local disk."""
+"""`Store`, which lists and reads local files, and is the base class of the remote stores."""
 
 import os
 import re
@@ -15,7 +15,8 @@ Info: TypeAlias = dict[str, Any]
 TAIL_BYTES = 4096
 
 _SECRETS = re.compile(
-    r"(?<=://)[^\s/:@]*:(?!\d+/)[^\s@]*@(?:[^\s/]*@)?"  # "user:password@" in a URL; may hold "/".
+    # "user:password@" in a URL, even if the password contains "/". "host:8080/" is not matched.
+    r"(?<=://)[^\s/:@]*:(?!\d+/)[^\s@]*@(?:[^\s/]*@)?"
     r"|(?<=://)[^\s/]*@"  # A token before the host, as in https://token@host.
     r"|\?\S*=\S*"  # A URL's query, which may hold the signature that grants access.
 )
@@ -46,8 +47,8 @@ class _FollowingLinks(LocalFileSystem):
             return super().info(os.fspath(path), **options)
         except FileNotFoundError:
             # fsspec would leave a broken symbolic link out of a listing, and its rows would be
-            # missing with no error. So a broken link whose name has a dot is listed as a file,
-            # which raises an error when it is opened.
+            # missing with no error. So a broken link that may be a data file, because its name has
+            # a dot as in `a.parquet`, is listed as a file. Opening it then raises an error.
             if isinstance(path, os.DirEntry) and "." in path.name:
                 return {"name": path.path, "type": "file"}
             raise
