@@ -40,10 +40,12 @@ class Evaluation:
         may_have_grads: Whether the callback is the source of the gradient.
         estimator: The gradient estimator, if any. With an evolution strategy, its random seed is
             passed after the leaves of the inputs.
-        normalizer: The fixed divisor of the loss, or None to divide by the callback's count.
+        normalizer: The fixed divisor of the loss. With None, the divisor is the `count` that the
+            callback returns, or else the number of values in its loss.
         divide: Whether the host divides the loss and the gradients by the normalizer. The host has
             to copy the gradients anyway, so dividing there saves the device a pass over them.
-        aux_tree: The structure of `aux_like`, or None.
+        aux_tree: The structure of the user's `aux_like`, which describes the callback's auxiliary
+            results, or None if there are none.
         aux_types: The shapes and dtypes of the leaves of `aux_like`.
         wanted: The indices of the input leaves whose gradient is returned.
     """

@@ -30,8 +30,8 @@ class Sender:
         self._threads = threads
         self._changed = threads.condition()
         self._size = size
-        # The most batches to hold ready. If the user gave no such number as `size`, `_send` works
-        # it out from the bytes in a batch.
+        # The most batches to hold ready. This is the user's `size`. If that is None, `_send` works
+        # out a capacity from the bytes in a batch.
         self._capacity = size or 1
         # With more than `_high` batches ready, the thread sleeps until only `_low` are left.
         self._high = self._low = self._capacity - 1

@@ -29,7 +29,7 @@ Collate: TypeAlias = Callable[[list[Row]], Batch]
 
 @dataclasses.dataclass(frozen=True)
 class BatchMaker:
-    """Applies the loader's `row_transform`, `collate`, `transform` and padding mask to read rows.
+    """Makes batches from rows, applying `row_transform`, `collate`, `transform` and a padding mask.
 
     It can be pickled for a worker process if the user's functions can.
     """

@@ -91,7 +91,8 @@ def _reader(partitions: Partitions, parts: list[OrderedSource], context: ReadCon
 
     def plan(epoch: int, positions: Positions) -> Callable[[], Batch]:
         # The readers of all partitions that fill these positions are created before any is called.
-        # They share the memory for decoding blocks ahead, so each must know how many readers exist.
+        # They divide one memory budget for decoding blocks ahead, and a reader's part of it depends
+        # on how many readers exist.
         located = [(reader_of(found[0]), *found) for found in partitions.locate(positions)]
         reads = []
         for reader, partition, places, its_positions in located:

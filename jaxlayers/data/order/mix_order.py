@@ -81,10 +81,11 @@ class Stagger(NamedTuple):
         return total * (2 * rank + 1) // (2 * self.partitions)
 
     def deeper(self, halvings: int) -> "Stagger":
-        """Returns a copy whose depth in the recursion over a mix's sources is `halvings` greater.
+        """Returns a copy with `halvings` added to `depth`.
 
-        Each level cuts the list of sources in two with `_halve`, and shares the positions between
-        the halves. The depth decides which rounding offset `Stagger.offset` gives at that level.
+        A mix shares out its positions by cutting its list of sources in half, again and again, and
+        `depth` counts the cuts so far. Each cut rounds the halves' numbers of positions, and
+        `depth` varies the offset that is added before rounding (see `Stagger.offset`).
         """
         return self._replace(depth=self.depth + halvings)
 
@@ -94,8 +95,8 @@ def _ranks(count: int, depth: int) -> list[int]:
     """Returns a fixed permutation of `range(count)`, which varies with `depth`.
 
     Entry i is the rank of the fractional part of `i * sqrt(prime)`, where `depth` picks the prime.
-    With 2, the fractions 0, 0.41, 0.83 and 0.24 give [0, 2, 3, 1]. Neighbouring entries thus tend
-    to get ranks that are far apart.
+    For the prime 2 and a count of 4, the fractions 0, 0.41, 0.83 and 0.24 give [0, 2, 3, 1].
+    Neighbouring entries thus tend to get ranks that are far apart.
     """
     root = math.isqrt(_PRIMES[depth % len(_PRIMES)] << 64)
     return np.argsort(np.argsort([i * root % (1 << 32) for i in range(count)])).tolist()
@@ -112,9 +113,9 @@ def _halve(
 ) -> tuple[list[int], list[int], int, np.ndarray]:
     """Cuts `sources` into two halves, and counts the positions that the first half fills.
 
-    Callers apply this recursively until one source is left. Each level rounds once, so over any
-    range of positions, a source's count differs from its exact share by less than one row for each
-    level.
+    Callers apply this recursively until one source is left. Each cut rounds to whole rows once. So
+    over any range of positions, a source that is reached after k cuts fills its exact share to
+    within k rows.
 
     Returns:
         The two halves, how many positions before `start` the first half has filled, and how many
@@ -200,7 +201,7 @@ class MixOrder:
     stagger: Stagger
 
     def around(self, positions: Positions) -> range:
-        """Widens `positions` to a range of whole batches, whose sources `span` can then compute."""
+        """Widens `positions` to a range of whole batches, which the method `span` requires."""
         if isinstance(positions, range):
             low, high = positions.start, positions.stop
         else:

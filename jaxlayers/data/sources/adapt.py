@@ -112,8 +112,9 @@ def _array(value: Any, name: str) -> Any:
         return value
     if tables.is_column(value):
         column = _column(value, name)
-        # A polars series of numbers is wrapped as `Stored`, like an array on disk, so that a large
-        # series is shuffled in blocks. Saved states depend on the order that this gives.
+        # A polars series of numbers is in memory, but is wrapped as `Stored` like an array on disk,
+        # so a large one is shuffled in blocks. This must stay, because saved states depend on the
+        # order of rows that it gives.
         is_stored = is_instance(value, "polars", "Series") and not column.dtype.hasobject
         return Stored(column, name) if is_stored else column
     if isinstance(value, list) and value:

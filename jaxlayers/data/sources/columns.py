@@ -36,8 +36,9 @@ class Stored:
     def earlier(self) -> "Stored":
         """Returns a copy whose `shape` is the dataset's own, as `OrderVersion.FIRST` needs.
 
-        If the elements of an HDF5 dataset are arrays, that shape leaves out their axes. The first
-        version of the order sized its blocks that way, and its saved states depend on the blocks.
+        If each element of an HDF5 dataset is an array, `dataset.shape` leaves out the element's
+        axes. `OrderVersion.FIRST` sized its blocks from that shorter shape, and a state that was
+        saved in that version needs the same blocks to resume.
         """
         earlier = Stored(self.dataset, self._name)
         earlier.shape = tuple(self.dataset.shape)

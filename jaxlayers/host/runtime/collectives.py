@@ -59,7 +59,7 @@ def failing_together(send: Transport, alarm: Transport, axes: tuple[Hashable, ..
 
 
 def from_first_device(devices: int) -> Transport:
-    """Returns a way to call a host function from several CPU devices, run by only the first device.
+    """Returns a way to call a host function that runs on only the first of several CPU devices.
 
     The host function gets unsharded arrays, and its results are broadcast to all devices.
     `jax.pure_callback` does the same, but with it the other devices hang if the callback raises. In

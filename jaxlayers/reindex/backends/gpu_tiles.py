@@ -51,8 +51,7 @@ def column_tile(heads: int, head_width: int, dtype: DTypeLike) -> int:
     threads = THREADS if width >= THREADS else WARP_SIZE
     most = min(min(heads, MOST_HEADS_IN_A_TILE) * head_width, threads * columns_in_a_load)
     tile = 1 << (most.bit_length() - 1)
-    # Each thread block sums `tile` columns. If that does not divide the row's width, the last two
-    # overlap, and `gpu_kernel.sum_chunks` needs an extra pass to cut the repeated columns. So
-    # `tile` is shrunk to a divisor of the width, provided that this leaves a column for each
-    # thread.
+    # Each thread block sums `tile` columns. If `tile` does not divide the row's width, the last two
+    # tiles overlap, and `gpu_kernel.sum_chunks` needs an extra pass to drop the repeated columns.
+    # So `tile` is shrunk to a divisor of the width, if that leaves a column for each thread.
     return math.gcd(width, tile) if width % THREADS == 0 else tile

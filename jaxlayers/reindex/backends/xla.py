@@ -1,7 +1,7 @@
 """The backend in plain JAX, which runs on any platform.
 
-A sum must not be left to XLA's scatter, which on a GPU adds in a different order on every run. So
-the entries are sorted by target, and `xla_sorted_sum` adds each segment's rows in a fixed order.
+A sum must not be left to XLA's scatter, which on a GPU adds in a different order each time. So the
+entries are sorted by target, and `xla_sorted_sum` adds each segment's rows in a fixed order.
 Only ids are sorted, never rows. For example, the sources [5, 6, 7] with the targets [1, 0, 1]
 become [6, 5, 7] and [0, 1, 1], and the sums are x[6] and x[5] + x[7].
 
@@ -56,8 +56,8 @@ def gather_sum(
     """Sums the weighted rows that the entries link to each segment.
 
     Args:
-        x: `[outer, rows, heads, width]`, of a real floating dtype. Ids point into `rows`, and an
-            entry has one weight for each of the `heads`.
+        x: `[outer, rows, heads, width]`, of a real floating dtype. Ids point into `rows`, and the
+            other three axes hold a row's elements. An entry has one weight for each of the `heads`.
         entries: Their sources are rows of `x`, and their targets are segments.
         num_segments: The number of targets.
         out_dtype: The dtype that the complete sums are rounded to.
@@ -71,11 +71,11 @@ def gather_sum(
 
 
 def sum_ties(x: jax.Array | None, keys: Keys, entries: Entries) -> jax.Array:
-    """Sums, for each segment and column, the elements of `x` at which the two keys are equal.
+    """Sums, for each segment and column, the elements of `x` that lie at ties.
 
-    For each entry, its source row of `keys.source` is compared with its target row of
-    `keys.target`. If those tables are the data and its segments' maxima, the equal elements are the
-    ties.
+    `keys` holds two tables, such as the data and its segments' maxima. Each entry compares its
+    source row of `keys.source` with its target row of `keys.target`. In the columns where they are
+    equal, the entry adds its source row of `x` to its target.
 
     Args:
         x: The terms, in the shape of the source keys. With None, the ties are counted.
@@ -94,7 +94,7 @@ def sum_ties(x: jax.Array | None, keys: Keys, entries: Entries) -> jax.Array:
 def _sum(
     x: jax.Array, entries: Entries, num_segments: int, poison: bool, keys: Keys | None
 ) -> jax.Array:
-    """Computes `gather_sum`, or with `keys` `sum_ties`, before the cast to the result's dtype."""
+    """Computes `sum_ties` if `keys` is given, and otherwise `gather_sum`, before the final cast."""
     count = entries.length(x)
     if not is_symbolic_dim(count) and count > _MOST_ENTRIES:
         first, second = (
@@ -236,8 +236,9 @@ def _sort(entries: Entries, num_segments: int) -> Entries:
 def in_sorted_order(entries: Entries, num_rows: int, num_segments: int) -> Entries:
     """Returns the entries, and their weights, sorted by target.
 
-    The result needs no `order`, the permutation through which unsorted weights are looked up. A
-    source id out of range becomes -1, and a target id out of range becomes `num_segments`.
+    The weights themselves are permuted, so the result's `order` (each entry's index before the
+    sort) is None. A source id out of range becomes -1, and a target id out of range becomes
+    `num_segments`.
     """
     sources, targets, weights = _by_position(_sort(entries, num_segments))
     if sources is not None and entries.sources is not None:

@@ -1,4 +1,4 @@
-"""Sums rows by sorted ids in plain JAX, adding in the same order in every run.
+"""Sums rows by sorted ids in plain JAX, always adding in the same order.
 
 In sorted order, the positions that share an id form a *run*. Runs have any length, but a compiled
 program needs arrays and loops of fixed lengths, and a GPU needs equal work for its threads however
@@ -38,10 +38,10 @@ from jaxlayers import compat
 # is zero for a sum.
 Load = Callable[[jax.Array, jax.Array], jax.Array]
 
-# A run of rows with one id is summed in pieces of a fixed length. The first constant is the longest
-# piece of input rows, and the second is the length of a piece when the pieces' sums are summed in
-# turn. Longer pieces leave fewer partial sums. But even an id with a single row executes the loads
-# of a whole piece, and each load adds to the compile time.
+# A run of rows with one id is cut into pieces of a fixed length, and each piece is summed. A piece
+# has at most `_LONGEST_PIECE` rows. If the pieces' sums are cut into pieces again, those have
+# `_PIECE_OF_PARTIAL_SUMS` rows. Longer pieces leave fewer sums to store. But even a run of one row
+# executes the loads of a whole piece, and each load adds to the compile time.
 _LONGEST_PIECE, _PIECE_OF_PARTIAL_SUMS = 24, 16
 # On a GPU, `_sum_pieces` adds consecutive rows in groups of at most this many. XLA unrolls the
 # additions of such a group, and each thread loads 16 bytes of every row at once. For a longer
@@ -170,13 +170,13 @@ def sum_sorted(load: Load, ids: jax.Array, num_segments: int, monoid: Monoid = S
 def _piece_length(count: int, num_segments: int, width: int) -> int:
     """Returns the length of the pieces that each run of rows is cut into for summing.
 
-    piece always costs `length` loads, so short pieces waste less on short runs. But the pieces'
-        sums are stored in a table of `count / length` rows, where `count` is the number of input
-        rows, so the pieces must be long enough to keep that table small.
+    A piece costs its full length in loads even if its run is shorter, so short pieces waste less.
+    But each piece stores a row of `width` sums, and there are about `count / length` such rows for
+    `count` input rows. So the pieces must be long enough to keep that table small.
     """
-    # The `count` input rows are summed in pieces of the returned length, and each piece stores a
-    # row of `width` sums. Narrow rows can afford the shortest length, `_GROUP`, because the `count
-    # / _GROUP * width` stored sums are then no more than the number of ids.
+    # Narrow rows get the shortest length that is used, `_GROUP`. Pieces of that length store
+    # `count / _GROUP * width` sums in all, which takes no more elements than the `count` ids do.
+    # Symbolic sizes cannot be compared, so they get that length too.
     if any(map(is_symbolic_dim, (count, num_segments, width))) or width <= _GROUP:
         return _GROUP
     # Rows are summed in pieces of twice the mean length of a segment, `count / num_segments`,
@@ -221,11 +221,11 @@ def _sum_runs(
         return _sum_pieces(load, starts, lengths, count, monoid)
     first_pieces = _sum_pieces(load, starts, lengths, length, monoid)
 
-    # Each run is cut into pieces of `length` entries, counted from its start. Row r of
-    # `partial_sums` will hold the sum of the piece that starts in `[r * length, (r + 1) * length)`
-    # and is not the first of its run. At most one piece does, and its run also covers entry `r *
-    # length`, so `owners` reads the run's id there. `remaining` counts the run's entries from that
-    # piece on. If there is no such piece, it is 0 or less, and row r is never read.
+    # Each run is cut into pieces of `length` entries, counted from its start. The first pieces are
+    # summed above. At most one later piece starts in `[r * length, (r + 1) * length)`, and its sum
+    # goes into row r of `partial_sums`. That piece's run includes entry `r * length`, so
+    # `owners[r]` is the run's id. `remaining[r]` counts the entries from the piece's start to the
+    # run's end. If there is no such piece, it is 0 or less, and row r is never read.
     row = lax.iota(np.int32, (count - 1) // length + 1)
     owners = take(ids, row * length)
     start = take(starts, owners)
@@ -271,10 +271,9 @@ def _number_slots(pieces: int, length: int) -> tuple[jax.Array, jax.Array]:
     if is_symbolic_dim(pieces) or pieces * length >= 2**31:
         piece, place = (lax.broadcasted_iota(np.int32, (pieces, length), i) for i in (0, 1))
         return piece.ravel(), place.ravel()
-    # The branch above gives the same numbers from two 2-D iotas, and is only for sizes that may
-    # overflow int32. `_sum_pieces` uses the numbers to mask out rows past the end of a sum. With
-    # 2-D iotas, XLA's GPU compiler stores that mask, which costs a kernel launch and a byte for
-    # each element. With one flat iota, it does not.
+    # One flat iota is preferred to the 2-D iotas above, which are only for sizes that may overflow
+    # int32. `_sum_pieces` computes a mask from the results. With 2-D iotas, XLA's GPU compiler
+    # stores that mask, which costs a kernel launch and a byte for each element.
     slot = lax.iota(np.int32, pieces * length)
     return lax.div(slot, np.int32(length)), lax.rem(slot, np.int32(length))
 

@@ -134,8 +134,8 @@ JAXLAYERS_VECTORIZED void RunRows(const Update& update, float* memory, int64_t f
   for (size_t s = 0; s < update.scalars.size(); ++s) {
     std::fill_n(machine.Register(s), kRows, update.scalars[s]);
   }
-  // While one block of kRows rows is computed, the rows of the block after next are prefetched.
-  // Before each instruction, `share` of those rows are requested, so that loads overlap arithmetic.
+  // Each pass of the loop computes kRows rows, and prefetches the rows for two passes later. It
+  // prefetches `share` rows before each instruction, so that the loads overlap the arithmetic.
   const int64_t share = 1 + kRows / (1 + update.program.size());
   for (; first < last; first += kRows) {
     int64_t asked = 0;
@@ -176,8 +176,8 @@ bool Run(const Update& update, const Threads& threads) {
   const Threads workers = threads.For((gradient.count + 4 * rows * arrays) * width * 4);
   const int64_t size = registers * Machine::RegisterSize(width);
   const Scratch memory(workers.count * size * sizeof(float));
-  // The registers are zeroed first. The last block of rows may not fill a register, and arithmetic
-  // runs on the register's unused rows too, so those rows must not be uninitialized.
+  // `memory` holds the bytecode interpreter's registers, each with room for kRows rows. The last
+  // rows may not fill a register, but arithmetic runs on all of it, so it must be initialized.
   std::fill_n(memory.get<float>(), workers.count * size, 0);
   ParallelFor(workers, (rows + kRowsPerTask - 1) / kRowsPerTask, [&](int64_t task, int64_t worker) {
     RunRows(update, memory.get<float>() + worker * size, task * kRowsPerTask,

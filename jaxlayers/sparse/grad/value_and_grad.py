@@ -129,8 +129,8 @@ def differentiate(
 ) -> tuple[PyTree, PyTree]:
     """Returns the result of `fun` and its gradient.
 
-    `names` has an item for each leaf of `params`: the name that errors give to a table, or None for
-    a dense leaf.
+    `names` has an item for each leaf of `params`. For a table, it is the name to use in error
+    messages. For any other leaf, it is None.
     """
     leaves, tree = jax.tree.flatten(params)
     if not any(names):
@@ -154,9 +154,9 @@ def differentiate(
         with set_current_trace(trace):
             result = fun(jax.tree.unflatten(tree, inputs))
         value, aux = split_aux(result, has_aux)
-        # Flax's transforms return the model's state, tables included, in `aux`. A table there is
-        # still the tracer that `fun` got in its place so that its lookups could be recorded. That
-        # tracer must not escape, so it is replaced by the caller's original array.
+        # Flax's transforms return the model's state, tables included, in `aux`. But `fun` was given
+        # a tracer in place of each table, to record the lookups. Such a tracer must not escape, so
+        # it is replaced by the caller's original array.
         aux = jax.tree.map(lambda x: arrays[t] if (t := trace.table_of(x)) else x, aux)
         return value, (aux, trace.records)
 
@@ -193,8 +193,8 @@ def split_aux(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
 def _sample_of_all(results: PyTree, tables: Iterable[jax.Array]) -> jax.Array:
     """Returns a scalar that XLA can compute only after it has computed the arrays in `results`.
 
-    An in-place update of a table depends on this scalar, so that it follows every read of the
-    table. Leaves of `results` that are themselves among `tables` are left out.
+    The in-place update of a table is made to depend on this scalar, so that the update runs after
+    every read of the table. Leaves of `results` that are in `tables` are not waited for.
     """
     skipped = set(map(id, tables))
     computed = [

@@ -39,10 +39,10 @@ _ALONG_AXES = {
 # `bind_to_rows` changes that length when it runs an equation on only some of a table's rows.
 _SHAPE_PARAMETERS = ("shape", "new_sizes", "limit_indices", "slice_sizes")
 
-# The reductions that an optimizer may take over a table's rows. The rows are reduced a chunk at a
-# time, so each has the function that combines the results of two chunks, and that function's
-# identity element, which replaces the rows that only pad a chunk. A `dot_general` counts as a
-# reduction when it contracts the rows of both operands.
+# The reductions that an optimizer may take over a table's rows, which are reduced a few at a time.
+# Each name maps to the function that combines two partial results, and to that function's identity
+# element, which is used in place of padding rows. A `dot_general` counts as a reduction when it
+# contracts the rows of both operands.
 REDUCTIONS: dict[str, tuple[Callable[[jax.Array, jax.Array], jax.Array], float]] = {
     "reduce_sum": (jnp.add, 0),
     "dot_general": (jnp.add, 0),

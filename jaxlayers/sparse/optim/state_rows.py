@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     import optax
 
 # To see which of an optimizer's state depends on a table's shape, `paths_with_rows` traces `init`
-# with enlarged tables, adding this number to every axis but the first. It is large because
-# Adafactor keeps statistics for each column only for large matrices. Those cannot be updated by the
-# row, and a large table makes them appear, so that Adafactor is always refused.
+# with enlarged tables, adding this number to every axis but the first. The number is large so that
+# Adafactor is refused whatever the table's real size. For a large matrix, Adafactor keeps
+# statistics of each column, which cannot be updated one row at a time.
 _EXTRA_WIDTH = 1024
 
 

@@ -151,7 +151,7 @@ class _Worker:
         self._spare_memory = host_arrays.spare_memory()
 
     def watch(self, parent: int) -> None:
-        """Exits if the training process has ended, or if a batch that it no longer wants hangs."""
+        """Exits once the training process has ended, or this worker hangs on an unwanted batch."""
         wanted_at = time.monotonic()
         while os.getppid() == parent:
             if (reply := self._making) is None or _is_wanted(reply):
@@ -215,7 +215,7 @@ class _Worker:
             raise
 
     def _initialize(self, loaded: _LoadedJob) -> None:
-        """Runs the user's `worker_init` for the first job, and restores what it set in later jobs.
+        """Runs the user's `worker_init` for the first job, and repeats its assignments for others.
 
         Every job brings new copies of the dataset and of a script's globals. If `worker_init` ran
         `dataset.file = open(name)`, each new copy of `dataset` is given the same open file.

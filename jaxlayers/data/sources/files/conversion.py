@@ -42,8 +42,8 @@ class Fixed(NamedTuple):
 class Nulls(NamedTuple):
     """Marks which values, or which lists, are null at one level of a column's nested lists.
 
-    The column's values and inner levels either omit the nulls, or hold NaN or NaT for them. For
-    example, `[4, None, 6]` has the mask `[False, True, False]` and the values `[4, 6]`.
+    The nulls are either left out of the stored values, or stored as NaN or NaT. For example,
+    `[4, None, 6]` has the mask `[False, True, False]`, and the values `[4, 6]` or `[4, NaN, 6]`.
     """
 
     mask: np.ndarray
@@ -104,7 +104,7 @@ def _some(names: Collection[str]) -> str:
 
 
 def _covers(key: str, name: str) -> bool:
-    """Whether `key` is a column's name, a struct that holds it, or a pattern that it matches."""
+    """Whether `key` is the column `name`, a struct that holds that column, or a matching glob."""
     return name == key or name.startswith(f"{key}.") or fnmatch.fnmatchcase(name, key)
 
 
@@ -249,8 +249,8 @@ class Conversion:
         value = self.fill(name)
         if value is not None and _can_hold(dtype, value):
             return value
-        # The nulls of a float or time column stay NaN or NaT if the user gave no fill value for it,
-        # or gave a single fill value for all columns that this dtype cannot hold.
+        # The nulls of a float or time column stay NaN or NaT if the user gave no fill value for it.
+        # They also do if the user gave one value for all columns, and this dtype cannot hold it.
         shared = not isinstance(self.fill_values, Mapping)
         if dtype.kind in "fmM" and not for_list and (value is None or shared):
             return None

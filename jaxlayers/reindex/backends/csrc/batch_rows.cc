@@ -50,8 +50,9 @@ struct Lists {
 // does not branch on whether an id has occurred before, because that branch would be unpredictable.
 template <typename Id>
 Lists LinkEqualIds(const Id* ids, int32_t count, uint64_t rows) {
-  // The hash table has at least 8 slots for each id, so collisions are rare, or else a slot for
-  // each of the `rows` possible ids, in which case the id itself is the slot's index.
+  // The hash table gets at least 8 slots for each of the `count` ids, so that collisions are rare.
+  // If a slot for each of the `rows` possible ids takes less room, it gets those instead, and an id
+  // is then its own slot's index.
   int bits = 1;
   while (uint64_t{1} << bits < std::min<uint64_t>(8 * int64_t{count}, rows)) ++bits;
   const uint64_t mask = (uint64_t{1} << bits) - 1;
@@ -119,7 +120,8 @@ INLINE inline void AddList(const Value* batch, int64_t width, const int32_t* nex
 template <typename Id>
 void TakeRows(const TakeProblem& p, const Id* ids, Threads threads) {
   // Returns the address of the row for ids[i], or null if the id is out of range. A negative id
-  // selects row ~id of a second table, `spare`. The id is read only once, because the ids may share
+  // reads a second table, `spare`, which holds the rows that `message_sum` uses for invalid edges:
+  // -1 is its row 0, -2 its row 1, and so on. The id is read only once, because the ids may share
   // memory with a NumPy array that another thread could change between the range check and the use.
   const auto find = [p, ids](int64_t i) INLINE -> const char* {
     const uint64_t id = ids[i];

@@ -19,9 +19,9 @@ namespace jaxlayers {
 // total and resets the row to zero.
 //
 // Counting every term would be slow for narrow rows. So only one term in each kStride is counted,
-// at a pseudo-random offset that depends only on the position in the list of entries. A row would
-// need 3,000 terms between two resets to lose 1e-4 of its value, and the chance of that is under
-// 1e-9.
+// at a pseudo-random offset that is the same on every call. The sample may miss a row for a while,
+// but a row needs 3,000 terms without a reset to lose 1e-4 of its value, and the chance of being
+// missed for that long is under 1e-9.
 class HotRows {
  public:
   // Returns the scratch bytes that this class needs while `length` entries are summed into a table
