@@ -51,7 +51,7 @@ def marks_bad_rows(mode: Mode | None) -> bool:
 
 
 def index_dtype(*sizes: int) -> np.dtype:
-    """Returns the signed dtype that holds every value from -1 to each of `sizes`."""
+    """Returns the dtype of ids for tables of these lengths: int32, or int64 if one is too long."""
     for size in sizes:
         if not jax.export.is_symbolic_dim(size) and size >= 2**31 - 1:
             if jax.enable_x64.value:
@@ -106,9 +106,10 @@ def resolve(ids: Ids, size: int, mode: Mode | None, name: str) -> jax.Array:
 def apply_mode(ids: Ids, size: int, mode: Mode | None, name: str) -> Ids:
     """Checks, clips or wraps the ids as `mode` says, and converts them to `index_dtype(size)`.
 
-    An id that is still out of range afterwards is filled by a gather and dropped by a sum. If the
-    mode changes nothing and the dtype is already right, the very same array object is returned.
-    `edges.usable_order` tests for that, to know that the sorted arrays of `Edges` are still valid.
+    If an id is still out of range afterwards, a gather returns its fill value and a sum skips the
+    entry. If the mode changes nothing and the dtype is already right, `ids` itself is returned.
+    `edges.usable_order` relies on that to tell whether the sort order stored in an `Edges` object
+    still matches the ids.
     """
     dtype = index_dtype(size)
     if mode in ("clip", "wrap"):

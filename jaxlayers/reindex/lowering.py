@@ -54,7 +54,11 @@ def lower_gather(
     out_dtype: DTypeLike,
     **_: object,
 ) -> Sequence[Value]:
-    """Lowers to XLA's gather, but raises if the backend named for the gradient cannot run."""
+    """Lowers to XLA's gather, whichever backend `implementation` names.
+
+    Only the gather's gradient uses that backend. If the backend is unavailable, `_choose` raises
+    here anyway, so that the user learns of it before taking a gradient.
+    """
     if implementation is not None and backends.BACKENDS[implementation].unavailable():
         _choose(implementation, platform, ctx)
     gather = functools.partial(local.local_gather, layout=layout, fill=fill, out_dtype=out_dtype)
@@ -131,9 +135,10 @@ def _lower_reduction(
     """Lowers a reduction for an Auto mesh, for an Explicit mesh, or for a single device."""
     values = options["layout"].by_role(operands, reduction.result)
     out = ctx.avals_out[0].sharding
-    # `custom_partitioning` is used only if the mesh may have Auto axes, because it puts the address
-    # of a Python callback into the program. Such a program cannot be exported, and its key in the
-    # persistent compilation cache differs in each process.
+    # `custom_partitioning` puts the address of a Python callback into the program. Such a program
+    # cannot be exported, and its key in the persistent compilation cache differs in each process.
+    # So it is used only where it is needed: on a mesh that may have Auto axes, whose shardings only
+    # the compiler knows.
     may_partition = platform in PLATFORMS and not compat.is_for_export(ctx)
     if (
         may_partition

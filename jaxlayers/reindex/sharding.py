@@ -47,9 +47,10 @@ class Reduction(NamedTuple):
 
 
 def _assign(claims: Iterable[tuple[str, Axes]]) -> dict[str, Axes]:
-    """Gives mesh axes to dimensions, from pairs of a dimension and the axes that it asks for.
+    """Decides which mesh axes split each array dimension, from requests `(dimension, axes)`.
 
-    Earlier pairs win. Each dimension takes at most one pair's axes, and no axis is used twice.
+    Requests are granted in order. A request is skipped if its dimension already has mesh axes, or
+    if another dimension has taken any of its axes.
     """
     granted: dict[str, Axes] = {}
     for dim, axes in claims:
@@ -91,8 +92,8 @@ def result_sharding(
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
     if mesh.empty and segment_axes:
         mesh = jax.sharding.get_abstract_mesh()
-        # If no operand is on a mesh and none is set, the sum is computed on one device, and the
-        # caller applies `out_sharding` afterwards.
+        # No operand is on a mesh. If there is no current mesh (`jax.set_mesh`) either, the sum is
+        # computed on one device, and the caller applies the user's `out_sharding` afterwards.
         segment_axes = () if mesh.empty else segment_axes
     return NamedSharding(mesh, to_spec(_of_result(layout, result, _assign(claims), segment_axes)))
 
@@ -150,10 +151,10 @@ class _Plan:
                     valid = in_range(everywhere, count * lax.axis_size(axes))
                     options["foreign"] = valid & ~in_range(arrays[ids], count)
 
-        # The result's segments may be split over mesh axes, which fall into two groups. Along the
-        # axes `own`, all devices hold the same entries, so each device sums only the entries of its
-        # own segments. Along the remaining axes, `kept`, each device sums into all the segments,
-        # and slices out its share after the devices' results have been combined.
+        # `segment_axes` are the mesh axes that split the result's segments. Along the leading ones,
+        # `own`, the devices hold the same entries and need not combine their results, so each
+        # device computes only its own segments. Along the rest, `kept`, each device computes all
+        # the segments, and slices out its share after the devices' results have been combined.
         own = tuple(itertools.takewhile(lambda axis: axis not in reduced, self.segment_axes))
         kept = self.segment_axes[len(own) :]
         if own:

@@ -6,8 +6,11 @@ Take two bags, [4, 1] and [1], whose cotangents are `a` and `b`, in a table of 9
     rows    [a + b, a, 0]
     runs    starts [0, 2, 3, 3], sources [0, 1, 0], values [a, b]
 
-`rows` needs room for a row for each entry of each bag. `runs` describes the same gradient with one
-row for each bag and a few integers for each entry. A jitted step traces both, and XLA drops
+In `runs`, the `i`-th id has the entries from `starts[i]` up to `starts[i + 1]`, and entry `e` adds
+`values[sources[e]]`. So the first id has the entries 0 and 1, which add `a` and `b`.
+
+`rows` has one row for each entry, in case all ids differ. `runs` describes the same gradient with
+one row for each bag and a few integers for each entry. A jitted step traces both, and XLA drops
 whichever is not read. A CPU reads `runs`, and sums the rows of one chunk of ids at a time, so that
 those rows fit in the cache. An accelerator reads `rows`.
 """

@@ -26,18 +26,18 @@ _ALIGNED_FROM_BYTES = 1 << 17
 
 
 class SpareMemory:
-    """Free lists of memory blocks of 256 KiB to 32 MiB, by the base-2 logarithm of their size."""
+    """Unused buffers of 256 KiB to 32 MiB. `blocks[bits]` holds those of `2**bits` bytes."""
 
     def __init__(self) -> None:
-        # Each queue keeps up to 16 MiB of blocks, but has room for at least eight, which is how
-        # many batches a loader with default options has in flight.
+        # Each queue keeps up to 16 MiB of buffers, or eight buffers if that is more. Eight is how
+        # many batches a loader with default options makes ahead.
         self.blocks: dict[int, deque[memoryview]] = {
             bits: deque(maxlen=max((1 << 24) >> bits, 8)) for bits in range(18, 26)
         }
 
 
-# The memory of dropped batches, kept for reuse. Loaders and streams hold it, and this reference is
-# weak, so the memory is freed when the last of them is gone.
+# The memory of dropped batches, kept for reuse. Loaders and streams hold strong references to it.
+# This reference is weak, so the memory is freed when the last loader or stream is gone.
 _spare = weakref.ref(SpareMemory())
 
 

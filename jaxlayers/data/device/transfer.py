@@ -64,7 +64,7 @@ def explicit_transfers() -> Iterator[None]:
 
 @functools.lru_cache(maxsize=64)
 def _uses(signature: tuple) -> Iterator[int]:
-    """Returns a counter of the batches that have had these shapes and dtypes."""
+    """Returns the one counter of batches whose arrays have the shapes and dtypes `signature`."""
     return itertools.count()
 
 

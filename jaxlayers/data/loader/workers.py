@@ -81,16 +81,19 @@ class LoaderWorkers:
     def may_read_here(self, source: Loadable) -> bool:
         """Whether the loader may read a row of `source` just to learn its shapes.
 
-        Reading is not allowed if rows come one at a time from a dataset or a list
-        (`source.opaque`). Nor is it if reading runs the user's code and there are worker processes
-        or a `worker_init`: that code might open a file that cannot be sent to a worker, or need
-        `worker_init` to run first.
+        It may not if rows come one at a time from a dataset or a list (`source.opaque`), since such
+        rows may differ in shape. It also may not if reading runs the user's code and the loader has
+        worker processes or a `worker_init`. That code might open a file that cannot be sent to a
+        worker, or might need `worker_init` to run first.
         """
         needs_worker = self._pool is not None or self.worker_init is not None
         return not (source.opaque or (source.runs_user_code and needs_worker))
 
     def prepare(self, source: Loadable, maker: BatchMaker) -> WorkerOptions:
-        """Returns the options for a new iterator. Without processes, it runs `worker_init` once."""
+        """Returns the worker options for a new iterator, with the defaults filled in.
+
+        If the loader has no worker processes, the first call also runs the user's `worker_init`.
+        """
         if self._pending_init is not None:
             self._pending_init()
             self._pending_init = None
@@ -212,7 +215,8 @@ class ReadAhead:
 
 
 def _begin_epoch(source: Loadable, make: Callable[[], list[Batch]]) -> list[Batch]:
-    # The dataset's length is checked in the task for an epoch's first batch, and not when that task
-    # is submitted. The consumer so gets all earlier batches before any error from the check.
+    # This runs in the worker that makes an epoch's first batch, and checks that the dataset has not
+    # changed length. Checking when the task is submitted would raise the error too early, before
+    # the consumer has received the previous epoch's last batches.
     source.check_length()
     return make()

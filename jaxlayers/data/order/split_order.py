@@ -60,10 +60,10 @@ class Members:
         given = np.diff(before, axis=0)
         self._lengths, self._counts = given.sum(axis=1), given[:, part]
         self._shifts = shifts % self._lengths
-        # A stratum is a range of consecutive source rows, and each part of the split gets a slice
-        # of a permutation of them. That slice, sorted, is the part's pattern. It depends only on
-        # the stratum's length and on the slice's start and size, which differ between strata only
-        # by rounding. So each distinct pattern is stored once.
+        # The source is cut into strata, which are ranges of consecutive rows. Each part of the
+        # split gets a slice of a permutation of a stratum's rows, and that slice, sorted, is its
+        # pattern. Strata with the same length, slice start and slice size (`kinds`) have the same
+        # pattern. Those three numbers hardly vary, so each distinct pattern is stored only once.
         kinds = np.stack([self._lengths, given[:, :part].sum(axis=1), self._counts], axis=1)
         kinds, kind_of = np.unique(kinds, axis=0, return_inverse=True)
         patterns = [np.sort(orders[length][first:][:count]) for length, first, count in kinds]

@@ -57,8 +57,8 @@ class Arrays(Loadable):
     def earlier(self, version: OrderVersion) -> Loadable:
         """Returns the same source, cut into the blocks that an older `OrderVersion` used.
 
-        The blocks depend on the size of a row. If the elements of an HDF5 dataset are themselves
-        arrays, `OrderVersion.FIRST` counts each element as a single number in that size.
+        The blocks depend on the bytes in a row. `OrderVersion.FIRST` undercounts those for an HDF5
+        dataset whose dtype is an array, such as `(float32, (3,))`: it counts one number, not three.
         """
         if version > OrderVersion.FIRST or not self._stored:
             return Arrays(self._structure.unflatten(self._leaves), version)
@@ -86,10 +86,10 @@ class Arrays(Loadable):
         if not is_large_memmap or size >= PAGE_BYTES:
             return self._stored_bytes
         if self._version == OrderVersion.CURRENT:
-            # A memmap may be a strided view whose rows overlap, as from `sliding_window_view`. It
-            # then spans fewer bytes of the file than its rows add up to. Such a memmap is left
-            # out of the bytes to read in blocks if that span fits the page cache. It is also left
-            # out if its rows mostly overlap, since a block of near copies would shuffle poorly.
+            # A memmap's rows may overlap, as those from `sliding_window_view` do. The memmap then
+            # spans fewer bytes of the file than its rows add up to. There is no reason to read it
+            # in blocks if that span fits the page cache, or if the rows mostly overlap, since a
+            # block of near copies would shuffle poorly.
             low, high = np.lib.array_utils.byte_bounds(largest)
             if high - low <= max(_CACHED_BYTES, size * len(self) // 2):
                 return self._stored_bytes
@@ -122,10 +122,10 @@ class Arrays(Loadable):
     def read_into(
         self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, is_first: bool
     ) -> None:
-        """Writes these rows of each leaf to `results[leaf][places]`, for a batch of a mix.
+        """Writes these rows into a batch of a mix: leaf `i` goes to `results[i][places]`.
 
         No temporary array is made where that can be avoided. `is_first` means that no other source
-        of the mix has written to `results` yet, so its other rows may be overwritten.
+        of the mix has written to `results` yet, so the rows outside `places` may be overwritten.
         """
         for result, leaf in zip(results, self._in_memory, strict=True):
             if not isinstance(leaf, np.ndarray):

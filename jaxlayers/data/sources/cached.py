@@ -62,10 +62,10 @@ class Cached(Loadable):
             block = self._blocks[index]
             rows = np.arange(block.rows) if block.pick is None else block.pick()
             leaves = (leaf[rows] for leaf in block.read(streams))
-            # A user's transform must get copies of cached objects, so that it cannot change them.
-            # `row_lists.unstack`, which splits a batch into rows for it, copies objects unless the
-            # dtype's metadata marks the column as ragged (rows of differing shapes). The cast to
-            # the plain object dtype removes that mark.
+            # The cast looks redundant, but it drops the dtype's metadata, which may mark the column
+            # as ragged (its rows differ in shape). `row_lists.unstack` hands a ragged column's
+            # objects to the user's transform without copying them, so the transform could otherwise
+            # change the cache.
             self._kept[index] = [x.astype(object) if x.dtype == object else x for x in leaves]
         return iter(self._kept[index])
 

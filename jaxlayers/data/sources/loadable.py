@@ -93,7 +93,7 @@ class Loadable(Source):
     def read_into(
         self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, is_first: bool
     ) -> None:
-        """Writes these rows into `results[leaf][places]`, where `results` is a batch of a mix.
+        """Writes these rows into a batch of a mix: leaf `i` goes to `results[i][places]`.
 
         `is_first` means that no other source of the mix has written to `results` yet. This method
         may then also overwrite the rows of `results` outside `places`, if that is faster.
@@ -201,7 +201,11 @@ def check_same_length(dataset: object, before: int, now: int) -> None:
 
 
 class Custom(Loadable):
-    """Wraps a user's subclass of `Source`, so that no attribute name clashes with `Loadable`."""
+    """Makes a `Loadable` of a user's subclass of `Source`.
+
+    The user's class does not inherit from `Loadable`, so its attributes cannot accidentally
+    override those of `Loadable`, such as `blocks`.
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -275,5 +279,5 @@ class View(Loadable):
     def read_into(
         self, results: list[np.ndarray], places: np.ndarray, rows: np.ndarray, is_first: bool
     ) -> None:
-        """Has the underlying source write these rows of the view to `results[leaf][places]`."""
+        """Maps the view's row numbers to the underlying source's, and calls its `read_into`."""
         self._whole.read_into(results, places, self._at(rows), is_first)

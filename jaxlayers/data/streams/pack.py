@@ -35,8 +35,8 @@ from jaxlayers.data.core.stream import NO_STATE, State, Stream, saved, snapshot
 from jaxlayers.data.core.trees import Batch, Row, to_array
 from jaxlayers.data.streams.stage import Stage
 
-# `pack` reads ahead until it has enough rows to fill this many batches, and chooses the rows of the
-# next batch among those. Saved states depend on the value.
+# `pack` reads ahead until it has enough rows to fill this many batches, and fills the next batch
+# from those rows. Changing this number would change the batches that follow a saved state.
 _CANDIDATE_BATCHES = 2
 # To see whether enough rows are waiting to be packed, `_candidates` sums their lengths this many
 # rows at a time, and stops once there are enough. Summing all of them would be slow: with
@@ -137,13 +137,13 @@ def _choose(rows: list[_Row], room: tuple[int, ...], count: int) -> list[list[_R
         return -row.sizes[tightest]
 
     # Rows are placed in three groups. The `count` oldest rows go first. They always fit, as there
-    # are `count` bins, so no row waits for long and a saved state stays small. Next come the other
-    # rows before index `due`, longest first, which are about enough to fill the bins. Last come the
-    # newer rows, longest first, which fill the remaining gaps.
+    # are `count` bins, so no row waits for long and a saved state stays small. Next come the rest
+    # of `rows[:due]`, longest first, where `due` is about how many rows it takes to fill the bins.
+    # Last come the newer rows, longest first, which fill the remaining gaps.
     queue = [*rows[:count], *sorted(rows[count:due], key=size), *sorted(rows[due:], key=size)]
     bins: list[list[_Row]] = [[] for _ in range(count)]
-    # One entry for each bin, fullest first: the free length for the leaf that needs the most bins,
-    # the bin's index, and the free lengths for all leaves.
+    # A tuple for each bin, sorted with the fullest bin first: the room left in the leaf `tightest`
+    # (the leaf that needs the most bins), the bin's index, and the room left in every leaf.
     free = [(room[tightest], index, room) for index in range(count)]
     for row in queue:
         for at in range(bisect.bisect_left(free, (row.sizes[tightest],)), count):
@@ -162,9 +162,9 @@ def _waiting_bits(waiting: list[_Row], first: int, count: int) -> int:
 
     For `i` below `count`, bit `i` is set if the row numbered `first + i` is in `waiting`.
     """
-    # `waiting` is sorted by row number, and ends in a possibly huge stretch of consecutive numbers,
-    # whose flags are set with one slice. Bisection finds where that stretch starts: a row's number
-    # minus its index in `waiting` never decreases, and reaches its maximum at that start.
+    # `waiting` is sorted by row number, and may end in millions of consecutive numbers, whose flags
+    # are set with one slice. Bisection on a row's number minus its index finds where they start.
+    # For the numbers [2, 5, 6, 7], that difference is [2, 4, 4, 4], so they start at index 1.
     scattered = bisect.bisect_left(
         range(len(waiting)), first + count - len(waiting), key=lambda i: waiting[i].number - i
     )
@@ -320,7 +320,7 @@ class _Pack(Stage):
             self._now, self._pending = _Position(waiting + rows, [*marks, (stop, after)]), []
 
     def _candidates(self) -> list[_Row]:
-        """Returns the oldest unpacked rows, enough to fill `_CANDIDATE_BATCHES` batches.
+        """Returns the oldest rows not yet packed, enough to fill `_CANDIDATE_BATCHES` batches.
 
         It reads from the source as needed, and returns fewer rows only once the source has ended.
         """
@@ -370,9 +370,9 @@ class _Pack(Stage):
         segments = (np.arange(len(rows)) - np.repeat(edges[:-1], counts)).astype(np.int32)
         batch = {}
         for slot, (name, room) in enumerate(zip(self._names, self._room, strict=True)):
-            # `model` is an empty array with this leaf's dtype and trailing shape, for when the bins
-            # hold no values, as may happen on one shard. It is cut from the longest of
-            # `candidates`, the rows from which the bins of all shards were filled.
+            # This shard's bins may hold no values of this leaf, so the empty array `model` supplies
+            # the dtype and trailing shape. It comes from `candidates`, the rows offered to the bins
+            # of all shards. The longest row is used because an empty one may have the wrong dtype.
             model = max((row.leaves[slot] for row in candidates), key=len)[:0]
             arrays = [row.leaves[slot] for row in rows if row.sizes[slot]]
             values, _ = end_to_end(arrays or [model], repr(name))

@@ -1,8 +1,8 @@
 """Makes an estimator's probes, which are calls of the callback on moved inputs.
 
 Probes run in turn, on an executor, or in one vectorized call. Whichever way they run, the estimator
-gets each result as a float64 table `[row, entry]`. With `independent=True` the rows are the
-examples, and otherwise there is one row. The entries are the result values that belong to a row.
+gets each result as a float64 table `[row, value]`. With `independent=True` each example has a row
+of its own result values, and otherwise one row holds all the values.
 For example, a layer that returns arrays of shapes `[32, 3]` and `[32]` gives a table of `[32, 4]`
 with `independent=True` and of `[1, 128]` without.
 """
@@ -120,8 +120,10 @@ class Probes:
     def pairs_at_once(self, moved: int, times: int = 1) -> int:
         """Returns how many input elements or random samples to probe at once, to bound memory.
 
-        Each element or sample takes `times` pairs of probes, and each probe stores `moved` input
-        values. The answer is 1 while the size of the callback's result is still unknown.
+        Finite differences move one input element at a time, and the evolution strategy moves the
+        inputs by one random sample at a time. Each such move takes `times` pairs of probes, and
+        each probe stores `moved` input values. The answer is 1 until the size of the callback's
+        result is known.
         """
         if self.width is None:
             return 1
@@ -135,16 +137,16 @@ class Probes:
         tolerant: bool = False,
         summed: bool = False,
     ) -> np.ndarray:
-        """Makes `count` probes, and returns their results as `[probe, row, entry]`.
+        """Makes `count` probes, and returns their results as `[probe, row, value]`.
 
-        A row is an independent example (there is one row unless `independent=True`), and its
-        entries are the result values that belong to it.
+        With `independent=True` each example has a row of its own result values. Otherwise one row
+        holds all the values.
 
         Args:
             moved: The perturbed input leaves, keyed by index, each with a leading axis of probes.
             count: The length of that axis.
             tolerant: Whether a probe that raises an exception gives a table of NaN instead.
-            summed: Whether to sum each row's entries into one.
+            summed: Whether to sum each row's values into one.
         """
         rows = self.rows if self.estimator.independent else None
         task = functools.partial(

@@ -55,9 +55,10 @@ class DeviceEdges:
         return kernels.take(self._flat(table), rows)
 
     def _graph_numbers(self, shape: tuple[int, ...]) -> jax.Array:
-        """Returns each element's graph number, in an array of shape `[..., *graphs, count]`.
+        """Returns an array of `shape` that says which graph of a `vmap` each element belongs to.
 
-        `graphs` are the leading axes that `vmap` gave the ids. Without them, every number is 0.
+        `shape` is `[..., *graphs, count]`, where `graphs` are the leading axes that `vmap` gave the
+        ids. The graphs are numbered from 0. Without `vmap` there is only graph 0.
         """
         numbers = lax.iota(self.dtype, self.num_graphs).reshape(*self.graphs, 1)
         return jnp.broadcast_to(numbers, shape)
@@ -131,9 +132,9 @@ class DeviceEdges:
     def add(self, step: jax.Array, totals: Arrays, outputs: Arrays) -> Arrays:
         """Adds the results for one step of the loop over edges to `totals`, and returns those.
 
-        `outputs` has a row for each edge of the step: its message or, in a derivative, its share of
-        a gradient. Each row goes to the total's row for that edge's target, its source, or the edge
-        itself, as `plan.results` says.
+        Each array of `outputs` has a row for each edge of the step: the edge's message or, in a
+        derivative, its share of a gradient. Each array is added to its own table in `totals`.
+        `plan.results` says whether that table is indexed by target node, by source node or by edge.
         """
         rows, arrives, kept = self._locate(self._positions(step))
 

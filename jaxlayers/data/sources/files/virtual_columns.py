@@ -97,8 +97,8 @@ def shared(
     `year=2024`. `files` holds each file's virtual columns, and an updated copy is returned.
     `stored` holds the names of each file's stored columns, which also count as having a column.
 
-    A column from a `key=value` folder inside a folder that the user named (`counted`) is always
-    read by default, so that a file that lacks the column raises an error.
+    The exception is a column marked `counted`, whose `key=value` folder lies below the folder that
+    the user named. It stays a default column, so a file that lacks it raises an error.
     """
     everywhere = {name for columns in files for name in columns}
     for columns, names in zip(files, stored, strict=True):

@@ -1,5 +1,5 @@
 // Computes the dot product of each entry's source row and target row. The dot products do not
-// depend on each other, so each batch of entries is a parallel task of its own.
+// depend on each other, so the entries are cut into ranges of kBatch, which run as parallel tasks.
 #include <cstring>
 
 #include "kernels.h"

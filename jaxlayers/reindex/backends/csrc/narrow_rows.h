@@ -1,5 +1,6 @@
-// Loops for rows of a few elements. They check and combine each entry in one step, because building
-// the usual list of checked entries (`Move`s) would take longer than the arithmetic.
+// Loops for rows of a few elements. The loops for wider rows first build a list of the entries
+// whose ids are in range (`Move`s). For narrow rows that would take longer than the arithmetic, so
+// these loops check an entry's ids and combine its row in one step.
 //
 // Rows of a few elements gain nothing from wider SIMD vectors, so these loops are compiled only for
 // the baseline instruction set, and not for AVX2 or AVX-512.
