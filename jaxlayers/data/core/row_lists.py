@@ -42,7 +42,7 @@ def copied(row: Row) -> Row:
     if kind in _IMMUTABLE:
         return row
     if kind is list:
-        return row.copy() if row and type(row[0]) in (int, float) else [copied(x) for x in row]
+        return row.copy() if _IMMUTABLE.issuperset(map(type, row)) else [copied(x) for x in row]
     if isinstance(row, np.ndarray):
         return np.array(row) if kind is np.memmap else row.copy()
     if kind is dict or trees.is_mapping(row):

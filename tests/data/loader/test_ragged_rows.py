@@ -160,6 +160,17 @@ def test_a_row_may_be_changed_and_an_array_reused(kind, collate):
     assert np.ravel(batches).tolist() == [1, 3, 6] * 2
 
 
+@pytest.mark.parametrize("values", [np.zeros(2), [0.0, 0.0]])
+def test_a_list_that_starts_with_a_number_is_copied_in_depth(values):
+    def add(row, rng):
+        row["pair"][1][0] += 1
+        return row["pair"][1][0]
+
+    loader = jl.DataLoader([{"pair": [7, values]}], 1, epochs=2, row_transform=add, workers=0)
+    assert np.ravel(list(loader)).tolist() == [1, 1]
+    assert list(values) == [0, 0]
+
+
 def test_collate_runs_between_the_transforms_and_under_a_mask():
     loader = jl.DataLoader(
         np.arange(3),
