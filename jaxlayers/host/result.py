@@ -140,7 +140,10 @@ def check_count_shape(shape: tuple[int, ...]) -> None:
 def gradient_leaves(
     grads: PyTree, tree: PyTreeDef, inputs: Sequence[np.ndarray], source: str = "callback"
 ) -> list[np.ndarray | None]:
-    """Checks the user's `grads` against the inputs, and returns an array or None for each leaf."""
+    """Checks the user's `grads` against the inputs, and returns the gradient of each input leaf.
+
+    A leaf for which the user gave no gradient, such as an array of integer labels, gets None.
+    """
     if grads is None and source == "vjp":
         raise TypeError("The vjp returned None; is a return statement missing?")
     if grads is None:

@@ -64,9 +64,9 @@ class Runs(NamedTuple):
     def operands(self) -> list[jax.Array]:
         """Returns the sources, weights and values in the shapes that the native kernels take.
 
-        The values have the shape `[rows, heads, width]`, where a head is a part of a row whose
-        `width` elements share one weight. The weights have the shape `[entries, heads]`, or
-        `[0, 1]` if there are no weights.
+        The values, which are the rows to sum, have the shape `[rows, heads, width]`. A head is a
+        part of a row whose `width` elements share one weight. The sources say which row each entry
+        reads. The weights have the shape `[entries, heads]`, or `[0, 1]` if there are none.
         """
         shape = self.values.shape
         weights = jnp.zeros_like(self.values, shape=0) if self.weights is None else self.weights

@@ -87,7 +87,10 @@ class Schedule:
         return np.arange(size // self.count) + self.index * size // self.count
 
     def masks(self, number: int, batches: int) -> np.ndarray:
-        """Returns this shard's masks, false on padding, for `batches` batches from `number` on."""
+        """Returns this shard's masks, which are false on padding, for `batches` batches in a row.
+
+        `number` is the number of the first of them, counted from the start of epoch 0.
+        """
         epoch, batch = divmod(number, self.per_epoch)
         left, slots = self.rows - batch * self.batch_size, self._slots(self.batch_size)
         mask = slots < left

@@ -16,9 +16,9 @@ import math
 
 import numpy as np
 
-# A permutation of up to this size is made by sorting random numbers. For a larger one,
 # `permutation` lays the numbers out on a grid and rotates its rows and columns at random (a Feistel
-# network), which would shuffle a small grid poorly.
+# network). That method shuffles a small grid poorly, so a permutation of up to this size is made by
+# sorting random numbers instead.
 _SORTED_UP_TO = 4096
 _ROUNDS = 6
 

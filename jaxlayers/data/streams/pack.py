@@ -370,12 +370,12 @@ class _Pack(Stage):
         segments = (np.arange(len(rows)) - np.repeat(edges[:-1], counts)).astype(np.int32)
         batch = {}
         for slot, (name, room) in enumerate(zip(self._names, self._room, strict=True)):
-            # This shard's bins may hold no values of this leaf, so the empty array `model` supplies
+            # This shard's bins may hold no values of this leaf, so the empty array `blank` supplies
             # the dtype and trailing shape. It comes from `candidates`, the rows offered to the bins
             # of all shards. The longest row is used because an empty one may have the wrong dtype.
-            model = max((row.leaves[slot] for row in candidates), key=len)[:0]
+            blank = max((row.leaves[slot] for row in candidates), key=len)[:0]
             arrays = [row.leaves[slot] for row in rows if row.sizes[slot]]
-            values, _ = end_to_end(arrays or [model], repr(name))
+            values, _ = end_to_end(arrays or [blank], repr(name))
             lengths = np.array([row.sizes[slot] for row in rows], np.int32)
             starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
             used = np.arange(room) < np.diff(starts[edges])[:, None]

@@ -58,8 +58,8 @@ class RebatchingQueue:
     A time-out, a `close` or Ctrl-C during a wait loses no row and repeats none.
 
     Args:
-        capacity: The number of queued rows at which producers wait. While a `dequeue(n)` with a
-            larger `n` is waiting, the queue accepts up to `n` rows.
+        capacity: The number of queued rows at which producers wait. Once a `dequeue(n)` with a
+            larger `n` has had to wait, the queue accepts up to `n` rows until a dequeue succeeds.
         example_like: One row, of arrays or `jax.ShapeDtypeStruct`s, that fixes the structure,
             shapes and dtypes of all rows. By default, the first row enqueued fixes them.
 

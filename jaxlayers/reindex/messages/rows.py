@@ -92,8 +92,8 @@ class DeviceEdges:
         """Returns a mask of one loop step's valid edges, then each table's rows for the step.
 
         An edge is invalid if it lies past the last edge or has an id out of range. It gets the rows
-        in `stand_ins`, which are those of a valid edge. Its message is discarded, but made-up rows
-        could turn that message into NaN, which would still reach the parameters' gradients.
+        in `stand_ins`, which are those of a valid edge. Rows of zeros would not do: they could turn
+        its message into NaN, which reaches the parameters' gradients even if it is discarded.
         """
         rows, _, kept = self._locate(self._positions(step))
         stand_in_ids = ~self._graph_numbers(kept.shape)

@@ -131,8 +131,8 @@ class ParquetFile(base.File):
             unstored: The columns that are computed and not stored in the file, from its `key=value`
                 folders or its pandas index.
             known_types: The types that other files give to fields that are all null in this one.
-            conversion: The user's options.
-            empties: A cache, shared by all files, of a column of zero rows for each type.
+            conversion: The user's options for turning columns into arrays, such as their dtypes.
+            empties: A cache, shared by all files, of an empty column for each type.
         """
         self._casts = {name: known_types[name] for name in self.untyped & known_types.keys()}
         stored = list(self._all_columns())

@@ -25,8 +25,8 @@ namespace jaxlayers {
 namespace {
 
 // The order of the additions depends on these constants and on no property of the machine, so every
-// machine gives the same bits. A block is a range of output rows, and a piece is a task that sums
-// some of one block's entries.
+// machine gives the same bits. A block is a range of output rows, and a piece is the entries that
+// one task adds into one block.
 constexpr int64_t kTileWidth = 2048;           // wider rows are summed this many columns at a time
 constexpr int64_t kBlockBytes = 128 << 10;     // size of a block's sums, to fit a core's own cache
 constexpr int64_t kSortedBytes = 32 << 10;     // size of a block's sums, if entries come sorted
