@@ -149,6 +149,7 @@ class Jax:
         arguments = self.params, self.state, problem.batches[0]
         self.step = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
         self.compile_seconds = time.perf_counter() - start
+        self.scratch = self.step.memory_analysis().temp_size_in_bytes / 1e6
 
     def __call__(self):
         results = jax.block_until_ready(self.step(self.params, self.state, next(self.batches)))
