@@ -132,7 +132,7 @@ def _lower_reduction(
     segment_axes: Axes,
     **options: Any,
 ) -> Sequence[Value]:
-    """Lowers a reduction for an Auto mesh, for an Explicit mesh, or for a single device."""
+    """Lowers a sum, dot or extreme primitive for an Auto or Explicit mesh, or for one device."""
     values = options["layout"].by_role(operands, reduction.result)
     out = ctx.avals_out[0].sharding
     # `custom_partitioning` puts the address of a Python callback into the program. Such a program

@@ -35,8 +35,8 @@ _MOST_LANES = 32
 # The limit on the number of lanes if the user passes `shuffle_memory`, and thereby asks for a
 # better shuffle even if windows take longer to fill.
 _MOST_LANES_ON_REQUEST = 1024
-# Each source that was passed to `concatenate` gets lanes of its own, if the memory allows and there
-# are at most this many sources.
+# The sources passed to `concatenate` are its parts. Each part gets lanes of its own, and so its
+# exact share of every window, if the memory allows and there are at most this many parts.
 _MOST_PARTS = 256
 _WINDOW_BYTES = 8 * MIB
 _MOST_WINDOW_ROWS = 1 << 16

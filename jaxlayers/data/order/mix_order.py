@@ -151,7 +151,7 @@ def pattern(shares: Sequence[int], start: int, offsets: np.ndarray) -> Iterator[
 
 
 class Span(NamedTuple):
-    """Which source of a mix fills each of some consecutive positions of an epoch.
+    """A range of positions in a mix's epoch, with the source that fills each position.
 
     Attributes:
         start: The first position.

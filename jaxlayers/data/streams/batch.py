@@ -42,10 +42,10 @@ def batch(
     Args:
         examples: Any iterable of examples. An example is a pytree of arrays, numbers and strings.
         batch_size: The number of examples in a batch.
-        collate: Makes a batch of a list of examples, as `pad_to(n)` does. `list` gives the lists
-            that `pack` takes. By default, the examples are stacked along a new first axis, and
-            a None among floats becomes NaN. A leaf that has been None in every example since the
-            stream was made stays None.
+        collate: Makes a batch of a list of examples, as `pad_to(n)` does. `collate=list` gives
+            the lists that `pack` takes. By default, the examples are stacked along a new first
+            axis, and a None among floats becomes NaN. If a leaf has been None in every example so
+            far, it is None in the batch too.
         last_batch: What becomes of the examples left at the end. `"keep"`: a short batch.
             `"drop"`: nothing. `"pad"`: they are repeated to a full batch, and every batch comes as
             `(batch, mask)`, with the mask false on the padding.

@@ -220,7 +220,7 @@ class _Pack(Stage):
         self._ended = False
 
     def _set_leaves(self, names: list[str]) -> None:
-        """Checks the rows' leaf names against the options, and stores each leaf's room in a bin."""
+        """Checks the rows' leaf names, and stores how many values of each leaf fit into a bin."""
         length = self._padding.max_lengths
         rooms = length if isinstance(length, Mapping) else dict.fromkeys(names, length or 0)
         if sorted(rooms) != names:

@@ -82,7 +82,7 @@ class LookupRecord:
 
 
 def is_lookup(eqn: JaxprEqn) -> bool:
-    """Returns whether the equation is a gather, a sum or a dot."""
+    """Returns whether the equation is one of the `reindex/` primitives that read rows by id."""
     return eqn.primitive in (gather_p, sum_p, dot_p)
 
 

@@ -30,7 +30,7 @@ namespace {
 constexpr int64_t kTileWidth = 2048;           // wider rows are summed this many columns at a time
 constexpr int64_t kBlockBytes = 128 << 10;     // size of a block's sums, to fit a core's own cache
 constexpr int64_t kSortedBytes = 32 << 10;     // size of a block's sums, if entries come sorted
-constexpr int64_t kStreamedBytes = 512 << 10;  // an output up to this size is a single block
+constexpr int64_t kStreamedBytes = 512 << 10;  // unsorted entries need no sort if the sums fit this
 constexpr int64_t kMaxBlocks = 2048;           // more would slow the sort of entries by block
 constexpr int64_t kNarrowBytes = 48;           // rows up to this size may be summed without a sort
 constexpr int64_t kPieces = 64;                // enough pieces to keep a large machine busy
