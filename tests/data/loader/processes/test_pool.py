@@ -69,7 +69,6 @@ def test_each_iterator_gives_the_workers_its_jax_settings(shared):
 
 
 @pytest.mark.slow
-@pytest.mark.one_stack
 def test_an_object_that_holds_its_own_loader_is_collected_with_the_workers():
     class Module:
         rng = None
@@ -102,7 +101,6 @@ def test_stats_count_the_time_in_the_workers(shared):
 
 
 @pytest.mark.slow
-@pytest.mark.one_stack
 def test_a_worker_that_is_stuck_in_an_unwanted_batch_is_replaced(tmp_path):
     def stuck(row):
         (tmp_path / "stuck").touch()
@@ -206,7 +204,6 @@ def test_batches_are_those_of_threads_until_a_worker_raises(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.one_stack
 def test_a_killed_worker_is_an_error_and_the_next_epoch_replaces_it():
     dataset = dataset_of(lambda row: os.getpid(), 64)
     loader = jl.DataLoader(dataset, 8, epochs=None, processes=True, workers=1)
@@ -223,7 +220,6 @@ def test_a_killed_worker_is_an_error_and_the_next_epoch_replaces_it():
 
 
 @pytest.mark.slow
-@pytest.mark.one_stack
 def test_ctrl_c_during_start_up_ends_the_workers_and_the_iterator_can_go_on(tmp_path):
     def divide(x, rng):
         while not (tmp_path / "interrupted").exists():  # Or the batch might come before Ctrl-C.
@@ -287,7 +283,6 @@ SCRIPT = """
 
 
 @pytest.mark.slow
-@pytest.mark.one_stack
 @pytest.mark.parametrize("how", ["SIGHUP", "SIGINT", "SIGKILL", "outlived by a thread"])
 def test_a_script_that_is_stopped_leaves_nothing_behind(tmp_path, how):
     # The script has no `__main__` guard, and its worker is left with a batch that never ends.

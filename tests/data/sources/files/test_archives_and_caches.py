@@ -11,7 +11,7 @@ import jaxlayers as jl
 from tests.data.helpers import assert_same, by_id
 from tests.data.sources.files.test_urls import COLUMNS, block_cache, read, write
 
-pytestmark = [block_cache, pytest.mark.one_stack]
+pytestmark = block_cache
 CACHES = ["filecache", "simplecache", "blockcache"]
 
 

@@ -12,7 +12,6 @@ tensorstore = pytest.importorskip("tensorstore")
 xarray = pytest.importorskip("xarray")
 zarr = pytest.importorskip("zarr")
 
-pytestmark = pytest.mark.one_stack
 COLUMNS = {"id": np.arange(24), "x": np.arange(72, dtype=np.float32).reshape(24, 3)}
 
 

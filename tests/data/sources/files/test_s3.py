@@ -10,8 +10,6 @@ import jaxlayers as jl
 from tests.data.helpers import assert_same, by_id
 from tests.data.sources.files.test_urls import COLUMNS, block_cache, read, write
 
-pytestmark = pytest.mark.one_stack
-
 
 @pytest.fixture(scope="module")
 def s3():
