@@ -24,12 +24,12 @@ class LossResult(NamedTuple):
 
     Attributes:
         loss: A scalar, or an array of per-example values. In a NumPy masked array, the masked
-            values are left out of the sum and of the default count.
+            values are left out of the sum, and `normalization="valid"` does not count them.
         grads: The gradient of `sum(loss)`: shaped like the only input, or a tuple with an entry
             for each of several inputs. An entry of `None` gives that input or subtree no gradient.
         aux: Further results, shaped like `memory_loss`'s `aux_like`.
         count: What `normalization="valid"` divides by, such as the number of unmasked labels.
-            It must not be negative, so sum the absolute values of signed weights.
+            It must not be negative. If it sums weights of either sign, sum their absolute values.
 
     Examples:
         >>> import jax.numpy as jnp

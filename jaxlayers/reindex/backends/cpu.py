@@ -101,8 +101,8 @@ def merge_repeats(rows: jax.Array, ids: jax.Array) -> jax.Array:
     """Sums the rows that share an id, so that XLA's scatter-add of the result stays accurate.
 
     The first row of each id is replaced by the sum of all that id's rows, computed in float64, and
-    the id's other rows by zeros. Many narrow rows whose ids rarely repeat are returned unchanged,
-    because finding the few repeats would take about as long as the scatter itself.
+    the id's other rows by zeros. If there are thousands of narrow rows and their ids rarely repeat,
+    `rows` is returned unchanged: finding the few repeats would take as long as the scatter itself.
 
     Args:
         rows: `[count, ...]`, float32 or float64.

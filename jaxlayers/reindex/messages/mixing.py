@@ -24,9 +24,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 # still has the length of the batch.
 _MOVES = {"concatenate", "dynamic_slice", "gather", "pad", "reshape", "slice", "split", "unstack"}
 _MOVES |= {"dynamic_update_slice", "scatter"}
-# The user's `fn` may not reduce over a batch of edges, except with these forms of `any`, `all` and
-# `max`. Code typically uses them to skip work or to check its inputs, and not to compute an edge's
-# result. The `unvmap_` primitives are Equinox's, and reduce over the axis of a `vmap`.
+# The user's `fn` may not reduce over a batch of edges, except with the primitives below: `all`,
+# `any`, and Equinox's reductions over the axis of a `vmap`. Code typically uses them to skip work
+# or to check its inputs, and not to compute an edge's result.
 _GUARDS = {"reduce_and", "reduce_or", "unvmap_all", "unvmap_any", "unvmap_max"}
 _CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 # These primitives combine or reorder elements along an axis but keep the shape, so the shape cannot

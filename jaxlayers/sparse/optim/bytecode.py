@@ -70,7 +70,7 @@ def fuse(function: RowFunction, has_param: bool) -> Fused | None:
     """
     eqns = [eqn for eqn, _ in function.eqns]
     # The C++ kernel cannot run an equation that has no operands, such as `iota`. Nor can it run a
-    # reshape that splits or merges rows, since each row of a register is one row of the table.
+    # reshape that splits or merges rows, since the kernel computes each table row separately.
     if any(not eqn.invars or type_of(eqn.outvars[0]).shape[0] != function.length for eqn in eqns):
         return None
     try:

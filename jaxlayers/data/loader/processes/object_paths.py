@@ -1,8 +1,8 @@
 """Walks through the attributes, items and variables that an object refers to.
 
 A path is the steps from one object to another, such as "the variable `dataset` of this function,
-then its attribute `file`". Paths are used to name, in an error, the part of a dataset that cannot
-be pickled, and to name the random generators that a dataset creates.
+then its attribute `file`". An error gives the path to the part of a dataset that cannot be pickled.
+`seeding.py` derives a random generator's seed from its path, so that every worker seeds it alike.
 
 Paths also serve to repeat, on each new copy of a dataset, what `worker_init` assigned to the first
 copy. For example, if `worker_init` runs `dataset.file = open(name)`, `call_and_record` notes the
@@ -76,7 +76,7 @@ def name_of(target: object, root: object) -> str | None:
 
 
 def call_and_record(function: Callable[[], object]) -> list[Assignment]:
-    """Calls `function`, and returns the assignments that it made to objects it can reach."""
+    """Calls `function`, and returns what it assigned to the objects that it refers to."""
     before = [
         (path, value, _children(value)) for path, value in walk(function) if not _is_data(value)
     ]
