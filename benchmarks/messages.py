@@ -178,7 +178,8 @@ def compare(make_program, inputs, rounds):
     }
 
 
-def time_layers(size, rounds):
+def time_layers(size):
+    rounds = 9 if size[-1] >= 100_000 else 101
     inputs, label = layer_inputs(*size), "{:,} x {}, {:,} edges".format(*size)
     return [
         {"size": label, "layer": name}
@@ -200,15 +201,15 @@ def growth(name, make_program, make_inputs, size):
 
 def main():
     args = harness.argument_parser(__doc__).parse_args()
-    scale, rounds = (0.01, 1) if args.small else (1, 5)
+    scale = 0.01 if args.small else 1
     first, *others = (scaled(size, scale) for size in SIZES[: 1 if args.small else None])
-    atoms, layers = scaled(ATOMS, scale), time_layers(first, rounds)
+    atoms, layers = scaled(ATOMS, scale), time_layers(first)
     mean = statistics.geometric_mean(row["over plain JAX, times"] for row in layers)
     tables = {
-        "Forward plus backward": layers + [r for size in others for r in time_layers(size, 3)],
+        "Forward plus backward": layers + [row for size in others for row in time_layers(size)],
         "The three layers at the main size": [{"over plain JAX, geometric mean": mean}],
         "A step that trains on forces": [
-            compare(force_program, force_step_inputs(*atoms), min(rounds, 3))
+            compare(force_program, force_step_inputs(*atoms), rounds=5)
         ],
         "Ten times the edges": [
             growth("filter", functools.partial(layer_program, "filter"), layer_inputs, first),

@@ -11,18 +11,19 @@
 
 The backward pass is `jax.vjp` of the public function under `jit`, with traced indices, and every
 contender allocates its result. Peers are the gradient of `jnp.take`, the same on a float32 copy
-(the float32 accumulator), and PyTorch's `index_add_` and embedding backward. The floor is native
-code that reads the cotangent once and writes the result once, on all cores. An error is the norm of
-the difference from a float64 sum, over the norm of that sum. The training step is a lookup in an
-NNX `Embed`, a squared error and an SGD update. "Ten times" multiplies both the rows and the
-indices, and gives the growth of the time per byte. Extra memory is the rise in peak resident memory
+(the float32 accumulator), and PyTorch's `index_add_` and embedding backward. Except in `mining`,
+each call follows a pause of 20 ms, in which PyTorch's threads stop spinning. In float32 the peers
+are themselves near the memory's speed on `hot`, and on `narrow` and `graph` the sums wait for the
+cache, so the lead is small there.
+
+The floor is native code that reads the cotangent once and writes the result once, on all cores. An
+error is the norm of the difference from a float64 sum, over the norm of that sum. The training step
+is a lookup in an NNX `Embed`, a squared error and an SGD update. "Ten times" multiplies both the
+rows and the indices, and gives the growth of the time per byte, which is greatest for `narrow`,
+whose partial tables outgrow the last-level cache. Extra memory is the rise in peak resident memory
 during one call, less the result. Several lookups read one table of 1,000,000 rows, whose gradient
 is either returned or subtracted from the donated table. An eager call reads 256 rows of a table of
 1,000 x 64, or 5 rows of one of 10 x 4. The graph of width 48 is also run at 40,000 rows.
-
-In float32 the peers are themselves near the floor on `hot`, and on `narrow` the sums wait for the
-cache, so the lead is small there. The time per byte grows most for `narrow`, whose partial tables
-outgrow the last-level cache.
 """
 
 import ctypes
@@ -42,6 +43,7 @@ from flax import nnx
 
 import jaxlayers as jl
 from benchmarks import harness
+from benchmarks.fused import PAUSE
 from benchmarks.workloads import WORKLOADS, backward, draw_indices
 from jaxlayers.nnx import Embed
 
@@ -93,7 +95,7 @@ class Cell:
         self.cotangent = jnp.array(np.resize(values.astype(jnp.dtype(dtype)), (count, self.width)))
         self.result = jax.ShapeDtypeStruct((self.rows, self.width), dtype)
         megabytes = self.cotangent.nbytes / 2**20
-        self.rounds = 3 if small else 301 if megabytes < 1 else 15 if megabytes < 20 else 9
+        self.rounds = 3 if small else 301 if megabytes < 1 else 21
 
     def backward(self, gather):
         return functools.partial(backward(gather, self.rows), self.cotangent, self.ids)
@@ -124,7 +126,8 @@ class Cell:
 
 def time_backward(cell):
     contenders = {"jaxlayers": cell.backward(jl.batch_reindex), **cell.peers()}
-    seconds = harness.interleave(contenders | {"floor": cell.floor()}, cell.rounds)
+    pause = PAUSE if cell.cotangent.nbytes > 2**20 else 0
+    seconds = harness.interleave(contenders | {"floor": cell.floor()}, cell.rounds, pause)
     errors = cell.errors(contenders)
     ours = seconds["jaxlayers"]
     return {
