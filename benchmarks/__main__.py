@@ -17,9 +17,9 @@ DOCS = HERE.parent / "docs"
 # Each benchmark's title, and the positions of its tables that the manual shows.
 SECTIONS = {
     "steps": ("Whole steps", [0]),
-    "messages": ("Messages on edges", [0, 2]),
-    "sparse": ("Sparse training", [0]),
-    "reindex": ("Reindexing", [0]),
+    "messages": ("Messages on edges", [0]),
+    "sparse": ("Sparse training", [0, 2]),
+    "reindex": ("Reindexing", [0, 4]),
     "loader": ("Loading and prefetching", [0]),
     "rows": ("Worker processes", [0, 1]),
     "xla_bytes": ("Memory traffic on a GPU, as compiled", [0]),
@@ -30,7 +30,9 @@ SECTIONS = {
     "files": ("Files", []),
     "file_costs": ("File costs", []),
 }
-# Its saved figures need JAX's CUDA plugin, so it is rerun only by name.
+# In a benchmark's docstring, this heads the methods of the tables that the manual leaves out.
+NOT_SHOWN = "\n\nThe other tables:"
+# The saved figures of xla_bytes need JAX's CUDA plugin, so it is rerun only by name.
 OPTIONS = {"xla_bytes": ["--h100"]}
 INTRODUCTION = """\
 # Benchmarks
@@ -62,9 +64,11 @@ def section(name):
     machine, tables = saved["machine"], list(saved["tables"].items())
     parts = [f"## {title}", f"**{LEADS[name](*saved['tables'].values())}**"]
     if shown:
-        parts.append(ast.get_docstring(ast.parse((HERE / f"{name}.py").read_text())))
+        method = ast.get_docstring(ast.parse((HERE / f"{name}.py").read_text()))
+        parts.append(method.split(NOT_SHOWN)[0])
     for caption, rows in (tables[i] for i in shown):
-        parts += [f"### {caption}", markdown_table(rows)]
+        columns = [column for column in rows[0] if any(row[column] for row in rows)]
+        parts += [f"### {caption}", markdown_table([{c: row[c] for c in columns} for row in rows])]
     parts.append(
         f"Command: `python {' '.join(arguments(name))}`, on {machine['cores']} cores of an "
         f"{machine['processor']} with JAX {machine['jax']}."
@@ -75,9 +79,12 @@ def section(name):
 def draw_chart():
     (rows,) = json.loads(results("steps").read_text())["tables"].values()
     figure = Figure(figsize=(8, 4.4), layout="constrained")
-    names = ["jaxlayers", "plain JAX", "PyTorch"]
     for axes, row in zip(figure.subplots(2, len(rows) // 2).flat, rows, strict=True):
-        bars = axes.bar(names, [row[f"{name}, ms"] for name in names], color=["C0", "0.7", "C1"])
+        ms = {name: row[f"{name}, ms"] for name in ("jaxlayers", "plain JAX", "PyTorch")}
+        if row["strongest peer"] == "FBGEMM":
+            del ms["PyTorch"]
+            ms["FBGEMM"] = ms["jaxlayers"] * row["over that peer, times"]
+        bars = axes.bar(list(ms), list(ms.values()), color=["C0", "0.7", "C1"])
         axes.bar_label(bars, fmt=lambda value: f"{float(f'{value:.3g}'):,g}")
         axes.set(title=row["step"], yticks=[], ymargin=0.15)
         axes.tick_params(labelsize=8, length=0)

@@ -19,7 +19,7 @@ def fused(rows, *_):
 def messages(layers, mean, *_):
     ratio = span(mean, "over plain JAX, geometric mean")
     saving = min(row["plain JAX scratch, MB"] / row["jaxlayers scratch, MB"] for row in layers[:3])
-    return f"Three layers run at {ratio} times plain JAX's speed, in 1/{saving:.0f} of its scratch."
+    return f"The first graph has {ratio} times plain JAX's speed, in 1/{saving:.0f} of its scratch."
 
 
 def reindex(summary, *_):
@@ -63,8 +63,15 @@ def file_costs(shards, *_):
     )
 
 
-def xla_bytes(_, compiling):
-    return f'"xla" takes {span(compiling, "added for each shape, s")} s to compile for each shape.'
+def xla_bytes(counts, _):
+    waits = sum(row["loops of unknown length"] + row["conditionals"] for row in counts)
+    return f"These steps have {waits or 'no'} loops or branches that make the host wait."
+
+
+def recommender(rows):
+    ms = {row["contender"]: row["step, ms"] for row in rows}
+    gain = ms["jaxlayers"] / ms["jaxlayers, one pass"]
+    return f"Without the recipe's checkpoint, its step is {gain:.1f} times as fast."
 
 
 LEADS = {
@@ -75,6 +82,7 @@ LEADS = {
         messages,
         reindex,
         sparse,
+        recommender,
         loss,
         loader,
         rows,

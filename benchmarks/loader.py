@@ -3,14 +3,18 @@
 Every contender shuffles the same array anew, cuts it into full batches and puts each on the device;
 a timing covers whole epochs from the creation of the iterator, and ends when the last batch is
 ready. PyTorch's workers are persistent. Grain and PyTorch fetch row by row, so their timings stop
-after a fixed number of batches. The overlap test has a source and a step that each sleep 5 ms. The
-memory test follows the resident size over many epochs, and while the consumer stalls.
+after a fixed number of batches.
 
 The bare gather copies the same rows into one buffer and delivers nothing. Batches of large images
 are bound by that copy, which two threads make no faster than one on this machine. A new iterator
 has a fixed cost of a few milliseconds, about half of it to start threads and the rest to shuffle
 and gather the first batch. That shows only where a whole epoch takes little longer, and `epochs=n`
 avoids it.
+
+The other tables:
+
+The overlap test has a source and a step that each sleep 5 ms. The memory test follows the resident
+size over many epochs, and while the consumer stalls.
 """
 
 import gc

@@ -10,6 +10,10 @@ The edges are uniform and in no order, and `f` holds 16 features for each. A lay
 one jitted call that gives its result and, from a given cotangent, the gradients of `x` and of the
 weights. `Edges` are built beforehand. Scratch is XLA's temporary memory.
 
+On a graph that fits one batch, `message_sum` saves no memory, and its checks of the ids cost time.
+
+The other tables:
+
 The force step trains a potential of two filter layers with Adam on the squared error of its forces,
 which takes a second derivative. It has 20,000 atoms with 64 features, and 400,000 edges whose
 lengths are expanded in 16 Gaussians. The last table multiplies the edges on the same nodes by ten,

@@ -16,14 +16,18 @@ each call follows a pause of 20 ms, in which PyTorch's threads stop spinning. In
 are themselves near the memory's speed on `hot`, and on `narrow` and `graph` the sums wait for the
 cache, so the lead is small there.
 
+Several lookups read one float32 table of 1,000,000 rows, whose gradient is either returned or
+subtracted from the donated table in a step. These are the cases in which `jnp.take` can be faster.
+
+The other tables:
+
 The floor is native code that reads the cotangent once and writes the result once, on all cores. An
 error is the norm of the difference from a float64 sum, over the norm of that sum. The training step
 is a lookup in an NNX `Embed`, a squared error and an SGD update. "Ten times" multiplies both the
 rows and the indices, and gives the growth of the time per byte, which is greatest for `narrow`,
 whose partial tables outgrow the last-level cache. Extra memory is the rise in peak resident memory
-during one call, less the result. Several lookups read one table of 1,000,000 rows, whose gradient
-is either returned or subtracted from the donated table. An eager call reads 256 rows of a table of
-1,000 x 64, or 5 rows of one of 10 x 4. The graph of width 48 is also run at 40,000 rows.
+during one call, less the result. An eager call reads 256 rows of a table of 1,000 x 64, or 5 rows
+of one of 10 x 4. The graph of width 48 is also run at 40,000 rows.
 """
 
 import ctypes

@@ -8,7 +8,11 @@ jaxlayers and Grain start new interpreters, which import their libraries again.
 Epochs: the usual loop, a shuffled epoch of 640 JPEGs and then a validation pass over 128, each with
 a loader of its own with two worker processes. A row is decoded from 500 x 375 pixels, cropped at
 random and resized to 224 x 224. PyTorch's workers are persistent. The first epoch includes starting
-the workers. The leak check runs 200 shorter epochs, and leaves every other one after one batch.
+the workers.
+
+The other tables:
+
+The leak check runs 200 shorter epochs, and leaves every other one after one batch.
 
 Packing: rows of token ids have log-normal lengths, cut at the bin's length, and come from a list in
 memory through each library's own loader. Grain's `FirstFitPackIterDataset` is timed with as many

@@ -7,7 +7,11 @@ table and state donated. PyTorch has `Embedding` or `EmbeddingBag` with `sparse=
 `SparseAdam`. FBGEMM has `SplitTableBatchedEmbeddingBagsCodegen` on the CPU, whose backward pass
 includes exact row-wise Adagrad; install it with `pip install --no-deps fbgemm-gpu-cpu==1.8.0`.
 Before the timing, each peer must give the same table as jaxlayers after two steps. A timing is a
-run of 32 steps (4 of bags, 2 beside a dense step), each waited for.
+run of 32 steps (4 of bags), each waited for.
+
+The other tables:
+
+Beside a dense step, a timing is a run of 2 steps.
 
 Scratch is the compiler's peak of temporary memory. With `--h100`, XLA also compiles for that GPU
 without one being present, and nothing is timed; JAX's CUDA plugin must be installed.

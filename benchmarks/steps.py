@@ -19,7 +19,8 @@ alike. Each step follows a pause of 20 ms, in which the threads of the last cont
 
 Attention and the maximum run in PyTorch Geometric. The recommender is the manual's, with clipping,
 row-wise Adagrad and AdamW; `benchmarks/recommender.py` says how each peer trains it. Scratch is the
-compiler's peak of temporary memory.
+compiler's peak of temporary memory. PyTorch's time for Embed differs twofold between runs, and in
+some it is the fastest.
 """
 
 import functools
