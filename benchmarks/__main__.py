@@ -20,9 +20,9 @@ SECTIONS = {
     "messages": ("Messages on edges", [0]),
     "sparse": ("Sparse training", [0, 2]),
     "reindex": ("Reindexing", [0, 4]),
-    "loader": ("Loading and prefetching", [0]),
+    "loader": ("Loading", [0]),
     "rows": ("Worker processes", [0, 1]),
-    "xla_bytes": ("Memory traffic on a GPU, as compiled", [0]),
+    "xla_bytes": ("Memory traffic on a GPU, as compiled", [0, 1]),
     "fused": ("Fused sums", []),
     "recommender": ("A recommender", []),
     "loss": ("Host code", []),
@@ -30,18 +30,18 @@ SECTIONS = {
     "files": ("Files", []),
     "file_costs": ("File costs", []),
 }
-# In a benchmark's docstring, this heads the methods of the tables that the manual leaves out.
-NOT_SHOWN = "\n\nThe other tables:"
+# In a benchmark's docstring, this heads the part that the manual leaves out.
+NOT_SHOWN = "\n\nFurther details:"
 # The saved figures of xla_bytes need JAX's CUDA plugin, so it is rerun only by name.
 OPTIONS = {"xla_bytes": ["--h100"]}
 INTRODUCTION = """\
 # Benchmarks
 
-`python -m benchmarks` reruns the timings and rewrites this page. It needs Linux and
-`pip install ".[bench]"`; name some benchmarks to rerun only those. Contenders take turns within one
-run, and a ratio is one of medians. These figures come from a shared virtual machine, whose times
-vary by a factor of two or more between runs, so compare only within a row. Nothing has been timed
-on a [GPU](gpu.md).
+`python -m benchmarks` reruns the timings and rewrites this page; name some benchmarks to rerun only
+those. It needs Linux, `pip install ".[bench]"` and `pip install --no-deps fbgemm-gpu-cpu==1.8.0`.
+Contenders take turns within one run, and ratios compare medians. The machine is shared, and its
+times vary twofold between runs, so compare only within a table. Nothing has been timed on a
+[GPU](gpu.md).
 
 Each section gives the figures to decide by. All the others are in `benchmarks/results/`, with the
 versions that were used, and each benchmark's `--help` gives its method.

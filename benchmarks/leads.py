@@ -1,5 +1,7 @@
 """The one result that leads each section of docs/benchmarks.md, computed from its tables."""
 
+import statistics
+
 
 def span(rows, column):
     values = [row[column] for row in rows if row[column] != ""]
@@ -19,21 +21,30 @@ def fused(rows, *_):
 def messages(layers, mean, *_):
     ratio = span(mean, "over plain JAX, geometric mean")
     saving = min(row["plain JAX scratch, MB"] / row["jaxlayers scratch, MB"] for row in layers[:3])
-    return f"The first graph has {ratio} times plain JAX's speed, in 1/{saving:.0f} of its scratch."
+    return f"The first size has {ratio} times plain JAX's speed, in 1/{saving:.0f} of its scratch."
 
 
-def reindex(summary, *_):
-    ratios = span(summary[:2], "geometric mean, times")
-    return f"The backward pass is on average {ratios} times as fast as the fastest peer's."
+def reindex(_, cells, *others):
+    def mean(dtype):
+        ratios = (row["over the fastest peer, times"] for row in cells if row["dtype"] == dtype)
+        return statistics.geometric_mean(ratios)
+
+    return (
+        f"The backward pass is on average {mean('float32'):.1f} times as fast as the fastest "
+        f"peer's in float32, and {mean('bfloat16'):.1f} times in bfloat16."
+    )
 
 
 def sparse(rows, *_):
     return f"A step is {span(rows, 'times faster')} times as fast as SparseAdam's or FBGEMM's."
 
 
-def loss(losses, layers, *_):
-    ratios = span(losses + layers, "times faster")
-    return f"Host code runs {ratios} times as fast as through a hand-written `pure_callback`."
+def loss(losses, layers, _, estimates):
+    return (
+        f"A trivial callback runs {span(losses + layers, 'times faster')} times as fast as through "
+        "a hand-written `pure_callback`. Threads or vectorized probes make an estimator "
+        f"{span(estimates, 'times faster')} times as fast."
+    )
 
 
 def loader(rows, *_):
@@ -52,15 +63,20 @@ def rebatching(rows):
 
 
 def files(from_disk, cached, *_):
-    cold, warm = (span(rows, "jaxlayers / library") for rows in (from_disk, cached))
-    return f"A shuffled epoch has {cold} times the speed of an unshuffled read; cached, {warm}."
+    def ratios(rows, kind):
+        return span([row for row in rows if row["files"].startswith(kind)], "jaxlayers / library")
+
+    return (
+        f"A shuffled Parquet epoch has {ratios(from_disk, 'Parquet')} times the speed of pyarrow's "
+        f"unshuffled read, or {ratios(cached, 'Parquet')} from the page cache. For ROOT and "
+        f"uproot, the ratio is {ratios(from_disk, 'ROOT')}."
+    )
 
 
 def file_costs(shards, *_):
     partitioned = [row for row in shards if row["partitions"] != "none"]
-    return (
-        f"With `partitions`, a shard reads {span(partitioned, 'times its share')} times its share."
-    )
+    ratio = span(partitioned, "times its share")
+    return f"With `partitions`, a shard reads {ratio} times its share of the bytes."
 
 
 def xla_bytes(counts, _):
@@ -71,7 +87,7 @@ def xla_bytes(counts, _):
 def recommender(rows):
     ms = {row["contender"]: row["step, ms"] for row in rows}
     gain = ms["jaxlayers"] / ms["jaxlayers, one pass"]
-    return f"Without the recipe's checkpoint, its step is {gain:.1f} times as fast."
+    return f"Without `jax.checkpoint`, the recipe's step is {gain:.1f} times as fast."
 
 
 LEADS = {

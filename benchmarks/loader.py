@@ -6,12 +6,10 @@ ready. PyTorch's workers are persistent. Grain and PyTorch fetch row by row, so 
 after a fixed number of batches.
 
 The bare gather copies the same rows into one buffer and delivers nothing. Batches of large images
-are bound by that copy, which two threads make no faster than one on this machine. A new iterator
-has a fixed cost of a few milliseconds, about half of it to start threads and the rest to shuffle
-and gather the first batch. That shows only where a whole epoch takes little longer, and `epochs=n`
-avoids it.
+are bound by that copy, which two threads make no faster than one on this machine. Each new iterator
+takes a few milliseconds to start its threads and its first batch, and `epochs=n` avoids that.
 
-The other tables:
+Further details:
 
 The overlap test has a source and a step that each sleep 5 ms. The memory test follows the resident
 size over many epochs, and while the consumer stalls.

@@ -12,7 +12,7 @@ weights. `Edges` are built beforehand. Scratch is XLA's temporary memory.
 
 On a graph that fits one batch, `message_sum` saves no memory, and its checks of the ids cost time.
 
-The other tables:
+Further details:
 
 The force step trains a potential of two filter layers with Adam on the squared error of its forces,
 which takes a second derivative. It has 20,000 atoms with 64 features, and 400,000 edges whose

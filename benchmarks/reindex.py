@@ -1,6 +1,6 @@
 """The gradient of `batch_reindex` on a CPU, beside XLA and PyTorch.
 
-| workload | table | other width | indices |
+| workload | table, with its first width | other width | indices |
 | --- | --- | --- | --- |
 | mining | 512 x 128 | 96 | 1,536 uniform |
 | tokens | 32,000 x 256 | 200 | 32,768 Zipf(1.2) |
@@ -12,14 +12,12 @@
 The backward pass is `jax.vjp` of the public function under `jit`, with traced indices, and every
 contender allocates its result. Peers are the gradient of `jnp.take`, the same on a float32 copy
 (the float32 accumulator), and PyTorch's `index_add_` and embedding backward. Except in `mining`,
-each call follows a pause of 20 ms, in which PyTorch's threads stop spinning. In float32 the peers
-are themselves near the memory's speed on `hot`, and on `narrow` and `graph` the sums wait for the
-cache, so the lead is small there.
+each call follows a pause of 20 ms, in which PyTorch's threads stop spinning.
 
-Several lookups read one float32 table of 1,000,000 rows, whose gradient is either returned or
-subtracted from the donated table in a step. These are the cases in which `jnp.take` can be faster.
+The second table reads a float32 table of 1,000,000 rows several times, and times the gradient alone
+and a whole SGD step. Below 1, `jnp.take` is faster.
 
-The other tables:
+Further details:
 
 The floor is native code that reads the cotangent once and writes the result once, on all cores. An
 error is the norm of the difference from a float64 sum, over the norm of that sum. The training step

@@ -1,4 +1,4 @@
-"""The speed of worker processes, of `pack`, and of `subset` and `mix`.
+"""Loaders whose rows take Python code to make.
 
 Processes: each row is a text of 200 words, which a tokenizer written in Python cuts into word
 pieces. Every contender shuffles and makes batches of 64. The rate is taken from the tenth batch of
@@ -10,7 +10,7 @@ a loader of its own with two worker processes. A row is decoded from 500 x 375 p
 random and resized to 224 x 224. PyTorch's workers are persistent. The first epoch includes starting
 the workers.
 
-The other tables:
+Further details:
 
 The leak check runs 200 shorter epochs, and leaves every other one after one batch.
 

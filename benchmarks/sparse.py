@@ -5,13 +5,14 @@ are Zipf(1.1), spread over the table by a fixed permutation, and each call takes
 batches. The loss is the squared distance of the rows to fixed values. JAX's steps are jitted, with
 table and state donated. PyTorch has `Embedding` or `EmbeddingBag` with `sparse=True`, and
 `SparseAdam`. FBGEMM has `SplitTableBatchedEmbeddingBagsCodegen` on the CPU, whose backward pass
-includes exact row-wise Adagrad; install it with `pip install --no-deps fbgemm-gpu-cpu==1.8.0`.
-Before the timing, each peer must give the same table as jaxlayers after two steps. A timing is a
-run of 32 steps (4 of bags), each waited for.
+includes exact row-wise Adagrad. Before the timing, each peer must give the same table as jaxlayers
+after two steps. A timing is a run of 32 steps (4 of bags), each waited for. The guards against NaN
+are Optax's `apply_if_finite`, and a `where` mapped over the gradient.
 
-The other tables:
+Further details:
 
-Beside a dense step, a timing is a run of 2 steps.
+Beside a dense step, a timing is a run of 2 steps. To install FBGEMM, run
+`pip install --no-deps fbgemm-gpu-cpu==1.8.0`.
 
 Scratch is the compiler's peak of temporary memory. With `--h100`, XLA also compiles for that GPU
 without one being present, and nothing is timed; JAX's CUDA plugin must be installed.

@@ -14,13 +14,13 @@
 The JAX steps are jitted, with parameters and state donated. PyTorch runs eagerly, with its fused
 Adam; it has a CSR matrix and its transpose, built beforehand as `Edges` are, and `EmbeddingBag`. In
 the sparse step, jaxlayers and PyTorch's `SparseAdam` update only the rows touched, and plain JAX
-the whole table. All start from the same parameters, and their first updates must lower the loss
-alike. Each step follows a pause of 20 ms, in which the threads of the last contender stop spinning.
+the whole table. All start from the same parameters, and their first update must lower the loss
+equally. Each step follows a pause of 20 ms, in which the last contender's threads stop spinning.
 
 Attention and the maximum run in PyTorch Geometric. The recommender is the manual's, with clipping,
-row-wise Adagrad and AdamW; `benchmarks/recommender.py` says how each peer trains it. Scratch is the
-compiler's peak of temporary memory. PyTorch's time for Embed differs twofold between runs, and in
-some it is the fastest.
+row-wise Adagrad and AdamW, and has FBGEMM as a third peer; `benchmarks/recommender.py` says how
+each trains it. Scratch is the compiler's peak of temporary memory. PyTorch's time for Embed differs
+twofold between runs, and in some it is the fastest.
 """
 
 import functools

@@ -1,16 +1,16 @@
 """Counts the launches, waits and memory of steps as compiled for a GPU, and times compilation.
 
 Nothing is run, so these are counts and no timings. A launch is one GPU kernel, and those in a loop
-count once for each trip. Ours are shown beside plain JAX, and beside plain JAX under
-`xla_gpu_deterministic_ops`, whose scatter sorts. The "gpu" kernel is shown where it takes the step.
+count once for each trip. "Written" is the size of all their results. Our implementations, of which
+"xla" is the default, stand beside plain JAX with and without `xla_gpu_deterministic_ops`.
 The lookup is of 32,768 ids into 32,000 x 768, the graph has 4 million edges and 400,000 x 64 nodes,
 and sparse Adam updates 2 million x 64, beside dense Adam. `compiled_steps.py` has the details.
 
-The other tables:
-
-Compilation is also timed on one program that holds the gradients of 16 lookups, each of another
+Compilation is timed on one program that holds the gradients of 16 lookups, each of another
 shape: from 1,000 to 181,000 indices, into 500 to 8,000 rows of 16 to 256 columns. Its time is the
 processor time of tracing, lowering and compiling, summed over threads, without that of `ptxas`.
+
+Further details:
 
 With `--h100`, XLA compiles for that GPU without one being present, which needs JAX's CUDA plugin
 and `nvidia-cuda-nvcc`. Otherwise it compiles for the CPU. `--small` keeps the first step and two
