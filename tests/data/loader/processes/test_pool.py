@@ -261,15 +261,26 @@ SCRIPT = """
     import numpy as np
     import jaxlayers as jl
 
+    marker = __file__ + ".stuck"
+
     def work(batch, rng):
-        time.sleep(1000 * (batch[0] == 8))
+        if batch[0] == 8:
+            os.mkdir(marker)
+            time.sleep(1000)
         return os.getpid()
+
+    def read_until_stuck(count):
+        pids = [next(batches) for _ in range(count)]
+        while not os.path.exists(marker):
+            time.sleep(0.01)
+        return pids
 
     def read_on():
         threading.main_thread().join()
-        print(len([next(batches) for _ in range(7)]))
+        print(len(read_until_stuck(7)))
 
-    options = dict(shuffle=False, transform=work, workers=1, processes=True)
+    # With more read-ahead, the worker could be given batch 8 before an earlier one.
+    options = dict(shuffle=False, transform=work, workers=1, read_ahead=1, processes=True)
     loader = jl.DataLoader(np.arange(9), 1, **options)
     batches = iter(loader)
     if sys.argv[1] == "outlived by a thread":
@@ -277,7 +288,7 @@ SCRIPT = """
         sys.stdin.read()
         threading.Thread(target=read_on).start()
     else:
-        print([next(batches) for _ in range(8)][0], flush=True)
+        print(read_until_stuck(8)[0], flush=True)
         time.sleep(1000)
 """
 
