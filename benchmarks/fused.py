@@ -34,7 +34,6 @@ import torch
 import jaxlayers as jl
 from benchmarks import harness
 
-PAUSE = 0.02
 DTYPES = ("float32", "bfloat16")
 
 
@@ -257,7 +256,7 @@ def time_layer(name, width, dtype, scale, rounds):
     layer, _, usual_rounds = LAYERS[name]
     contenders = layer(width, dtype, scale)
     check_agreement(contenders, dtype)
-    seconds = harness.interleave(contenders, rounds or usual_rounds, PAUSE)
+    seconds = harness.interleave(contenders, rounds or usual_rounds, harness.PAUSE)
     if "PyTorch by hand" in seconds:
         seconds["PyTorch"] = min(seconds["PyTorch"], seconds.pop("PyTorch by hand"))
     best = seconds.get("Edges", seconds["raw ids"])

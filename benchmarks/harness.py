@@ -18,6 +18,8 @@ import jax
 
 PACKAGES = {"jax", "flax", "numpy", "torch", "grain", "jax-dataloader", "pyarrow", "uproot"}
 PACKAGES |= {"fbgemm-gpu-cpu", "torch-geometric"}
+# The `pause` to give `interleave` when PyTorch is among the contenders.
+PAUSE = 0.02
 
 
 def interleave(
@@ -41,6 +43,11 @@ def interleave(
             jax.block_until_ready(contenders[name]())
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(values[1:]) for name, values in seconds.items()}
+
+
+def scratch_megabytes(compiled: jax.stages.Compiled) -> float:
+    """Returns the compiler's peak of temporary memory for a program."""
+    return compiled.memory_analysis().temp_size_in_bytes / 1e6
 
 
 def extra_bytes(call: Callable[[], Any]) -> int:

@@ -164,10 +164,6 @@ def scaled(size, scale):
     return max(int(nodes * scale), 2), width, int(count * scale)
 
 
-def scratch(compiled):
-    return compiled.memory_analysis().temp_size_in_bytes / 1e6
-
-
 def compare(make_program, inputs, rounds):
     programs = {who: make_program(f).lower(*inputs).compile() for who, f in SUMS.items()}
     calls = {who: functools.partial(program, *inputs) for who, program in programs.items()}
@@ -178,12 +174,15 @@ def compare(make_program, inputs, rounds):
     return {
         **{f"{who}, ms": value * 1e3 for who, value in seconds.items()},
         "over plain JAX, times": seconds["plain JAX"] / seconds["jaxlayers"],
-        **{f"{who} scratch, MB": scratch(program) for who, program in programs.items()},
+        **{
+            f"{who} scratch, MB": harness.scratch_megabytes(program)
+            for who, program in programs.items()
+        },
     }
 
 
-def time_layers(size):
-    rounds = 9 if size[-1] >= 100_000 else 101
+def time_layers(size, small):
+    rounds = 1 if small else 9 if size[-1] >= 100_000 else 101
     inputs, label = layer_inputs(*size), "{:,} x {}, {:,} edges".format(*size)
     return [
         {"size": label, "layer": name}
@@ -199,7 +198,7 @@ def growth(name, make_program, make_inputs, size):
         for edges in (count, 10 * count):
             inputs = jax.eval_shape(functools.partial(make_inputs, nodes, width, edges))
             compiled = make_program(summed).lower(*inputs).compile()
-            row[f"{who} scratch at {edges // count}x, MB"] = scratch(compiled)
+            row[f"{who} scratch at {edges // count}x, MB"] = harness.scratch_megabytes(compiled)
     return row
 
 
@@ -207,13 +206,14 @@ def main():
     args = harness.argument_parser(__doc__).parse_args()
     scale = 0.01 if args.small else 1
     first, *others = (scaled(size, scale) for size in SIZES[: 1 if args.small else None])
-    atoms, layers = scaled(ATOMS, scale), time_layers(first)
+    atoms, layers = scaled(ATOMS, scale), time_layers(first, args.small)
     mean = statistics.geometric_mean(row["over plain JAX, times"] for row in layers)
+    layers += [row for size in others for row in time_layers(size, args.small)]
     tables = {
-        "Forward plus backward": layers + [row for size in others for row in time_layers(size)],
+        "Forward plus backward": layers,
         "The three layers at the main size": [{"over plain JAX, geometric mean": mean}],
         "A step that trains on forces": [
-            compare(force_program, force_step_inputs(*atoms), rounds=5)
+            compare(force_program, force_step_inputs(*atoms), rounds=1 if args.small else 5)
         ],
         "Ten times the edges": [
             growth("filter", functools.partial(layer_program, "filter"), layer_inputs, first),

@@ -32,7 +32,6 @@ import torch
 
 import jaxlayers as jl
 from benchmarks import harness
-from benchmarks.fused import PAUSE
 
 # The numbers of distinct values in Criteo's 26 columns, up to a million.
 SIZES = (
@@ -149,7 +148,7 @@ class Jax:
         arguments = self.params, self.state, problem.batches[0]
         self.step = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
         self.compile_seconds = time.perf_counter() - start
-        self.scratch = self.step.memory_analysis().temp_size_in_bytes / 1e6
+        self.scratch = harness.scratch_megabytes(self.step)
 
     def __call__(self):
         results = jax.block_until_ready(self.step(self.params, self.state, next(self.batches)))
@@ -272,7 +271,7 @@ def main():
     tables = zip(steps["jaxlayers"].params["tables"], steps["PyTorch"].tables, strict=True)
     for ours, theirs in tables:
         assert np.mean(np.abs(ours - theirs.detach().numpy()) > TABLE_RATE / 10) < 1e-4
-    seconds = harness.interleave(steps, 2 if args.small else 15, PAUSE)
+    seconds = harness.interleave(steps, 2 if args.small else 15, harness.PAUSE)
     rows = [
         {
             "contender": name,

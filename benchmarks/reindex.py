@@ -45,7 +45,6 @@ from flax import nnx
 
 import jaxlayers as jl
 from benchmarks import harness
-from benchmarks.fused import PAUSE
 from benchmarks.workloads import WORKLOADS, backward, draw_indices
 from jaxlayers.nnx import Embed
 
@@ -96,8 +95,9 @@ class Cell:
         values = np.random.default_rng(1).standard_normal((min(count, 50_021), self.width))
         self.cotangent = jnp.array(np.resize(values.astype(jnp.dtype(dtype)), (count, self.width)))
         self.result = jax.ShapeDtypeStruct((self.rows, self.width), dtype)
-        megabytes = self.cotangent.nbytes / 2**20
-        self.rounds = 3 if small else 301 if megabytes < 1 else 21
+        is_quick = self.cotangent.nbytes < 2**20
+        self.rounds = 3 if small else 301 if is_quick else 21
+        self.pause = 0 if is_quick else harness.PAUSE
 
     def backward(self, gather):
         return functools.partial(backward(gather, self.rows), self.cotangent, self.ids)
@@ -128,8 +128,7 @@ class Cell:
 
 def time_backward(cell):
     contenders = {"jaxlayers": cell.backward(jl.batch_reindex), **cell.peers()}
-    pause = PAUSE if cell.cotangent.nbytes > 2**20 else 0
-    seconds = harness.interleave(contenders | {"floor": cell.floor()}, cell.rounds, pause)
+    seconds = harness.interleave(contenders | {"floor": cell.floor()}, cell.rounds, cell.pause)
     errors = cell.errors(contenders)
     ours = seconds["jaxlayers"]
     return {

@@ -33,7 +33,7 @@ import torch
 
 import jaxlayers as jl
 from benchmarks import graph_steps, harness
-from benchmarks.fused import PAUSE, csr, draw_edges, normal, tensor
+from benchmarks.fused import csr, draw_edges, normal, tensor
 from benchmarks.messages import force_steps
 from benchmarks.recommender import recommender
 
@@ -63,7 +63,7 @@ def jax_step(model, params, batch, target, sparse=False):
         params, state, value = jax.block_until_ready(compiled(params, state, batch, target))
         return value
 
-    call.scratch = compiled.memory_analysis().temp_size_in_bytes / 1e6
+    call.scratch = harness.scratch_megabytes(compiled)
     return call
 
 
@@ -183,7 +183,8 @@ def time_step(name, scale, rounds):
     steps = STEPS[name](scale)
     first, second = (np.array([float(step()) for step in steps.values()]) for _ in range(2))
     np.testing.assert_allclose(first - second, first[0] - second[0], rtol=0.1)
-    seconds = harness.interleave(steps, rounds // 3 if name in LONG_STEPS else rounds, PAUSE)
+    rounds = rounds // 3 if name in LONG_STEPS else rounds
+    seconds = harness.interleave(steps, rounds, harness.PAUSE)
     ours = seconds.pop("jaxlayers")
     strongest = min(seconds, key=seconds.get)
     return {

@@ -89,7 +89,7 @@ class TableTrace(compat.InterceptingTrace):
 
         For any other value it returns None. `self.stand_in` makes those tracers.
         """
-        return self._stand_ins[id(x)][0] if id(x) in self._stand_ins else None
+        return self._stand_ins[id(x)][0] if self.intercepts(x) else None
 
     def intercepts(self, x: object) -> bool:
         """Returns whether `x` is a tracer that `self.stand_in` made to take a table's place."""

@@ -4,9 +4,7 @@ import gc
 
 import pytest
 
-from tests.data.helpers import (
-    until,
-)
+from tests.data.helpers import until
 from tests.data.loader.processes.helpers import Shared, shared_bytes, workers
 
 
